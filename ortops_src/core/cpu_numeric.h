@@ -1,0 +1,93 @@
+// Number formats and dtype dispatch for the CPU kernels, which compute in fp32.
+#pragma once
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstdint>
+
+#include "core/error.h"
+#include "core/tensor.h"
+
+namespace ortops::cpu {
+
+// The bits of the nearest value (ties to even) in a small float format, for a finite magnitude.
+// The caller deals with results past the format's largest value.
+template <int kMantissaBits, int kBias>
+uint32_t round_magnitude(float magnitude) {
+  constexpr int kDropped = 23 - kMantissaBits;
+  constexpr float kSmallestNormal = 1.0f / (1 << (kBias - 1));
+  if (magnitude < kSmallestNormal) {
+    return static_cast<uint32_t>(std::nearbyint(magnitude * (1 << (kBias - 1 + kMantissaBits))));
+  }
+  const uint32_t bits = std::bit_cast<uint32_t>(magnitude) - ((127 - kBias) << 23);
+  return (bits + (1 << (kDropped - 1)) - 1 + (bits >> kDropped & 1)) >> kDropped;
+}
+
+struct Float16 {
+  uint16_t bits;
+
+  explicit Float16(float value) {
+    const uint32_t magnitude =
+        std::isnan(value) ? 0x7e00 : std::min(round_magnitude<10, 15>(std::fabs(value)), 0x7c00u);
+    bits = std::signbit(value) << 15 | magnitude;
+  }
+
+  operator float() const {
+    const uint32_t shifted = (bits & 0x7fff) << 13;
+    // The product moves the exponent's bias from 15 to 127, and normalises subnormals.
+    const uint32_t finite = std::bit_cast<uint32_t>(std::bit_cast<float>(shifted) * 0x1p112f);
+    const uint32_t magnitude = (bits & 0x7c00) == 0x7c00 ? shifted | 0x7f800000 : finite;
+    return std::bit_cast<float>(uint32_t{bits} >> 15 << 31 | magnitude);
+  }
+};
+
+struct BFloat16 {
+  uint16_t bits;
+
+  explicit BFloat16(float value) {
+    const uint32_t wide = std::bit_cast<uint32_t>(value);
+    bits = std::isnan(value) ? 0x7fc0 : (wide + 0x7fff + (wide >> 16 & 1)) >> 16;
+  }
+
+  operator float() const { return std::bit_cast<float>(uint32_t{bits} << 16); }
+};
+
+// Both round to nearest even, and saturate. NaN stays NaN in fp8, and becomes 0 in int8.
+inline uint8_t to_float8_e4m3(float value) {
+  if (std::isnan(value)) return 0x7f;
+  return std::signbit(value) << 7 | round_magnitude<3, 7>(std::min(std::fabs(value), 448.0f));
+}
+
+inline int8_t to_int8(float value) {
+  return std::isnan(value) ? 0 : static_cast<int8_t>(std::nearbyint(std::clamp(value, -128.0f, 127.0f)));
+}
+
+// Calls body.template operator()<T>() with the C++ type of a float dtype.
+template <typename Body>
+void dispatch_float(DType dtype, Body&& body) {
+  switch (dtype) {
+    case DType::kFloat32:
+      return body.template operator()<float>();
+    case DType::kFloat16:
+      return body.template operator()<Float16>();
+    case DType::kBFloat16:
+      return body.template operator()<BFloat16>();
+    default:
+      throw TypeError(concat("no CPU kernel for ", dtype));
+  }
+}
+
+// to[0, count) = from[offset, offset + count)
+inline void load_floats(const void* from, DType dtype, int64_t offset, int64_t count, float* to) {
+  dispatch_float(dtype, [&]<typename T>() { std::copy_n(static_cast<const T*>(from) + offset, count, to); });
+}
+
+// to[offset, offset + count) = from[0, count), rounded to the dtype
+inline void store_floats(const float* from, int64_t count, void* to, DType dtype, int64_t offset) {
+  dispatch_float(dtype, [&]<typename T>() {
+    std::transform(from, from + count, static_cast<T*>(to) + offset, [](float value) { return T(value); });
+  });
+}
+
+}  // namespace ortops::cpu

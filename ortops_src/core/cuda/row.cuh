@@ -1,0 +1,106 @@
+// For kernels that give each row of a matrix to blockDim.x threads.
+// Above 32, blockDim.x is a multiple of 32, and a block has one row. Otherwise a block has blockDim.y rows,
+// and blockDim.x is 32 or, with one pack a thread, any power of two.
+#pragma once
+
+#include "core/cuda/pack.cuh"
+
+namespace ortops::cuda {
+
+// One of a thread's packs. Past the row's end it is not `inside`: it loads as zeros and is not stored, so
+// that the arithmetic between needs no branches.
+struct Place {
+  int slot;
+  int first, step;  // the column is their sum; step is a constant, which the instruction carries
+  bool inside;
+};
+
+template <int N, typename T>
+__device__ __forceinline__ Pack<T, N> load(const T* row, Place place) {
+  const T* mine = row + place.first;
+  Pack<T, N> pack{};
+  if (place.inside) pack = load<N>(mine + place.step);
+  return pack;
+}
+
+template <typename T, int N>
+__device__ __forceinline__ void store(T* row, Place place, const Pack<T, N>& pack) {
+  T* mine = row + place.first;
+  if (place.inside) store(mine + place.step, pack);
+}
+
+// A thread's packs of its row, kWidth elements each. With kHeld > 0 a warp takes 32 * kHeld adjacent packs,
+// and loops unroll, so that they can stay in registers. With kHeld = 0 the row may have any length.
+template <int kWidth, int kHeld>
+struct RowShare {
+  int64_t row;
+  int64_t offset;  // of the row's first element
+  int cols;        // 0 past the last row, where threads stay for the shuffles
+
+  __device__ RowShare(int64_t rows, int row_length)
+      : row(int64_t{blockIdx.x} * blockDim.y + threadIdx.y),
+        offset(row * row_length),
+        cols(row < rows ? row_length : 0) {}
+
+  template <typename Body>
+  __device__ __forceinline__ void for_each(Body body) const {
+    if constexpr (kHeld > 0) {
+      const int first = (threadIdx.x / 32 * 32 * kHeld + threadIdx.x % 32) * kWidth;
+#pragma unroll
+      for (int slot = 0; slot < kHeld; ++slot) {
+        const int step = slot * 32 * kWidth;
+        body(Place{slot, first, step, first + step < cols});
+      }
+    } else {
+#pragma unroll 2
+      for (int col = threadIdx.x * kWidth; col < cols; col += blockDim.x * kWidth)
+        body(Place{0, col, 0, true});
+    }
+  }
+};
+
+// A sum, and a maximum of values that are not negative. A NaN wins the maximum.
+struct SumAndMax {
+  float sum = 0;
+  float max = 0;
+};
+
+// Combines the values of `lanes` adjacent lanes, a power of two.
+template <bool kWithMax>
+__device__ __forceinline__ SumAndMax reduce_lanes(SumAndMax value, int lanes) {
+  if (lanes == 32) {
+#pragma unroll
+    for (int offset = 16; offset > 0; offset /= 2) value.sum += __shfl_xor_sync(~0u, value.sum, offset);
+    // Such floats order as their bits do.
+    if (kWithMax) value.max = __uint_as_float(__reduce_max_sync(~0u, __float_as_uint(value.max)));
+  } else {
+#pragma unroll 1
+    for (int offset = lanes / 2; offset > 0; offset /= 2) {
+      value.sum += __shfl_xor_sync(~0u, value.sum, offset);
+      if (kWithMax) value.max = max_or_nan(value.max, __shfl_xor_sync(~0u, value.max, offset));
+    }
+  }
+  return value;
+}
+
+// Each reduction of a kernel needs its own, in shared memory.
+using ReductionBuffer = float2[32];
+
+// Combines one value from each of a row's threads, in a fixed order, and gives the result to all of them.
+template <bool kWithMax = true>
+__device__ __forceinline__ SumAndMax reduce_row(SumAndMax value, ReductionBuffer& buffer) {
+  value = reduce_lanes<kWithMax>(value, min(blockDim.x, 32));
+  if (blockDim.x <= 32) return value;
+
+  const int lane = threadIdx.x % 32;
+  if (lane == 0) buffer[threadIdx.x / 32] = {value.sum, value.max};
+  __syncthreads();
+  const float2 part = lane < blockDim.x / 32 ? buffer[lane] : float2{};
+  return reduce_lanes<kWithMax>({part.x, part.y}, 32);
+}
+
+__device__ __forceinline__ float sum_row(float value, ReductionBuffer& buffer) {
+  return reduce_row<false>({value}, buffer).sum;
+}
+
+}  // namespace ortops::cuda

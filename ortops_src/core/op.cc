@@ -1,0 +1,74 @@
+#include "core/op.h"
+
+#include <algorithm>
+
+namespace ortops {
+
+Call::Call(const Op& op, std::vector<Tensor> inputs, const std::vector<Value>& attributes)
+    : op_(op), inputs_(std::move(inputs)), attributes_(attributes) {
+  require(inputs_.size() <= op.inputs.size(), "got ", inputs_.size(), " inputs, expected at most ",
+          op.inputs.size());
+  inputs_.resize(op.inputs.size());
+}
+
+const Tensor& Call::input(std::string_view name) const { return inputs_[index_of(op_.inputs, name)]; }
+
+const Tensor& Call::output(std::string_view name) const { return outputs_[index_of(op_.outputs, name)]; }
+
+const Value& Call::attribute_value(std::string_view name) const {
+  return attributes_[index_of(op_.attributes, name)];
+}
+
+DType Call::output_dtype(size_t index) const {
+  const Types& types = op_.outputs[index].types;
+  return types.like ? input(types.like).dtype : types.listed.front();
+}
+
+void Call::check_input(const Argument& argument, const Tensor& tensor) const {
+  if (!tensor) return require(argument.optional, "the input ", argument.name, " is missing");
+  const Types& types = argument.types;
+  const DType followed = types.like ? input(types.like).dtype : DType::kNone;
+  if (tensor.dtype == followed || std::count(types.listed.begin(), types.listed.end(), tensor.dtype)) return;
+
+  std::string expected = types.like ? concat(followed, " (as ", types.like, ")") : "";
+  for (DType dtype : types.listed) {
+    if (dtype != followed) expected += concat(expected.empty() ? "" : " or ", dtype);
+  }
+  throw TypeError(
+      concat(op_.name, ": ", argument.name, " has dtype ", tensor.dtype, ", expected ", expected));
+}
+
+void Call::require_shape(std::string_view name, const Shape& expected, const char* reason) const {
+  const Tensor& tensor = input(name);
+  require(!tensor || tensor.shape == expected, name, " has shape ", tensor.shape, ", expected ", expected,
+          " (", reason, ")");
+}
+
+void Call::require_rank_at_least(std::string_view name, size_t rank) const {
+  const Shape& shape = input(name).shape;
+  require(shape.size() >= rank, name, " has shape ", shape, ", expected a rank of at least ", rank);
+}
+
+std::vector<Tensor>& Call::plan() {
+  for (size_t i = 0; i < inputs_.size(); ++i) check_input(op_.inputs[i], inputs_[i]);
+  OutputShapes shapes = op_.infer(*this);
+  outputs_.assign(op_.outputs.size(), Tensor{});
+  for (size_t i = 0; i < shapes.size(); ++i) {
+    if (shapes[i]) outputs_[i] = {nullptr, output_dtype(i), std::move(*shapes[i])};
+  }
+  return outputs_;
+}
+
+void Call::run(Device device, Context& context) const {
+  const auto has_elements = [](const Tensor& tensor) { return tensor && tensor.shape.numel() > 0; };
+  if (std::none_of(outputs_.begin(), outputs_.end(), has_elements)) return;
+  const Kernel kernel = device == Device::kCuda ? op_.cuda : op_.cpu;
+  try {
+    if (!kernel) throw RuntimeError("this build has no CUDA kernels: reinstall without ORTOPS_CUDA=OFF");
+    kernel(*this, context);
+  } catch (const RuntimeError& error) {
+    throw RuntimeError(concat(op_.name, ": ", error.what()));
+  }
+}
+
+}  // namespace ortops

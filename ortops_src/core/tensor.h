@@ -1,0 +1,64 @@
+// A view of a dense, row-major tensor that somebody else owns.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <iterator>
+#include <numeric>
+#include <ostream>
+#include <vector>
+
+namespace ortops {
+
+// Numbered as in ONNX. Other numbers can arrive, and are refused by name.
+enum class DType : int {
+  kNone = 0,
+  kFloat32 = 1,
+  kInt8 = 3,
+  kFloat16 = 10,
+  kBFloat16 = 16,
+  kFloat8E4M3 = 17
+};
+
+inline std::ostream& operator<<(std::ostream& out, DType dtype) {
+  static const char* const kNames[] = {"none",           "float32",       "uint8",           "int8",
+                                       "uint16",         "int16",         "int32",           "int64",
+                                       "string",         "bool",          "float16",         "float64",
+                                       "uint32",         "uint64",        "complex64",       "complex128",
+                                       "bfloat16",       "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2",
+                                       "float8_e5m2fnuz"};
+  const auto number = static_cast<size_t>(dtype);
+  return number < std::size(kNames) ? out << kNames[number] : out << "ONNX type " << number;
+}
+
+struct Shape : std::vector<int64_t> {
+  using std::vector<int64_t>::vector;
+
+  int64_t numel() const { return std::accumulate(begin(), end(), int64_t{1}, std::multiplies<>()); }
+
+  // All axes but the last `count`.
+  Shape without_last(size_t count = 1) const { return Shape(begin(), end() - count); }
+
+  Shape with_last(int64_t size) const {
+    Shape shape = *this;
+    shape.back() = size;
+    return shape;
+  }
+};
+
+inline std::ostream& operator<<(std::ostream& out, const Shape& shape) {
+  out << '[';
+  for (size_t i = 0; i < shape.size(); ++i) out << (i ? ", " : "") << shape[i];
+  return out << ']';
+}
+
+struct Tensor {
+  void* data = nullptr;  // null if the tensor is omitted, and perhaps if it is empty
+  DType dtype = DType::kNone;
+  Shape shape;
+
+  // False for an optional argument that was omitted.
+  explicit operator bool() const { return dtype != DType::kNone; }
+};
+
+}  // namespace ortops

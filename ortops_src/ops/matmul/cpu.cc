@@ -1,0 +1,77 @@
+#include <span>
+
+#include "core/cpu_math.h"
+#include "core/cpu_numeric.h"
+#include "ops/matmul/matmul.h"
+
+namespace ortops {
+namespace {
+
+float* scratch_floats(Context& context, int64_t count) {
+  return static_cast<float*>(context.scratch(count * sizeof(float)));
+}
+
+// The operand in fp32: itself, or a converted copy.
+const float* as_floats(const void* data, DType dtype, int64_t count, Context& context) {
+  if (dtype == DType::kFloat32) return static_cast<const float*>(data);
+  float* copy = scratch_floats(context, count);
+  context.parallel_for(count, 1, [&](int64_t begin, int64_t end) {
+    cpu::load_floats(data, dtype, begin, end - begin, copy + begin);
+  });
+  return copy;
+}
+
+void multiply(const MatmulParams& p, float* product, Context& context) {
+  if (p.k == 0) return void(std::fill_n(product, p.y_rows() * p.n, 0.0f));
+  int64_t a_size = p.m * p.k, b_size = p.k * p.n;
+  for (const BatchAxis& axis : p.batches) {
+    a_size += (axis.size - 1) * axis.a_stride;
+    b_size += (axis.size - 1) * axis.b_stride;
+  }
+  const float* a = as_floats(p.a, p.dtype, a_size, context);
+  const float* b = as_floats(p.b, p.dtype, b_size, context);
+  for_each_batch(p.batches, [&](int64_t a_offset, int64_t b_offset, int64_t y_offset) {
+    context.gemm({a + a_offset, b + b_offset, product + y_offset, p.m, p.n, p.k, p.trans_a, p.trans_b});
+  });
+}
+
+void activate(Activation activation, std::span<float> row) {
+  const auto apply = [&](auto function) {
+    for (float& value : row) value = function(value);
+  };
+  switch (activation) {
+    case Activation::kNone:
+      return;
+    case Activation::kRelu:
+      return apply([](float x) { return x < 0 ? 0 : x; });
+    case Activation::kGelu:
+      return apply([](float x) { return x * cpu::normal_cdf(x); });
+    case Activation::kGeluTanh:  // (1 + tanh(u)) / 2 = sigmoid(2u)
+      return apply([](float x) { return x * cpu::sigmoid(1.59576912f * x * (1 + 0.044715f * x * x)); });
+    case Activation::kSilu:
+      return apply([](float x) { return x * cpu::sigmoid(x); });
+  }
+}
+
+}  // namespace
+
+void matmul_cpu(const MatmulParams& p, Context& context) {
+  const bool in_place = p.dtype == DType::kFloat32 && !p.gated;
+  float* product = in_place ? static_cast<float*>(p.y) : scratch_floats(context, p.y_rows() * p.n);
+  multiply(p, product, context);
+  if (in_place && !p.bias && p.activation == Activation::kNone) return;
+
+  const float* bias = p.bias ? as_floats(p.bias, p.dtype, p.n, context) : nullptr;
+  const int64_t cols = p.y_cols();
+  context.parallel_for(p.y_rows(), p.n, [&](int64_t begin, int64_t end) {
+    for (int64_t index = begin; index < end; ++index) {
+      float* row = product + index * p.n;
+      if (bias) std::transform(row, row + p.n, bias, row, std::plus<>());
+      activate(p.activation, {row, row + cols});
+      if (p.gated) std::transform(row, row + cols, row + cols, row, std::multiplies<>());
+      if (!in_place) cpu::store_floats(row, cols, p.y, p.dtype, index * cols);
+    }
+  });
+}
+
+}  // namespace ortops

@@ -1,0 +1,12 @@
+// Products on cuBLASLt, which is opened on first use so that the library loads without it.
+#pragma once
+
+#include "ops/matmul/matmul.h"
+
+namespace ortops::cuda {
+
+// Computes `params` but for its batch axes, along the one axis `batch`. cuBLASLt applies the bias, and
+// kRelu or kGeluTanh; it has no other activation, and no gate. k is not 0.
+void cublaslt_matmul(const MatmulParams& params, const BatchAxis& batch, Context& context);
+
+}  // namespace ortops::cuda

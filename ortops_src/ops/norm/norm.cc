@@ -1,0 +1,144 @@
+#include "ops/norm/norm.h"
+
+#include <cmath>
+
+namespace ortops {
+namespace {
+
+constexpr int64_t kMaxCols = 1 << 30;  // columns are indexed with int
+
+Argument weight_input() { return {"weight", like("x", {DType::kFloat32})}; }
+Argument bias_input() { return {"bias", like("weight"), kOptional}; }
+Argument residual_input() { return {"residual", like("x"), kOptional}; }
+Argument x_plus_residual_output() { return {"x_plus_residual", like("x"), kOptional}; }
+
+std::optional<Shape> shape_if(bool applies, const Shape& shape) {
+  return applies ? std::optional(shape) : std::nullopt;
+}
+
+OutputShapes infer_rms_norm(const Call& call) {
+  call.require_rank_at_least("x", 1);
+  const Shape& x = call.input("x").shape;
+  call.require(x.back() <= kMaxCols, "x has shape ", x, ", expected a last axis of at most ", kMaxCols);
+  call.require_shape("weight", {x.back()}, "the last axis of x");
+  call.require_shape("residual", x, "that of x");
+  const float eps = call.attribute<float>("eps");
+  call.require(std::isfinite(eps) && eps >= 0, "eps is ", eps,
+               ", expected a finite number that is not negative");
+  return {x, shape_if(bool(call.input("residual")), x)};
+}
+
+OutputShapes infer_layer_norm(const Call& call) {
+  OutputShapes shapes = infer_rms_norm(call);
+  call.require_shape("bias", call.input("weight").shape, "the last axis of x");
+  return shapes;
+}
+
+OutputShapes infer_rms_norm_quant(const Call& call) {
+  const OutputShapes norm = infer_layer_norm(call);
+  const Tensor& scale = call.input("scale");
+  const bool sums = call.attribute<bool>("sum_per_token");
+  const float low = call.attribute<float>("clamp_min"), high = call.attribute<float>("clamp_max");
+  call.require(!scale || scale.shape.numel() == 1, "scale has shape ", scale.shape, ", expected one value");
+  call.require(!(scale && sums),
+               "sum_per_token came with a static scale, expected dynamic scaling (no scale)");
+  call.require(low <= high, "clamp is (", low, ", ", high, "), expected a lower and then an upper bound");
+  const Shape per_row = norm[0]->with_last(1);
+  return {norm[0], shape_if(!scale, per_row), shape_if(sums, per_row), norm[1]};
+}
+
+NormParams shared_params(const Call& call, const Tensor& y) {
+  const Tensor &x = call.input("x"), &weight = call.input("weight");
+  NormParams params{};
+  params.x = x.data;
+  params.residual = call.input("residual").data;
+  params.weight = weight.data;
+  params.y = y.data;
+  params.x_plus_residual = call.output("x_plus_residual").data;
+  params.rows = x.shape.without_last().numel();
+  params.cols = static_cast<int>(x.shape.back());
+  params.dtype = x.dtype;
+  params.weight_dtype = weight.dtype;
+  params.y_dtype = y.dtype;
+  params.eps = call.attribute<float>("eps");
+  return params;
+}
+
+NormParams rms_norm_params(const Call& call) {
+  NormParams params = shared_params(call, call.output("y"));
+  params.zero_centered = call.attribute<bool>("zero_centered");
+  return params;
+}
+
+NormParams layer_norm_params(const Call& call) {
+  NormParams params = rms_norm_params(call);
+  params.bias = call.input("bias").data;
+  params.subtract_mean = true;
+  return params;
+}
+
+NormParams rms_norm_quant_params(const Call& call) {
+  NormParams params = shared_params(call, call.output("q"));
+  params.bias = call.input("bias").data;
+  params.static_scale = static_cast<const float*>(call.input("scale").data);
+  params.row_scale = static_cast<float*>(call.output("row_scale").data);
+  params.row_sum = static_cast<float*>(call.output("row_sum").data);
+  params.clamp_min = call.attribute<float>("clamp_min");
+  params.clamp_max = call.attribute<float>("clamp_max");
+  params.clamp = params.clamp_min != -INFINITY || params.clamp_max != INFINITY;
+  params.q_max = params.y_dtype == DType::kInt8 ? 127.0f : 448.0f;
+  return params;
+}
+
+}  // namespace
+
+Op rms_norm_op() {
+  return {
+      .name = "RMSNorm",
+      .inputs = {{"x", floats()}, weight_input(), residual_input()},
+      .outputs = {{"y", like("x")}, x_plus_residual_output()},
+      .attributes = {{"eps", 0.0f, kRequired}, {"zero_centered", false}},
+      .infer = infer_rms_norm,
+      .cpu = kernel<rms_norm_params, norm_cpu>,
+      .cuda = ORTOPS_IF_CUDA(kernel<rms_norm_params, norm_cuda>),
+  };
+}
+
+Op layer_norm_op() {
+  return {
+      .name = "LayerNorm",
+      .inputs = {{"x", floats()}, weight_input(), bias_input(), residual_input()},
+      .outputs = {{"y", like("x")}, x_plus_residual_output()},
+      .attributes = {{"eps", 0.0f, kRequired}, {"zero_centered", false}},
+      .infer = infer_layer_norm,
+      .cpu = kernel<layer_norm_params, norm_cpu>,
+      .cuda = ORTOPS_IF_CUDA(kernel<layer_norm_params, norm_cuda>),
+  };
+}
+
+Op rms_norm_quant_op() {
+  const Types fp32 = one_of({DType::kFloat32});
+  return {
+      .name = "RMSNormQuant",
+      // ORT takes output types from input types, never from attributes: only target_type's dtype is read.
+      .inputs = {{"x", floats()},
+                 weight_input(),
+                 {"target_type", one_of({DType::kInt8, DType::kFloat8E4M3})},
+                 bias_input(),
+                 {"scale", fp32, kOptional},
+                 residual_input()},
+      .outputs = {{"q", like("target_type")},
+                  {"row_scale", fp32, kOptional},
+                  {"row_sum", fp32, kOptional},
+                  x_plus_residual_output()},
+      .attributes = {{"eps", 0.0f, kRequired},
+                     {"clamp_min", -INFINITY},
+                     {"clamp_max", INFINITY},
+                     {"sum_per_token", false}},
+      .infer = infer_rms_norm_quant,
+      .cpu = kernel<rms_norm_quant_params, norm_cpu>,
+      .cuda = ORTOPS_IF_CUDA(kernel<rms_norm_quant_params, norm_cuda>),
+  };
+}
+
+}  // namespace ortops

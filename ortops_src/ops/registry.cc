@@ -1,0 +1,20 @@
+#include "ops/registry.h"
+
+#include "ops/matmul/matmul.h"
+#include "ops/norm/norm.h"
+
+namespace ortops {
+
+const std::vector<Op>& all_ops() {
+  // Never destroyed: sessions may outlive static destructors.
+  static const auto& ops = *new std::vector<Op>{
+      rms_norm_op(),        //
+      layer_norm_op(),      //
+      rms_norm_quant_op(),  //
+      matmul_op(),          //
+      linear_op(),          //
+  };
+  return ops;
+}
+
+}  // namespace ortops

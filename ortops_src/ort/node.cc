@@ -1,0 +1,80 @@
+#include "ort/node.h"
+
+namespace ortops::ort {
+namespace {
+
+// ORT fails alike for a missing attribute and a mistyped one, so each type is tried.
+Value read_attribute(const Op& op, const Attribute& attribute, const OrtKernelInfo* info) {
+  static const char* const kExpected[] = {"an INT, 0 or 1", "a FLOAT", "a STRING"};  // in Value's order
+  const auto refuse = [&](const auto&... what_came) {
+    return ValueError(concat(op.name, ": the attribute ", attribute.name, " is ", what_came..., ", expected ",
+                             kExpected[attribute.fallback.index()]));
+  };
+  if (int64_t number; succeeded(api.KernelInfoGetAttribute_int64(info, attribute.name, &number))) {
+    if (std::holds_alternative<bool>(attribute.fallback) && (number == 0 || number == 1)) return number == 1;
+    throw refuse("the INT ", number);
+  }
+  if (float number; succeeded(api.KernelInfoGetAttribute_float(info, attribute.name, &number))) {
+    if (std::holds_alternative<float>(attribute.fallback)) return number;
+    throw refuse("the FLOAT ", number);
+  }
+  if (size_t size = 0; succeeded(api.KernelInfoGetAttribute_string(info, attribute.name, nullptr, &size))) {
+    std::string text(size, '\0');
+    check(api.KernelInfoGetAttribute_string(info, attribute.name, text.data(), &size));
+    text.pop_back();  // the size counts the terminator
+    if (std::holds_alternative<std::string>(attribute.fallback)) return text;
+    throw refuse("the STRING '", text, "'");
+  }
+  if (size_t count = 0;
+      (succeeded(api.KernelInfoGetAttributeArray_int64(info, attribute.name, nullptr, &count)) && count) ||
+      (succeeded(api.KernelInfoGetAttributeArray_float(info, attribute.name, nullptr, &count)) && count)) {
+    throw refuse("a list");
+  }
+  if (attribute.required) throw refuse("missing");
+  return attribute.fallback;
+}
+
+Tensor view_of(const OrtValue* value) {
+  if (!value) return {};
+  const Owned<OrtTensorTypeAndShapeInfo> info(
+      get<OrtTensorTypeAndShapeInfo*>(api.GetTensorTypeAndShape, value), api.ReleaseTensorTypeAndShapeInfo);
+  Shape shape(get<size_t>(api.GetDimensionsCount, info.get()));
+  check(api.GetDimensions(info.get(), shape.data(), shape.size()));
+  return {get<void*>(api.GetTensorMutableData, const_cast<OrtValue*>(value)),
+          static_cast<DType>(get<ElementType>(api.GetTensorElementType, info.get())), std::move(shape)};
+}
+
+}  // namespace
+
+Node::Node(const Op& op, Device device, const OrtKernelInfo* info) : op_(op), device_(device) {
+  for (const Attribute& attribute : op.attributes) attributes_.push_back(read_attribute(op, attribute, info));
+  if (device == Device::kCpu) gemm_ = std::make_unique<BorrowedGemm>(info);
+}
+
+void Node::compute(OrtKernelContext* context) const {
+  std::vector<Tensor> inputs(get<size_t>(api.KernelContext_GetInputCount, context));
+  for (size_t i = 0; i < inputs.size(); ++i)
+    inputs[i] = view_of(get<const OrtValue*>(api.KernelContext_GetInput, context, i));
+  Call call(op_, std::move(inputs), attributes_);
+
+  std::vector<Tensor>& outputs = call.plan();
+  const size_t named_outputs = get<size_t>(api.KernelContext_GetOutputCount, context);
+  const OrtMemoryInfo* memory = nullptr;
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    Tensor& output = outputs[i];
+    if (!output) output.shape = {0};
+    OrtValue* value = i < named_outputs ? get<OrtValue*>(api.KernelContext_GetOutput, context, i,
+                                                         output.shape.data(), output.shape.size())
+                                        : nullptr;
+    if (value && output) {
+      output.data = get<void*>(api.GetTensorMutableData, value);
+      if (!memory) memory = get<const OrtMemoryInfo*>(api.GetTensorMemoryInfo, value);
+    } else {
+      output = {};
+    }
+  }
+  SessionContext host(context, memory, device_, gemm_.get());
+  call.run(device_, host);
+}
+
+}  // namespace ortops::ort

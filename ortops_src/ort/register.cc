@@ -1,0 +1,113 @@
+// The library's entry point: each Op becomes ORT custom ops, one for each provider and set of output types.
+#include <deque>
+
+#include "ops/registry.h"
+#include "ort/node.h"
+
+namespace ortops::ort {
+namespace {
+
+constexpr const char* kRegisteredKey = "ortops.registered";
+
+// ORT needs concrete types only for outputs, and for the inputs that decide them. Other inputs take any
+// type here, so that Call refuses a wrong one by name.
+struct Overload : CustomOp {
+  const Op& op;
+  Device device;
+  std::vector<DType> input_types;  // kNone for any
+
+  static const Overload& of(const CustomOp* base) { return *static_cast<const Overload*>(base); }
+
+  static Characteristic characteristic(const Argument& argument) {
+    return argument.optional ? Characteristic::kOptional : Characteristic::kRequired;
+  }
+
+  Overload(const Op& definition, Device where, std::vector<DType> types)
+      : CustomOp{}, op(definition), device(where), input_types(std::move(types)) {
+    version = kVersion;
+    GetName = [](const CustomOp* self) { return of(self).op.name; };
+    GetExecutionProviderType = [](const CustomOp* self) -> const char* {
+      return of(self).device == Device::kCuda ? "CUDAExecutionProvider" : "CPUExecutionProvider";
+    };
+    GetInputTypeCount = [](const CustomOp* self) { return of(self).op.inputs.size(); };
+    GetOutputTypeCount = [](const CustomOp* self) { return of(self).op.outputs.size(); };
+    GetInputType = [](const CustomOp* self, size_t i) {
+      return static_cast<ElementType>(of(self).input_types[i]);
+    };
+    GetOutputType = [](const CustomOp* self, size_t i) {
+      const Types& types = of(self).op.outputs[i].types;
+      return static_cast<ElementType>(
+          types.like ? of(self).input_types[index_of(of(self).op.inputs, types.like)] : types.listed.front());
+    };
+    GetInputCharacteristic = [](const CustomOp* self, size_t i) {
+      return characteristic(of(self).op.inputs[i]);
+    };
+    GetOutputCharacteristic = [](const CustomOp* self, size_t i) {
+      return characteristic(of(self).op.outputs[i]);
+    };
+    GetInputMemoryType = [](const CustomOp*, size_t) { return MemoryType::kDefault; };
+    CreateKernelV2 = [](const CustomOp* self, const OrtApi*, const OrtKernelInfo* info, void** node) {
+      return as_status([&] { *node = new Node(of(self).op, of(self).device, info); });
+    };
+    KernelComputeV2 = [](void* node, OrtKernelContext* context) {
+      return as_status([&] { static_cast<const Node*>(node)->compute(context); });
+    };
+    KernelDestroy = [](void* node) { delete static_cast<Node*>(node); };
+  }
+};
+
+// Each combination of dtypes for the inputs that an output follows.
+std::vector<std::vector<DType>> deciding_types(const Op& op) {
+  std::vector<std::vector<DType>> combinations{std::vector(op.inputs.size(), DType::kNone)};
+  for (const Argument& output : op.outputs) {
+    if (!output.types.like) continue;
+    const size_t input = index_of(op.inputs, output.types.like);
+    if (combinations.front()[input] != DType::kNone) continue;
+    std::vector<std::vector<DType>> wider;
+    for (const auto& combination : combinations) {
+      for (DType dtype : op.inputs[input].types.listed) wider.emplace_back(combination)[input] = dtype;
+    }
+    combinations = std::move(wider);
+  }
+  return combinations;
+}
+
+// The domain and its ops are never freed: ORT keeps pointers to them, and says nothing when it is done.
+OrtCustomOpDomain* make_domain() {
+  static auto& overloads = *new std::deque<Overload>;
+  const auto domain = get<OrtCustomOpDomain*>(api.CreateCustomOpDomain, kDomain);
+  for (const Op& op : all_ops()) {
+    for (const auto& types : deciding_types(op)) {
+      check(api.CustomOpDomain_Add(domain, &overloads.emplace_back(op, Device::kCpu, types)));
+      if (op.cuda) check(api.CustomOpDomain_Add(domain, &overloads.emplace_back(op, Device::kCuda, types)));
+    }
+  }
+  return domain;
+}
+
+Status register_ops(OrtSessionOptions* options, const ApiBase* base) {
+  const OrtApi* table = base->GetApi(kVersion);
+  if (!table) {
+    // CreateStatus is slot 0 in every version.
+    const auto create_status = *reinterpret_cast<const decltype(Api::CreateStatus)*>(base->GetApi(1));
+    return create_status(ErrorCode::kFail,
+                         concat("ortops needs a newer ONNX Runtime than ", base->GetVersionString()).c_str());
+  }
+  static std::once_flag loaded;
+  std::call_once(loaded, [&] { api = Api(table); });
+  return as_status([&] {
+    static OrtCustomOpDomain* const domain = make_domain();
+    // A domain added twice makes the session fail.
+    if (get<int>(api.HasSessionConfigEntry, options, kRegisteredKey)) return;
+    check(api.AddCustomOpDomain(options, domain));
+    check(api.AddSessionConfigEntry(options, kRegisteredKey, "1"));
+  });
+}
+
+}  // namespace
+}  // namespace ortops::ort
+
+extern "C" ORTOPS_API OrtStatus* RegisterCustomOps(OrtSessionOptions* options,
+                                                   const ortops::abi::ApiBase* base) {
+  return ortops::ort::register_ops(options, base);
+}

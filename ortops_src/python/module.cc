@@ -1,0 +1,144 @@
+// ortops._C: the op signatures, the build's facts, and the kernels on raw pointers.
+#include <pybind11/numpy.h>
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <algorithm>
+
+#include "core/platform.h"
+#include "ops/registry.h"
+
+namespace py = pybind11;
+using namespace py::literals;
+
+namespace ortops {
+namespace {
+
+// (address, ONNX type number, shape), or None for an omitted input.
+using RawTensor = std::optional<std::tuple<uintptr_t, int, std::vector<int64_t>>>;
+
+constexpr int kBytes = 2;  // ONNX's uint8
+
+class EagerContext final : public Context {
+ public:
+  EagerContext(const py::function& allocate, uintptr_t stream) : allocate_(allocate), stream_(stream) {}
+
+  void* stream() override { return reinterpret_cast<void*>(stream_); }
+
+  void* scratch(size_t bytes) override {
+    const py::gil_scoped_acquire gil;
+    return reinterpret_cast<void*>(allocate_(kBytes, py::make_tuple(bytes)).cast<uintptr_t>());
+  }
+
+  void parallel_for(int64_t count, int64_t, const Range& body) override { body(0, count); }
+
+  // On numpy's BLAS.
+  void gemm(const CpuGemm& p) override {
+    const py::gil_scoped_acquire gil;
+    const auto matrix = [](const float* data, int64_t rows, int64_t cols, bool transposed) {
+      const int64_t item = sizeof(float);
+      // With a base object, the array is a view and not a copy.
+      return py::array_t<float>(
+          {rows, cols}, {transposed ? item : cols * item, transposed ? rows * item : item}, data, py::none());
+    };
+    py::module_::import("numpy").attr("matmul")(matrix(p.a, p.m, p.k, p.trans_a),
+                                                matrix(p.b, p.k, p.n, p.trans_b),
+                                                "out"_a = matrix(p.c, p.m, p.n, false));
+  }
+
+ private:
+  const py::function& allocate_;
+  uintptr_t stream_;
+};
+
+Call make_call(const Op& op, const std::vector<RawTensor>& raw, const std::vector<Value>& attributes) {
+  const auto same_type = [](const Value& value, const Attribute& attribute) {
+    return value.index() == attribute.fallback.index();
+  };
+  if (!std::ranges::equal(attributes, op.attributes, same_type)) {
+    throw TypeError(concat(op.name, ": the attributes do not match the signature"));
+  }
+  std::vector<Tensor> inputs(raw.size());
+  for (size_t i = 0; i < raw.size(); ++i) {
+    if (!raw[i]) continue;
+    const auto& [address, dtype, shape] = *raw[i];
+    inputs[i] = {reinterpret_cast<void*>(address), static_cast<DType>(dtype),
+                 Shape(shape.begin(), shape.end())};
+  }
+  return Call(op, std::move(inputs), attributes);
+}
+
+void check(const Op& op, const std::vector<RawTensor>& inputs, const std::vector<Value>& attributes) {
+  make_call(op, inputs, attributes).plan();
+}
+
+void run(const Op& op, const std::vector<RawTensor>& inputs, const std::vector<Value>& attributes,
+         const py::function& allocate, std::optional<int> gpu, uintptr_t stream) {
+  Call call = make_call(op, inputs, attributes);
+  std::vector<Tensor>& outputs = call.plan();
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    const std::vector<int64_t> shape = outputs[i] ? outputs[i].shape : Shape{0};
+    const auto address = allocate(static_cast<int>(call.output_dtype(i)), shape).cast<uintptr_t>();
+    if (outputs[i]) outputs[i].data = reinterpret_cast<void*>(address);
+  }
+  EagerContext context(allocate, stream);
+  const py::gil_scoped_release unlocked;
+  std::optional<DeviceGuard> guard;
+  if (gpu) guard.emplace(*gpu);
+  call.run(gpu ? Device::kCuda : Device::kCpu, context);
+}
+
+void copy(const std::vector<std::tuple<uintptr_t, uintptr_t, size_t>>& raw, int gpu, uintptr_t stream) {
+  std::vector<Copy> copies;
+  for (const auto& [to, from, bytes] : raw)
+    copies.push_back({reinterpret_cast<void*>(to), reinterpret_cast<void*>(from), bytes});
+  const py::gil_scoped_release unlocked;
+  copy_and_wait(copies, gpu, reinterpret_cast<void*>(stream));
+}
+
+}  // namespace
+}  // namespace ortops
+
+// ortops/_C.pyi documents these.
+PYBIND11_MODULE(_C, module) {
+  using namespace ortops;
+  py::register_local_exception_translator([](std::exception_ptr thrown) {
+    try {
+      if (thrown) std::rethrow_exception(thrown);
+    } catch (const TypeError& error) {
+      py::set_error(PyExc_TypeError, error.what());
+    }
+  });
+
+  py::class_<Argument>(module, "Argument")
+      .def_readonly("name", &Argument::name)
+      .def_readonly("optional", &Argument::optional);
+  py::class_<Attribute>(module, "Attribute")
+      .def_readonly("name", &Attribute::name)
+      .def_readonly("default", &Attribute::fallback)
+      .def_readonly("required", &Attribute::required);
+  py::class_<Op>(module, "Op")
+      .def_readonly("name", &Op::name)
+      .def_readonly("inputs", &Op::inputs)
+      .def_readonly("outputs", &Op::outputs)
+      .def_readonly("attributes", &Op::attributes)
+      .def("check", check, "inputs"_a, "attributes"_a)
+      .def("run", run, "inputs"_a, "attributes"_a, "allocate"_a, "gpu"_a, "stream"_a);
+  py::class_<Gpu>(module, "Gpu")
+      .def_readonly("name", &Gpu::name)
+      .def_readonly("capability", &Gpu::capability)
+      .def_readonly("memory_bytes", &Gpu::memory_bytes);
+  py::class_<Platform>(module, "Platform")
+      .def_readonly("architectures", &Platform::architectures)
+      .def_readonly("toolkit_version", &Platform::toolkit_version)
+      .def_readonly("driver_version", &Platform::driver_version)
+      .def_readonly("gpus", &Platform::gpus)
+      .def_readonly("gpu_error", &Platform::gpu_error);
+
+  py::dict ops;
+  for (const Op& op : all_ops()) ops[op.name] = py::cast(op, py::return_value_policy::reference);
+  module.attr("OPS") = ops;
+  module.attr("DOMAIN") = kDomain;
+  module.def("describe_platform", describe_platform);
+  module.def("copy", copy, "copies"_a, "gpu"_a, "stream"_a);
+}
