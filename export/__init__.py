@@ -1,0 +1,13 @@
+"""The torch side of ortops: the ops as torch functions, and exporters that put models onto them."""
+
+# In a checkout this folder is also importable as `export`, which would register the torch ops twice.
+if __name__ != "ortops.export":
+    raise ImportError("this package is installed as ortops.export: import it under that name")
+
+from ortops.export import functional, reference
+from ortops.export.exporter import to_onnx
+from ortops.export.parity import ParityError
+from ortops.export.pretrained import export_pretrained
+from ortops.export.report import Report
+
+__all__ = ["ParityError", "Report", "export_pretrained", "functional", "reference", "to_onnx"]

@@ -1,0 +1,116 @@
+"""`to_onnx`: trace, fuse, translate, save, check."""
+
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ortops.export import parity, tracing
+from ortops.export.fusion import fuse
+from ortops.export.models import inference_copy, swap_modules
+from ortops.export.report import Report
+from ortops.export.saving import Stage, staged
+from ortops.progress import step
+
+
+def to_onnx(
+    module: torch.nn.Module,
+    args: Any,
+    path: str | os.PathLike[str],
+    dynamic_shapes: Any = None,
+    input_names: Sequence[str] | None = None,
+    fused: bool = True,
+    *,
+    output_names: Sequence[str] | None = None,
+    opset: int = 21,
+    external_data: bool | None = None,
+    check: bool = True,
+    check_args: Sequence[Any] = (),
+    tolerance: float | None = None,
+    verbose: bool = True,
+) -> Report:
+    """Exports a module, in eval mode, onto the ortops ops. The module stays as it was.
+
+    `args` is a tensor, a tuple of positional arguments, or a mapping of keyword arguments. `dynamic_shapes`
+    is as in `torch.onnx.export`. With `fused=False` the file has standard ONNX ops only.
+
+    The file is run on `args` and on each of `check_args`, and written only if its relative error against
+    eager torch is within `tolerance`, which by default suits the model's dtype. Weights go to a second file
+    if they are over 2 GB, or with `external_data=True`.
+    """
+    with staged(Path(path)) as stage:
+        report = export_to_stage(
+            stage,
+            module,
+            [args, *check_args],
+            dynamic_shapes,
+            input_names=input_names,
+            output_names=output_names,
+            fused=fused,
+            opset=opset,
+            external_data=external_data,
+            check=check,
+            tolerance=tolerance,
+            verbose=verbose,
+        )
+    if verbose:
+        print(report, file=sys.stderr)
+    return report
+
+
+def export_to_stage(
+    stage: Stage,
+    module: torch.nn.Module,
+    examples: Sequence[Any],
+    dynamic_shapes: Any,
+    *,
+    input_names: Sequence[str] | None = None,
+    output_names: Sequence[str] | None = None,
+    fused: bool,
+    opset: int = 21,
+    external_data: bool | None = None,
+    check: bool,
+    tolerance: float | None,
+    verbose: bool,
+) -> Report:
+    """Traces the first example, and checks on all."""
+    if not isinstance(module, torch.nn.Module):
+        raise TypeError(f"module is a {type(module).__name__}, expected a torch.nn.Module")
+    examples = [tracing.Example.of(module, given) for given in examples]
+    if isinstance(dynamic_shapes, Mapping):
+        dynamic_shapes = tracing.in_signature_order(module, dynamic_shapes)
+    report = Report(stage.destination)
+
+    with step(f"tracing {type(module).__name__}", verbose), tracing.exporting(module):
+        working = inference_copy(module)
+        program = tracing.trace(swap_modules(working) if fused else working, examples[0], dynamic_shapes)
+        if fused:
+            program, report.left = fuse(program)
+    names = _output_names(program, output_names)
+    with step("translating to ONNX", verbose), tracing.exporting(module):
+        model = tracing.translate(program, dynamic_shapes, input_names, names, opset)
+    with step("writing", verbose):
+        report.count_nodes(stage.save(model, external_data, inline=not fused))
+    if check:
+        with step("checking against eager torch", verbose):
+            cases = ((example, parity.run_eager(inference_copy(module), example)) for example in examples)
+            parity.check(stage.model, program, cases, names, tolerance, report)
+    return report
+
+
+def _output_names(program: torch.export.ExportedProgram, given: Sequence[str] | None) -> list[str]:
+    """The given names, else the keys or fields that the module returns, else output or output_N."""
+    results = [object() if isinstance(name, str) else None for name in program.graph_signature.user_outputs]
+    structure = torch.utils._pytree.tree_unflatten(results, program.call_spec.out_spec)
+    if hasattr(structure, "_asdict"):
+        structure = structure._asdict()
+    names = []
+    for key, entry in structure.items() if isinstance(structure, Mapping) else [("output", structure)]:
+        count = sum(leaf is not None for leaf in torch.utils._pytree.tree_leaves(entry))
+        names += [str(key)] if count == 1 else [f"{key}_{index}" for index in range(count)]
+    if given is not None and len(given) > len(names):
+        raise ValueError(f"output_names has {len(given)} names, and the module returns {len(names)} tensors")
+    return [*(given or ()), *names[len(given or ()) :]]

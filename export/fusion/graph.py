@@ -1,0 +1,124 @@
+"""Reading and editing an exported FX graph."""
+
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch._guards import detect_fake_mode
+from torch.export import ExportedProgram
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from ortops.export.ops.torch_op import TorchOp
+from ortops.export.report import Left
+
+aten = torch.ops.aten
+
+
+def is_op(node: Any, *targets: Any) -> bool:
+    return isinstance(node, Node) and node.op == "call_function" and node.target in targets
+
+
+def value(node: Any) -> Any:
+    """A node's fake tensor, which has its dtype and symbolic shape."""
+    return node.meta.get("val")
+
+
+def is_tensor(node: Any) -> bool:
+    return isinstance(node, Node) and isinstance(value(node), torch.Tensor)
+
+
+def arguments(node: Any) -> dict[str, Any]:
+    """A call's arguments by their names in its schema, with the defaults."""
+    return {
+        argument.name: node.args[i]
+        if i < len(node.args)
+        else node.kwargs.get(argument.name, argument.default_value)
+        for i, argument in enumerate(node.target._schema.arguments)
+    }
+
+
+def sole_user(node: Node) -> Node | None:
+    return next(iter(node.users)) if len(node.users) == 1 else None
+
+
+def both_orders(node: Any, target: Any) -> list[tuple[Any, Any]]:
+    """The operands of a plain addition or product, each way round. Nothing for another node."""
+    if not is_op(node, target) or arguments(node).get("alpha", 1) != 1:
+        return []
+    first, second = node.args[:2]
+    return [(first, second), (second, first)]
+
+
+def module_of(node: Node) -> tuple[str, str]:
+    """The path and the class name of the innermost module that made the node."""
+    path, kind = [("", ""), *node.meta.get("nn_module_stack", {}).values()][-1]
+    return path or "(the top module)", str(kind).rpartition(".")[2]
+
+
+class Rewriter:
+    def __init__(self, program: ExportedProgram) -> None:
+        self._program = program
+        self._graph = program.graph
+        self._fake_mode: Any = detect_fake_mode([value(node) for node in self._graph.nodes])
+        signature = program.graph_signature
+        self._weights = {*signature.inputs_to_parameters, *signature.inputs_to_buffers}
+        self.left: list[Left] = []
+        # These only guard the trace, and would count as users.
+        for node in self.nodes(aten._assert_tensor_metadata.default):
+            self._graph.erase_node(node)
+
+    def nodes(self, *targets: Any) -> Iterator[Node]:
+        """The calls of these ops, or of all, but for those that are erased meanwhile."""
+        for node in list(self._graph.nodes):
+            if node.op == "call_function" and (not targets or node.target in targets) and not node._erased:
+                yield node
+
+    def is_weight(self, node: Any) -> bool:
+        return isinstance(node, Node) and node.name in self._weights
+
+    def leave(self, node: Node, reason: str) -> None:
+        self.left.append(Left(*module_of(node), reason))
+
+    def insert(self, before: Node, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
+        with self._fake_mode:
+            result = target(*map_arg(args, value), **kwargs)
+        with self._graph.inserting_before(before):
+            node: Node = self._graph.call_function(target, args, kwargs)
+        node.meta = {**before.meta, "val": result}
+        return node
+
+    def replace(self, old: Node, new: Node) -> None:
+        old.replace_all_uses_with(new)
+        self.erase_unused(old)
+
+    def erase_unused(self, node: Node) -> None:
+        """Erases the node, and whatever only it needed."""
+        if node.op == "call_function" and not node.users and not node._erased:
+            inputs = node.all_input_nodes
+            self._graph.erase_node(node)
+            for source in inputs:
+                self.erase_unused(source)
+
+    def replace_with_op(self, old: Node, op: TorchOp, *args: Any) -> bool:
+        """Replaces a node by the op's first output, unless the library refuses the call."""
+        try:
+            outputs = op.describe(*map_arg(args, value))
+            if outputs[0][0] != value(old).dtype:
+                raise TypeError(f"its result is {value(old).dtype}, and its input {outputs[0][0]}")
+        except (TypeError, ValueError) as error:
+            self.leave(old, str(error))
+            return False
+        new = self.insert(old, op.overload, *args)
+        self.replace(old, new if len(outputs) == 1 else self.insert(old, operator.getitem, new, 0))
+        return True
+
+    def finish(self) -> None:
+        outputs = self._graph.output_node().args[0]
+        assert isinstance(outputs, tuple | list)
+        for spec, output in zip(self._program.graph_signature.output_specs, outputs, strict=True):
+            if isinstance(output, Node):
+                spec.arg.name = output.name
+        self._graph.lint()
+        self._program.graph_module.recompile()

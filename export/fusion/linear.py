@@ -1,0 +1,87 @@
+"""Finds linear layers, and folds activations and gates into them."""
+
+import operator
+from typing import Any
+
+from torch.fx import Node
+
+from ortops.export.fusion.graph import Rewriter, arguments, aten, both_orders, is_op, sole_user, value
+from ortops.export.ops.matmul import GATED, LINEAR
+
+
+def rewrite(rewriter: Rewriter) -> None:
+    for node in rewriter.nodes(aten.linear.default):
+        call = arguments(node)
+        rewriter.replace_with_op(node, LINEAR, call["input"], call["weight"], call["bias"], "none", False)
+    for node in rewriter.nodes(aten.mul.Tensor):
+        _fold_gate(rewriter, node)
+    for node in rewriter.nodes():
+        activation = _activation(node)
+        if activation and _is_private_linear(node.args[0]):
+            _replace(rewriter, node, node.args[0], activation=activation)
+
+
+def _activation(node: Any) -> str | None:
+    if is_op(node, aten.gelu.default):
+        return "gelu_tanh" if arguments(node)["approximate"] == "tanh" else "gelu"
+    return "relu" if is_op(node, aten.relu.default) else "silu" if is_op(node, aten.silu.default) else None
+
+
+def _is_private_linear(node: Any) -> bool:
+    """A Linear without an activation, whose result has one user."""
+    return (
+        is_op(node, LINEAR.overload)
+        and arguments(node)["activation"] == "none"
+        and sole_user(node) is not None
+    )
+
+
+def _replace(rewriter: Rewriter, old: Node, linear: Any, **changes: Any) -> None:
+    rewriter.replace(old, rewriter.insert(old, LINEAR.overload, *{**arguments(linear), **changes}.values()))
+
+
+def _fold_gate(rewriter: Rewriter, product: Node) -> None:
+    """activation(gate) * up, where both come from one input."""
+    for activated, up in both_orders(product, aten.mul.Tensor):
+        gated = GATED.get(_activation(activated) or "")
+        if not gated or not sole_user(activated):
+            continue
+        gate = activated.args[0]
+        if linear := _split_in_halves(gate, up):
+            return _replace(rewriter, product, linear, activation=gated)
+        if _can_stack(rewriter, gate, up):
+            stacked = {
+                name: rewriter.insert(product, aten.cat.default, [arguments(gate)[name], arguments(up)[name]])
+                for name in ("weight", "bias")
+                if arguments(gate)[name] is not None
+            }
+            return _replace(rewriter, product, gate, activation=gated, **stacked)
+
+
+def _split_in_halves(gate: Any, up: Any) -> Any:
+    """The Linear of `gate, up = linear(x).chunk(2, -1)`, or None."""
+    if not all(is_op(half, operator.getitem) and sole_user(half) for half in (gate, up)):
+        return None
+    chunk = gate.args[0]
+    if not is_op(chunk, aten.chunk.default) or (gate.args, up.args) != ((chunk, 0), (chunk, 1)):
+        return None
+    linear, count, axis = arguments(chunk).values()
+    in_halves = count == 2 and axis in (-1, value(linear).ndim - 1) and value(linear).shape[-1] % 2 == 0
+    return linear if _is_private_linear(linear) and len(chunk.users) == 2 and in_halves else None
+
+
+def _can_stack(rewriter: Rewriter, gate: Any, up: Any) -> bool:
+    """Whether two Linears can become one, with weights that are joined at export."""
+    if not (_is_private_linear(gate) and _is_private_linear(up)):
+        return False
+    first, second = arguments(gate), arguments(up)
+    return (
+        first["x"] is second["x"]
+        and first["tf32"] == second["tf32"]
+        and all(rewriter.is_weight(call["weight"]) for call in (first, second))
+        and value(first["weight"]).shape == value(second["weight"]).shape
+        and (
+            first["bias"] is second["bias"] is None
+            or all(rewriter.is_weight(c["bias"]) for c in (first, second))
+        )
+    )

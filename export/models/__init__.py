@@ -1,0 +1,57 @@
+"""Copies a model for export, and swaps the modules that the graph rewrites would not recognise."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from ortops.export.models import huggingface
+
+
+def inference_copy(module: nn.Module, dtype: torch.dtype | None = None) -> nn.Module:
+    """A copy in eval mode that shares the parameters, unless they are cast. Tied ones stay tied."""
+    copies: dict[int, Any] = {}
+
+    def once(original: Any, make: Callable[[Any], Any]) -> Any:
+        if original is not None and id(original) not in copies:
+            copies[id(original)] = make(original)
+        return copies.get(id(original))
+
+    def cast(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(dtype) if dtype and tensor.is_floating_point() else tensor
+
+    def copy_parameter(parameter: nn.Parameter) -> nn.Parameter:
+        converted = cast(parameter)
+        return parameter if converted is parameter else nn.Parameter(converted.detach())
+
+    def copy_module(original: nn.Module) -> nn.Module:
+        twin = object.__new__(type(original))
+        state = {k: copy.copy(v) if type(v) in (dict, list, set) else v for k, v in vars(original).items()}
+        state["_modules"] = {name: once(child, copy_module) for name, child in original._modules.items()}
+        state["_parameters"] = {
+            name: once(value, copy_parameter) for name, value in original._parameters.items()
+        }
+        # Buffers are cloned, as a forward pass may write them. Rotary frequencies are too fine for 16 bits.
+        state["_buffers"] = {
+            name: once(value, torch.clone if "inv_freq" in name else lambda buffer: cast(buffer).clone())
+            for name, value in original._buffers.items()
+        }
+        if huggingface.is_config(state.get("config")):
+            state["config"] = once(state["config"], huggingface.without_cache)
+        vars(twin).update(state)
+        return twin
+
+    return copy_module(module).eval()
+
+
+def swap_modules(module: nn.Module) -> nn.Module:
+    """Changes `module` in place, so give it a copy."""
+    for name, child in module._modules.items():
+        if child is not None:
+            module._modules[name] = swap_modules(child)
+    customised = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
+    # By exact class, as a subclass may compute anything.
+    adapter = huggingface.ADAPTERS.get(f"{type(module).__module__}.{type(module).__name__}")
+    return adapter(module).eval() if adapter and not customised else module

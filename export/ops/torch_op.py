@@ -1,0 +1,200 @@
+"""Registers a library op with torch, for eager mode, torch.compile and both ONNX exporters.
+
+Each op is two torch ops. `ortops::name` is what graphs hold. It is composite: it becomes the ONNX node while
+torch.onnx decomposes it, and `ortops::name_kernel` everywhere else.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import is_fake
+from torch.onnx import symbolic_helper
+
+from ortops import _C, arrays
+
+Size = Sequence[int | torch.SymInt]
+# An output's dtype and shape. The shape is None where the output does not apply: it is then empty.
+Output = tuple[torch.dtype, Size | None]
+
+_LIBRARY = torch.library.Library("ortops", "DEF")
+_SCHEMA_TYPES = {bool: "bool", float: "float", str: "str"}
+_TORCHSCRIPT_SUFFIXES = {bool: "i", float: "f", str: "s"}
+_TORCH_DTYPES = {number: getattr(torch, dtype.name) for number, dtype in arrays.NUMPY_DTYPES.items()}
+
+
+@torch.library.custom_op("ortops::missing_gradient", mutates_args=())
+def _missing_gradient(
+    upstream: torch.Tensor, op: str, shape: Sequence[int], dtype: torch.dtype
+) -> torch.Tensor:
+    """Fails when a backward pass runs, and not when torch.compile only traces one."""
+    raise NotImplementedError(f"{op} has no gradient: train with ortops.export.reference")
+
+
+@_missing_gradient.register_fake
+def _(upstream: torch.Tensor, op: str, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    return upstream.new_empty(shape, dtype=dtype)
+
+
+class TorchOp:
+    """Its arguments are the library op's inputs and then its attributes, in order.
+
+    `outputs` takes them by name, and repeats the library's output shapes, as sizes may be symbolic here.
+    An input of `type_inputs`, which only names a type, is a torch.dtype.
+    """
+
+    def __init__(
+        self, name: str, op: str, outputs: Callable[..., list[Output]], type_inputs: Sequence[str] = ()
+    ) -> None:
+        self._op = _C.OPS[op]
+        self._outputs = outputs
+        self._type_inputs = type_inputs
+        self._input_names = [argument.name for argument in self._op.inputs]
+        self._attribute_types = {attribute.name: type(attribute.default) for attribute in self._op.attributes}
+        self._output_count = len(self._op.outputs)
+
+        kernel = f"{name}_kernel"
+        _LIBRARY.define(name + self._schema())
+        _LIBRARY.define(kernel + self._schema())
+        _LIBRARY.impl(name, self._decompose, "CompositeImplicitAutograd")
+        _LIBRARY.impl(kernel, self._run, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"ortops::{kernel}", self._fake, lib=_LIBRARY)
+        torch.library.register_autograd(
+            f"ortops::{kernel}", self._backward, setup_context=self._remember, lib=_LIBRARY
+        )
+        torch.onnx.register_custom_op_symbolic(f"ortops::{name}", self._torchscript_node, 9)
+        self.overload = getattr(torch.ops.ortops, name).default
+        self.kernel = getattr(torch.ops.ortops, kernel).default
+
+    def _schema(self) -> str:
+        arguments = [
+            f"{'ScalarType' if arg.name in self._type_inputs else 'Tensor'}{'?' * arg.optional} {arg.name}"
+            for arg in self._op.inputs
+        ]
+        arguments += [f"{_SCHEMA_TYPES[kind]} {name}" for name, kind in self._attribute_types.items()]
+        return f"({', '.join(arguments)}) -> ({', '.join(['Tensor'] * self._output_count)})"
+
+    def _split(self, arguments: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
+        return arguments[: len(self._input_names)], arguments[len(self._input_names) :]
+
+    def _result(self, outputs: Sequence[Any]) -> Any:
+        return outputs[0] if self._output_count == 1 else tuple(outputs[: self._output_count])
+
+    def _onnx_type(self, name: str, value: torch.Tensor | torch.dtype) -> int:
+        dtype = value if isinstance(value, torch.dtype) else value.dtype
+        if (number := arrays.onnx_type(dtype)) is None:
+            raise TypeError(
+                f"{self._op.name}: {name} has dtype {arrays.dtype_name(dtype)}, which no ortops op takes"
+            )
+        return number
+
+    def _raw(self, inputs: Sequence[Any], locate: Callable[[torch.Tensor], tuple[int, Any]]) -> list[Any]:
+        raw: list[Any] = []
+        for name, value in zip(self._input_names, inputs, strict=True):
+            if isinstance(value, torch.Tensor) and value.device != inputs[0].device:
+                raise ValueError(f"{self._op.name}: {name} is on {value.device}, expected {inputs[0].device}")
+            address, shape = locate(value) if isinstance(value, torch.Tensor) else (0, ())
+            raw.append(None if value is None else (address, self._onnx_type(name, value), shape))
+        return raw
+
+    def _run(self, *arguments: Any) -> Any:
+        inputs, attributes = self._split(arguments)
+        device = inputs[0].device
+        if device.type not in ("cpu", "cuda"):
+            raise ValueError(
+                f"{self._op.name}: {self._input_names[0]} is on {device}, expected the CPU or a CUDA device"
+            )
+        dense = [value.contiguous() if isinstance(value, torch.Tensor) else value for value in inputs]
+        allocated = []
+
+        def allocate(onnx_type: int, shape: Sequence[int]) -> int:
+            allocated.append(torch.empty(shape, dtype=_TORCH_DTYPES[onnx_type], device=device))
+            return allocated[-1].data_ptr()
+
+        stream = torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else 0
+        raw = self._raw(dense, lambda tensor: (tensor.data_ptr(), tensor.shape))
+        self._op.run(raw, attributes, allocate, device.index if device.type == "cuda" else None, stream)
+        return self._result(allocated)
+
+    def describe(self, *arguments: Any) -> list[Output]:
+        """The outputs of a traced call. The library checks the example's sizes, which adds no guards."""
+        inputs, attributes = self._split(arguments)
+        raw = self._raw(
+            inputs, lambda tensor: (0, [s if isinstance(s, int) else s.node.hint for s in tensor.shape])
+        )
+        if all(None not in entry[2] for entry in raw if entry):  # a size that depends on data has no example
+            self._op.check(raw, attributes)
+        return self._outputs(
+            **dict(zip([*self._input_names, *self._attribute_types], arguments, strict=True))
+        )
+
+    def _fake(self, *arguments: Any) -> Any:
+        outputs = self.describe(*arguments)
+        return self._result(
+            [
+                arguments[0].new_empty((0,) if shape is None else shape, dtype=dtype)
+                for dtype, shape in outputs
+            ]
+        )
+
+    @staticmethod
+    def _remember(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        ctx.layouts = [
+            (value.shape, value.dtype) if isinstance(value, torch.Tensor) else None for value in inputs
+        ]
+
+    def _backward(self, ctx: Any, *upstream: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        known = next(gradient for gradient in upstream if gradient is not None)
+        return tuple(layout and _missing_gradient(known, self._op.name, *layout) for layout in ctx.layouts)
+
+    def _decompose(self, *arguments: Any) -> Any:
+        # The TorchScript exporter is "in an ONNX export" too, but its real tensors need real results.
+        if not (torch.onnx.is_in_onnx_export() and is_fake(arguments[0])):
+            return self.kernel(*arguments)
+        inputs, attributes = self._split(arguments)
+        described = self.describe(*arguments)
+        while described[-1][1] is None:
+            described.pop()
+        outputs = torch.onnx.ops.symbolic_multi_out(
+            f"{_C.DOMAIN}::{self._op.name}",
+            [_type_constant(value) if isinstance(value, torch.dtype) else value for value in inputs],
+            dict(zip(self._attribute_types, attributes, strict=True)),
+            dtypes=[dtype for dtype, _ in described],
+            shapes=[(0,) if shape is None else shape for _, shape in described],
+            version=1,
+        )
+        # The symbolic outputs are on the CPU, whatever the inputs' device.
+        outputs = [output.to(inputs[0].device) for output in outputs]
+        return self._result(
+            outputs + [inputs[0].new_empty(0) for _ in range(self._output_count - len(outputs))]
+        )
+
+    def _torchscript_node(self, graph: Any, *arguments: Any) -> Any:
+        inputs, attributes = self._split(arguments)
+        values = [
+            _torchscript_type_constant(graph, value) if name in self._type_inputs else value
+            for name, value in zip(self._input_names, inputs, strict=True)
+        ]
+        named = {}
+        for (name, kind), value in zip(self._attribute_types.items(), attributes, strict=True):
+            suffix = _TORCHSCRIPT_SUFFIXES[kind]
+            named[f"{name}_{suffix}"] = symbolic_helper._get_const(value, suffix, name)
+        result = graph.op(f"{_C.DOMAIN}::{self._op.name}", *values, outputs=self._output_count, **named)
+        outputs = [result] if self._output_count == 1 else result
+        for output, traced in zip(outputs, graph.original_node.outputs(), strict=True):
+            # The traced sizes are the example's; only the rank holds for every input.
+            output.setType(traced.type().with_sizes([None] * traced.type().dim()))
+        return result
+
+
+def _type_constant(dtype: torch.dtype) -> torch.Tensor:
+    zero = torch.onnx.ops.symbolic("Constant", [], {"value_float": 0.0}, dtype=torch.float32, shape=())
+    return torch.onnx.ops.symbolic(
+        "Cast", [zero], {"to": arrays.onnx_type(dtype) or 0}, dtype=dtype, shape=()
+    )
+
+
+def _torchscript_type_constant(graph: Any, scalar_type: Any) -> Any:
+    number = symbolic_helper._get_const(scalar_type, "i", "dtype")  # torch's own, not ONNX's
+    zeros = (torch.zeros((), dtype=dtype) for dtype in _TORCH_DTYPES.values())
+    return graph.op("Constant", value_t=next(zero for zero in zeros if torch.ops.prim.dtype(zero) == number))

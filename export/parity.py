@@ -1,0 +1,97 @@
+"""Compares an export with eager torch."""
+
+import math
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
+
+from ortops import environment
+from ortops.export.report import Report
+from ortops.export.tracing import Example, graph_inputs, plain_inference
+from ortops.session import InferenceSession
+
+# The relative error that rounding can explain over a deep model, by the coarsest dtype in it.
+_TOLERANCES = {torch.float16: 2e-2, torch.bfloat16: 8e-2, torch.float8_e4m3fn: 2e-2, torch.int8: 1e-2}
+_FP32_TOLERANCE = 1e-3
+
+
+class ParityError(RuntimeError):
+    """The exported model disagrees with eager torch."""
+
+
+def tensors_in(result: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, torch.Tensor)]
+
+
+def run_eager(module: torch.nn.Module, example: Example) -> Any:
+    args, kwargs = example.cloned()
+    with plain_inference(), torch.backends.cudnn.flags(enabled=False):  # cuDNN uses TF32 unasked
+        return module(*args, **kwargs)
+
+
+def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    """|actual - expected| / |expected| in the 2-norm. Infinities and NaNs must agree."""
+    actual, expected = actual.cpu().double(), expected.cpu().double()
+    finite = expected.isfinite()
+    if actual.shape != expected.shape or not torch.allclose(
+        actual[~finite], expected[~finite], equal_nan=True
+    ):
+        return math.inf
+    error = float((actual - expected)[finite].norm() / expected[finite].norm().clamp(min=1e-30))
+    return math.inf if math.isnan(error) else error
+
+
+def _dtypes(program: ExportedProgram) -> set[torch.dtype]:
+    return {tensor.dtype for node in program.graph.nodes for tensor in tensors_in(node.meta.get("val"))}
+
+
+def _run_session(session: InferenceSession, program: ExportedProgram, example: Example) -> list[torch.Tensor]:
+    fed = graph_inputs(program, example.leaves())
+    feed = {
+        entry.name: torch.as_tensor(leaf).cpu() for entry, leaf in zip(session.get_inputs(), fed, strict=True)
+    }
+    return [torch.as_tensor(output) for output in session.run(None, feed)]
+
+
+def check(
+    path: Path,
+    program: ExportedProgram,
+    cases: Iterable[tuple[Example, Any]],
+    output_names: Sequence[str],
+    tolerance: float | None,
+    report: Report,
+) -> None:
+    """Runs the file on each example, and records its errors against that example's eager result."""
+    dtypes = _dtypes(program)
+    if tolerance is None:
+        tolerance = max(
+            (_TOLERANCES.get(dtype, _FP32_TOLERANCE) for dtype in dtypes), default=_FP32_TOLERANCE
+        )
+    report.checked_on = environment.CPU if environment.cuda_problems() else environment.CUDA
+    try:
+        session = InferenceSession(path, [report.checked_on])
+    except NotImplementedError:
+        if report.checked_on != environment.CPU or torch.bfloat16 not in dtypes:
+            raise
+        session = None
+        report.checked_on = "the rewritten torch graph, not the file (ONNX Runtime needs a GPU for bf16)"
+
+    for example, eager in cases:
+        actual = (
+            _run_session(session, program, example)
+            if session
+            else tensors_in(run_eager(program.module(), example))
+        )
+        for name, ours, expected in zip(output_names, actual, tensors_in(eager), strict=False):
+            error = relative_error(ours, expected)
+            if error > tolerance:
+                raise ParityError(
+                    f"the export's {name} {list(ours.shape)} differs from eager torch's "
+                    f"{list(expected.shape)} by {error:.2g} (relative), and the tolerance is {tolerance:g}; "
+                    "nothing was written"
+                )
+            report.errors[name] = max(error, report.errors.get(name, 0.0))

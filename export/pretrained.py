@@ -1,0 +1,184 @@
+"""`export_pretrained`: a Hugging Face model as an export folder."""
+
+import inspect
+import json
+import logging
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import ortops
+from ortops import arrays, environment, formats
+from ortops.export.exporter import export_to_stage
+from ortops.export.models import inference_copy
+from ortops.export.report import Report
+from ortops.export.saving import staged
+from ortops.progress import step
+
+_DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+_DTYPES |= {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+_PRETRAINING_HEADS = ("ForMaskedLM", "ForPreTraining")
+
+_log = logging.getLogger("ortops")
+
+
+def export_pretrained(
+    model_or_name: torch.nn.Module | str | os.PathLike[str],
+    folder: str | os.PathLike[str],
+    dtype: torch.dtype | str | None = None,
+    quantize: str | None = None,
+    *,
+    fused: bool = True,
+    tokenizer: Any = None,
+    check: bool = True,
+    tolerance: float | None = None,
+    verbose: bool = True,
+) -> Report:
+    """Writes folder/model.onnx, with the model's config and tokenizer. Batch and sequence sizes are dynamic.
+
+    `model_or_name` is a transformers model, a hub name or a local folder. `dtype=None` keeps the model's own.
+    The other arguments are those of `to_onnx`.
+    """
+    if quantize is not None:
+        raise ValueError(f"quantize is {quantize!r}, and this version of ortops quantises no whole models")
+    if dtype is not None and arrays.dtype_name(dtype) not in _DTYPES:
+        raise ValueError(f"dtype is {dtype}, expected one of {', '.join(_DTYPES)}")
+    wanted = None if dtype is None else _DTYPES[arrays.dtype_name(dtype)]
+    folder = Path(folder)
+    earlier = formats.read_manifest(folder)
+    if earlier is None and (folder / "config.json").exists():
+        raise FileExistsError(f"{folder} holds a model that ortops did not export: choose another folder")
+
+    with staged(folder / formats.MODEL_FILE) as stage:
+        if isinstance(model_or_name, torch.nn.Module):
+            if not hasattr(model_or_name, "main_input_name"):
+                raise TypeError(f"{type(model_or_name).__name__} is not a transformers model: use to_onnx")
+            model: Any = inference_copy(model_or_name, wanted)
+        else:
+            with step(f"loading {model_or_name}", verbose):
+                model = _load(os.fspath(model_or_name), wanted)
+        # The second example has other sizes, so that the check finds a size that the trace fixed.
+        traced, axes = _example(model, batch=2, length=7)
+        examples = [traced, _example(model, batch=3, length=12)[0]]
+        report = export_to_stage(
+            stage, model, examples, axes, fused=fused, check=check, tolerance=tolerance, verbose=verbose
+        )
+
+        model.config.to_json_file(stage.model.with_name("config.json"))
+        if tokenizer is None and "input_ids" in traced:
+            tokenizer = _find_tokenizer(model.name_or_path)
+        if tokenizer is not None:
+            tokenizer.save_pretrained(stage.model.parent)
+        files = _write_manifest(stage.model.parent, model)
+        ours = [formats.MANIFEST_FILE, *earlier.get("files", ())] if earlier else []
+        if foreign := [name for name in files if (folder / name).exists() and name not in ours]:
+            raise FileExistsError(
+                f"{folder} has {foreign}, which ortops did not write: choose another folder"
+            )
+
+    for name in set(ours) - {*files, formats.MANIFEST_FILE}:  # such as the tokenizer of another model
+        (folder / Path(name).name).unlink(missing_ok=True)
+    if verbose:
+        print(report, file=sys.stderr)
+    return report
+
+
+def _write_manifest(folder: Path, model: Any) -> list[str]:
+    files = sorted(path.name for path in folder.iterdir())
+    manifest = {
+        "format_version": formats.VERSION,
+        "ortops_version": ortops.__version__,
+        "architecture": type(model).__name__,
+        "dtype": arrays.dtype_name(model.dtype),
+        "files": files,
+    }
+    (folder / formats.MANIFEST_FILE).write_text(json.dumps(manifest, indent=2) + "\n")
+    return files
+
+
+def _load(name: str, dtype: torch.dtype | None) -> Any:
+    """The class that the checkpoint names, but the bare encoder in place of a pretraining head."""
+    import transformers
+
+    try:
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise ValueError(f"{name} is not a transformers model in a folder or on the hub: {reason}") from error
+    named = (config.architectures or [""])[0]
+    is_known_task = hasattr(transformers, named) and not named.endswith(_PRETRAINING_HEADS)
+    loader = getattr(transformers, named) if is_known_task else transformers.AutoModel
+    if dtype is None and config.dtype == torch.bfloat16 and environment.cuda_problems():
+        _log.warning("ortops: exporting in float32, as bfloat16 needs a GPU; set dtype to keep bfloat16")
+        dtype = torch.float32
+    model, loading = loader.from_pretrained(name, dtype=dtype or "auto", output_loading_info=True)
+
+    # transformers fills missing weights with random numbers.
+    missing = sorted(loading["missing_keys"])
+    if missing and all(key.startswith("pooler.") for key in missing):
+        model.pooler = None
+    elif missing:
+        raise ValueError(
+            f"{name} lacks {len(missing)} weights of {type(model).__name__}, such as {missing[0]}"
+        )
+    return model
+
+
+def _find_tokenizer(source: str) -> Any:
+    import transformers
+
+    def has(file: str) -> bool:
+        try:
+            return bool(transformers.utils.cached_file(source, file))
+        except OSError:
+            return False
+
+    # Without its files, AutoTokenizer makes an empty tokenizer.
+    if source and any(map(has, ("tokenizer.json", "tokenizer_config.json", "vocab.txt"))):
+        return transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    return None
+
+
+def _example(
+    model: Any, batch: int, length: int
+) -> tuple[dict[str, torch.Tensor], dict[str, dict[int, str]]]:
+    """Random inputs with padding, and their dynamic axes."""
+    config = model.config
+    random = torch.Generator().manual_seed(length)
+    length = min(length, getattr(config, "max_position_embeddings", length))
+
+    def ids(limit: int, count: int) -> torch.Tensor:
+        return torch.randint(limit, (batch, count), generator=random)
+
+    def signal(*shape: int) -> torch.Tensor:
+        return torch.randn(batch, *shape, generator=random).to(model.dtype)
+
+    if model.main_input_name == "input_ids" and hasattr(config, "vocab_size"):
+        mask = torch.arange(length) < length - torch.arange(batch)[:, None]
+        inputs = {"input_ids": ids(config.vocab_size, length), "attention_mask": mask.long()}
+        if (
+            getattr(config, "type_vocab_size", 0) > 1
+            and "token_type_ids" in inspect.signature(model.forward).parameters
+        ):
+            inputs["token_type_ids"] = ids(config.type_vocab_size, length)
+    elif model.main_input_name == "pixel_values" and hasattr(config, "image_size"):
+        size = [config.image_size] * 2 if isinstance(config.image_size, int) else config.image_size
+        inputs = {"pixel_values": signal(config.num_channels, *size)}
+    elif config.model_type == "whisper":
+        inputs = {"input_features": signal(config.num_mel_bins, 2 * config.max_source_positions)}
+    else:
+        raise ValueError(
+            f"export_pretrained cannot make inputs for {type(model).__name__}, "
+            f"which takes {model.main_input_name}: use to_onnx with an example"
+        )
+    axes = {
+        name: {0: "batch", 1: "sequence"} if value.ndim == 2 else {0: "batch"}
+        for name, value in inputs.items()
+    }
+    if config.is_encoder_decoder and "decoder_input_ids" in inspect.signature(model.forward).parameters:
+        inputs["decoder_input_ids"] = ids(config.vocab_size, length - 2)
+        axes["decoder_input_ids"] = {0: "batch", 1: "decoder_sequence"}
+    return {name: value.to(model.device) for name, value in inputs.items()}, axes

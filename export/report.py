@@ -1,0 +1,57 @@
+"""What an export fused, what it left, and how close it came to eager torch."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+import onnx
+
+from ortops import _C
+from ortops.bodies import walk_nodes
+
+
+class Left(NamedTuple):
+    """A layer that stayed standard ONNX."""
+
+    module: str
+    kind: str
+    reason: str
+
+
+@dataclass
+class Report:
+    path: Path
+    fused: Counter[str] = field(default_factory=Counter)  # like "Linear+gelu" and "LayerNorm+residual"
+    standard: Counter[str] = field(default_factory=Counter)  # by ONNX op type
+    left: list[Left] = field(default_factory=list)
+    checked_on: str | None = None
+    errors: dict[str, float] = field(default_factory=dict)  # for each output, |ours - eager| / |eager|
+
+    def count_nodes(self, model: onnx.ModelProto) -> None:
+        for node in walk_nodes(model.graph.node):
+            if node.domain != _C.DOMAIN:
+                self.standard[node.op_type] += 1
+                continue
+            inputs = zip(_C.OPS[node.op_type].inputs, node.input, strict=False)
+            extras = [argument.name for argument, name in inputs if name and argument.name == "residual"]
+            extras += [a.s.decode() for a in node.attribute if a.name == "activation" and a.s != b"none"]
+            self.fused["+".join([node.op_type, *extras])] += 1
+
+    def __str__(self) -> str:
+        def listed(counts: Counter[str]) -> str:
+            return ", ".join(f"{count} {name}" for name, count in counts.most_common()) or "nothing"
+
+        lines = [
+            f"wrote     {self.path}",
+            f"fused     {listed(self.fused)}",
+            f"standard  {listed(self.standard)}",
+        ]
+        for (kind, reason), count in Counter((left.kind, left.reason) for left in self.left).items():
+            first = next(left.module for left in self.left if (left.kind, left.reason) == (kind, reason))
+            lines.append(f"left      {count} {kind}, such as {first}: {reason}")
+        errors = ", ".join(f"{name} {error:.1e}" for name, error in self.errors.items())
+        lines.append(
+            f"checked   on {self.checked_on}; relative error: {errors}" if self.checked_on else "checked   no"
+        )
+        return "\n".join(lines)

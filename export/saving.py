@@ -1,0 +1,104 @@
+"""Writes an export beside its destination, and moves it there only when it is whole."""
+
+import itertools
+import os
+import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import onnx
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+
+from ortops import _C
+from ortops.bodies import attach_bodies
+
+_MAX_EMBEDDED_BYTES = 2_000_000_000  # protobuf stops at 2 GiB, and the graph needs room too
+
+
+class Stage(NamedTuple):
+    """Whatever is written into `model.parent` ends up in `destination.parent`."""
+
+    model: Path
+    destination: Path
+
+    def save(self, model: ir.Model, external_data: bool | None, inline: bool) -> onnx.ModelProto:
+        """With `inline`, ai.ortops nodes give way to their bodies."""
+        weights = [value.const_value for value in model.graph.initializers.values() if value.const_value]
+        too_large = sum(weight.nbytes for weight in weights) > _MAX_EMBEDDED_BYTES
+        if too_large and external_data is False:
+            raise ValueError(
+                "external_data is False, and the weights are over the 2 GB that an ONNX file holds"
+            )
+        if too_large or external_data:
+            ir.external_data.unload_from_model(
+                model, self.model.parent, self._free_data_name(), size_threshold_bytes=1024
+            )
+        proto = attach_bodies(ir.to_proto(model))
+        if inline and any(function.domain == _C.DOMAIN for function in proto.functions):
+            proto = ir.to_proto(_inlined(ir.from_proto(proto)))
+        self.model.write_bytes(proto.SerializeToString())
+        return proto
+
+    def _free_data_name(self) -> str:
+        """An earlier export keeps its weights until the new model file has replaced its own."""
+        names = (f"{self.destination.name}{f'.{n}' if n else ''}.data" for n in itertools.count())
+        return next(name for name in names if not self.destination.with_name(name).exists())
+
+
+def _inlined(model: ir.Model) -> ir.Model:
+    steps = ir.passes.Sequential(
+        passes.InlinePass(), passes.RemoveUnusedNodesPass(), passes.RemoveUnusedOpsetsPass()
+    )
+    return steps(model).model
+
+
+def _data_files_of(model: Path) -> list[Path]:
+    """The weight files that an earlier export of this name reads."""
+    pattern = re.escape(model.name) + r"(\.\d+)?\.data"
+    candidates = [path for path in model.parent.iterdir() if re.fullmatch(pattern, path.name)]
+    if not candidates or not model.exists():
+        return []
+    content = model.read_bytes()
+    return [path for path in candidates if path.name.encode() in content]
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def staged(destination: Path) -> Iterator[Stage]:
+    """An error in the block leaves the destination as it was."""
+    if destination.is_dir():
+        raise IsADirectoryError(f"{destination} is a folder, expected the name of a file such as model.onnx")
+    folder = destination.absolute().parent
+    nearest = next(parent for parent in (folder, *folder.parents) if parent.exists())
+    if not nearest.is_dir():
+        raise NotADirectoryError(f"{nearest} is a file, so {destination} cannot be written")
+
+    with tempfile.TemporaryDirectory(prefix=".ortops-partial-", dir=nearest) as temporary:
+        stage = Path(temporary, "files")  # with the usual permissions, unlike its parent
+        stage.mkdir()
+        yield Stage(stage / destination.name, destination)
+
+        files = sorted(stage.iterdir(), key=lambda path: path.name == destination.name)  # the model last
+        for path in files:
+            _sync(path)
+        if not folder.exists():
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            stage.rename(folder)
+            return
+        replaced = _data_files_of(destination)
+        for path in files:
+            path.replace(folder / path.name)
+        _sync(folder)
+        for path in replaced:
+            path.unlink()

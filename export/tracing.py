@@ -1,0 +1,175 @@
+"""From a module to an ONNX graph, by way of torch.export."""
+
+import inspect
+import logging
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+import torch
+from onnx_ir.passes import common as passes
+from torch.export import ExportedProgram
+from torch.export.graph_signature import ConstantArgument, InputKind
+from torch.fx.experimental import _config as shape_config
+from torch.utils import _pytree as pytree
+
+from ortops import _C
+
+
+class Example(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    @staticmethod
+    def of(module: torch.nn.Module, given: Any) -> "Example":
+        """From a tensor, a sequence of positional arguments, or a mapping of keyword arguments."""
+        if isinstance(given, Mapping):
+            return Example((), in_signature_order(module, given))
+        return Example(tuple(given) if isinstance(given, tuple | list) else (given,), {})
+
+    def cloned(self) -> "Example":
+        """For a run that may write to its inputs. One tensor passed twice also becomes two inputs."""
+        return Example(
+            *pytree.tree_map_only(torch.Tensor, lambda t: t.detach().clone(), (self.args, self.kwargs))
+        )
+
+    def leaves(self) -> list[Any]:
+        return pytree.tree_leaves((self.args, self.kwargs))
+
+
+def in_signature_order(module: torch.nn.Module, named: Mapping[str, Any]) -> dict[str, Any]:
+    """torch.onnx pairs inputs with their dynamic shapes by position."""
+    order = [name for name in inspect.signature(module.forward).parameters if name in named]
+    return {name: named[name] for name in (*order, *named)}
+
+
+@contextmanager
+def plain_inference() -> Iterator[None]:
+    """No gradients, and no fast path in nn.MultiheadAttention, which is one op that ONNX lacks."""
+    fast_path = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(fast_path)
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Hides torch's notes about its own internals, which a user can do nothing about."""
+    logger = logging.getLogger("torch.onnx._internal.exporter._registration")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message=".*(LeafSpec|shares the same shape constraints)")
+            yield
+    finally:
+        logger.setLevel(level)
+
+
+@contextmanager
+def exporting(module: torch.nn.Module) -> Iterator[None]:
+    """The settings for each step of an export, and one error for whatever stops it."""
+    try:
+        with plain_inference(), _quiet():
+            yield
+    except Exception as error:
+        cause: BaseException = error
+        while isinstance(cause, torch.onnx.OnnxExporterError) and cause.__cause__:
+            cause = cause.__cause__
+        if isinstance(cause, ValueError | TypeError) and str(cause).partition(":")[0] in _C.OPS:
+            raise cause from None
+        summary = str(cause).strip().partition("\n")[0]
+        raise RuntimeError(
+            f"{type(module).__name__} does not export: {type(cause).__name__}: {summary}"
+        ) from error
+
+
+def trace(module: torch.nn.Module, example: Example, dynamic_shapes: Any) -> ExportedProgram:
+    dims = pytree.tree_map_only(str, lambda _: torch.export.Dim.DYNAMIC, dynamic_shapes)
+    # Size-oblivious, as in torch.onnx.export, so that an example's size of 1 can be dynamic.
+    with shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+        return torch.export.export(module, *example.cloned(), dynamic_shapes=dims, strict=False)
+
+
+def graph_inputs(program: ExportedProgram, leaves: Sequence[Any]) -> list[Any]:
+    """Of one entry for each of the module's arguments, those for inputs of the graph: not for constants."""
+    specs = [spec for spec in program.graph_signature.input_specs if spec.kind == InputKind.USER_INPUT]
+    return [
+        leaf for leaf, spec in zip(leaves, specs, strict=True) if not isinstance(spec.arg, ConstantArgument)
+    ]
+
+
+def _axes_of_inputs(program: ExportedProgram, dynamic_shapes: Any) -> Any:
+    """torch.onnx names the axes only if it gets exactly one entry for each input of the graph."""
+    if not isinstance(dynamic_shapes, Mapping | tuple | list):
+        return None
+    entries = list(dynamic_shapes.values() if isinstance(dynamic_shapes, Mapping) else dynamic_shapes)
+    args, kwargs = program.example_inputs
+    structure = pytree.tree_structure([*args, *kwargs.values()])
+    return graph_inputs(program, structure.flatten_up_to(entries))
+
+
+def translate(
+    program: ExportedProgram,
+    dynamic_shapes: Any,
+    input_names: Sequence[str] | None,
+    output_names: Sequence[str],
+    opset: int,
+) -> ir.Model:
+    exported = torch.onnx.export(
+        program,
+        dynamic_shapes=_axes_of_inputs(program, dynamic_shapes),
+        input_names=input_names,
+        output_names=output_names,
+        opset_version=opset,
+        optimize=False,
+        verbose=False,
+    )
+    assert exported is not None
+    _store_rearranged_weights(exported.model.graph)
+    exported.optimize()
+    _drop_unused_outputs(exported.model.graph)
+    passes.NameFixPass()(exported.model)
+    passes.ClearMetadataAndDocStringPass()(exported.model)  # stack traces, with this machine's paths
+    return exported.model
+
+
+def _store_rearranged_weights(graph: ir.Graph) -> None:
+    """Stores joined and transposed weights as the kernels read them. Each is computed only as it is saved."""
+    for node in list(graph):
+        if node.op_type not in ("Concat", "Transpose") or node.outputs[0].is_graph_output():
+            continue
+        result = node.outputs[0]
+        weights = [
+            v.const_value for v in node.inputs if v is not None and v.is_initializer() and v.const_value
+        ]
+        if len(weights) != len(node.inputs) or any(use.node.domain != _C.DOMAIN for use in result.uses()):
+            continue
+        assert result.shape is not None
+
+        def compute(node: ir.Node = node, weights: list[Any] = weights) -> ir.Tensor[Any]:
+            parts = [weight.numpy() for weight in weights]
+            if node.op_type == "Concat":
+                return ir.Tensor(np.concatenate(parts, node.attributes.get_int("axis", 0)))
+            return ir.Tensor(np.ascontiguousarray(parts[0].transpose(node.attributes.get_ints("perm"))))
+
+        name = f"{weights[0].name}.{result.name}"
+        stored = ir.Value(name=name, shape=result.shape, type=result.type)
+        stored.const_value = ir.LazyTensor(compute, weights[0].dtype, result.shape, name=name)
+        graph.register_initializer(stored)
+        result.replace_all_uses_with(stored)
+        graph.remove(node, safe=True)
+
+
+def _drop_unused_outputs(graph: ir.Graph) -> None:
+    """A kernel does not write an output that its node leaves out, such as a sum that nothing reads."""
+    for node in graph.all_nodes():
+        if node.domain == _C.DOMAIN:
+            used = [i for i, output in enumerate(node.outputs) if output.uses() or output.is_graph_output()]
+            node.resize_outputs(max(used, default=0) + 1)

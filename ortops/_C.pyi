@@ -1,0 +1,55 @@
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+Value: TypeAlias = bool | float | str
+# (address, ONNX type number, shape) of a dense tensor, or None for an omitted input.
+RawTensor: TypeAlias = tuple[int, int, Sequence[int]] | None
+
+class Argument:
+    name: str
+    optional: bool
+
+class Attribute:
+    name: str
+    default: Value  # also gives the type
+    required: bool
+
+class Op:
+    name: str
+    inputs: list[Argument]
+    outputs: list[Argument]
+    attributes: list[Attribute]
+
+    # Raises ValueError or TypeError for a wrong call. Addresses are not read.
+    def check(self, inputs: Sequence[RawTensor], attributes: Sequence[Value]) -> None: ...
+
+    # `allocate(ONNX type number, shape)` returns an address. It is called for each output in turn, with the
+    # shape [0] for one that does not apply, and then for scratch memory. `gpu` is None for the CPU.
+    def run(
+        self,
+        inputs: Sequence[RawTensor],
+        attributes: Sequence[Value],
+        allocate: Callable[[int, Sequence[int]], int],
+        gpu: int | None,
+        stream: int,
+    ) -> None: ...
+
+class Gpu:
+    name: str
+    capability: int  # 90 for 9.0
+    memory_bytes: int
+
+class Platform:
+    architectures: str  # as "80 90a-real", where -real means without PTX; empty without CUDA kernels
+    toolkit_version: int  # 13000 for 13.0
+    driver_version: int  # 0 without a driver
+    gpus: list[Gpu]
+    gpu_error: str
+
+OPS: dict[str, Op]
+DOMAIN: str
+
+def describe_platform() -> Platform: ...
+
+# Runs the (to, from, bytes) copies on the stream, and waits for it.
+def copy(copies: Sequence[tuple[int, int, int]], gpu: int, stream: int) -> None: ...

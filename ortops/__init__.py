@@ -1,0 +1,33 @@
+"""CUDA kernels for transformers in ONNX Runtime. This package never imports torch; `ortops.export` does."""
+
+import importlib
+import pkgutil
+from typing import TYPE_CHECKING, Any
+
+# Python started in a checkout finds these sources first. The compiled parts are then in the installed copy.
+__path__ = pkgutil.extend_path(__path__, __name__)
+
+try:
+    importlib.import_module("ortops._C")
+except ModuleNotFoundError:
+    raise ImportError(
+        f"ortops at {__path__[0]} is not built for this Python: run `pip install .` in its checkout"
+    ) from None
+
+from ortops.library import library_path, register
+
+if TYPE_CHECKING:
+    from ortops.bodies import attach_bodies
+    from ortops.session import InferenceSession
+
+__version__ = "0.1.0"
+__all__ = ["InferenceSession", "attach_bodies", "library_path", "register"]
+
+# Loaded on first use, so that `ortops info` works where onnxruntime or onnx does not import.
+_LAZY = {"InferenceSession": "ortops.session", "attach_bodies": "ortops.bodies"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'ortops' has no attribute {name!r}")
+    return getattr(importlib.import_module(_LAZY[name]), name)

@@ -1,0 +1,5 @@
+import sys
+
+from ortops.cli import main
+
+sys.exit(main())

@@ -1,0 +1,77 @@
+"""Each op's meaning as a standard ONNX function, which runs where the library is not loaded."""
+
+from collections.abc import Iterable, Iterator
+
+import onnx
+
+from ortops import _C, formats
+from ortops.bodies import matmul, norm
+from ortops.bodies.builder import Body
+
+_BUILDERS = {**norm.BODIES, **matmul.BODIES}
+_MIN_OPSET = 15  # CastLike
+_MIN_IR_VERSION = 10  # function overloads
+
+
+def walk_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    """The nodes, and those of their subgraphs."""
+    for node in nodes:
+        yield node
+        for attribute in node.attribute:
+            if attribute.type == onnx.AttributeProto.GRAPH:
+                yield from walk_nodes(attribute.g.node)
+
+
+def _element_types(model: onnx.ModelProto, nodes: list[onnx.NodeProto]) -> dict[str, int]:
+    """The types that the model states, or that a node's attribute gives away."""
+    graphs = [model.graph, *(a.g for node in nodes for a in node.attribute if a.type == a.GRAPH)]
+    types: dict[str, int] = {}
+    for graph in graphs:
+        types |= {
+            v.name: v.type.tensor_type.elem_type for v in (*graph.input, *graph.output, *graph.value_info)
+        }
+        types |= {tensor.name: tensor.data_type for tensor in graph.initializer}
+    for node in nodes:
+        for attribute in node.attribute:
+            if (node.op_type, attribute.name) in (("Constant", "value"), ("Cast", "to")):
+                types[node.output[0]] = attribute.i or attribute.t.data_type
+    return types
+
+
+def attach_bodies(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Gives each ai.ortops node a function body, so that stock ONNX Runtime runs the model too.
+
+    Changes `model` in place, and returns it. Weights are not read, so external data can stay unloaded.
+    """
+    if not isinstance(model, onnx.ModelProto):
+        raise TypeError(f"model is a {type(model).__name__}, expected an onnx.ModelProto, as from onnx.load")
+    foreign = [function for function in model.functions if function.domain != _C.DOMAIN]
+    nodes = list(walk_nodes([*model.graph.node, *(node for function in foreign for node in function.node)]))
+    ours = [node for node in nodes if node.domain == _C.DOMAIN]
+    if not ours:
+        return model
+    if unknown := {node.op_type for node in ours} - _BUILDERS.keys():
+        raise ValueError(f"this ortops has no op {sorted(unknown)}, only {list(_BUILDERS)}: upgrade it")
+    opsets = {entry.domain: entry.version for entry in model.opset_import}
+    opset = opsets.get("", 21)
+    if opset < _MIN_OPSET:
+        raise ValueError(f"the model has opset {opset}, and the bodies need {_MIN_OPSET} or later")
+
+    # Every body is built before the model changes, so that an error leaves it as it was.
+    types = _element_types(model, nodes)
+    bodies = [Body(node, opset, types) for node in ours]
+    functions = [body.finish(_BUILDERS[node.op_type](body)) for node, body in zip(ours, bodies, strict=True)]
+
+    for node, body, function in zip(ours, bodies, functions, strict=True):
+        node.overload = function.overload
+        node.attribute.extend(body.defaulted)  # a function's own defaults do not reach a kernel
+    for function in [function for function in model.functions if function.domain == _C.DOMAIN]:
+        model.functions.remove(function)
+    model.functions.extend({(function.name, function.overload): function for function in functions}.values())
+    for domain, version in (("", opset), (_C.DOMAIN, 1)):
+        if domain not in opsets:
+            model.opset_import.add(domain=domain, version=version)
+    model.ir_version = max(model.ir_version, _MIN_IR_VERSION)
+    if all(entry.key != formats.VERSION_KEY for entry in model.metadata_props):
+        model.metadata_props.add(key=formats.VERSION_KEY, value=str(formats.VERSION))
+    return model

@@ -1,0 +1,126 @@
+"""Writes one node's function body. Values are their names."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import onnx
+from onnx import AttributeProto, TensorProto, helper
+
+from ortops import _C
+
+_ATTRIBUTE_TYPES = {bool: AttributeProto.INT, float: AttributeProto.FLOAT, str: AttributeProto.STRING}
+
+
+class Body:
+    """A body cannot test for an omitted input, or branch on an attribute, so each combination has its own.
+
+    Whatever a builder asks about the node goes into the overload's name.
+    """
+
+    def __init__(self, node: onnx.NodeProto, opset: int, element_types: Mapping[str, int]) -> None:
+        self.opset = opset
+        self._op = _C.OPS[node.op_type]
+        self._node = node
+        self._element_types = element_types
+        self._nodes: list[onnx.NodeProto] = []
+        self._inputs = {
+            argument.name: value for argument, value in zip(self._op.inputs, node.input, strict=False)
+        }
+        self._traits = [name for name, value in self._inputs.items() if value]
+
+        self._attributes = {attribute.name: attribute for attribute in node.attribute}
+        self.defaulted: list[AttributeProto] = []
+        for known in self._op.attributes:
+            if known.name not in self._attributes and not known.required:
+                self.defaulted.append(helper.make_attribute(known.name, known.default))
+                self._attributes[known.name] = self.defaulted[-1]
+            expected = _ATTRIBUTE_TYPES[type(known.default)]
+            if known.name not in self._attributes or self._attributes[known.name].type != expected:
+                kind = AttributeProto.AttributeType.Name(expected)
+                raise ValueError(
+                    f"{node.op_type}: the node {node.name!r} needs the {kind} attribute {known.name}"
+                )
+
+    def has(self, input_name: str) -> bool:
+        return bool(self._inputs.get(input_name))
+
+    def trait(self, name: str, value: Any) -> Any:
+        """Records a fact that shapes the body, and returns it."""
+        self._traits.append(f"{name}_{value}")
+        return value
+
+    def value_of(self, attribute: str) -> Any:
+        if self._attributes[attribute].ref_attr_name:
+            raise ValueError(
+                f"{self._op.name}: {attribute} comes from an enclosing function; inline that first"
+            )
+        value = helper.get_attribute_value(self._attributes[attribute])
+        return value.decode() if isinstance(value, bytes) else value
+
+    def option(self, attribute: str) -> Any:
+        """The value of a flag or a string."""
+        return self.trait(attribute, self.value_of(attribute))
+
+    def element_type(self, input_name: str) -> int:
+        number = self._element_types.get(self._inputs[input_name])
+        if not number:
+            raise ValueError(
+                f"{self._op.name}: the type of {input_name} is not in the model; make it a constant"
+            )
+        return int(self.trait(input_name, number))
+
+    def __call__(self, op_type: str, *inputs: str | float, **attributes: Any) -> str:
+        """Adds a standard node. A number stands for an fp32 constant."""
+        names = [
+            value if isinstance(value, str) else self("Constant", value_float=float(value))
+            for value in inputs
+        ]
+        result = f"v{len(self._nodes)}"
+        self._nodes.append(helper.make_node(op_type, names, [result], **attributes))
+        return result
+
+    def number(self, attribute: str) -> str:
+        """A FLOAT attribute as a value. It refers to the node's, so nodes that differ in it share a body."""
+        name = self("Constant")
+        self._nodes[-1].attribute.add(name="value_float", type=AttributeProto.FLOAT, ref_attr_name=attribute)
+        return name
+
+    def fp32(self, value: str) -> str:
+        """Bodies compute in fp32, as the kernels do, and as the CPU provider has no bf16 arithmetic."""
+        return self("Cast", value, to=TensorProto.FLOAT)
+
+    def reduce_last(self, op_type: str, value: str) -> str:
+        if self.opset < 18 and op_type != "ReduceSum":
+            return self(op_type, value, axes=[-1])
+        axes = self("Constant", value_ints=[-1])
+        if op_type != "ReduceMean":
+            # ORT ignores a negative axis of an empty tensor. That is harmless for a mean, which is broadcast.
+            axes = self("Add", self("Size", self("Shape", value)), axes)
+        return self(op_type, value, axes)
+
+    def halves(self, value: str) -> tuple[str, str]:
+        """The two halves of the last axis."""
+        first = self("Split", value, axis=-1, **({"num_outputs": 2} if self.opset >= 18 else {}))
+        self._nodes[-1].output.append(f"{first}_second")
+        return first, f"{first}_second"
+
+    def empty(self) -> str:
+        """An fp32 output that does not apply."""
+        return self("Constant", value=helper.make_tensor("empty", TensorProto.FLOAT, [0], []))
+
+    def finish(self, results: Sequence[str]) -> onnx.FunctionProto:
+        outputs = [argument.name for argument in self._op.outputs[: len(self._node.output)]]
+        self._nodes += [
+            helper.make_node("Identity", [value], [name])
+            for value, name in zip(results, outputs, strict=False)
+        ]
+        return helper.make_function(
+            _C.DOMAIN,
+            self._op.name,
+            list(self._inputs),
+            outputs,
+            self._nodes,
+            [helper.make_opsetid("", self.opset)],
+            attributes=[attribute.name for attribute in self._op.attributes],
+            overload=".".join([f"{len(self._inputs)}_to_{len(outputs)}", *self._traits]),
+        )

@@ -1,0 +1,56 @@
+"""MatMul and Linear in standard ONNX."""
+
+import math
+
+from ortops.bodies.builder import Body
+
+
+def matmul(op: Body) -> list[str]:
+    def operand(name: str) -> str:
+        # Transpose would need the rank.
+        return (
+            op("Einsum", op.fp32(name), equation="...ij->...ji")
+            if op.option(f"trans_{name}")
+            else op.fp32(name)
+        )
+
+    return [op("CastLike", op("MatMul", operand("a"), operand("b")), "a")]
+
+
+def _gelu(op: Body, x: str) -> str:
+    return op("Mul", op("Mul", x, 0.5), op("Add", op("Erf", op("Mul", x, math.sqrt(0.5))), 1))
+
+
+def _gelu_tanh(op: Body, x: str) -> str:
+    cubic = op("Mul", x, op("Add", op("Mul", op("Mul", x, x), 0.044715), 1))
+    return op("Mul", op("Mul", x, 0.5), op("Add", op("Tanh", op("Mul", cubic, math.sqrt(2 / math.pi))), 1))
+
+
+_ACTIVATIONS = {
+    "none": lambda op, x: x,
+    "relu": lambda op, x: op("Relu", x),
+    "gelu": _gelu,
+    "gelu_tanh": _gelu_tanh,
+    "silu": lambda op, x: op("Mul", x, op("Sigmoid", x)),
+}
+_GATES = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh"}
+
+
+def linear(op: Body) -> list[str]:
+    y = op("MatMul", op.fp32("x"), op("Transpose", op.fp32("weight"), perm=[1, 0]))
+    if op.has("bias"):
+        y = op("Add", y, op.fp32("bias"))
+    name = op.option("activation")
+    if name in _GATES:
+        gate, up = op.halves(y)
+        y = op("Mul", _ACTIVATIONS[_GATES[name]](op, gate), up)
+    elif name in _ACTIVATIONS:
+        y = _ACTIVATIONS[name](op, y)
+    else:
+        raise ValueError(
+            f"Linear: activation is {name!r}, expected one of {', '.join([*_ACTIVATIONS, *_GATES])}"
+        )
+    return [op("CastLike", y, "x")]
+
+
+BODIES = {"MatMul": matmul, "Linear": linear}

@@ -1,0 +1,23 @@
+"""`ortops export`."""
+
+from argparse import Namespace
+
+from ortops.progress import step
+
+
+def main(arguments: Namespace) -> None:
+    try:
+        with step("importing torch and transformers"):
+            import transformers
+
+            from ortops.export import export_pretrained
+    except ModuleNotFoundError as error:
+        raise RuntimeError(f"exporting needs {error.name}: install ortops with its [export] extra") from error
+    transformers.logging.set_verbosity_error()  # missing weights are an error of ours
+    export_pretrained(
+        arguments.model,
+        arguments.folder,
+        arguments.dtype,
+        fused=not arguments.no_fuse,
+        check=not arguments.no_check,
+    )

@@ -1,0 +1,125 @@
+"""`ortops run`."""
+
+import json
+import os
+import re
+import statistics
+import time
+import zipfile
+from argparse import Namespace
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ortops import arrays
+from ortops.environment import CPU, CUDA
+from ortops.session import InferenceSession, Provider
+
+
+def _providers(device: str | None) -> list[Provider] | None:
+    if device is None or device == "cpu":
+        return [CPU] if device else None
+    if not (match := re.fullmatch(r"cuda(?::(\d+))?", device)):
+        raise ValueError(f"--device is {device!r}, expected cuda, cuda:N or cpu")
+    return [(CUDA, {"device_id": int(match[1] or 0)})]
+
+
+def _tokenize(folder: Path, texts: Sequence[str]) -> dict[str, Any]:
+    path = folder / "tokenizer.json"
+    if not path.exists():
+        raise FileNotFoundError(f"--text needs {path}, which does not exist: pass token ids with --input")
+    try:
+        from tokenizers import Tokenizer
+    except ModuleNotFoundError as error:
+        raise RuntimeError("--text needs tokenizers: install ortops with its [text] extra") from error
+    try:
+        tokenizer = Tokenizer.from_file(str(path))
+        config = json.loads((folder / "config.json").read_bytes())
+    except Exception as error:  # tokenizers raises the bare class
+        raise ValueError(f"tokenizer.json or config.json in {folder} is damaged: {error}") from error
+    tokenizer.no_truncation()
+    tokenizer.enable_padding(pad_id=config.get("pad_token_id") or 0)
+    encodings = tokenizer.encode_batch(list(texts))
+
+    limit = config.get("max_position_embeddings") or config.get("n_positions") or float("inf")
+    if "roberta" in config.get("model_type", ""):
+        limit -= 2  # its positions start after the padding id
+    for number, encoding in enumerate(encodings, 1):
+        if not 0 < (count := sum(encoding.attention_mask)) <= limit:
+            raise ValueError(f"text {number} has {count} tokens, expected 1 to {limit}")
+    fields = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
+    return {
+        name: np.array([getattr(e, field) for e in encodings], np.int64) for name, field in fields.items()
+    }
+
+
+def _read(option: str) -> dict[str, Any]:
+    name, _, file = ("", "", option) if Path(option).exists() else option.partition("=")
+    try:
+        loaded = np.load(file or option, allow_pickle=False)
+        if not isinstance(loaded, np.ndarray):
+            return dict(loaded)
+    except (ValueError, EOFError, zipfile.BadZipFile) as error:
+        raise ValueError(f"{file or option} is not a .npy or .npz file of numbers") from error
+    if not name:
+        raise ValueError(f"{option} holds one unnamed array: pass it as NAME={option}")
+    return {name: loaded}
+
+
+def _converted(array: Any, ort_type: str) -> Any:
+    """Floats take the model's float type, as .npy has no bf16; integers take its type if they fit."""
+    number = arrays.declared_onnx_type(ort_type)
+    if number is None or array.dtype.kind not in "biuf":
+        return array
+    converted = array.astype(arrays.NUMPY_DTYPES[number])
+    both_floats = array.dtype.kind == "f" and "float" in converted.dtype.name
+    return converted if both_floats or np.array_equal(converted, array) else array
+
+
+def _save(path: Path, outputs: dict[str, Any]) -> None:
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        with partial.open("wb") as file:
+            np.savez(file, **outputs)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def main(arguments: Namespace) -> None:
+    if arguments.output and not arguments.output.absolute().parent.is_dir():
+        raise FileNotFoundError(f"--output is in {arguments.output.parent}, which is not a folder")
+    session = InferenceSession(arguments.model, _providers(arguments.device), arguments.cuda_graph)
+    types = {entry.name: entry.type for entry in session.get_inputs()}
+    feed = {}
+    if arguments.text:
+        folder = arguments.model if arguments.model.is_dir() else arguments.model.parent
+        feed = {name: ids for name, ids in _tokenize(folder, arguments.text).items() if name in types}
+    for option in arguments.input:
+        feed |= _read(option)
+    if missing := [f"{e.name} {e.type} {e.shape}" for e in session.get_inputs() if e.name not in feed]:
+        raise ValueError(f"give --text or --input for {'; '.join(missing)}")
+    feed = {name: _converted(array, types.get(name, "")) for name, array in feed.items()}
+
+    outputs = {}
+    for entry, output in zip(session.get_outputs(), session.run(None, feed), strict=True):
+        output = np.asarray(output)
+        # .npy has no bf16 or fp8, and fp32 holds both exactly.
+        outputs[entry.name] = output if output.dtype.isbuiltin == 1 else output.astype(np.float32)
+        first = np.array2string(outputs[entry.name].ravel()[:4], precision=4)
+        print(f"{entry.name}: {output.dtype} {list(output.shape)}, starting {first}")
+    for provider, counts in session.placement().items():
+        ours = sum(count for name, count in counts.items() if "::" in name)
+        print(f"{provider}: {counts.total()} nodes, {ours} of them ortops")
+    if arguments.output:
+        _save(arguments.output, outputs)
+
+    times = []
+    for _ in range(arguments.repeat):
+        start = time.perf_counter()
+        session.run(None, feed)
+        times.append(time.perf_counter() - start)
+    if times:
+        print(f"{statistics.median(times) * 1e3:.3f} ms a run (median of {len(times)})")

@@ -1,0 +1,42 @@
+"""The names and the version of what ortops writes. docs/export.md describes the format."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+VERSION = 1
+VERSION_KEY = "ortops.format_version"  # in an ONNX file's metadata
+
+MODEL_FILE = "model.onnx"
+MANIFEST_FILE = "ortops.json"
+
+
+def check_version(version: object, source: object) -> None:
+    if str(version) not in map(str, range(1, VERSION + 1)):
+        raise ValueError(
+            f"{source} has format version {version}, and this ortops reads up to {VERSION}: upgrade it"
+        )
+
+
+def read_manifest(folder: Path) -> dict[str, Any] | None:
+    """None for a folder that `export_pretrained` did not write."""
+    path = folder / MANIFEST_FILE
+    if not path.exists():
+        return None
+    try:
+        manifest: dict[str, Any] = json.loads(path.read_bytes())
+        version = manifest["format_version"]
+    except (ValueError, KeyError, TypeError) as error:
+        raise ValueError(f"{path} is damaged ({error!r}): delete it, or export the model again") from error
+    check_version(version, folder)
+    return manifest
+
+
+def model_file(path: Path) -> Path:
+    """The ONNX file at `path`, or in the export folder `path`."""
+    if path.is_dir():
+        read_manifest(path)
+        path = path / MODEL_FILE
+    if not path.is_file():
+        raise FileNotFoundError(f"{path} does not exist")
+    return path

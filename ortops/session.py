@@ -1,0 +1,195 @@
+"""An ONNX Runtime session with the ortops kernels, torch tensors and CUDA graphs."""
+
+import logging
+import os
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime as ort
+from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
+
+from ortops import _C, arrays, environment, formats
+from ortops.binding import CudaGraphs, run_bound
+from ortops.environment import CPU, CUDA
+from ortops.library import register
+
+Provider = str | tuple[str, Mapping[str, Any]]
+
+_FATAL_ONLY = 4
+_LOAD_ERRORS = tuple(
+    getattr(ort_errors, name)
+    for name in (
+        "Fail",
+        "InvalidArgument",
+        "InvalidGraph",
+        "InvalidProtobuf",
+        "NoSuchFile",
+        "RuntimeException",
+    )
+)
+
+
+def _choose_providers(providers: Sequence[Provider] | None, cuda_graph: bool) -> dict[str, dict[str, Any]]:
+    if providers is None:
+        problems = [] if cuda_graph else environment.cuda_problems()
+        if problems:
+            logging.getLogger("ortops").warning("ortops: running on the CPU, as %s", problems[0])
+        providers = [CPU if problems else CUDA]
+    if isinstance(providers, str) or not providers:
+        raise ValueError(f"providers is {providers!r}, expected a list such as [{CUDA!r}]")
+    chosen = {entry[0]: dict(entry[1]) for entry in ((e, {}) if isinstance(e, str) else e for e in providers)}
+    if unknown := [name for name in chosen if name not in (CUDA, *ort.get_available_providers())]:
+        raise ValueError(f"providers has {unknown}, expected some of {ort.get_available_providers()}")
+    if CUDA in chosen:
+        if problems := environment.cuda_problems(int(chosen[CUDA].get("device_id", 0))):
+            raise RuntimeError(f"CUDA was asked for, and {'; also, '.join(problems)}")
+        if str(chosen[CUDA].get("enable_cuda_graph", 0)) in ("1", "True", "true") and not cuda_graph:
+            raise ValueError(
+                "the provider option enable_cuda_graph needs fixed buffers: pass cuda_graph=True"
+            )
+        chosen[CUDA].setdefault("use_tf32", 0)  # fp32 means fp32, in stock nodes too
+        chosen[CUDA]["enable_cuda_graph"] = int(cuda_graph)
+    elif cuda_graph:
+        raise ValueError(f"cuda_graph=True needs {CUDA}, and providers has {list(chosen)}")
+    return chosen
+
+
+class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
+    """An `onnxruntime.InferenceSession` with the ai.ortops kernels registered.
+
+    `path` is an ONNX file, an export folder, or a serialised model. With `providers=None` the session takes
+    CUDA where that works, and else the CPU with a notice. It never leaves a provider that was asked for.
+
+    `cuda_graph=True` captures a graph for each set of input shapes, up to `max_graphs` of them.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str] | bytes,
+        providers: Sequence[Provider] | None = None,
+        cuda_graph: bool = False,
+        *,
+        sess_options: ort.SessionOptions | None = None,
+        provider_options: Sequence[Mapping[str, Any]] | None = None,
+        max_graphs: int = 16,
+    ) -> None:
+        if isinstance(providers, ort.SessionOptions):
+            raise TypeError("the second argument is providers: pass SessionOptions as sess_options=")
+        if provider_options is not None:
+            if providers is None or len(providers) != len(provider_options):
+                raise ValueError("provider_options needs one entry for each of providers")
+            providers = [
+                (str(name), options) for name, options in zip(providers, provider_options, strict=True)
+            ]
+        model = path if isinstance(path, bytes) else formats.model_file(Path(path))
+        chosen = _choose_providers(providers, cuda_graph)
+        self._load(model, chosen, sess_options)
+
+        self._gpu = int(chosen[CUDA].get("device_id", 0)) if CUDA in chosen else None
+        self._graphs = (
+            CudaGraphs(self, self._gpu, max_graphs) if cuda_graph and self._gpu is not None else None
+        )
+        inputs = [*self.get_inputs(), *self.get_overridable_initializers()]
+        self._input_types = {entry.name: arrays.declared_onnx_type(entry.type) for entry in inputs}
+        self._output_names = [entry.name for entry in self.get_outputs()]
+        # ORT's own run() takes and gives only numpy's built-in dtypes.
+        self._beyond_numpy = any(
+            "bfloat16" in e.type or "float8" in e.type for e in (*inputs, *self.get_outputs())
+        )
+
+    def _load(
+        self, model: Path | bytes, providers: dict[str, dict[str, Any]], options: ort.SessionOptions | None
+    ) -> None:
+        if options is None:
+            options = ort.SessionOptions()
+            options.log_severity_level = _FATAL_ONLY  # or ORT prints each error as well as raising it
+        register(options)
+        try:
+            options.get_session_config_entry("session.record_ep_graph_assignment_info")
+        except RuntimeError:
+            options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+
+        name = "the model" if isinstance(model, bytes) else str(model)
+        try:
+            super().__init__(model, options, list(providers.items()), enable_fallback=0)
+        except ort_errors.NotImplemented as error:
+            raise NotImplementedError(
+                f"{name} has a node that {' and '.join(providers)} cannot run: {error}"
+            ) from error
+        except _LOAD_ERRORS as error:
+            if isinstance(error, ort_errors.InvalidProtobuf) or "does not have a graph" in str(error):
+                raise ValueError(f"{name} is not an ONNX file, or is cut short") from error
+            raise ValueError(f"{name} does not load: {error}") from error
+        if lost := [provider for provider in providers if provider not in self.get_providers()]:
+            raise RuntimeError(
+                f"{lost[0]} was asked for, and ONNX Runtime could not start it with {providers[lost[0]]}"
+            )
+        formats.check_version(self.get_modelmeta().custom_metadata_map.get(formats.VERSION_KEY, 1), name)
+
+    @property
+    def graph_count(self) -> int:
+        """The sets of input shapes that have a CUDA graph."""
+        return len(self._graphs or ())
+
+    def placement(self) -> dict[str, Counter[str]]:
+        """For each provider, how many nodes of each type it runs. Ours are named like "ai.ortops::Linear"."""
+        placed: dict[str, Counter[str]] = {}
+        for part in self.get_provider_graph_assignment_info():
+            names = (
+                f"{n.domain}::{n.op_type}" if n.domain == _C.DOMAIN else n.op_type for n in part.get_nodes()
+            )
+            placed.setdefault(part.ep_name, Counter()).update(names)
+        return placed
+
+    def run(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        run_options: ort.RunOptions | None = None,
+    ) -> list[Any]:
+        """numpy in, numpy out; torch in, torch out, on the GPU if an input is there."""
+        self._check_request(output_names or (), input_feed)
+        if (
+            self._graphs is None
+            and not self._beyond_numpy
+            and not any(map(arrays.is_torch, input_feed.values()))
+        ):
+            return list(super().run(output_names, input_feed, run_options))
+
+        inputs = {name: self._buffer(name, value) for name, value in input_feed.items()}
+        caller = arrays.Caller(inputs.values())
+        output_names = output_names or self._output_names
+        if self._graphs is not None:
+            if run_options is not None:
+                raise ValueError("run_options cannot be used with cuda_graph=True, which sets its own")
+            return self._graphs.run(self, inputs, output_names, caller)
+        caller.wait()
+        return caller.copies_of(run_bound(self, inputs, output_names, caller.gpu, run_options))
+
+    def _check_request(self, output_names: Sequence[str], input_feed: Mapping[str, Any]) -> None:
+        if unknown := [name for name in output_names if name not in self._output_names]:
+            raise ValueError(f"the model has no output {unknown}, only {self._output_names}")
+        required = [entry.name for entry in self.get_inputs() if not entry.type.startswith("optional")]
+        if not set(required) <= input_feed.keys() <= self._input_types.keys():
+            raise ValueError(f"the inputs are {list(input_feed)}, expected {required}")
+        for name, value in input_feed.items():
+            expected = self._input_types[name]
+            if expected and hasattr(value, "dtype") and arrays.onnx_type(value.dtype) != expected:
+                raise TypeError(
+                    f"the input {name} has dtype {arrays.dtype_name(value.dtype)}, "
+                    f"expected {arrays.NUMPY_DTYPES[expected]}"
+                )
+
+    def _buffer(self, name: str, value: Any) -> arrays.Buffer:
+        if isinstance(value, ort.OrtValue):
+            return arrays.Buffer.of_ort_value(value, self._gpu if value.device_name() == "cuda" else None)
+        if not arrays.is_torch(value):
+            value = np.asarray(value, arrays.NUMPY_DTYPES.get(self._input_types[name] or 0))
+        buffer = arrays.Buffer.of(value)
+        if buffer.gpu not in (None, self._gpu):
+            place = "the CPU" if self._gpu is None else f"cuda:{self._gpu}"
+            raise ValueError(f"the input {name} is on cuda:{buffer.gpu}, and the session runs on {place}")
+        return buffer
