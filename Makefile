@@ -1,0 +1,52 @@
+# Run these in the environment that ortops is installed in; .venv is used where it exists.
+export PATH := $(CURDIR)/.venv/bin:$(PATH)
+PYTHON ?= python3
+JOBS ?= auto
+ORT_INCLUDE ?= build/ort-header/include/onnxruntime/core/session
+NATIVE = $(shell find ortops_src tests -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
+
+.PHONY: demo test test-gpu sanitize bench build lint format abi
+
+demo:
+	$(PYTHON) examples/demo.py
+
+test:
+	$(PYTHON) -m pytest -q -n $(JOBS) --maxprocesses 12 $(ARGS)
+
+test-gpu:
+	$(MAKE) test ARGS="--require-gpu $(ARGS)"
+
+# Without torch's caching allocator, an access past a tensor's end is also past its allocation's.
+SANITIZER = PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --target-processes all
+KERNEL_TESTS = $(PYTHON) -m pytest -q -n $(JOBS) --maxprocesses 12 --require-gpu -m gpu -k "not body and not 2_to_the_31" \
+	tests/test_norm.py tests/test_matmul.py
+sanitize:
+	$(SANITIZER) --tool memcheck --report-api-errors no $(KERNEL_TESTS)
+	$(SANITIZER) --tool racecheck --kernel-name kns=ortops $(KERNEL_TESTS)
+
+bench:
+	$(PYTHON) -m benchmarks $(ARGS)
+
+# An editable install that recompiles only what changed.
+build:
+	$(PYTHON) -m pip install --no-build-isolation --no-deps --config-settings build-dir=build/editable --editable .
+
+# mypy needs export/ where it is installed, inside ortops/.
+lint:
+	ruff check .
+	ruff format --check .
+	clang-format --dry-run --Werror $(NATIVE)
+	rm -rf build/typed && mkdir -p build/typed && cp -r ortops build/typed && cp -r export build/typed/ortops
+	cd build/typed && mypy --config-file ../../pyproject.toml --cache-dir ../mypy ortops ../../tools ../../examples
+
+format:
+	ruff check --fix-only .
+	ruff format .
+	clang-format -i $(NATIVE)
+
+abi: $(ORT_INCLUDE)/onnxruntime_c_api.h
+	$(CXX) -std=c++20 -fsyntax-only -Iortops_src -isystem $(ORT_INCLUDE) tests/abi/check.cc
+	@echo "ort/abi.h agrees with $<"
+
+build/ort-header/%:
+	micromamba create -q -y -p $(CURDIR)/build/ort-header -c conda-forge --no-deps 'onnxruntime-cpp=1.20.1=*cpu'

@@ -1,0 +1,71 @@
+"""Times the ops against stock ONNX Runtime and torch: python -m benchmarks [FAMILY ...] [--output FOLDER]"""
+
+import argparse
+import importlib
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import onnxruntime
+import torch
+
+from benchmarks.driver import measure
+from ortops import environment
+
+FAMILIES = ["norm", "matmul"]
+PEERS = ["stock ORT", "torch", "torch.compile"]
+
+
+def table(results: list[dict[str, Any]]) -> str:
+    """Markdown, with times in microseconds."""
+    peers = [peer for peer in PEERS if any(peer in result["microseconds"] for result in results)]
+    with_copy = any("copy" in result["microseconds"] for result in results)
+    header = ["Work", "ortops", *peers, "Best peer / ortops", *["Share of a copy"] * with_copy]
+    lines = [header, ["---", *["---:"] * (len(header) - 1)]]
+    for result in results:
+        times = result["microseconds"]
+        cells = [
+            f"{times[name]:.{2 if times[name] < 10 else 1}f}" if name in times else ""
+            for name in ("ortops", *peers)
+        ]
+        ratio = min(times[peer] for peer in peers if peer in times) / times["ortops"]
+        share = f"{times['copy'] / times['ortops']:.0%}" if "copy" in times else ""
+        lines.append([result["name"], *cells, f"{ratio:.2f}", *[share] * with_copy])
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("families", nargs="*", default=FAMILIES, metavar="FAMILY", help=", ".join(FAMILIES))
+    parser.add_argument(
+        "--output", type=Path, default=Path("build/benchmarks"), help="for FAMILY.json and FAMILY.md"
+    )
+    arguments = parser.parse_args()
+    if unknown := set(arguments.families) - set(FAMILIES):
+        parser.error(f"no family {sorted(unknown)}, only {FAMILIES}")
+    if problems := environment.cuda_problems() or (
+        [] if torch.cuda.is_available() else ["this torch has no CUDA"]
+    ):
+        sys.exit(f"the benchmarks need a GPU, and {problems[0]}")
+
+    arguments.output.mkdir(parents=True, exist_ok=True)
+    versions = f"onnxruntime-gpu {onnxruntime.__version__}, torch {torch.__version__}"
+    machine = f"{torch.cuda.get_device_name()}, {versions}"
+    torch.manual_seed(0)
+    for family in arguments.families:
+        results = []
+        with torch.cuda.stream(torch.cuda.Stream()), torch.no_grad():
+            for row in map(measure, importlib.import_module(f"benchmarks.{family}").rows()):
+                results.append({"name": row.name, "microseconds": row.microseconds, "kernels": row.kernels})
+                print(f"{row.name}: {row.microseconds['ortops']:.2f} us", file=sys.stderr)
+        report = f"{machine}\n\n{table(results)}"
+        (arguments.output / f"{family}.json").write_text(
+            json.dumps({"machine": machine, "rows": results}, indent=1)
+        )
+        (arguments.output / f"{family}.md").write_text(report)
+        print(report)
+
+
+if __name__ == "__main__":
+    main()

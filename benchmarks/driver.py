@@ -1,0 +1,140 @@
+"""Checks a result, and then times ours and its peers in turns, on one stream."""
+
+import statistics
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import onnx
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+import ortops
+from ortops import arrays
+from ortops.environment import CUDA
+from tests import cases
+from tests.harness import node_model
+
+ROUNDS = 21
+_FLUSH_BYTES = 128 << 20  # more than any L2
+_PAUSE_CYCLES = 1_000_000  # lets the host queue a whole call, so that its launch delays are not timed
+
+Tensors = Mapping[str, torch.Tensor]
+Run = Callable[[], object]
+
+
+@dataclass
+class Row:
+    name: str
+    ours: Run
+    peers: dict[str, Run]
+    microseconds: dict[str, float] = field(default_factory=dict)
+    kernels: dict[str, list[str]] = field(default_factory=dict)
+
+
+def _bound_session(model: onnx.ModelProto, inputs: Tensors, outputs: Tensors) -> Run:
+    stream = {"user_compute_stream": torch.cuda.current_stream().cuda_stream}
+    session = ortops.InferenceSession(model.SerializeToString(), [(CUDA, stream)])
+    assert list(session.placement()) == [CUDA]
+    binding = session.io_binding()
+    for bind, tensors in ((binding.bind_input, inputs), (binding.bind_output, outputs)):
+        for name, tensor in tensors.items():
+            bind(
+                name,
+                "cuda",
+                tensor.device.index,
+                arrays.onnx_type(tensor.dtype),
+                tensor.shape,
+                tensor.data_ptr(),
+            )
+    return lambda _alive=(inputs, outputs): session.run_with_iobinding(binding)
+
+
+def _outputs_like(op: str, inputs: Tensors, options: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    first = next(iter(inputs.values()))
+    exact = cases.exact(op, inputs, **options)
+    dtypes = [first.dtype if result.dtype == torch.float64 else result.dtype for result in exact]
+    return {f"out{i}": torch.zeros_like(result, dtype=dtypes[i]) for i, result in enumerate(exact)}
+
+
+def our_node(op: str, op_type: str, inputs: Tensors, options: Mapping[str, Any]) -> Run:
+    """One ai.ortops node in a session, after its result has been held to float64."""
+    outputs = _outputs_like(op, inputs, options)
+    fed = dict(inputs)
+    if op == "rms_norm_quant":
+        fed["target_type"] = outputs["out0"].new_zeros(())
+    names = [argument.name for argument in ortops._C.OPS[op_type].inputs]
+    types = {name: fed[name].dtype if name in fed else None for name in names}
+    attributes = {name: value for name, value in options.items() if name != "dtype" and value is not None}
+    run = _bound_session(
+        node_model(op_type, types, {k: v.dtype for k, v in outputs.items()}, **attributes), fed, outputs
+    )
+    run()
+    cases.assert_matches(op, inputs, list(outputs.values()), **options)
+    return run
+
+
+def stock_graph(body: str, op: str, inputs: Tensors, options: Mapping[str, Any]) -> Run:
+    """Stock nodes, in ONNX's text form, that take `inputs` to out0, out1 and so on."""
+    outputs = _outputs_like(op, inputs, options)
+
+    def declared(tensors: Tensors) -> str:
+        types = {
+            name: onnx.TensorProto.DataType.Name(arrays.onnx_type(t.dtype)).lower()
+            for name, t in tensors.items()
+        }
+        return ", ".join(f"{types[name]}{list(tensor.shape)} {name}" for name, tensor in tensors.items())
+
+    header = '<ir_version: 10, opset_import: ["": 23, "com.microsoft": 1]>'
+    model = onnx.parser.parse_model(
+        f"{header} stock ({declared(inputs)}) => ({declared(outputs)}) {{ {body} }}"
+    )
+    return _bound_session(model, inputs, outputs)
+
+
+def device_copy(moved_bytes: int) -> Run:
+    """Reads half of the bytes, and writes the other half."""
+    source = torch.randint(256, (moved_bytes // 2,), dtype=torch.uint8, device="cuda")
+    target = torch.empty_like(source)
+    return lambda: target.copy_(source)
+
+
+def _device_work(runs: list[Run]) -> list[list[Any]]:
+    """For each run, in order, its kernels and copies. L2 is flushed before each."""
+    flush = torch.empty(_FLUSH_BYTES, dtype=torch.uint8, device="cuda")
+    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+        for run in runs:
+            flush.bitwise_not_()
+            torch.cuda._sleep(_PAUSE_CYCLES)
+            run()
+            torch.cuda.synchronize()
+    work: list[list[Any]] = []
+    on_device = [event for event in profiler.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+    for event in sorted(on_device, key=lambda event: event.time_range.start):
+        if "spin_kernel" in event.name:
+            work.append([])
+        elif "bitwise_not" not in event.name and work:
+            work[-1].append(event)
+    if len(work) != len(runs) or not all(work):
+        raise RuntimeError("the profiler lost events, so the times cannot be matched to their runs")
+    return work
+
+
+def measure(row: Row) -> Row:
+    contenders = {"ortops": row.ours, **row.peers}
+    for run in [*contenders.values()] * 3:
+        run()
+    work = _device_work([*contenders.values()] * ROUNDS)
+    for index, name in enumerate(contenders):
+        times = []
+        for events in work[index :: len(contenders)]:
+            span = max(event.time_range.end for event in events) - events[0].time_range.start
+            # A peer is not charged for the gaps between its kernels; ours is.
+            times.append(
+                span if name == "ortops" else min(span, sum(e.time_range.elapsed_us() for e in events))
+            )
+        row.microseconds[name] = statistics.median(times)
+        row.kernels[name] = [
+            f"{e.time_range.elapsed_us():.1f} us {e.name[:100]}" for e in work[index - len(contenders)]
+        ]
+    return row

@@ -1,0 +1,95 @@
+"""Inputs, float64 results and tolerances, for the tests and the benchmarks alike."""
+
+import torch
+
+from ortops.export import reference
+
+FLOATS = [torch.float32, torch.float16, torch.bfloat16]
+REQUIRED_PRODUCTS = [(32, 2304, 768), (32, 3072, 768)]  # M, N, K
+TRANSPOSITIONS = [(False, False), (False, True), (True, False), (True, True)]
+
+
+def norm_inputs(shape, dtype, *, weight_dtype=None, bias=False, residual=False, device="cpu"):
+    def random(size, kind):
+        return torch.randn(size, device=device).to(kind)
+
+    inputs = {"x": random(shape, dtype) + 0.25, "weight": random(shape[-1], weight_dtype or dtype)}
+    if bias:
+        inputs["bias"] = random(shape[-1], weight_dtype or dtype)
+    if residual:
+        inputs["residual"] = random(shape, dtype)
+    return inputs
+
+
+def matmul_inputs(a_shape, b_shape, dtype, *, trans_a=False, trans_b=False, device="cpu"):
+    """The shapes are those after the transpositions."""
+    a, b = ((0.1 * torch.randn(shape, device=device)).to(dtype) for shape in (a_shape, b_shape))
+    return {"a": a.mT.contiguous() if trans_a else a, "b": b.mT.contiguous() if trans_b else b}
+
+
+def linear_inputs(x_shape, outputs, dtype, *, bias=True, device="cpu"):
+    """Scaled so that the activation's argument spreads over about -4 to 4."""
+    weight = torch.randn(outputs, x_shape[-1], device=device) / max(x_shape[-1], 1) ** 0.5
+    inputs = {"x": torch.randn(x_shape, device=device), "weight": weight}
+    if bias:
+        inputs["bias"] = torch.randn(outputs, device=device)
+    return {name: tensor.to(dtype) for name, tensor in inputs.items()}
+
+
+def as_list(result):
+    return list(result) if isinstance(result, tuple | list) else [result]
+
+
+def exact(op, inputs, **options):
+    """The reference's outputs in float64. Only x + residual is rounded first, as the ops define it."""
+    if "residual" in inputs:
+        inputs = {**inputs, "x": inputs["x"] + inputs["residual"], "residual": torch.zeros_like(inputs["x"])}
+    return as_list(
+        getattr(reference, op)(**{name: tensor.double() for name, tensor in inputs.items()}, **options)
+    )
+
+
+def assert_rounded(actual, expected, *, roundings=1, atol=4e-6):
+    """Within `roundings` half-units of actual's last place, plus `atol` for the arithmetic in fp32."""
+    rtol = roundings * torch.finfo(actual.dtype).eps / 2 + 1e-6
+    torch.testing.assert_close(actual.double(), expected.double().to(actual.device), rtol=rtol, atol=atol)
+
+
+def assert_quantised(q, inputs, slack=1, **options):
+    """Equal to the reference, but where fp32's own rounding decides a tie between neighbouring codes."""
+    expected = exact("rms_norm_quant", inputs, **options)
+    assert (q.dtype, q.shape) == (expected[0].dtype, expected[0].shape)
+    norm = {name: inputs[name] for name in ("x", "weight", "residual") if name in inputs}
+    y = exact("rms_norm", norm, eps=options.get("eps", 1e-5))[0] + inputs.get("bias", 0)
+    y = y.clamp(*options.get("clamp") or (-torch.inf, torch.inf))
+    scale = inputs.get("scale", options.get("scale"))
+    multiplier = 1 / expected[1].double() if scale is None else scale
+
+    actual, wanted = q.to(y.device).double(), expected[0].double()
+    off_the_tie = ((actual + wanted) / 2 / multiplier - y).abs()
+    assert ((actual == wanted) | (off_the_tie <= slack * (2e-6 * y.abs() + 1e-6))).all()
+    assert q.dtype != torch.int8 or ((actual - wanted).abs() <= 1).all()
+
+
+def assert_matches(op, inputs, outputs, slack=1, **options):
+    """Holds an op's outputs, element by element, to float64. `slack` scales what fp32 arithmetic may add."""
+    expected = exact(op, inputs, **options)
+    outputs = as_list(outputs)
+    first = next(iter(inputs.values()))
+    assert len(outputs) == len(expected)
+    if "residual" in inputs:
+        torch.testing.assert_close(outputs.pop().cpu(), expected.pop().to("cpu", first.dtype), rtol=0, atol=0)
+    if op == "rms_norm_quant":
+        assert_quantised(outputs[0], inputs, slack, **options)
+        # A row's scale, then its sum, whose error grows with its length.
+        for actual, wanted, atol in zip(
+            outputs[1:], expected[1:], (0, 2e-6 * first.shape[-1] ** 0.5), strict=False
+        ):
+            torch.testing.assert_close(actual.to(wanted.device), wanted, rtol=slack * 2e-6, atol=slack * atol)
+        return
+    assert outputs[0].dtype == first.dtype
+    if options.get("activation") in (None, "relu"):
+        assert_rounded(outputs[0], expected[0], atol=slack * 4e-6 if "norm" in op else 1e-5)
+    else:
+        # On a GPU the product is rounded to the dtype before the activation, as in eager torch.
+        assert_rounded(outputs[0], expected[0], roundings=4, atol=2e-5 + 2 * torch.finfo(first.dtype).eps)

@@ -1,0 +1,142 @@
+"""Exports an op once, with dynamic shapes, and runs it in each of its forms."""
+
+import onnx
+import onnxruntime as ort
+import pytest
+import torch
+from onnx import helper
+
+import ortops
+from ortops import _C, arrays
+from ortops.binding import run_bound
+from ortops.environment import CPU, CUDA
+from ortops.export import functional
+from tests import cases
+
+
+def on_gpu(name):
+    return pytest.param(name, marks=pytest.mark.gpu)
+
+
+# "cpu" and "cuda" are sessions with the library, and "body" is a stock session without it.
+DEVICES = ["cpu", on_gpu("cuda")]
+KERNEL_BACKENDS = [*DEVICES, "eager-cpu", on_gpu("eager-cuda")]
+BACKENDS = [*KERNEL_BACKENDS, "body-cpu", on_gpu("body-cuda")]
+PROVIDERS = {"cpu": CPU, "cuda": CUDA}
+
+each_backend = pytest.mark.parametrize("backend", BACKENDS)
+each_kernel = pytest.mark.parametrize("backend", KERNEL_BACKENDS)
+each_device = pytest.mark.parametrize("device", DEVICES)
+each_float = pytest.mark.parametrize("dtype", cases.FLOATS, ids=arrays.dtype_name)
+
+
+class Call(torch.nn.Module):
+    """A module that passes its inputs, by name, to one function."""
+
+    def __init__(self, op, names, options):
+        super().__init__()
+        self.function, self.names, self.options = getattr(functional, op), list(names), options
+        self.eval()
+
+    def forward(self, *tensors):
+        return self.function(**dict(zip(self.names, tensors, strict=True)), **self.options)
+
+
+def open_session(model, device, **options):
+    """A session in which every ai.ortops node is proved to run on the device's provider."""
+    session = ortops.InferenceSession(model, [PROVIDERS[device]], **options)
+    ours = {provider for provider, counts in session.placement().items() if any("::" in op for op in counts)}
+    assert ours == {PROVIDERS[device]}
+    return session
+
+
+def run_stock(model, inputs, device="cpu"):
+    """Runs a model on ONNX Runtime without the library."""
+    session = model if isinstance(model, ort.InferenceSession) else open_stock(model, device)
+    buffers = {name: arrays.Buffer.of(tensor.cpu()) for name, tensor in inputs.items()}
+    outputs = run_bound(session, buffers, [entry.name for entry in session.get_outputs()], None, None)
+    return arrays.Caller(buffers.values()).copies_of(outputs)
+
+
+def open_stock(model, device):
+    options = ort.SessionOptions()
+    options.log_severity_level = 3
+    session = ort.InferenceSession(model, options, [(CUDA, {"use_tf32": 0}) if device == "cuda" else CPU])
+    assert session.get_providers()[0] == PROVIDERS[device]
+    return session
+
+
+_models = {}
+
+
+class Exported:
+    """An op with fixed options, dtypes and ranks. Only sizes of at least 2 in `example` stay dynamic."""
+
+    def __init__(self, backend, op, example, **options):
+        self.op, self.options = op, options
+        self.form, _, self.device = backend.rpartition("-")
+        self.module = Call(op, example, options)
+        if self.form == "eager":
+            return
+        key = repr((op, options, [(name, tensor.dtype, tensor.shape) for name, tensor in example.items()]))
+        if key not in _models:
+            _models[key] = ortops.attach_bodies(self._export(example)).SerializeToString()
+        self.session = (open_stock if self.form == "body" else open_session)(_models[key], self.device)
+
+    def _export(self, example):
+        axes = tuple(dict.fromkeys(range(tensor.ndim), torch.export.Dim.AUTO) for tensor in example.values())
+        program = torch.onnx.export(
+            self.module,
+            tuple(example.values()),
+            dynamic_shapes=(axes,),
+            input_names=list(example),
+            verbose=False,
+        )
+        assert [node.domain for node in program.model.graph].count(_C.DOMAIN) == 1
+        return program.model_proto
+
+    def __call__(self, inputs):
+        if self.form == "body":
+            return run_stock(self.session, inputs)
+        inputs = {name: tensor.to(self.device) for name, tensor in inputs.items()}
+        outputs = (
+            cases.as_list(self.module(*inputs.values())) if self.form else self.session.run(None, inputs)
+        )
+        assert all(output.device.type == self.device for output in outputs)
+        return [output.cpu() for output in outputs]
+
+    def check(self, inputs):
+        """Runs the inputs, holds the outputs to float64, and returns them."""
+        outputs = self(inputs)
+        try:
+            # Stock ORT adds up a long row in one chain, where the kernels use a tree or doubles.
+            cases.assert_matches(
+                self.op, inputs, outputs, slack=8 if self.form == "body" else 1, **self.options
+            )
+        except AssertionError as error:
+            error.add_note(f"shapes: { {name: list(tensor.shape) for name, tensor in inputs.items()} }")
+            raise
+        return outputs
+
+
+def node_model(op_type, inputs, outputs, domain=_C.DOMAIN, **attributes):
+    """One hand-built node. `inputs` and `outputs` map names to dtypes, with None for an omitted one."""
+
+    def declared(named):
+        return [
+            helper.make_tensor_value_info(n, arrays.onnx_type(dtype), None)
+            for n, dtype in named.items()
+            if dtype
+        ]
+
+    def names(named):
+        return [name if dtype else "" for name, dtype in named.items()]
+
+    node = helper.make_node(op_type, names(inputs), names(outputs), domain=domain, **attributes)
+    opsets = [helper.make_opsetid("", 23), helper.make_opsetid(_C.DOMAIN, 1)]
+    graph = helper.make_graph([node], op_type, declared(inputs), declared(outputs))
+    return helper.make_model(graph, ir_version=10, opset_imports=opsets)
+
+
+def op_types(path):
+    return [node.op_type for node in onnx.load(path, load_external_data=False).graph.node]

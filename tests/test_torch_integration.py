@@ -1,0 +1,178 @@
+"""The functions under both ONNX exporters, torch.export and torch.compile."""
+
+import inspect
+import subprocess
+import sys
+from pathlib import Path
+
+import onnx
+import pytest
+import torch
+from torch import nn
+
+import ortops
+from ortops import _C
+from ortops.export import functional, reference, to_onnx
+from ortops.export.ops import matmul, norm
+from tests.harness import each_device, node_model, open_session, run_stock
+
+
+class EveryOp(nn.Module):
+    def __init__(self, ops=functional):
+        super().__init__()
+        self.ops = ops
+        torch.manual_seed(1)
+        self.gain, self.up, self.down = (
+            nn.Parameter(torch.randn(shape)) for shape in ((16,), (32, 16), (16, 16))
+        )
+        self.eval()
+
+    def forward(self, x):
+        ops = self.ops
+        hidden = ops.linear(ops.layer_norm(x, self.gain, eps=1), self.up, activation="swiglu")
+        y, summed = ops.rms_norm(ops.matmul(hidden, self.down, trans_b=True), self.gain, residual=x)
+        q, scale, sums = ops.rms_norm_quant(y, self.gain, sum_per_token=True, clamp=(-2, 2))
+        q8, total = ops.rms_norm_quant(y, self.gain, scale=3, dtype=torch.float8_e4m3fn, residual=x)
+        return y, summed, q, scale, sums, q8, total
+
+
+def assert_like_reference(outputs, x):
+    expected = EveryOp(reference)(x.cpu())
+    for actual, wanted in zip(outputs, expected, strict=True):
+        assert actual.dtype == wanted.dtype
+        torch.testing.assert_close(actual.cpu().float(), wanted.float(), rtol=1e-4, atol=1e-4)
+
+
+def export_with(exporter, module, x, path):
+    axes = {0: "batch", 1: "sequence"}
+    if exporter == "to_onnx":
+        to_onnx(module, x, path, (axes,), verbose=False)
+    elif exporter == "torchscript":
+        torch.onnx.export(module, (x,), path, dynamo=False, input_names=["x"], dynamic_axes={"x": axes})
+    elif exporter == "torch.export":
+        program = torch.export.export(
+            module, (x,), dynamic_shapes=(dict.fromkeys(axes, torch.export.Dim.DYNAMIC),)
+        )
+        torch.onnx.export(program, f=path, external_data=False, verbose=False)
+    else:
+        options = {"optimize": exporter == "dynamo", "external_data": False, "verbose": False}
+        torch.onnx.export(module, (x,), path, dynamic_shapes=(axes,), **options)
+
+
+@each_device
+@pytest.mark.parametrize(
+    "exporter", ["dynamo", "dynamo-unoptimised", "torchscript", "torch.export", "to_onnx"]
+)
+def test_exporters(tmp_path, device, exporter):
+    path = tmp_path / "model.onnx"
+    export_with(exporter, EveryOp().to(device), torch.randn(2, 3, 16, device=device), path)
+    x = torch.randn(5, 1, 16)
+    session = open_session(path, device)
+    assert {op for counts in session.placement().values() for op in counts} >= {
+        f"ai.ortops::{op}" for op in _C.OPS
+    }
+    assert_like_reference(session.run(None, {"x": x}), x)
+
+    model = ortops.attach_bodies(onnx.load(path))
+    onnx.checker.check_model(model)
+    once = model.SerializeToString()
+    assert ortops.attach_bodies(model).SerializeToString() == once
+    assert_like_reference(run_stock(once, {"x": x}, device), x)
+    assert_like_reference(open_session(once, device).run(None, {"x": x}), x)
+
+
+@pytest.mark.parametrize("opset", [15, 17, 18, 23])
+def test_bodies_follow_the_models_opset(opset):
+    types = dict.fromkeys(["x", "weight"], torch.float32)
+    x, weight = torch.randn(3, 8), torch.randn(8, 8)
+    for op_type, attributes, second, expected in [
+        ("Linear", {"activation": "geglu"}, weight, reference.linear(x, weight, activation="geglu")),
+        ("LayerNorm", {"eps": 0.5}, weight[0], reference.layer_norm(x, weight[0], eps=0.5)),
+    ]:
+        model = node_model(op_type, types, {"y": torch.float32}, **attributes)
+        model.opset_import[0].version = opset
+        (y,) = run_stock(ortops.attach_bodies(model).SerializeToString(), {"x": x, "weight": second})
+        torch.testing.assert_close(y, expected)
+
+
+@each_device
+def test_outputs_may_be_omitted_in_the_middle(device):
+    inputs = {
+        "x": torch.randn(3, 8),
+        "weight": torch.randn(8),
+        "target_type": torch.zeros((), dtype=torch.int8),
+    }
+    inputs["residual"] = torch.randn(3, 8)
+    types = {
+        n: getattr(inputs.get(n), "dtype", None)
+        for n in (entry.name for entry in _C.OPS["RMSNormQuant"].inputs)
+    }
+    outputs = {"q": torch.int8, "row_scale": None, "row_sum": None, "sum": torch.float32}
+    model = ortops.attach_bodies(node_model("RMSNormQuant", types, outputs, eps=1e-5)).SerializeToString()
+    q, _, summed = reference.rms_norm_quant(inputs["x"], inputs["weight"], residual=inputs["residual"])
+    torch.testing.assert_close(open_session(model, device).run(None, inputs), [q, summed])
+    torch.testing.assert_close(run_stock(model, inputs, device), [q, summed])
+
+
+def test_attach_bodies_refuses_what_it_cannot_express_and_changes_nothing():
+    types = dict.fromkeys(["x", "weight"], torch.float32)
+    for model, message in [
+        (node_model("Teleport", types, {"y": torch.float32}), r"no op \['Teleport'\]"),
+        (node_model("RMSNorm", types, {"y": torch.float32}), "needs the FLOAT attribute eps"),
+        (node_model("Linear", types, {"y": torch.float32}, activation="tanh"), "activation is 'tanh'"),
+    ]:
+        before = model.SerializeToString()
+        with pytest.raises(ValueError, match=message):
+            ortops.attach_bodies(model)
+        assert model.SerializeToString() == before
+
+
+@each_device
+def test_torch_compile(device):
+    compiled = torch.compile(EveryOp().to(device), fullgraph=True, dynamic=True)
+    for shape in [(2, 3, 16), (4, 7, 16)]:
+        x = torch.randn(shape, device=device)
+        assert_like_reference(compiled(x), x)
+
+
+@each_device
+def test_fake_outputs_agree_with_the_kernels(device):
+    x, w, matrix = (torch.randn(shape, device=device) for shape in ((2, 3, 8), (8,), (6, 8)))
+    for op, arguments in [
+        (norm.RMS_NORM, (x, w, None, 1e-5, False)),
+        (norm.LAYER_NORM, (x, w, w, x.clone(), 1e-5, True)),
+        (norm.RMS_NORM_QUANT, (x, w, torch.int8, None, None, None, 1e-5, -1.0, 1.0, True)),
+        (matmul.MATMUL, (x, matrix, False, True, False)),
+        (matmul.LINEAR, (x, matrix, None, "swiglu", False)),
+    ]:
+        assert set(torch.library.opcheck(op.kernel, arguments).values()) == {"SUCCESS"}
+
+
+def test_backward_is_refused_by_name():
+    y = functional.rms_norm(torch.randn(2, 8, requires_grad=True), torch.ones(8))
+    with pytest.raises(NotImplementedError, match="RMSNorm has no gradient"):
+        y.sum().backward()
+
+
+@pytest.mark.gpu
+def test_eager_kernels_run_on_torchs_stream_and_in_its_graphs():
+    module, x = EveryOp().cuda().requires_grad_(False), torch.randn(2, 3, 16, device="cuda")
+    module(x)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        outputs = module(x)
+    x.normal_()
+    graph.replay()
+    assert_like_reference(outputs, x)
+
+
+@pytest.mark.parametrize("name", functional.__all__)
+def test_references_have_the_functions_signatures(name):
+    assert inspect.signature(getattr(reference, name)) == inspect.signature(getattr(functional, name))
+
+
+def test_the_checkouts_export_folder_is_not_a_second_package():
+    done = subprocess.run(
+        [sys.executable, "-c", "import export"], cwd=Path(__file__).parents[1], capture_output=True, text=True
+    )
+    assert "installed as ortops.export" in done.stderr
