@@ -22,7 +22,7 @@ if(with_cuda)
   include(tools/cuda.cmake)
   file(GLOB_RECURSE device_sources CONFIGURE_DEPENDS ${src}/*.cu)
 else()
-  set(device_sources ${src}/core/platform_no_cuda.cc)
+  set(device_sources ${src}/core/no_cuda.cc)
 endif()
 
 add_library(ortops SHARED ${src}/core/op.cc ${sources} ${device_sources})

@@ -9,6 +9,9 @@ from benchmarks.driver import Row, our_node, stock_graph
 from ortops.arrays import dtype_name
 from tests import cases
 
+# The corners of the range that our own fp32 kernel takes from cuBLASLt.
+SMALL_FP32_PRODUCTS = [(8, 64, 64), (8, 64, 1024), (8, 4096, 1024), (128, 1024, 1024), (352, 384, 64)]
+
 
 def _matmul(m: int, n: int, k: int, dtype: torch.dtype, trans_a: bool, trans_b: bool) -> Row:
     options = {"trans_a": trans_a, "trans_b": trans_b}
@@ -51,5 +54,7 @@ def rows() -> Iterator[Row]:
         for shape in [(4096, 4096, 4096), *cases.REQUIRED_PRODUCTS]:
             for trans_a, trans_b in cases.TRANSPOSITIONS:
                 yield _matmul(*shape, dtype, trans_a, trans_b)
+    for shape in SMALL_FP32_PRODUCTS:
+        yield _matmul(*shape, torch.float32, trans_a=False, trans_b=True)
     for activation in ("gelu", "gelu_tanh", "swiglu"):
         yield _linear(16384, 3072, 768, activation)

@@ -8,8 +8,7 @@ from typing import Any
 
 import torch
 
-from ortops.export import parity, tracing
-from ortops.export.fusion import fuse
+from ortops.export import fusion, parity, tracing
 from ortops.export.models import inference_copy, swap_modules
 from ortops.export.report import Report
 from ortops.export.saving import Stage, staged
@@ -25,7 +24,7 @@ def to_onnx(
     fused: bool = True,
     *,
     output_names: Sequence[str] | None = None,
-    opset: int = 21,
+    opset: int | None = None,
     external_data: bool | None = None,
     check: bool = True,
     check_args: Sequence[Any] = (),
@@ -39,7 +38,7 @@ def to_onnx(
 
     The file is run on `args` and on each of `check_args`, and written only if its relative error against
     eager torch is within `tolerance`, which by default suits the model's dtype. Weights go to a second file
-    if they are over 2 GB, or with `external_data=True`.
+    if they are over 2 GB, or with `external_data=True`. The opset is 21, or 22 for a bf16 model.
     """
     with staged(Path(path)) as stage:
         report = export_to_stage(
@@ -70,7 +69,7 @@ def export_to_stage(
     input_names: Sequence[str] | None = None,
     output_names: Sequence[str] | None = None,
     fused: bool,
-    opset: int = 21,
+    opset: int | None = None,
     external_data: bool | None = None,
     check: bool,
     tolerance: float | None,
@@ -87,8 +86,7 @@ def export_to_stage(
     with step(f"tracing {type(module).__name__}", verbose), tracing.exporting(module):
         working = inference_copy(module)
         program = tracing.trace(swap_modules(working) if fused else working, examples[0], dynamic_shapes)
-        if fused:
-            program, report.left = fuse(program)
+        program, report.left = fusion.rewrite(program, fused)
     names = _output_names(program, output_names)
     with step("translating to ONNX", verbose), tracing.exporting(module):
         model = tracing.translate(program, dynamic_shapes, input_names, names, opset)

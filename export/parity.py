@@ -7,11 +7,10 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.utils import _pytree as pytree
 
 from ortops import environment
 from ortops.export.report import Report
-from ortops.export.tracing import Example, graph_inputs, plain_inference
+from ortops.export.tracing import Example, dtypes_in, graph_inputs, plain_inference, tensors_in
 from ortops.session import InferenceSession
 
 # The relative error that rounding can explain over a deep model, by the coarsest dtype in it.
@@ -21,10 +20,6 @@ _FP32_TOLERANCE = 1e-3
 
 class ParityError(RuntimeError):
     """The exported model disagrees with eager torch."""
-
-
-def tensors_in(result: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, torch.Tensor)]
 
 
 def run_eager(module: torch.nn.Module, example: Example) -> Any:
@@ -45,10 +40,6 @@ def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
     return math.inf if math.isnan(error) else error
 
 
-def _dtypes(program: ExportedProgram) -> set[torch.dtype]:
-    return {tensor.dtype for node in program.graph.nodes for tensor in tensors_in(node.meta.get("val"))}
-
-
 def _run_session(session: InferenceSession, program: ExportedProgram, example: Example) -> list[torch.Tensor]:
     fed = graph_inputs(program, example.leaves())
     feed = {
@@ -66,7 +57,7 @@ def check(
     report: Report,
 ) -> None:
     """Runs the file on each example, and records its errors against that example's eager result."""
-    dtypes = _dtypes(program)
+    dtypes = dtypes_in(program)
     if tolerance is None:
         tolerance = max(
             (_TOLERANCES.get(dtype, _FP32_TOLERANCE) for dtype in dtypes), default=_FP32_TOLERANCE

@@ -97,6 +97,14 @@ def trace(module: torch.nn.Module, example: Example, dynamic_shapes: Any) -> Exp
         return torch.export.export(module, *example.cloned(), dynamic_shapes=dims, strict=False)
 
 
+def tensors_in(result: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, torch.Tensor)]
+
+
+def dtypes_in(program: ExportedProgram) -> set[torch.dtype]:
+    return {tensor.dtype for node in program.graph.nodes for tensor in tensors_in(node.meta.get("val"))}
+
+
 def graph_inputs(program: ExportedProgram, leaves: Sequence[Any]) -> list[Any]:
     """Of one entry for each of the module's arguments, those for inputs of the graph: not for constants."""
     specs = [spec for spec in program.graph_signature.input_specs if spec.kind == InputKind.USER_INPUT]
@@ -120,14 +128,14 @@ def translate(
     dynamic_shapes: Any,
     input_names: Sequence[str] | None,
     output_names: Sequence[str],
-    opset: int,
+    opset: int | None,
 ) -> ir.Model:
     exported = torch.onnx.export(
         program,
         dynamic_shapes=_axes_of_inputs(program, dynamic_shapes),
         input_names=input_names,
         output_names=output_names,
-        opset_version=opset,
+        opset_version=opset or (22 if torch.bfloat16 in dtypes_in(program) else 21),  # Conv has bf16 from 22
         optimize=False,
         verbose=False,
     )

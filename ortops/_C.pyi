@@ -4,6 +4,7 @@ from typing import TypeAlias
 Value: TypeAlias = bool | float | str
 # (address, ONNX type number, shape) of a dense tensor, or None for an omitted input.
 RawTensor: TypeAlias = tuple[int, int, Sequence[int]] | None
+Copies: TypeAlias = Sequence[tuple[int, int, int]]  # to, from, bytes
 
 class Argument:
     name: str
@@ -46,10 +47,15 @@ class Platform:
     gpus: list[Gpu]
     gpu_error: str
 
+class CudaGraph:
+    # Captures what `queue_work` puts on the stream. Raises ValueError for work that would not replay.
+    def __init__(self, gpu: int, stream: int, queue_work: Callable[[], object], /) -> None: ...
+    # Runs the first copies, the graph and the last copies on any stream, and waits for it.
+    def replay(self, before: Copies, after: Copies, stream: int, /) -> None: ...
+
 OPS: dict[str, Op]
 DOMAIN: str
 
 def describe_platform() -> Platform: ...
-
-# Runs the (to, from, bytes) copies on the stream, and waits for it.
-def copy(copies: Sequence[tuple[int, int, int]], gpu: int, stream: int) -> None: ...
+def new_stream(gpu: int, /) -> int: ...  # never destroyed
+def copy(copies: Copies, gpu: int, stream: int, /) -> None: ...  # and waits for the stream

@@ -81,6 +81,10 @@ class Buffer(NamedTuple):
         )
 
 
+def transfers(targets: Sequence[Buffer], sources: Sequence[Buffer]) -> list[tuple[int, int, int]]:
+    return [(to.address, source.address, source.nbytes) for to, source in zip(targets, sources, strict=True)]
+
+
 class Caller:
     """The kind of array that a run's caller gave, and so gets back."""
 
@@ -88,33 +92,27 @@ class Caller:
         tensors = [buffer for buffer in inputs if is_torch(buffer.owner)]
         self._torch = sys.modules["torch"] if tensors else None
         self.gpu = next((buffer.gpu for buffer in tensors if buffer.gpu is not None), None)
-        on_torch_stream = self._torch is not None and self.gpu is not None
-        self._stream = (
-            sys.modules["torch"].cuda.current_stream(self.gpu).cuda_stream
-            if on_torch_stream
-            else _PER_THREAD_STREAM
-        )
+        self.stream: int = _PER_THREAD_STREAM
+        if self._torch is not None and self.gpu is not None:
+            self.stream = self._torch.cuda.current_stream(self.gpu).cuda_stream
 
     def wait(self) -> None:
         """Waits for the work that torch has queued, as ORT runs on a stream of its own."""
         if self.gpu is not None:
-            _C.copy([], self.gpu, self._stream)
+            _C.copy([], self.gpu, self.stream)
 
-    def copy(self, targets: Sequence[Buffer], sources: Sequence[Buffer]) -> None:
-        """Copies after the work that torch has queued, and waits."""
-        copies = [
-            (to.address, source.address, source.nbytes) for to, source in zip(targets, sources, strict=True)
-        ]
-        gpu = next((buffer.gpu for buffer in (*targets, *sources) if buffer.gpu is not None), None)
-        if gpu is not None:
-            return _C.copy(copies, gpu, self._stream)
-        for to, source, nbytes in copies:
-            ctypes.memmove(to, source, nbytes)
+    def empty_like(self, buffers: Sequence[Buffer]) -> list[Buffer]:
+        return [Buffer.of(self._empty(like.shape, NUMPY_DTYPES[like.onnx_type])) for like in buffers]
 
     def copies_of(self, sources: Sequence[Buffer]) -> list[Any]:
         """New arrays. A view would not do: ORT reuses its memory with no regard for torch's streams."""
-        targets = [Buffer.of(self._empty(source.shape, NUMPY_DTYPES[source.onnx_type])) for source in sources]
-        self.copy(targets, sources)
+        targets = self.empty_like(sources)
+        gpu = next((buffer.gpu for buffer in sources if buffer.gpu is not None), None)
+        if gpu is None:
+            for to, source, nbytes in transfers(targets, sources):
+                ctypes.memmove(to, source, nbytes)
+        else:
+            _C.copy(transfers(targets, sources), gpu, self.stream)
         return [target.owner for target in targets]
 
     def _empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:

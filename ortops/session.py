@@ -9,26 +9,24 @@ from typing import Any
 
 import numpy as np
 import onnxruntime as ort
-from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
+from onnxruntime.capi import onnxruntime_pybind11_state as errors
 
 from ortops import _C, arrays, environment, formats
-from ortops.binding import CudaGraphs, run_bound
+from ortops.binding import run_bound
+from ortops.cuda_graph import CudaGraphs
 from ortops.environment import CPU, CUDA
 from ortops.library import register
 
 Provider = str | tuple[str, Mapping[str, Any]]
 
 _FATAL_ONLY = 4
-_LOAD_ERRORS = tuple(
-    getattr(ort_errors, name)
-    for name in (
-        "Fail",
-        "InvalidArgument",
-        "InvalidGraph",
-        "InvalidProtobuf",
-        "NoSuchFile",
-        "RuntimeException",
-    )
+_LOAD_ERRORS = (
+    errors.Fail,
+    errors.InvalidArgument,
+    errors.InvalidGraph,
+    errors.InvalidProtobuf,
+    errors.NoSuchFile,
+    errors.RuntimeException,
 )
 
 
@@ -51,7 +49,6 @@ def _choose_providers(providers: Sequence[Provider] | None, cuda_graph: bool) ->
                 "the provider option enable_cuda_graph needs fixed buffers: pass cuda_graph=True"
             )
         chosen[CUDA].setdefault("use_tf32", 0)  # fp32 means fp32, in stock nodes too
-        chosen[CUDA]["enable_cuda_graph"] = int(cuda_graph)
     elif cuda_graph:
         raise ValueError(f"cuda_graph=True needs {CUDA}, and providers has {list(chosen)}")
     return chosen
@@ -86,12 +83,12 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
             ]
         model = path if isinstance(path, bytes) else formats.model_file(Path(path))
         chosen = _choose_providers(providers, cuda_graph)
-        self._load(model, chosen, sess_options)
-
         self._gpu = int(chosen[CUDA].get("device_id", 0)) if CUDA in chosen else None
-        self._graphs = (
-            CudaGraphs(self, self._gpu, max_graphs) if cuda_graph and self._gpu is not None else None
-        )
+        self._graphs = CudaGraphs(self._gpu or 0, max_graphs, chosen[CUDA]) if cuda_graph else None
+        self._load(model, chosen, sess_options)
+        if cuda_graph:
+            CudaGraphs.check(self)
+
         inputs = [*self.get_inputs(), *self.get_overridable_initializers()]
         self._input_types = {entry.name: arrays.declared_onnx_type(entry.type) for entry in inputs}
         self._output_names = [entry.name for entry in self.get_outputs()]
@@ -115,13 +112,18 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
         name = "the model" if isinstance(model, bytes) else str(model)
         try:
             super().__init__(model, options, list(providers.items()), enable_fallback=0)
-        except ort_errors.NotImplemented as error:
+        except errors.NotImplemented as error:
             raise NotImplementedError(
                 f"{name} has a node that {' and '.join(providers)} cannot run: {error}"
             ) from error
         except _LOAD_ERRORS as error:
-            if isinstance(error, ort_errors.InvalidProtobuf) or "does not have a graph" in str(error):
+            if isinstance(error, errors.InvalidProtobuf) or "does not have a graph" in str(error):
                 raise ValueError(f"{name} is not an ONNX file, or is cut short") from error
+            if "cannot use the graph capture feature" in str(error):
+                raise ValueError(
+                    f"{name} cannot run with cuda_graph=True, as it has control flow, or nodes on the CPU "
+                    "that exchange data with the GPU (see placement())"
+                ) from error
             raise ValueError(f"{name} does not load: {error}") from error
         if lost := [provider for provider in providers if provider not in self.get_providers()]:
             raise RuntimeError(

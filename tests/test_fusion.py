@@ -126,6 +126,26 @@ def test_wirings(tmp_path, name):
     assert sorted(export(Layers(wiring), tmp_path / "model.onnx").fused.elements()) == expected
 
 
+def positions(x, axis):
+    return torch.arange(x.shape[axis]).flip(0)
+
+
+@pytest.mark.parametrize(
+    ("indexing", "becomes_gathers"),
+    [
+        (lambda x: x[positions(x, 0)[:, None, None, None], positions(x, 1)], True),
+        (lambda x: x[positions(x, 0)[:, None], -1 - positions(x, 1)], True),
+        (lambda x: x[torch.tensor([[1]]), positions(x, 1)], True),
+        (lambda x: x[positions(x, 0), positions(x, 0)], False),
+        (lambda x: x[positions(x, 0), positions(x, 1)[:, None]], False),
+    ],
+    ids=["mask", "negative", "one row", "diagonal", "transposed"],
+)
+def test_indexing_along_separate_axes_needs_no_gather_nd(tmp_path, indexing, becomes_gathers):
+    report = export(Layers(lambda _, x: indexing(x)), tmp_path / "model.onnx")
+    assert ("GatherND" not in report.standard) == becomes_gathers
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 def test_default_eps_of_torchs_rms_norm(tmp_path, dtype):
     report = export(Layers(lambda m, x: m.rms(x)), tmp_path / "model.onnx", dtype, scale=1e-3)

@@ -18,7 +18,16 @@ def test_matrices(backend, dtype, trans_a, trans_b):
     flags = {"trans_a": trans_a, "trans_b": trans_b}
     model = Exported(backend, "matmul", cases.matmul_inputs((3, 4), (4, 5), dtype, **flags), **flags)
     odd = [(1, 1, 1), (1, 77, 33), (17, 1, 9), (129, 65, 257), (8, 8, 20000), (0, 4, 4), (4, 0, 4), (3, 5, 0)]
-    for m, n, k in [*cases.REQUIRED_PRODUCTS, *odd]:
+    ragged_tiles = [
+        (8, 4, 4),
+        (12, 36, 20),
+        (68, 100, 196),
+        (40, 260, 1024),
+        (9, 8, 12),
+        (12, 8, 7),
+        (8, 8, 0),
+    ]
+    for m, n, k in [*cases.REQUIRED_PRODUCTS, *odd, *ragged_tiles]:
         model.check(cases.matmul_inputs((m, k), (k, n), dtype, **flags))
 
 
@@ -31,7 +40,7 @@ def test_batch_axes_broadcast(backend, dtype, trans_a, trans_b):
         backend, "matmul", cases.matmul_inputs((2, 3, 4, 5), (2, 3, 5, 6), dtype, **flags), **flags
     )
     batches = [((16, 4), (16, 1)), ((16, 4), (1, 4)), ((3, 1), (1, 5)), ((1, 1), (2, 3)), ((2, 3), (1, 1))]
-    for a_batch, b_batch in [*batches, ((2, 3), (2, 3)), ((0, 3), (0, 1))]:
+    for a_batch, b_batch in [*batches, ((2, 3), (2, 3)), ((2, 1), (1, 2)), ((0, 3), (0, 1))]:
         for m, n, k in [(4, 4, 5), (7, 9, 3), (16, 24, 32)]:
             model.check(cases.matmul_inputs((*a_batch, m, k), (*b_batch, k, n), dtype, **flags))
 
@@ -57,7 +66,7 @@ def test_vectors_and_unequal_ranks(backend, a, b):
 @each_float
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_linear(backend, dtype, activation):
-    bias = dtype != torch.bfloat16 or activation in ("relu", "geglu")
+    bias = dtype != torch.float16 or activation not in ("silu", "swiglu")
     model = Exported(
         backend, "linear", cases.linear_inputs((2, 3, 4), 6, dtype, bias=bias), activation=activation
     )

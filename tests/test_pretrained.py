@@ -77,14 +77,16 @@ def test_families(tmp_path, family, setting):
     assert model.dtype == torch.float32
     assert FAMILIES[family][1].items() <= report.fused.items()
     assert not report.left
-    assert not {"LayerNormalization", "ReduceMean", "Gemm"} & report.standard.keys()
+    assert not {"LayerNormalization", "ReduceMean", "Gemm", "GatherND"} & report.standard.keys()
 
     session = open_session(tmp_path, device, cuda_graph=device == "cuda")
     for _ in range(2):
         inputs = inputs_for(session, getattr(torch, dtype))
         expected = model(**{k: v.float() if v.is_floating_point() else v for k, v in inputs.items()})[0]
+        # A padded position may see no key, and then torch and standard ONNX attention disagree.
+        real = ... if family in ("t5", "vit") else inputs["attention_mask"].bool()
         for outputs in (session.run(None, inputs), run_stock(report.path, inputs, device)):
-            error = (outputs[0].float() - expected).norm() / expected.norm()
+            error = (outputs[0].float() - expected)[real].norm() / expected[real].norm()
             assert error < {"float32": 1e-5, "float16": 5e-3, "bfloat16": 4e-2}[dtype]
 
 

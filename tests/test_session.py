@@ -151,6 +151,41 @@ def test_graphs_are_refused_for_an_input_that_lives_on_the_host():
         ortops.InferenceSession(model.SerializeToString(), cuda_graph=True)
 
 
+def parsed(signature, body):
+    header = '<ir_version: 10, opset_import: ["": 21]>'
+    return onnx.parser.parse_model(f"{header} model {signature} {{ {body} }}").SerializeToString()
+
+
+@pytest.mark.gpu
+def test_graphs_keep_the_tables_that_stock_kernels_upload():
+    # An uneven Concat and a broadcast MatMul upload sizes and pointers, from memory that later runs reuse.
+    model = parsed(
+        "(float[2, 1, 4, n] a, float[1, 3, m, 5] b) => (float[2, 3, 4, 5] y)",
+        "wide = Concat<axis = 3>(a, a)  joined = Concat<axis = 3>(a, wide)  y = MatMul(joined, b)",
+    )
+    session = ortops.InferenceSession(model, cuda_graph=True)
+    for n in (2, 7, 3, 2, 7, 3):
+        a, b = torch.randn(2, 1, 4, n), torch.randn(1, 3, 3 * n, 5)
+        torch.testing.assert_close(session.run(None, {"a": a, "b": b})[0], a.repeat(1, 1, 1, 3) @ b)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("body", "reason"),
+    [
+        ("at = Constant<value = int64[1, 2] {1, 0}>()  y = GatherND(x, at)", "uploads host memory"),
+        ("at = NonZero(x)  y = Cast<to = 1>(at)", "waits for the GPU"),
+        ("size = Shape(x)  scale = Cast<to = 1>(size)  y = Mul(x, scale)", "nodes on the CPU"),
+    ],
+    ids=["GatherND", "NonZero", "Memcpy"],
+)
+def test_graphs_that_would_replay_wrongly_are_refused(block, body, reason):
+    model = parsed("(float[n, 2] x) => (float[] y)", body)
+    with pytest.raises(ValueError, match=f"cannot run with cuda_graph=True, as .*{reason}"):
+        ortops.InferenceSession(model, cuda_graph=True).run(None, {"x": torch.ones(3, 2)})
+    assert_right(open_in("cuda-graph", block[1]), block[0], torch.randn(3, 64, device="cuda"))
+
+
 @pytest.mark.gpu
 def test_provider_options(block):
     assert ortops.InferenceSession(block[1]).get_provider_options()[CUDA]["use_tf32"] == "0"

@@ -7,13 +7,13 @@ users' own modules, and a variant that they do not know stays as it is.
 import torch
 from torch.export import ExportedProgram
 
-from ortops.export.fusion import linear, norm
+from ortops.export.fusion import indexing, linear, norm
 from ortops.export.fusion.graph import Rewriter
 from ortops.export.report import Left
 
 
-def fuse(program: ExportedProgram) -> tuple[ExportedProgram, list[Left]]:
-    """The rewritten program, and the layers that stayed."""
+def rewrite(program: ExportedProgram, fused: bool) -> tuple[ExportedProgram, list[Left]]:
+    """The rewritten program, and the layers that stayed. Unless `fused`, it gains no ortops op."""
     # Rewrites move work past other nodes, which is sound only if none writes in place.
     modules = [m for m in program.graph_module.modules() if isinstance(m, torch.fx.GraphModule)]
     schemas = (getattr(node.target, "_schema", None) for module in modules for node in module.graph.nodes)
@@ -21,7 +21,9 @@ def fuse(program: ExportedProgram) -> tuple[ExportedProgram, list[Left]]:
         program = program.run_decompositions({})
 
     rewriter = Rewriter(program)
-    norm.rewrite(rewriter)
-    linear.rewrite(rewriter)
+    indexing.rewrite(rewriter)
+    if fused:
+        norm.rewrite(rewriter)
+        linear.rewrite(rewriter)
     rewriter.finish()
     return program, rewriter.left

@@ -163,11 +163,11 @@ class TorchOp:
             shapes=[(0,) if shape is None else shape for _, shape in described],
             version=1,
         )
-        # The symbolic outputs are on the CPU, whatever the inputs' device.
-        outputs = [output.to(inputs[0].device) for output in outputs]
-        return self._result(
-            outputs + [inputs[0].new_empty(0) for _ in range(self._output_count - len(outputs))]
-        )
+        if not inputs[0].is_cpu:
+            # Symbolic outputs are on the CPU. Tensor.to would name the dtype too, and export as a Cast.
+            outputs = [torch.ops.aten._to_copy(output, device=inputs[0].device) for output in outputs]
+        absent = [inputs[0].new_empty(0) for _ in range(self._output_count - len(outputs))]
+        return self._result([*outputs, *absent])
 
     def _torchscript_node(self, graph: Any, *arguments: Any) -> Any:
         inputs, attributes = self._split(arguments)

@@ -79,6 +79,9 @@ class Body:
         self._nodes.append(helper.make_node(op_type, names, [result], **attributes))
         return result
 
+    def ints(self, *values: int) -> str:
+        return self("Constant", value_ints=values)
+
     def number(self, attribute: str) -> str:
         """A FLOAT attribute as a value. It refers to the node's, so nodes that differ in it share a body."""
         name = self("Constant")
@@ -92,7 +95,7 @@ class Body:
     def reduce_last(self, op_type: str, value: str) -> str:
         if self.opset < 18 and op_type != "ReduceSum":
             return self(op_type, value, axes=[-1])
-        axes = self("Constant", value_ints=[-1])
+        axes = self.ints(-1)
         if op_type != "ReduceMean":
             # ORT ignores a negative axis of an empty tensor. That is harmless for a mean, which is broadcast.
             axes = self("Add", self("Size", self("Shape", value)), axes)

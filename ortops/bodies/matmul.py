@@ -14,7 +14,13 @@ def matmul(op: Body) -> list[str]:
             else op.fp32(name)
         )
 
-    return [op("CastLike", op("MatMul", operand("a"), operand("b")), "a")]
+    a, b = operand("a"), operand("b")
+    # ORT's CUDA MatMul is wrong where the batch shapes differ but count the same, as [2,1] and [1,2] do.
+    # So a gets b's batch axes first; a vector, which has no place for them, stays as it is.
+    is_matrix = op("Min", op("Sub", op("Size", op("Shape", a)), op.ints(1)), op.ints(1))
+    b_batch = op("Slice", op("Shape", b), op.ints(0), op("Mul", is_matrix, op.ints(-2)))
+    a = op("Expand", a, op("Concat", b_batch, op("Shape", a, start=-2), axis=0))
+    return [op("CastLike", op("MatMul", a, b), "a")]
 
 
 def _gelu(op: Body, x: str) -> str:

@@ -1,4 +1,4 @@
-// Facts about this build and this machine's GPUs, and the one copy that sessions need without torch.
+// Facts about this build and this machine's GPUs.
 #pragma once
 
 #include <cstddef>
@@ -24,26 +24,5 @@ struct Platform {
 };
 
 ORTOPS_API Platform describe_platform();
-
-struct Copy {
-  void* to;
-  const void* from;
-  size_t bytes;
-};
-
-// Copies between any host or device addresses, in order on a stream of `device`, and waits for that stream.
-ORTOPS_API void copy_and_wait(const std::vector<Copy>& copies, int device, void* stream);
-
-// Makes a GPU current for its own lifetime.
-class ORTOPS_API DeviceGuard {
- public:
-  explicit DeviceGuard(int device);
-  ~DeviceGuard();
-  DeviceGuard(const DeviceGuard&) = delete;
-
- private:
-  int previous_ = 0;
-  int device_;
-};
 
 }  // namespace ortops

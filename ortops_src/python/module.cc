@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "core/platform.h"
+#include "core/runtime.h"
 #include "ops/registry.h"
 
 namespace py = pybind11;
@@ -19,15 +20,17 @@ using RawTensor = std::optional<std::tuple<uintptr_t, int, std::vector<int64_t>>
 
 constexpr int kBytes = 2;  // ONNX's uint8
 
+void* pointer(uintptr_t address) { return reinterpret_cast<void*>(address); }
+
 class EagerContext final : public Context {
  public:
   EagerContext(const py::function& allocate, uintptr_t stream) : allocate_(allocate), stream_(stream) {}
 
-  void* stream() override { return reinterpret_cast<void*>(stream_); }
+  void* stream() override { return pointer(stream_); }
 
   void* scratch(size_t bytes) override {
     const py::gil_scoped_acquire gil;
-    return reinterpret_cast<void*>(allocate_(kBytes, py::make_tuple(bytes)).cast<uintptr_t>());
+    return pointer(allocate_(kBytes, py::make_tuple(bytes)).cast<uintptr_t>());
   }
 
   void parallel_for(int64_t count, int64_t, const Range& body) override { body(0, count); }
@@ -62,8 +65,7 @@ Call make_call(const Op& op, const std::vector<RawTensor>& raw, const std::vecto
   for (size_t i = 0; i < raw.size(); ++i) {
     if (!raw[i]) continue;
     const auto& [address, dtype, shape] = *raw[i];
-    inputs[i] = {reinterpret_cast<void*>(address), static_cast<DType>(dtype),
-                 Shape(shape.begin(), shape.end())};
+    inputs[i] = {pointer(address), static_cast<DType>(dtype), Shape(shape.begin(), shape.end())};
   }
   return Call(op, std::move(inputs), attributes);
 }
@@ -79,7 +81,7 @@ void run(const Op& op, const std::vector<RawTensor>& inputs, const std::vector<V
   for (size_t i = 0; i < outputs.size(); ++i) {
     const std::vector<int64_t> shape = outputs[i] ? outputs[i].shape : Shape{0};
     const auto address = allocate(static_cast<int>(call.output_dtype(i)), shape).cast<uintptr_t>();
-    if (outputs[i]) outputs[i].data = reinterpret_cast<void*>(address);
+    if (outputs[i]) outputs[i].data = pointer(address);
   }
   EagerContext context(allocate, stream);
   const py::gil_scoped_release unlocked;
@@ -88,12 +90,34 @@ void run(const Op& op, const std::vector<RawTensor>& inputs, const std::vector<V
   call.run(gpu ? Device::kCuda : Device::kCpu, context);
 }
 
-void copy(const std::vector<std::tuple<uintptr_t, uintptr_t, size_t>>& raw, int gpu, uintptr_t stream) {
+// (to, from, bytes)
+using RawCopies = std::vector<std::tuple<uintptr_t, uintptr_t, size_t>>;
+
+std::vector<Copy> to_copies(const RawCopies& raw) {
   std::vector<Copy> copies;
-  for (const auto& [to, from, bytes] : raw)
-    copies.push_back({reinterpret_cast<void*>(to), reinterpret_cast<void*>(from), bytes});
-  const py::gil_scoped_release unlocked;
-  copy_and_wait(copies, gpu, reinterpret_cast<void*>(stream));
+  for (const auto& [to, from, bytes] : raw) copies.push_back({pointer(to), pointer(from), bytes});
+  return copies;
+}
+
+void bind_runtime(py::module_& module) {
+  const py::call_guard<py::gil_scoped_release> unlocked;
+  module.def("new_stream", [](int gpu) { return reinterpret_cast<uintptr_t>(new_stream(gpu)); });
+  module.def(
+      "copy",
+      [](const RawCopies& copies, int gpu, uintptr_t stream) {
+        copy_and_wait(to_copies(copies), gpu, pointer(stream));
+      },
+      unlocked);
+  py::class_<CudaGraph>(module, "CudaGraph")
+      .def(py::init([](int gpu, uintptr_t stream, const py::function& queue_work) {
+        return CudaGraph(gpu, pointer(stream), [&] { queue_work(); });
+      }))
+      .def(
+          "replay",
+          [](const CudaGraph& graph, const RawCopies& before, const RawCopies& after, uintptr_t stream) {
+            graph.replay(to_copies(before), to_copies(after), pointer(stream));
+          },
+          unlocked);
 }
 
 }  // namespace
@@ -140,5 +164,5 @@ PYBIND11_MODULE(_C, module) {
   module.attr("OPS") = ops;
   module.attr("DOMAIN") = kDomain;
   module.def("describe_platform", describe_platform);
-  module.def("copy", copy, "copies"_a, "gpu"_a, "stream"_a);
+  bind_runtime(module);
 }

@@ -1,4 +1,5 @@
-#include "core/cuda/launch.cuh"
+#include <cuda_runtime.h>
+
 #include "core/platform.h"
 
 namespace ortops {
@@ -18,26 +19,6 @@ Platform describe_platform() {
   }
   if (status != cudaSuccess) platform.gpu_error = cudaGetErrorString(status);
   return platform;
-}
-
-void copy_and_wait(const std::vector<Copy>& copies, int device, void* stream) {
-  const DeviceGuard guard(device);
-  const auto queue = static_cast<cudaStream_t>(stream);
-  for (const Copy& copy : copies) {
-    if (copy.bytes)
-      cuda::check(cudaMemcpyAsync(copy.to, copy.from, copy.bytes, cudaMemcpyDefault, queue), "a copy");
-  }
-  cuda::check(cudaStreamSynchronize(queue), "waiting for a copy");
-}
-
-DeviceGuard::DeviceGuard(int device) : device_(device) {
-  cuda::check(cudaGetDevice(&previous_), "finding the current GPU");
-  // Even for the same device: a new thread has no current context until this call.
-  cuda::check(cudaSetDevice(device), "selecting the GPU");
-}
-
-DeviceGuard::~DeviceGuard() {
-  if (previous_ != device_) cudaSetDevice(previous_);
 }
 
 }  // namespace ortops

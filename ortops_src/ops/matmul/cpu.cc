@@ -1,6 +1,5 @@
 #include <span>
 
-#include "core/cpu_math.h"
 #include "core/cpu_numeric.h"
 #include "ops/matmul/matmul.h"
 
@@ -35,24 +34,6 @@ void multiply(const MatmulParams& p, float* product, Context& context) {
   });
 }
 
-void activate(Activation activation, std::span<float> row) {
-  const auto apply = [&](auto function) {
-    for (float& value : row) value = function(value);
-  };
-  switch (activation) {
-    case Activation::kNone:
-      return;
-    case Activation::kRelu:
-      return apply([](float x) { return x < 0 ? 0 : x; });
-    case Activation::kGelu:
-      return apply([](float x) { return x * cpu::normal_cdf(x); });
-    case Activation::kGeluTanh:  // (1 + tanh(u)) / 2 = sigmoid(2u)
-      return apply([](float x) { return x * cpu::sigmoid(1.59576912f * x * (1 + 0.044715f * x * x)); });
-    case Activation::kSilu:
-      return apply([](float x) { return x * cpu::sigmoid(x); });
-  }
-}
-
 }  // namespace
 
 void matmul_cpu(const MatmulParams& p, Context& context) {
@@ -67,7 +48,7 @@ void matmul_cpu(const MatmulParams& p, Context& context) {
     for (int64_t index = begin; index < end; ++index) {
       float* row = product + index * p.n;
       if (bias) std::transform(row, row + p.n, bias, row, std::plus<>());
-      activate(p.activation, {row, row + cols});
+      activate(p.activation, std::span(row, cols));
       if (p.gated) std::transform(row, row + cols, row + cols, row, std::multiplies<>());
       if (!in_place) cpu::store_floats(row, cols, p.y, p.dtype, index * cols);
     }

@@ -124,14 +124,14 @@ cublasLtMatmulPreferenceOpaque_t preference(const MatmulParams& p) {
 
 }  // namespace
 
-void cublaslt_matmul(const MatmulParams& p, const BatchAxis& batch, Context& context) {
+void cublaslt_matmul(const MatmulParams& p, const BatchAxis& batch, DType y_dtype, Context& context) {
   if (std::max({p.m, p.n, p.k, batch.size}) > INT_MAX) {
     throw RuntimeError(
         concat(batch.size, " products of ", p.m, "x", p.n, "x", p.k, " are past cuBLASLt's 32-bit sizes"));
   }
   auto a = layout(p.dtype, p.trans_a ? p.k : p.m, p.trans_a ? p.m : p.k, batch.size, batch.a_stride);
   auto b = layout(p.dtype, p.trans_b ? p.n : p.k, p.trans_b ? p.k : p.n, batch.size, batch.b_stride);
-  auto y = layout(p.dtype, p.m, p.n, batch.size, batch.y_stride);
+  auto y = layout(y_dtype, p.m, p.n, batch.size, batch.y_stride);
   auto product = operation(p);
   auto wishes = preference(p);
 

@@ -1,17 +1,42 @@
-// Splits a call between cuBLASLt and the activation kernel.
+// Chooses between cuBLASLt and our own kernels, and splits a call among them.
 #include <algorithm>
 
 #include "core/cuda/launch.cuh"
-#include "ops/matmul/activation.cuh"
 #include "ops/matmul/cublaslt.h"
+#include "ops/matmul/epilogue.cuh"
+#include "ops/matmul/small_fp32.cuh"
 
 namespace ortops {
 namespace {
 
 using namespace cuda;
 
-// cuBLASLt takes one strided axis. It gets the longest, and the others are a loop of launches.
+// Whether every row of the operands and the result starts on a 16-byte boundary.
 template <typename T>
+bool rows_are_aligned(const MatmulParams& p) {
+  const int64_t lengths = (p.trans_a ? p.m : p.k) | (p.trans_b ? p.k : p.n) | p.n;
+  return lengths % kFullPack<T> == 0 && aligned_to_16(p.a, p.b, p.bias, p.y);
+}
+
+// The kernel wins where its blocks fit on the GPU at once, and k is too short to pay for a second launch.
+bool try_small_fp32(const MatmulParams& p, cudaStream_t stream) {
+  using namespace small_fp32;
+  if (p.dtype != DType::kFloat32 || p.tf32 || p.gated || !p.batches.empty()) return false;
+  const int64_t blocks = ceil_div(p.m, kTile) * ceil_div(p.n, kTile);
+  if (p.m < 8 || p.k > 1024 || !rows_are_aligned<float>(p)) return false;
+  if (blocks > device_attribute(cudaDevAttrMultiProcessorCount)) return false;
+  const Params params{{static_cast<const float*>(p.a), static_cast<int>(p.m), !p.trans_a},
+                      {static_cast<const float*>(p.b), static_cast<int>(p.n), p.trans_b},
+                      static_cast<const float*>(p.bias),
+                      static_cast<float*>(p.y),
+                      static_cast<int>(p.k),
+                      p.activation};
+  launch(small_fp32_kernel, blocks, kWarps * 32, stream, params);
+  return true;
+}
+
+// cuBLASLt takes one strided axis. It gets the longest, and the others are a loop of launches.
+template <typename T, typename Product>
 void multiply(MatmulParams p, Context& context) {
   BatchAxis strided;
   if (!p.batches.empty()) {
@@ -23,21 +48,40 @@ void multiply(MatmulParams p, Context& context) {
   for_each_batch(p.batches, [&](int64_t a_offset, int64_t b_offset, int64_t y_offset) {
     part.a = static_cast<const T*>(p.a) + a_offset;
     part.b = static_cast<const T*>(p.b) + b_offset;
-    part.y = static_cast<T*>(p.y) + y_offset;
-    cublaslt_matmul(part, strided, context);
+    part.y = static_cast<Product*>(p.y) + y_offset;
+    cublaslt_matmul(part, strided, std::is_same_v<Product, float> ? DType::kFloat32 : p.dtype, context);
   });
 }
 
-template <typename T>
-void launch_activation(const ActivationParams<T>& p, cudaStream_t stream) {
-  const bool packed = p.cols % kFullPack<T> == 0 && aligned_to_16(p.product, p.bias, p.y);
-  const int64_t threads = p.rows * p.cols / (packed ? kFullPack<T> : 1);
-  launch(packed ? activation_kernel<T, kFullPack<T>> : activation_kernel<T, 1>,
-         ceil_div(threads, kActivationThreads), kActivationThreads, stream, p);
+// The product in Product, and then our own pass over it. That adds the bias too, unless cuBLASLt does.
+template <typename T, typename Product>
+void multiply_then_epilogue(const MatmulParams& p, bool cublaslt_adds_bias, Context& context) {
+  MatmulParams product = p;
+  product.activation = Activation::kNone;
+  if (!cublaslt_adds_bias) product.bias = nullptr;
+  const size_t bytes = p.y_rows() * p.n * sizeof(Product);
+  if (p.gated || !std::is_same_v<T, Product>) product.y = context.scratch(bytes);
+  if (p.k > 0) {
+    multiply<T, Product>(product, context);
+  } else {
+    check(cudaMemsetAsync(product.y, 0, bytes, stream_of(context)), "zeroing the product");
+  }
+
+  const EpilogueParams<T, Product> params{static_cast<const Product*>(product.y),
+                                          cublaslt_adds_bias ? nullptr : static_cast<const T*>(p.bias),
+                                          static_cast<T*>(p.y),
+                                          p.y_rows(),
+                                          p.y_cols(),
+                                          p.activation,
+                                          p.gated};
+  const bool packed = params.cols % kFullPack<T> == 0 && aligned_to_16(params.product, params.bias, params.y);
+  const int64_t threads = params.rows * params.cols / (packed ? kFullPack<T> : 1);
+  launch(packed ? epilogue_kernel<T, Product, kFullPack<T>> : epilogue_kernel<T, Product, 1>,
+         ceil_div(threads, kEpilogueThreads), kEpilogueThreads, stream_of(context), params);
 }
 
-bool cublaslt_does_all(const MatmulParams& p) {
-  if (p.gated || p.k == 0) return false;
+bool cublaslt_has_activation(const MatmulParams& p) {
+  if (p.gated) return false;
   // Its GELU uses the hardware's tanh, which is too coarse for fp32.
   if (p.activation == Activation::kGeluTanh) return p.dtype != DType::kFloat32;
   return p.activation == Activation::kNone || p.activation == Activation::kRelu;
@@ -46,23 +90,13 @@ bool cublaslt_does_all(const MatmulParams& p) {
 }  // namespace
 
 void matmul_cuda(const MatmulParams& p, Context& context) {
+  if (try_small_fp32(p, stream_of(context))) return;
   dispatch_float(p.dtype, [&]<typename T>() {
-    if (cublaslt_does_all(p)) return multiply<T>(p, context);
-
-    MatmulParams product = p;
-    product.activation = Activation::kNone;
-    const size_t bytes = p.y_rows() * p.n * sizeof(T);
-    if (p.gated) product.y = context.scratch(bytes);
-    const T* pending_bias = nullptr;
-    if (p.k > 0) {
-      multiply<T>(product, context);
-    } else {
-      check(cudaMemsetAsync(product.y, 0, bytes, stream_of(context)), "zeroing the product");
-      pending_bias = static_cast<const T*>(p.bias);
-    }
-    launch_activation<T>({static_cast<const T*>(product.y), pending_bias, static_cast<T*>(p.y), p.y_rows(),
-                          p.y_cols(), p.activation, p.gated},
-                         stream_of(context));
+    // For unaligned bf16, cuBLASLt would round the product before it adds the bias.
+    const bool rounds_early = p.dtype == DType::kBFloat16 && p.bias && !rows_are_aligned<T>(p);
+    if (p.k == 0 || rounds_early) return multiply_then_epilogue<T, float>(p, false, context);
+    if (!cublaslt_has_activation(p)) return multiply_then_epilogue<T, T>(p, true, context);
+    multiply<T, T>(p, context);
   });
 }
 

@@ -2,13 +2,12 @@
 #pragma once
 
 #include "core/op.h"
+#include "ops/matmul/activation.h"
 
 namespace ortops {
 
 Op matmul_op();
 Op linear_op();
-
-enum class Activation { kNone, kRelu, kGelu, kGeluTanh, kSilu };
 
 // A broadcast batch axis. Strides count elements, and are 0 for an operand that repeats.
 struct BatchAxis {

@@ -80,6 +80,11 @@ class ParameterRow {
   Pack<W, kWidth> early_;
 };
 
+// An empty row still has a scale, so its mean is taken as 0.
+__device__ inline float inverse_root_mean(float squares, const NormParams& p) {
+  return rsqrtf(__fdividef(squares, max(p.cols, 1)) + p.eps);
+}
+
 template <typename T, typename W, int kWidth, int kHeld>
 __global__ void __launch_bounds__(1024, 1) norm_kernel(const NormParams p) {
   __shared__ ReductionBuffer buffers[2];
@@ -104,7 +109,7 @@ __global__ void __launch_bounds__(1024, 1) norm_kernel(const NormParams p) {
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) squares += (x[i] - centre) * (x[i] - centre);
   });
-  const float inverse_std = rsqrtf(__fdividef(sum_row(squares, buffers[1]), p.cols) + p.eps);
+  const float inverse_std = inverse_root_mean(sum_row(squares, buffers[1]), p);
 
   share.for_each([&](Place place) {
     Floats<kWidth> y = input.at(place);
@@ -140,7 +145,7 @@ __global__ void __launch_bounds__(1024, 1) norm_quant_kernel(const NormParams p)
       first = {first.sum + x[i] * x[i], max_or_nan(first.max, fabsf(values[i]))};
   });
   first = reduce_row(first, buffers[0]);
-  const float inverse_std = rsqrtf(__fdividef(first.sum, p.cols) + p.eps);
+  const float inverse_std = inverse_root_mean(first.sum, p);
 
   const auto to_y = [&](Floats<kWidth> values, Place place) {
     const Floats<kWidth> b = p.bias ? bias.at(place) : Floats<kWidth>{};

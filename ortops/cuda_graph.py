@@ -1,0 +1,130 @@
+"""A session's CUDA graphs, one for each set of input shapes.
+
+The capture is ours, not ORT's. Some stock kernels upload a table from host memory that they then free, and
+ORT's own replay reads whatever is there by then. `_C.CudaGraph` repairs such uploads, or refuses them.
+"""
+
+import logging
+import threading
+import weakref
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import onnxruntime as ort
+
+from ortops import _C
+from ortops.arrays import Buffer, Caller, transfers
+from ortops.binding import run_bound
+
+# ORT may still use a stream while its session is torn down, so streams are reused and never destroyed.
+_idle_streams: defaultdict[int, list[int]] = defaultdict(list)
+
+
+def _run_options(synchronise: bool) -> ort.RunOptions:
+    options = ort.RunOptions()
+    options.add_run_config_entry("gpu_graph_id", "-1")  # no capture by ORT
+    options.add_run_config_entry("disable_synchronize_execution_providers", "0" if synchronise else "1")
+    return options
+
+
+class _Graph(NamedTuple):
+    """A replay reads and writes fixed buffers."""
+
+    graph: _C.CudaGraph
+    inputs: list[Buffer]
+    outputs: dict[str, Buffer]
+
+
+class CudaGraphs:
+    """Holds no reference to its session, so that dropping the session frees both at once."""
+
+    def __init__(self, gpu: int, limit: int, provider_options: dict[str, Any]) -> None:
+        """Adds what a capture needs to the CUDA provider's options."""
+        self._gpu, self._limit = gpu, limit
+        self._graphs: dict[object, _Graph] = {}
+        self._past_limit = False
+        # All graphs use the session's arena for their intermediate values, so one runs at a time.
+        self._lock = threading.Lock()
+        # In this mode ORT keeps library handles for each thread that ever calls it, so only one does.
+        self._worker = ThreadPoolExecutor(1, "ortops-graph")
+
+        provider_options["enable_cuda_graph"] = 1  # makes ORT refuse Memcpy and control-flow nodes
+        if not int(provider_options.get("user_compute_stream", 0)):
+            idle = _idle_streams[gpu]
+            provider_options["user_compute_stream"] = idle.pop() if idle else _C.new_stream(gpu)
+            weakref.finalize(self, idle.append, provider_options["user_compute_stream"])
+        self._stream = int(provider_options["user_compute_stream"])
+
+    def __len__(self) -> int:
+        return len(self._graphs)
+
+    @staticmethod
+    def check(session: ort.InferenceSession) -> None:
+        ends = [*session.get_inputs(), *session.get_outputs()]
+        places = [*session.get_input_memory_infos(), *session.get_output_memory_infos()]
+        if on_host := [end.name for end, place in zip(ends, places, strict=True) if place.name != "Cuda"]:
+            raise ValueError(
+                f"cuda_graph=True needs every input and output on the GPU, and ONNX Runtime keeps {on_host} "
+                "on the host (a shape, or an unused input), where a replay would not see new values"
+            )
+
+    def run(
+        self,
+        session: ort.InferenceSession,
+        inputs: Mapping[str, Buffer],
+        output_names: Sequence[str],
+        caller: Caller,
+    ) -> list[Any]:
+        inputs = dict(sorted(inputs.items()))
+        key = tuple((name, buffer.shape) for name, buffer in inputs.items())
+        with self._lock:
+            if key not in self._graphs:
+                caller.wait()
+                # A plain run finds the outputs' shapes, and any error, before a capture does.
+                names = [output.name for output in session.get_outputs()]
+                plain = self._worker.submit(run_bound, session, inputs, names, self._gpu, _run_options(True))
+                outputs = dict(zip(names, plain.result(), strict=True))
+                if len(self._graphs) >= self._limit:
+                    self._say_past_limit()
+                    return caller.copies_of([outputs[name] for name in output_names])
+                self._graphs[key] = self._worker.submit(self._capture, session, inputs, outputs).result()
+
+            graph = self._graphs[key]
+            fixed = [graph.outputs[name] for name in output_names]
+            results = caller.empty_like(fixed)
+            graph.graph.replay(
+                transfers(graph.inputs, list(inputs.values())), transfers(results, fixed), caller.stream
+            )
+            return [result.owner for result in results]
+
+    def _capture(
+        self, session: ort.InferenceSession, inputs: Mapping[str, Buffer], outputs: Mapping[str, Buffer]
+    ) -> _Graph:
+        def fixed_buffer(bind: Any, name: str, like: Buffer) -> Buffer:
+            value = ort.OrtValue.ortvalue_from_shape_and_type(like.shape, like.onnx_type, "cuda", self._gpu)
+            bind(name, value)
+            return Buffer.of_ort_value(value, self._gpu)
+
+        binding = session.io_binding()
+        fixed_inputs = [fixed_buffer(binding.bind_ortvalue_input, *entry) for entry in inputs.items()]
+        fixed_outputs = {
+            entry[0]: fixed_buffer(binding.bind_ortvalue_output, *entry) for entry in outputs.items()
+        }
+        try:
+            graph = _C.CudaGraph(
+                self._gpu, self._stream, lambda: session.run_with_iobinding(binding, _run_options(False))
+            )
+        except ValueError as error:
+            raise ValueError(f"the model cannot run with cuda_graph=True, as {error}") from error
+        return _Graph(graph, fixed_inputs, fixed_outputs)
+
+    def _say_past_limit(self) -> None:
+        if not self._past_limit:
+            logging.getLogger("ortops").warning(
+                "ortops: the session has its %d CUDA graphs, so further input shapes run without one "
+                "(pad to fewer shapes, or raise max_graphs)",
+                self._limit,
+            )
+        self._past_limit = True

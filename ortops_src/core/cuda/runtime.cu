@@ -1,0 +1,120 @@
+#include "core/cuda/launch.cuh"
+#include "core/runtime.h"
+
+namespace ortops {
+namespace {
+
+using cuda::check;
+
+void queue_copies(const std::vector<Copy>& copies, cudaStream_t stream) {
+  for (const Copy& copy : copies) {
+    if (copy.bytes)
+      check(cudaMemcpyAsync(copy.to, copy.from, copy.bytes, cudaMemcpyDefault, stream), "a copy");
+  }
+}
+
+using OwnedGraph = std::unique_ptr<CUgraph_st, decltype(&cudaGraphDestroy)>;
+
+OwnedGraph capture(cudaStream_t stream, const std::function<void()>& queue_work) {
+  // Relaxed, so that an arena may grow meanwhile, and other threads may go on using CUDA.
+  check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed), "starting a capture");
+  std::exception_ptr failure;
+  try {
+    queue_work();
+  } catch (...) {
+    failure = std::current_exception();
+  }
+  cudaGraph_t graph = nullptr;
+  const cudaError_t status = cudaStreamEndCapture(stream, &graph);
+  OwnedGraph owned(graph, cudaGraphDestroy);
+  if (status == cudaErrorStreamCaptureInvalidated) throw ValueError("a node waits for the GPU's results");
+  if (failure) std::rethrow_exception(failure);
+  check(status, "the capture");
+  return owned;
+}
+
+cudaMemoryType memory_type(const void* pointer) {
+  cudaPointerAttributes attributes;
+  check(cudaPointerGetAttributes(&attributes, pointer), "inspecting a graph");
+  return attributes.type;
+}
+
+// A captured upload reads its host address again at each replay, long after its owner has reused it.
+// ORT keeps pinned tables until its next synchronised run, so those are moved to the device here. Pageable
+// ones are already gone. Returns the table's new home, if the node was an upload.
+std::shared_ptr<void> detach_from_host(cudaGraphNode_t node, cudaStream_t stream) {
+  cudaGraphNodeType type;
+  check(cudaGraphNodeGetType(node, &type), "inspecting a graph");
+  if (type == cudaGraphNodeTypeHost) throw ValueError("a node calls back to the host");
+  if (type != cudaGraphNodeTypeMemcpy) return nullptr;
+
+  cudaMemcpy3DParms copy;
+  check(cudaGraphMemcpyNodeGetParams(node, &copy), "inspecting a graph");
+  if (memory_type(copy.dstPtr.ptr) != cudaMemoryTypeDevice) throw ValueError("a node copies to the host");
+  const cudaMemoryType source = memory_type(copy.srcPtr.ptr);
+  if (source == cudaMemoryTypeDevice) return nullptr;
+  if (source != cudaMemoryTypeHost || copy.extent.height * copy.extent.depth != 1) {
+    throw ValueError("a node uploads host memory that is gone before a replay (GatherND and ScatterND do)");
+  }
+
+  const size_t bytes = copy.extent.width;
+  void* address;
+  check(cudaMalloc(&address, bytes), "allocating a graph's table");
+  const std::shared_ptr<void> table(address, cudaFree);
+  queue_copies({{address, static_cast<char*>(copy.srcPtr.ptr) + copy.srcPos.x, bytes}}, stream);
+  check(cudaGraphMemcpyNodeSetParams1D(node, static_cast<char*>(copy.dstPtr.ptr) + copy.dstPos.x, address,
+                                       bytes, cudaMemcpyDeviceToDevice),
+        "editing a graph");
+  return table;
+}
+
+}  // namespace
+
+DeviceGuard::DeviceGuard(int device) : previous_(cuda::current_device()), device_(device) {
+  // Even for the same device: a new thread has no current context until this call.
+  check(cudaSetDevice(device), "selecting the GPU");
+}
+
+DeviceGuard::~DeviceGuard() {
+  if (previous_ != device_) cudaSetDevice(previous_);
+}
+
+void* new_stream(int device) {
+  const DeviceGuard guard(device);
+  cudaStream_t stream;
+  check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "making a stream");
+  return stream;
+}
+
+void copy_and_wait(const std::vector<Copy>& copies, int device, void* stream) {
+  const DeviceGuard guard(device);
+  queue_copies(copies, static_cast<cudaStream_t>(stream));
+  check(cudaStreamSynchronize(static_cast<cudaStream_t>(stream)), "work on the GPU");
+}
+
+CudaGraph::CudaGraph(int device, void* stream, const std::function<void()>& queue_work) : device_(device) {
+  const DeviceGuard guard(device);
+  const OwnedGraph graph = capture(static_cast<cudaStream_t>(stream), queue_work);
+  size_t count = 0;
+  check(cudaGraphGetNodes(graph.get(), nullptr, &count), "inspecting a graph");
+  std::vector<cudaGraphNode_t> nodes(count);
+  if (count) check(cudaGraphGetNodes(graph.get(), nodes.data(), &count), "inspecting a graph");
+  for (cudaGraphNode_t node : nodes) {
+    if (auto table = detach_from_host(node, static_cast<cudaStream_t>(stream))) tables_.push_back(table);
+  }
+  copy_and_wait({}, device, stream);
+
+  cudaGraphExec_t executable;
+  check(cudaGraphInstantiate(&executable, graph.get()), "instantiating a graph");
+  executable_.reset(executable, cudaGraphExecDestroy);
+}
+
+void CudaGraph::replay(const std::vector<Copy>& before, const std::vector<Copy>& after, void* stream) const {
+  const DeviceGuard guard(device_);
+  const auto queue = static_cast<cudaStream_t>(stream);
+  queue_copies(before, queue);
+  check(cudaGraphLaunch(static_cast<cudaGraphExec_t>(executable_.get()), queue), "launching a graph");
+  copy_and_wait(after, device_, stream);
+}
+
+}  // namespace ortops

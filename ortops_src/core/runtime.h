@@ -1,0 +1,53 @@
+// What sessions need from CUDA without torch: streams, copies and graphs.
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "core/error.h"
+
+namespace ortops {
+
+// Makes a GPU current for its own lifetime.
+class ORTOPS_API DeviceGuard {
+ public:
+  explicit DeviceGuard(int device);
+  ~DeviceGuard();
+  DeviceGuard(const DeviceGuard&) = delete;
+
+ private:
+  int previous_ = 0;
+  int device_;
+};
+
+// A stream that does not wait for the default one. It is never destroyed.
+ORTOPS_API void* new_stream(int device);
+
+// Between any host or device addresses.
+struct Copy {
+  void* to;
+  const void* from;
+  size_t bytes;
+};
+
+// Queues the copies on a stream of `device`, and waits for that stream.
+ORTOPS_API void copy_and_wait(const std::vector<Copy>& copies, int device, void* stream);
+
+// The work that a function queues on a stream, to be run again without the function.
+// Throws ValueError for work that would not replay faithfully.
+class ORTOPS_API CudaGraph {
+ public:
+  CudaGraph(int device, void* stream, const std::function<void()>& queue_work);
+
+  // Queues the first copies, the graph and the last copies on any stream, and waits for it.
+  void replay(const std::vector<Copy>& before, const std::vector<Copy>& after, void* stream) const;
+
+ private:
+  int device_;
+  std::vector<std::shared_ptr<void>> tables_;  // device copies of the host memory that the work read
+  std::shared_ptr<void> executable_;
+};
+
+}  // namespace ortops

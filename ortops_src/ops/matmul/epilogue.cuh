@@ -1,0 +1,45 @@
+// The pass after a product, for what cuBLASLt's own epilogue lacks.
+#pragma once
+
+#include "core/cuda/pack.cuh"
+#include "ops/matmul/activation.h"
+
+namespace ortops::cuda {
+
+template <typename T, typename Product>
+struct EpilogueParams {
+  const Product* product;  // [rows, cols], or [rows, 2 * cols] if gated; may be y if not
+  const T* bias;           // as a row of product, or null
+  T* y;                    // [rows, cols]
+  int64_t rows, cols;
+  Activation activation;
+  bool gated;
+};
+
+constexpr int kEpilogueThreads = 256;
+
+// A pack of y for each thread.
+template <typename T, typename Product, int kWidth>
+__global__ void __launch_bounds__(kEpilogueThreads) epilogue_kernel(const EpilogueParams<T, Product> p) {
+  // From the end, which the product wrote last, and which is still in L2.
+  const int64_t at = (int64_t{gridDim.x - 1 - blockIdx.x} * kEpilogueThreads + threadIdx.x) * kWidth;
+  if (at >= p.rows * p.cols) return;
+  const int64_t row = p.gated || p.bias ? at / p.cols : 0;  // the division is slow, and often not needed
+  const int64_t col = at - row * p.cols;
+  const Product* product = p.product + row * p.cols * (p.gated ? 2 : 1);
+  const auto read = [&](int64_t col) {
+    // Not load(): its read-only path is wrong for memory that this kernel writes.
+    const auto pack = *reinterpret_cast<const Pack<Product, kWidth>*>(product + col);
+    Floats<kWidth> values = to_floats(pack);
+    if (p.bias) values += to_floats(load<kWidth>(p.bias + col));
+    return values;
+  };
+
+  Floats<kWidth> y = read(col);
+  const Floats<kWidth> up = p.gated ? read(p.cols + col) : Floats<kWidth>{};
+  activate(p.activation, y.values);
+  if (p.gated) y *= up;
+  store(p.y + at, to_pack<T>(y));
+}
+
+}  // namespace ortops::cuda
