@@ -78,6 +78,7 @@ def export_to_stage(
     """Traces the first example, and checks on all."""
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"module is a {type(module).__name__}, expected a torch.nn.Module")
+    module = inference_copy(module)
     examples = [tracing.Example.of(module, given) for given in examples]
     if isinstance(dynamic_shapes, Mapping):
         dynamic_shapes = tracing.in_signature_order(module, dynamic_shapes)

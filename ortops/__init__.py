@@ -1,6 +1,7 @@
 """CUDA kernels for transformers in ONNX Runtime. This package never imports torch; `ortops.export` does."""
 
 import importlib
+import importlib.metadata
 import pkgutil
 from typing import TYPE_CHECKING, Any
 
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
     from ortops.bodies import attach_bodies
     from ortops.session import InferenceSession
 
-__version__ = "0.1.0"
+__version__ = importlib.metadata.version("ortops")
 __all__ = ["InferenceSession", "attach_bodies", "library_path", "register"]
 
 # Loaded on first use, so that `ortops info` works where onnxruntime or onnx does not import.

@@ -15,7 +15,7 @@ from ortops import _C, arrays, environment, formats
 from ortops.binding import run_bound
 from ortops.cuda_graph import CudaGraphs
 from ortops.environment import CPU, CUDA
-from ortops.library import register
+from ortops.library import library_path
 
 Provider = str | tuple[str, Mapping[str, Any]]
 
@@ -103,7 +103,7 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
         if options is None:
             options = ort.SessionOptions()
             options.log_severity_level = _FATAL_ONLY  # or ORT prints each error as well as raising it
-        register(options)
+        options.register_custom_ops_library(library_path())
         try:
             options.get_session_config_entry("session.record_ep_graph_assignment_info")
         except RuntimeError:

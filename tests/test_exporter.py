@@ -39,6 +39,11 @@ def test_the_callers_module_stays_as_it_was(tmp_path, capsys):
     torch.testing.assert_close(run_stock(report.path, {"x": X})[0], module.eval()(X))
 
 
+def test_a_compiled_module_exports_as_the_one_inside(tmp_path):
+    report = to_onnx(torch.compile(mlp().train()), X, tmp_path / "model.onnx")
+    assert report.fused == {"Linear+gelu": 1, "LayerNorm": 1}
+
+
 def test_unfused_exports_have_standard_ops_only(tmp_path):
     class CallsAnOp(nn.Linear):
         def forward(self, x):

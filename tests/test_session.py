@@ -174,7 +174,7 @@ def test_graphs_keep_the_tables_that_stock_kernels_upload():
     ("body", "reason"),
     [
         ("at = Constant<value = int64[1, 2] {1, 0}>()  y = GatherND(x, at)", "uploads host memory"),
-        ("at = NonZero(x)  y = Cast<to = 1>(at)", "waits for the GPU"),
+        ("at = NonZero(x)  y = Cast<to = 1>(at)", "reads the GPU's results on the host"),
         ("size = Shape(x)  scale = Cast<to = 1>(size)  y = Mul(x, scale)", "nodes on the CPU"),
     ],
     ids=["GatherND", "NonZero", "Memcpy"],

@@ -27,6 +27,8 @@ def inference_copy(module: nn.Module, dtype: torch.dtype | None = None) -> nn.Mo
         return parameter if converted is parameter else nn.Parameter(converted.detach())
 
     def copy_module(original: nn.Module) -> nn.Module:
+        if isinstance(original, torch._dynamo.OptimizedModule):  # its forward is bound to the original
+            return copy_module(original._orig_mod)
         twin = object.__new__(type(original))
         state = {k: copy.copy(v) if type(v) in (dict, list, set) else v for k, v in vars(original).items()}
         state["_modules"] = {name: once(child, copy_module) for name, child in original._modules.items()}

@@ -11,7 +11,7 @@ import torch
 from torch._subclasses.fake_tensor import is_fake
 from torch.onnx import symbolic_helper
 
-from ortops import _C, arrays
+from ortops import _C, arrays, environment
 
 Size = Sequence[int | torch.SymInt]
 # An output's dtype and shape. The shape is None where the output does not apply: it is then empty.
@@ -111,9 +111,11 @@ class TorchOp:
             allocated.append(torch.empty(shape, dtype=_TORCH_DTYPES[onnx_type], device=device))
             return allocated[-1].data_ptr()
 
-        stream = torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else 0
-        raw = self._raw(dense, lambda tensor: (tensor.data_ptr(), tensor.shape))
-        self._op.run(raw, attributes, allocate, device.index if device.type == "cuda" else None, stream)
+        gpu, stream = None, 0
+        if device.type == "cuda":
+            environment.load_nvidia_libraries()  # torch may have brought another cuBLAS release
+            gpu, stream = device.index, torch.cuda.current_stream(device).cuda_stream
+        self._op.run(self._raw(dense, lambda t: (t.data_ptr(), t.shape)), attributes, allocate, gpu, stream)
         return self._result(allocated)
 
     def describe(self, *arguments: Any) -> list[Output]:

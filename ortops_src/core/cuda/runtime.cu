@@ -13,24 +13,28 @@ void queue_copies(const std::vector<Copy>& copies, cudaStream_t stream) {
   }
 }
 
-using OwnedGraph = std::unique_ptr<CUgraph_st, decltype(&cudaGraphDestroy)>;
+constexpr const char* kReadsResults = "a node reads the GPU's results on the host";
 
-OwnedGraph capture(cudaStream_t stream, const std::function<void()>& queue_work) {
+struct Capture {
+  std::unique_ptr<CUgraph_st, decltype(&cudaGraphDestroy)> graph{nullptr, cudaGraphDestroy};
+  std::exception_ptr failure;  // of the work; the graph then has the nodes before it
+};
+
+Capture capture(cudaStream_t stream, const std::function<void()>& queue_work) {
   // Relaxed, so that an arena may grow meanwhile, and other threads may go on using CUDA.
   check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed), "starting a capture");
-  std::exception_ptr failure;
+  Capture result;
   try {
     queue_work();
   } catch (...) {
-    failure = std::current_exception();
+    result.failure = std::current_exception();
   }
   cudaGraph_t graph = nullptr;
   const cudaError_t status = cudaStreamEndCapture(stream, &graph);
-  OwnedGraph owned(graph, cudaGraphDestroy);
-  if (status == cudaErrorStreamCaptureInvalidated) throw ValueError("a node waits for the GPU's results");
-  if (failure) std::rethrow_exception(failure);
+  result.graph.reset(graph);
+  if (status == cudaErrorStreamCaptureInvalidated) throw ValueError(kReadsResults);
   check(status, "the capture");
-  return owned;
+  return result;
 }
 
 cudaMemoryType memory_type(const void* pointer) {
@@ -50,7 +54,7 @@ std::shared_ptr<void> detach_from_host(cudaGraphNode_t node, cudaStream_t stream
 
   cudaMemcpy3DParms copy;
   check(cudaGraphMemcpyNodeGetParams(node, &copy), "inspecting a graph");
-  if (memory_type(copy.dstPtr.ptr) != cudaMemoryTypeDevice) throw ValueError("a node copies to the host");
+  if (memory_type(copy.dstPtr.ptr) != cudaMemoryTypeDevice) throw ValueError(kReadsResults);
   const cudaMemoryType source = memory_type(copy.srcPtr.ptr);
   if (source == cudaMemoryTypeDevice) return nullptr;
   if (source != cudaMemoryTypeHost || copy.extent.height * copy.extent.depth != 1) {
@@ -94,7 +98,7 @@ void copy_and_wait(const std::vector<Copy>& copies, int device, void* stream) {
 
 CudaGraph::CudaGraph(int device, void* stream, const std::function<void()>& queue_work) : device_(device) {
   const DeviceGuard guard(device);
-  const OwnedGraph graph = capture(static_cast<cudaStream_t>(stream), queue_work);
+  const auto [graph, failure] = capture(static_cast<cudaStream_t>(stream), queue_work);
   size_t count = 0;
   check(cudaGraphGetNodes(graph.get(), nullptr, &count), "inspecting a graph");
   std::vector<cudaGraphNode_t> nodes(count);
@@ -103,6 +107,8 @@ CudaGraph::CudaGraph(int device, void* stream, const std::function<void()>& queu
     if (auto table = detach_from_host(node, static_cast<cudaStream_t>(stream))) tables_.push_back(table);
   }
   copy_and_wait({}, device, stream);
+  // Only now, as a refused node is the cause of a failure after it.
+  if (failure) std::rethrow_exception(failure);
 
   cudaGraphExec_t executable;
   check(cudaGraphInstantiate(&executable, graph.get()), "instantiating a graph");

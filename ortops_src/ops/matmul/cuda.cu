@@ -19,19 +19,26 @@ bool rows_are_aligned(const MatmulParams& p) {
 }
 
 // The kernel wins where its blocks fit on the GPU at once, and k is too short to pay for a second launch.
+// With fewer than k / 32 blocks it leaves too much of the GPU idle.
 bool try_small_fp32(const MatmulParams& p, cudaStream_t stream) {
   using namespace small_fp32;
   if (p.dtype != DType::kFloat32 || p.tf32 || p.gated || !p.batches.empty()) return false;
+  if (p.k == 0 || p.k % kChunk != 0 || !rows_are_aligned<float>(p)) return false;
   const int64_t blocks = ceil_div(p.m, kTile) * ceil_div(p.n, kTile);
-  if (p.m < 8 || p.k > 1024 || !rows_are_aligned<float>(p)) return false;
+  if (p.m < 8 || p.k > std::min<int64_t>(32 * blocks, 1024)) return false;
   if (blocks > device_attribute(cudaDevAttrMultiProcessorCount)) return false;
-  const Params params{{static_cast<const float*>(p.a), static_cast<int>(p.m), !p.trans_a},
-                      {static_cast<const float*>(p.b), static_cast<int>(p.n), p.trans_b},
+  const Params params{static_cast<const float*>(p.a),
+                      static_cast<const float*>(p.b),
                       static_cast<const float*>(p.bias),
                       static_cast<float*>(p.y),
+                      static_cast<int>(p.m),
+                      static_cast<int>(p.n),
                       static_cast<int>(p.k),
                       p.activation};
-  launch(small_fp32_kernel, blocks, kWarps * 32, stream, params);
+  const auto kernel = p.trans_a
+                          ? (p.trans_b ? small_fp32_kernel<true, true> : small_fp32_kernel<true, false>)
+                          : (p.trans_b ? small_fp32_kernel<false, true> : small_fp32_kernel<false, false>);
+  launch(kernel, blocks, kWarps * 32, stream, params);
   return true;
 }
 
