@@ -5,7 +5,7 @@ import functools
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
+import timeit
 from pathlib import Path
 from typing import Any
 
@@ -45,13 +45,14 @@ def load(name: str) -> tuple[Any, dict[str, torch.Tensor]]:
     return transformers.BertModel(transformers.BertConfig(vocab_size=256, **sizes)).eval(), inputs
 
 
-def milliseconds(run: Callable[[], object]) -> float:
-    times = []
-    for _ in range(60):
-        start = time.perf_counter()
-        run()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times[10:]) * 1e3
+def milliseconds(sessions: list[ortops.InferenceSession], feed: dict[str, Any]) -> list[float]:
+    """Medians of 50 runs. The sessions take turns, so that a busy machine slows them alike."""
+    times: list[list[float]] = [[] for _ in sessions]
+    for _ in range(5):
+        for session, recorded in zip(sessions, times, strict=True):
+            time.sleep(0.1)  # until the other session's threads stop spinning
+            recorded += timeit.repeat(functools.partial(session.run, None, feed), number=1, repeat=13)[3:]
+    return [statistics.median(recorded) * 1e3 for recorded in times]
 
 
 def main() -> None:
@@ -94,10 +95,8 @@ def main() -> None:
 
         print(f"\nTime for the batch {list(tokens.shape)}, median of 50 runs:")
         for graph in [False] if problems else [False, True]:
-            sessions = (
-                ortops.InferenceSession(folder, [provider], cuda_graph=graph) for folder in (ours, plain)
-            )
-            fast, slow = (milliseconds(functools.partial(each.run, None, feed)) for each in sessions)
+            both = [ortops.InferenceSession(path, [provider], cuda_graph=graph) for path in (ours, plain)]
+            fast, slow = milliseconds(both, feed)
             print(
                 f"  ortops {fast:.3f} ms, plain export {slow:.3f} ms: {slow / fast:.2f}x the speed"
                 + ", both as CUDA graphs" * graph

@@ -61,6 +61,17 @@ void SessionContext::parallel_for(int64_t count, int64_t cost, const Range& body
 }
 
 void SessionContext::gemm(const CpuGemm& p) {
+  // ORT repacks its second operand at each call, and reads the first in place. So for a few rows against
+  // large weights, compute c^T = b^T x a^T, and transpose that.
+  if (!p.trans_b || p.m == 1 || p.m > 64 || p.n < 4 * p.m) return invoke_gemm(p);
+  std::vector<float> transposed(p.n * p.m);
+  invoke_gemm({p.b, p.a, transposed.data(), p.n, p.m, p.k, false, !p.trans_a});
+  for (int64_t row = 0; row < p.m; ++row) {
+    for (int64_t col = 0; col < p.n; ++col) p.c[row * p.n + col] = transposed[col * p.m + row];
+  }
+}
+
+void SessionContext::invoke_gemm(const CpuGemm& p) {
   const auto matrix = [&](const float* data, int64_t rows, int64_t cols, bool transposed) {
     const int64_t shape[] = {transposed ? cols : rows, transposed ? rows : cols};
     return Owned<OrtValue>(

@@ -35,6 +35,8 @@ class SessionContext final : public Context {
   void gemm(const CpuGemm& problem) override;
 
  private:
+  void invoke_gemm(const CpuGemm& problem);
+
   const OrtKernelContext* context_;
   const OrtMemoryInfo* memory_;
   Device device_;
