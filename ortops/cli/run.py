@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from ortops import arrays
+from ortops import arrays, environment
 from ortops.environment import CPU, CUDA
 from ortops.session import InferenceSession, Provider
 
@@ -30,10 +30,10 @@ def _tokenize(folder: Path, texts: Sequence[str]) -> dict[str, Any]:
     path = folder / "tokenizer.json"
     if not path.exists():
         raise FileNotFoundError(f"--text needs {path}, which does not exist: pass token ids with --input")
-    try:
-        from tokenizers import Tokenizer
-    except ModuleNotFoundError as error:
-        raise RuntimeError("--text needs tokenizers: install ortops with its [text] extra") from error
+    if not (environment.package_version("tokenizers") or "").startswith("0."):
+        raise RuntimeError("--text needs tokenizers, below version 1: install ortops with its [text] extra")
+    from tokenizers import Tokenizer
+
     try:
         tokenizer = Tokenizer.from_file(str(path))
         config = json.loads((folder / "config.json").read_bytes())
