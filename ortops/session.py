@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -117,7 +118,10 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
                 f"{name} has a node that {' and '.join(providers)} cannot run: {error}"
             ) from error
         except _LOAD_ERRORS as error:
-            if isinstance(error, errors.InvalidProtobuf) or "does not have a graph" in str(error):
+            # ORT's releases word an empty file differently.
+            if isinstance(error, errors.InvalidProtobuf) or re.search(
+                "not have a graph|No graph", str(error)
+            ):
                 raise ValueError(f"{name} is not an ONNX file, or is cut short") from error
             if "cannot use the graph capture feature" in str(error):
                 raise ValueError(
