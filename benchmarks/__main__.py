@@ -11,7 +11,7 @@ import onnxruntime
 import torch
 
 from benchmarks.driver import measure
-from ortops import environment
+from tests.harness import gpu_problems
 
 FAMILIES = ["norm", "matmul"]
 PEERS = ["stock ORT", "torch", "torch.compile"]
@@ -44,9 +44,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if unknown := set(arguments.families) - set(FAMILIES):
         parser.error(f"no family {sorted(unknown)}, only {FAMILIES}")
-    if problems := environment.cuda_problems() or (
-        [] if torch.cuda.is_available() else ["this torch has no CUDA"]
-    ):
+    if problems := gpu_problems():
         sys.exit(f"the benchmarks need a GPU, and {problems[0]}")
 
     arguments.output.mkdir(parents=True, exist_ok=True)

@@ -78,18 +78,17 @@ def export_to_stage(
     """Traces the first example, and checks on all."""
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"module is a {type(module).__name__}, expected a torch.nn.Module")
-    module = inference_copy(module)
-    examples = [tracing.Example.of(module, given) for given in examples]
+    working = inference_copy(module)
+    examples = [tracing.Example.of(working, given) for given in examples]
     if isinstance(dynamic_shapes, Mapping):
-        dynamic_shapes = tracing.in_signature_order(module, dynamic_shapes)
+        dynamic_shapes = tracing.in_signature_order(working, dynamic_shapes)
     report = Report(stage.destination)
 
-    with step(f"tracing {type(module).__name__}", verbose), tracing.exporting(module):
-        working = inference_copy(module)
+    with step(f"tracing {type(working).__name__}", verbose), tracing.exporting(working):
         program = tracing.trace(swap_modules(working) if fused else working, examples[0], dynamic_shapes)
         program, report.left = fusion.rewrite(program, fused)
     names = _output_names(program, output_names)
-    with step("translating to ONNX", verbose), tracing.exporting(module):
+    with step("translating to ONNX", verbose), tracing.exporting(working):
         model = tracing.translate(program, dynamic_shapes, input_names, names, opset)
     with step("writing", verbose):
         report.count_nodes(stage.save(model, external_data, inline=not fused))

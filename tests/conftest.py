@@ -3,7 +3,7 @@ import os
 import pytest
 import torch
 
-from ortops import environment
+from tests.harness import gpu_problems
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
@@ -18,9 +18,7 @@ def pytest_addoption(parser):
 def pytest_runtest_setup(item):
     if not item.get_closest_marker("gpu"):
         return
-    problems = environment.cuda_problems() or (
-        [] if torch.cuda.is_available() else ["this torch has no CUDA"]
-    )
+    problems = gpu_problems()
     if problems and item.config.getoption("--require-gpu"):
         pytest.fail(f"--require-gpu was given, and {problems[0]}", pytrace=False)
     if problems:

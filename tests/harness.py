@@ -7,11 +7,16 @@ import torch
 from onnx import helper
 
 import ortops
-from ortops import _C, arrays
+from ortops import _C, arrays, environment
 from ortops.binding import run_bound
 from ortops.environment import CPU, CUDA
 from ortops.export import functional
 from tests import cases
+
+
+def gpu_problems():
+    """What keeps sessions or torch off the GPU."""
+    return environment.cuda_problems() or ([] if torch.cuda.is_available() else ["this torch has no CUDA"])
 
 
 def on_gpu(name):

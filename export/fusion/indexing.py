@@ -10,13 +10,18 @@ import torch
 from ortops.export.fusion.graph import Rewriter, aten, is_tensor, value
 
 
-def _varying_axis(index: Any, rank: int) -> int | None:
-    """The one axis, of `rank` after broadcasting, where an integer index is not of size 1."""
-    shape = value(index).shape
-    axes = [
-        rank - len(shape) + i for i, size in enumerate(shape) if not (isinstance(size, int) and size == 1)
-    ]
-    return axes[0] if len(axes) == 1 else None
+def _own_axes(indices: list[Any], rank: int) -> list[int] | None:
+    """The axis, of `rank` after broadcasting, that each index varies along. None unless they ascend."""
+    axes: list[int] = []
+    for index in indices:
+        sizes = enumerate(value(index).shape, start=rank - value(index).ndim)
+        varying = [axis for axis, size in sizes if not (isinstance(size, int) and size == 1)]
+        next_free = axes[-1] + 1 if axes else 0
+        axis = varying[0] if varying else next_free  # an index of one element fits anywhere
+        if len(varying) > 1 or not next_free <= axis < rank:
+            return None
+        axes.append(axis)
+    return axes
 
 
 def rewrite(rewriter: Rewriter) -> None:
@@ -26,15 +31,8 @@ def rewrite(rewriter: Rewriter) -> None:
         if not all(is_tensor(index) and value(index).dtype == torch.int64 for index in indices):
             continue
         rank = max(value(index).ndim for index in indices)
-        # An index of one element has no axis of its own, and takes the next free one.
-        axes: list[int] = []
-        for index in indices:
-            is_single = all(isinstance(size, int) and size == 1 for size in value(index).shape)
-            axis = (axes[-1] + 1 if axes else 0) if is_single else _varying_axis(index, rank)
-            if axis is None or axis >= rank or (axes and axis <= axes[-1]):
-                break
-            axes.append(axis)
-        if len(axes) < len(indices):
+        axes = _own_axes(indices, rank)
+        if axes is None:
             continue
 
         for axis, index in enumerate(indices):
