@@ -88,6 +88,15 @@ def test_zero_row_gives_zeros_and_an_outlier_does_not_overflow(backend, op):
     assert y[1].isfinite().all()
 
 
+@each_kernel
+@each_float
+def test_empty_rows_get_the_smallest_scale_whatever_ran_before(backend, dtype):
+    poison = cases.norm_inputs((4096, 256), dtype)
+    model = Exported(backend, "rms_norm_quant", poison)
+    model({name: torch.full_like(tensor, torch.nan) for name, tensor in poison.items()})  # fills registers
+    model.check(cases.norm_inputs((100_000, 0), dtype))
+
+
 @each_backend
 def test_layer_norm_keeps_a_small_spread_around_a_large_mean(backend):
     inputs = {"x": torch.randn(4, 1024) + 1000, "weight": torch.ones(1024)}

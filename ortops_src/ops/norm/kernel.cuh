@@ -77,7 +77,7 @@ class ParameterRow {
 
  private:
   const W* data_;
-  Pack<W, kWidth> early_;
+  Pack<W, kWidth> early_{};  // stays 0 for an empty weight, whose pointer is null
 };
 
 // An empty row still has a scale, so its mean is taken as 0.
