@@ -1,3 +1,4 @@
+import ctypes
 import gc
 import os
 import subprocess
@@ -14,7 +15,7 @@ import torch
 from torch import nn
 
 import ortops
-from ortops import environment
+from ortops import _C, environment
 from ortops.environment import CPU, CUDA
 from ortops.export import to_onnx
 from tests.harness import PROVIDERS, each_device, node_model, on_gpu, open_session
@@ -173,17 +174,53 @@ def test_graphs_keep_the_tables_that_stock_kernels_upload():
 @pytest.mark.parametrize(
     ("body", "reason"),
     [
-        ("at = Constant<value = int64[1, 2] {1, 0}>()  y = GatherND(x, at)", "uploads host memory"),
         ("at = NonZero(x)  y = Cast<to = 1>(at)", "reads the GPU's results on the host"),
         ("size = Shape(x)  scale = Cast<to = 1>(size)  y = Mul(x, scale)", "nodes on the CPU"),
     ],
-    ids=["GatherND", "NonZero", "Memcpy"],
+    ids=["NonZero", "Memcpy"],
 )
 def test_graphs_that_would_replay_wrongly_are_refused(block, body, reason):
     model = parsed("(float[n, 2] x) => (float[] y)", body)
     with pytest.raises(ValueError, match=f"cannot run with cuda_graph=True, as .*{reason}"):
         ortops.InferenceSession(model, cuda_graph=True).run(None, {"x": torch.ones(3, 2)})
     assert_right(open_in("cuda-graph", block[1]), block[0], torch.randn(3, 64, device="cuda"))
+
+
+@pytest.mark.gpu
+def test_an_upload_of_pageable_memory_is_refused():
+    stream, host, target = _C.new_stream(0), np.ones(4, np.float32), torch.zeros(4, device="cuda")
+    upload = ctypes.CDLL("libcuda.so.1").cuMemcpyHtoDAsync_v2
+    upload.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p]
+    with pytest.raises(ValueError, match="uploads host memory"):
+        _C.CudaGraph(0, stream, lambda: upload(target.data_ptr(), host.ctypes.data, host.nbytes, stream))
+
+
+# Stock nodes whose kernels need a table of sizes or strides, each with its constant second input.
+NODES_WITH_TABLES = {
+    "GatherND": ("int64[2, 2] {1, 0, 2, 3}", "y = GatherND(x, c)"),
+    "ScatterND": ("int64[3, 1] {2, 0, 1}", "minus = Neg(x)  y = ScatterND(x, c, minus)"),
+    "Split": ("int64[2] {1, 3}", "first, y = Split<axis = 1>(x, c)"),
+    "Tile": ("int64[2] {2, 3}", "y = Tile(x, c)"),
+    "Pad": ("int64[4] {1, 0, 2, 3}", "y = Pad(x, c)"),
+    "TopK": ("int64[1] {2}", "y, at = TopK(x, c)"),
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("op_type", NODES_WITH_TABLES)
+def test_stock_nodes_replay_rightly_or_are_refused(op_type):
+    constant, body = NODES_WITH_TABLES[op_type]
+    model = parsed("(float[3, n] x) => (float[] y)", f"c = Constant<value = {constant}>()  {body}")
+    session, on_cpu = ortops.InferenceSession(model, cuda_graph=True), ortops.InferenceSession(model, [CPU])
+    try:
+        session.run(None, {"x": torch.ones(3, 4)})
+    except ValueError as error:
+        # Which of these two are safe depends on ONNX Runtime's release.
+        assert op_type in ("GatherND", "ScatterND") and "uploads host memory" in str(error)
+        return
+    for width in (4, 4) if op_type == "Split" else (9, 4, 5, 9, 4):
+        feed = {"x": torch.randn(3, width)}
+        assert torch.equal(session.run(None, feed)[0], on_cpu.run(None, feed)[0])
 
 
 @pytest.mark.gpu

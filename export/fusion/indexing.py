@@ -1,6 +1,6 @@
 """Turns x[rows, cols], with each index along its own axis, into plain gathers.
 
-Hugging Face builds attention masks that way. It would export as GatherND, which no CUDA graph can hold.
+Hugging Face builds attention masks that way. It would export as GatherND, which ORT 1.30 cannot capture.
 """
 
 from typing import Any

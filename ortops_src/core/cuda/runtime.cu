@@ -58,7 +58,7 @@ std::shared_ptr<void> detach_from_host(cudaGraphNode_t node, cudaStream_t stream
   const cudaMemoryType source = memory_type(copy.srcPtr.ptr);
   if (source == cudaMemoryTypeDevice) return nullptr;
   if (source != cudaMemoryTypeHost || copy.extent.height * copy.extent.depth != 1) {
-    throw ValueError("a node uploads host memory that is gone before a replay (GatherND and ScatterND do)");
+    throw ValueError("a node uploads host memory that is gone before a replay (GatherND or ScatterND can)");
   }
 
   const size_t bytes = copy.extent.width;
