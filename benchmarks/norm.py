@@ -11,7 +11,7 @@ from benchmarks.driver import Row, device_copy, our_node, stock_graph
 from tests import cases
 
 EPS = 1e-5
-WIDTHS = [768, 1024, 1280, 2048, 3072, 5120, 8192, 12288, 16384, 4097]
+WIDTHS = [768, 1024, 1280, 2048, 3072, 5120, 8192, 12288, 16384, 769, 4097, 16383]
 SWEEP_ELEMENTS = 16384 * 4096
 
 

@@ -8,8 +8,10 @@ from tests.harness import Exported, each_backend, each_device, each_float, each_
 
 # Few rows at each width, and then enough rows for the layouts that a full GPU gets.
 WIDTHS = [1, 2, 7, 8, 24, 64, 250, 256, 264, 576, 1001, 4096, 8192, 8200, 16384, 16385, 32768, 32776]
-SHAPES = [(32, 1024), *((5, width) for width in WIDTHS), (0, 16), (3, 0)]
-FULL_SHAPES = [(9001, 128), (2101, 520), (1501, 768), (1101, 1024), (301, 4096), (141, 9216)]
+# Nine rows of an odd width start at each place in a 16-byte pack.
+RAGGED_WIDTHS = [511, 513, 783, 1028, 4097, 16383, 16389, 32783, 32785]
+SHAPES = [(32, 1024), *((5, w) for w in WIDTHS), *((9, w) for w in RAGGED_WIDTHS), (0, 16), (3, 0)]
+FULL_SHAPES = [(9001, 128), (2101, 520), (1501, 768), (1501, 773), (1101, 1024), (301, 4096), (141, 9216)]
 Q_DTYPES = pytest.mark.parametrize("q_dtype", [torch.int8, torch.float8_e4m3fn], ids=["int8", "fp8"])
 
 
@@ -137,12 +139,13 @@ def test_nan_reaches_its_rows_scale_and_no_other_row(backend, clamp):
 
 @each_device
 @pytest.mark.parametrize("op", ["rms_norm", "layer_norm", "rms_norm_quant"])
-def test_views_that_are_strided_or_unaligned(device, op):
+@pytest.mark.parametrize("width", [64, 1001, 16392])
+def test_views_that_are_strided_or_unaligned(device, op, width):
     def shifted(tensor):
         return torch.cat([tensor.new_zeros(1), tensor.flatten()])[1:].view(tensor.shape)
 
     for name in ("x", "weight", "residual"):
-        inputs = cases.norm_inputs((6, 64), torch.float16, residual=True, device=device)
+        inputs = cases.norm_inputs((6, width), torch.float16, residual=True, device=device)
         for view in (shifted(inputs[name]), inputs[name].repeat_interleave(2, -1)[..., ::2]):
             cases.assert_matches(op, inputs, getattr(functional, op)(**inputs | {name: view}))
 

@@ -59,6 +59,22 @@ __device__ Pack<T, N> load(const T* from) {
   return pack;
 }
 
+// The N elements after the first `count`, which is below kFullPack. Registers cannot be indexed, so the words
+// move down by each bit of the distance in turn.
+template <int N, typename T>
+__device__ Pack<T, N> without_first(Pack<T, N + kFullPack<T>> wide, int count) {
+  const int bytes = count * sizeof(T);
+  Pack<T, N> pack;
+#pragma unroll
+  for (int i = 0; i < pack.kWords + 2; ++i) wide.words[i] = bytes & 8 ? wide.words[i + 2] : wide.words[i];
+#pragma unroll
+  for (int i = 0; i < pack.kWords + 1; ++i) wide.words[i] = bytes & 4 ? wide.words[i + 1] : wide.words[i];
+#pragma unroll
+  for (int i = 0; i < pack.kWords; ++i)
+    pack.words[i] = __funnelshift_r(wide.words[i], wide.words[i + 1], bytes % 4 * 8);
+  return pack;
+}
+
 __device__ inline void prefetch_to_l2(const void* line) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
 }

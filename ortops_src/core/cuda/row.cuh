@@ -7,16 +7,21 @@
 
 namespace ortops::cuda {
 
-// One of a thread's packs. Past the row's end it is not `inside`: it loads as zeros and is not stored, so
-// that the arithmetic between needs no branches.
+// One of a thread's packs, of N elements. Past the row's end it is not `inside`: it loads as zeros and is not
+// stored, so that the arithmetic between needs no branches.
+template <int N>
 struct Place {
+  static constexpr int kWidth = N;
   int slot;
   int first, step;  // the column is their sum; step is a constant, which the instruction carries
   bool inside;
 };
 
-template <int N, typename T>
-__device__ __forceinline__ Pack<T, N> load(const T* row, Place place) {
+// An element of a ragged row, before its first pack or after its last.
+struct Edge : Place<1> {};
+
+template <typename T, int N>
+__device__ __forceinline__ Pack<T, N> load(const T* row, Place<N> place) {
   const T* mine = row + place.first;
   Pack<T, N> pack{};
   if (place.inside) pack = load<N>(mine + place.step);
@@ -24,39 +29,82 @@ __device__ __forceinline__ Pack<T, N> load(const T* row, Place place) {
 }
 
 template <typename T, int N>
-__device__ __forceinline__ void store(T* row, Place place, const Pack<T, N>& pack) {
+__device__ __forceinline__ void store(T* row, Place<N> place, const Pack<T, N>& pack) {
   T* mine = row + place.first;
   if (place.inside) store(mine + place.step, pack);
 }
 
 // A thread's packs of its row, kWidth elements each. With kHeld > 0 a warp takes 32 * kHeld adjacent packs,
 // and loops unroll, so that they can stay in registers. With kHeld = 0 the row may have any length.
-template <int kWidth, int kHeld>
+//
+// A ragged row's length is no multiple of kWidth, so rows start anywhere in a pack. Packs then cover the
+// row's aligned middle, and the first warp takes an Edge a thread. Such a row needs a whole warp.
+template <int kPackWidth, int kPacksHeld, bool kRagged = false>
 struct RowShare {
+  static constexpr int kWidth = kPackWidth, kHeld = kPacksHeld;
   int64_t row;
   int64_t offset;  // of the row's first element
   int cols;        // 0 past the last row, where threads stay for the shuffles
+  int begin, end;  // the columns that packs cover
+
+  // The most packs that a row has. A ragged one leaves a pack's worth to its edge, for load_shared_row.
+  static constexpr __host__ __device__ int packs_in(int cols) {
+    return cols < kWidth ? 0 : cols / kWidth - kRagged;
+  }
 
   __device__ RowShare(int64_t rows, int row_length)
       : row(int64_t{blockIdx.x} * blockDim.y + threadIdx.y),
         offset(row * row_length),
-        cols(row < rows ? row_length : 0) {}
+        cols(row < rows ? row_length : 0),
+        begin(kRagged ? -offset & (kWidth - 1) : 0),
+        end(kRagged ? begin + packs_in(cols - begin) * kWidth : cols) {}
 
   template <typename Body>
   __device__ __forceinline__ void for_each(Body body) const {
+    const int thread = threadIdx.x;
     if constexpr (kHeld > 0) {
-      const int first = (threadIdx.x / 32 * 32 * kHeld + threadIdx.x % 32) * kWidth;
+      const int first = begin + (threadIdx.x / 32 * 32 * kHeld + threadIdx.x % 32) * kWidth;
 #pragma unroll
       for (int slot = 0; slot < kHeld; ++slot) {
         const int step = slot * 32 * kWidth;
-        body(Place{slot, first, step, first + step < cols});
+        body(Place<kWidth>{slot, first, step, first + step < end});
       }
     } else {
 #pragma unroll 2
-      for (int col = threadIdx.x * kWidth; col < cols; col += blockDim.x * kWidth)
-        body(Place{0, col, 0, true});
+      for (int col = begin + thread * kWidth; col < end; col += blockDim.x * kWidth)
+        body(Place<kWidth>{0, col, 0, true});
+    }
+    if constexpr (kRagged) {
+      const int col = thread < begin ? thread : thread - begin + end;
+      body(Edge{{0, col, 0, col < cols}});
     }
   }
+
+  // From a vector that all rows share, such as a weight. It starts on a boundary where a ragged row may not.
+  template <typename T, int N>
+  __device__ __forceinline__ Pack<T, N> load_shared_row(const T* vector, Place<N> place) const {
+    if constexpr (kRagged && N > 1) {
+      const int skipped = begin % kFullPack<T>;
+      const Place<N + kFullPack<T>> around{place.slot, place.first - skipped, place.step, place.inside};
+      return without_first<N>(load(vector, around), skipped);
+    } else {
+      return load(vector, place);
+    }
+  }
+};
+
+// Registers for a value at each of a thread's places. With kHeld = 0 its packs all share one.
+template <typename T, typename Share>
+class Held {
+ public:
+  __device__ auto& operator[](Place<Share::kWidth> place) { return packs_[place.slot]; }
+  __device__ auto& operator[](Place<Share::kWidth> place) const { return packs_[place.slot]; }
+  __device__ auto& operator[](Edge) { return edge_; }
+  __device__ auto& operator[](Edge) const { return edge_; }
+
+ private:
+  Pack<T, Share::kWidth> packs_[Share::kHeld > 0 ? Share::kHeld : 1];
+  Pack<T, 1> edge_;
 };
 
 // A sum, and a maximum of values that are not negative. A NaN wins the maximum.

@@ -8,32 +8,31 @@ namespace ortops::cuda {
 
 // One thread's share of a row of x + residual. With kHeld = 0 the row is too long for registers, and each
 // pass reads it again.
-template <typename T, int kWidth, int kHeld>
+template <typename T, typename Share>
 class InputRow {
  public:
-  __device__ __forceinline__ InputRow(const NormParams& p, const RowShare<kWidth, kHeld>& share)
+  __device__ __forceinline__ InputRow(const NormParams& p, const Share& share)
       : x_(static_cast<const T*>(p.x) + share.offset),
         residual_(static_cast<const T*>(p.residual) + share.offset),
         has_residual_(p.residual) {
-    if constexpr (kHeld > 0) {
-      share.for_each([&](Place place) { held_[place.slot] = load<kWidth>(x_, place); });
+    if constexpr (Share::kHeld > 0) {
+      share.for_each([&](auto place) { held_[place] = load(x_, place); });
       prefetch(p, share);
       if (has_residual_) {
-        share.for_each(
-            [&](Place place) { held_[place.slot] = add(held_[place.slot], load<kWidth>(residual_, place)); });
+        share.for_each([&](auto place) { held_[place] = add(held_[place], load(residual_, place)); });
       }
     }
     if (p.x_plus_residual) {
       share.for_each(
-          [&](Place place) { store(static_cast<T*>(p.x_plus_residual) + share.offset, place, pack(place)); });
+          [&](auto place) { store(static_cast<T*>(p.x_plus_residual) + share.offset, place, pack(place)); });
     }
   }
 
-  __device__ Floats<kWidth> at(Place place) const { return to_floats(pack(place)); }
+  __device__ auto at(auto place) const { return to_floats(pack(place)); }
 
  private:
   // Asks L2 for a row that a later block reads. Memory then stays busy while the resident rows reduce.
-  __device__ void prefetch(const NormParams& p, const RowShare<kWidth, kHeld>& share) const {
+  __device__ void prefetch(const NormParams& p, const Share& share) const {
     const int col = threadIdx.x * (128 / sizeof(T));  // a cache line a thread
     if (share.row + p.rows_ahead >= p.rows || col >= p.cols) return;
     const int64_t ahead = int64_t{p.rows_ahead} * p.cols + col;
@@ -41,43 +40,47 @@ class InputRow {
     if (has_residual_) prefetch_to_l2(residual_ + ahead);
   }
 
-  static __device__ Pack<T, kWidth> add(const Pack<T, kWidth>& a, const Pack<T, kWidth>& b) {
-    Floats<kWidth> sum = to_floats(a);
+  template <int N>
+  static __device__ Pack<T, N> add(const Pack<T, N>& a, const Pack<T, N>& b) {
+    Floats<N> sum = to_floats(a);
     return to_pack<T>(sum += to_floats(b));
   }
 
-  __device__ Pack<T, kWidth> pack(Place place) const {
-    if constexpr (kHeld > 0) {
-      return held_[place.slot];
+  __device__ auto pack(auto place) const {
+    if constexpr (Share::kHeld > 0) {
+      return held_[place];
     } else {
-      const Pack<T, kWidth> x = load<kWidth>(x_, place);
-      return has_residual_ ? add(x, load<kWidth>(residual_, place)) : x;
+      const Pack x = load(x_, place);
+      return has_residual_ ? add(x, load(residual_, place)) : x;
     }
   }
 
   const T* x_;
   const T* residual_;
   bool has_residual_;
-  Pack<T, kWidth> held_[kHeld > 0 ? kHeld : 1];
+  Held<T, Share> held_;
 };
 
 // One thread's share of the weight or the bias. A thread with a single pack loads it at the start, beside
 // x: small inputs then wait for memory once, not twice.
-template <typename W, int kWidth, int kHeld>
+template <typename W, typename Share>
 class ParameterRow {
  public:
-  __device__ ParameterRow(const void* data, const RowShare<kWidth, kHeld>& share)
-      : data_(static_cast<const W*>(data)) {
-    if (kHeld == 1 && data_) share.for_each([&](Place place) { early_ = load<kWidth>(data_, place); });
+  __device__ ParameterRow(const void* data, const Share& share)
+      : data_(static_cast<const W*>(data)), share_(share) {
+    if constexpr (Share::kHeld == 1) {
+      if (data_) share.for_each([&](auto place) { early_[place] = share.load_shared_row(data_, place); });
+    }
   }
 
-  __device__ Floats<kWidth> at(Place place) const {
-    return to_floats(kHeld == 1 ? early_ : load<kWidth>(data_, place));
+  __device__ auto at(auto place) const {
+    return to_floats(Share::kHeld == 1 ? early_[place] : share_.load_shared_row(data_, place));
   }
 
  private:
   const W* data_;
-  Pack<W, kWidth> early_{};  // stays 0 for an empty weight, whose pointer is null
+  Share share_;
+  Held<W, Share> early_{};  // stays 0 for an empty weight, whose pointer is null
 };
 
 // An empty row still has a scale, so its mean is taken as 0.
@@ -85,38 +88,38 @@ __device__ inline float inverse_root_mean(float squares, const NormParams& p) {
   return rsqrtf(__fdividef(squares, max(p.cols, 1)) + p.eps);
 }
 
-template <typename T, typename W, int kWidth, int kHeld>
+template <typename T, typename W, typename Share>
 __global__ void __launch_bounds__(1024, 1) norm_kernel(const NormParams p) {
   __shared__ ReductionBuffer buffers[2];
-  const RowShare<kWidth, kHeld> share(p.rows, p.cols);
-  const ParameterRow<W, kWidth, kHeld> weight(p.weight, share), bias(p.bias, share);
-  const InputRow<T, kWidth, kHeld> input(p, share);
+  const Share share(p.rows, p.cols);
+  const ParameterRow<W, Share> weight(p.weight, share), bias(p.bias, share);
+  const InputRow<T, Share> input(p, share);
 
   // The mean first and then the variance about it: E[x^2] - E[x]^2 would cancel.
   float mean = 0;
   if (p.subtract_mean) {
-    share.for_each([&](Place place) {
-      const Floats<kWidth> x = input.at(place);
+    share.for_each([&](auto place) {
+      const Floats x = input.at(place);
 #pragma unroll
-      for (int i = 0; i < kWidth; ++i) mean += x[i];
+      for (int i = 0; i < place.kWidth; ++i) mean += x[i];
     });
     mean = sum_row(mean, buffers[0]) / p.cols;
   }
   float squares = 0;
-  share.for_each([&](Place place) {
-    const Floats<kWidth> x = input.at(place);
+  share.for_each([&](auto place) {
+    const Floats x = input.at(place);
     const float centre = place.inside ? mean : 0;
 #pragma unroll
-    for (int i = 0; i < kWidth; ++i) squares += (x[i] - centre) * (x[i] - centre);
+    for (int i = 0; i < place.kWidth; ++i) squares += (x[i] - centre) * (x[i] - centre);
   });
   const float inverse_std = inverse_root_mean(sum_row(squares, buffers[1]), p);
 
-  share.for_each([&](Place place) {
-    Floats<kWidth> y = input.at(place);
-    const Floats<kWidth> w = weight.at(place);
+  share.for_each([&](auto place) {
+    Floats y = input.at(place);
+    const Floats w = weight.at(place);
     const float unit = p.zero_centered ? inverse_std : 0;
 #pragma unroll
-    for (int i = 0; i < kWidth; ++i) y[i] = (y[i] - mean) * (w[i] * inverse_std + unit);
+    for (int i = 0; i < place.kWidth; ++i) y[i] = (y[i] - mean) * (w[i] * inverse_std + unit);
     if (p.bias) y += bias.at(place);
     store(static_cast<T*>(p.y) + share.offset, place, to_pack<T>(y));
   });
@@ -125,52 +128,53 @@ __global__ void __launch_bounds__(1024, 1) norm_kernel(const NormParams p) {
 // A row's 8-bit output is so small that instructions, not bytes, would set the speed. So without a bias or
 // a clamp, y = x * weight * inverse_std is never formed: the maximum of x * weight is found beside the
 // squares, in one reduction, and inverse_std joins the final multiplier.
-template <typename T, typename W, int kWidth, int kHeld>
+template <typename T, typename W, typename Share>
 __global__ void __launch_bounds__(1024, 1) norm_quant_kernel(const NormParams p) {
   __shared__ ReductionBuffer buffers[2];
-  const RowShare<kWidth, kHeld> share(p.rows, p.cols);
-  const ParameterRow<W, kWidth, kHeld> weight(p.weight, share), bias(p.bias, share);
-  const InputRow<T, kWidth, kHeld> input(p, share);
+  const Share share(p.rows, p.cols);
+  const ParameterRow<W, Share> weight(p.weight, share), bias(p.bias, share);
+  const InputRow<T, Share> input(p, share);
 
-  const auto weighted = [&](Place place) {
-    Floats<kWidth> values = input.at(place);
+  const auto weighted = [&](auto place) {
+    Floats values = input.at(place);
     return values *= weight.at(place);
   };
-  Floats<kWidth> kept[kHeld > 0 ? kHeld : 1];
+  Held<float, Share> kept;
   SumAndMax first;  // of x^2, and of |x * weight|
-  share.for_each([&](Place place) {
-    const Floats<kWidth> x = input.at(place), values = kept[place.slot] = weighted(place);
+  share.for_each([&](auto place) {
+    const Floats x = input.at(place), values = weighted(place);
+    kept[place] = to_pack<float>(values);
 #pragma unroll
-    for (int i = 0; i < kWidth; ++i)
+    for (int i = 0; i < place.kWidth; ++i)
       first = {first.sum + x[i] * x[i], max_or_nan(first.max, fabsf(values[i]))};
   });
   first = reduce_row(first, buffers[0]);
   const float inverse_std = inverse_root_mean(first.sum, p);
 
-  const auto to_y = [&](Floats<kWidth> values, Place place) {
-    const Floats<kWidth> b = p.bias ? bias.at(place) : Floats<kWidth>{};
+  const auto to_y = [&](auto values, auto place) {
+    const Floats b = p.bias ? bias.at(place) : decltype(values){};
 #pragma unroll
-    for (int i = 0; i < kWidth; ++i) values[i] = values[i] * inverse_std + b[i];
+    for (int i = 0; i < place.kWidth; ++i) values[i] = values[i] * inverse_std + b[i];
     if (p.clamp && place.inside) {
 #pragma unroll
-      for (int i = 0; i < kWidth; ++i)
+      for (int i = 0; i < place.kWidth; ++i)
         values[i] = min_or_nan(max_or_nan(values[i], p.clamp_min), p.clamp_max);
     }
     return values;
   };
   const bool forms_y = p.bias || p.clamp || p.row_sum;
-  const auto current = [&](Place place) {
-    if constexpr (kHeld > 0) return kept[place.slot];
+  const auto current = [&](auto place) {
+    if constexpr (Share::kHeld > 0) return to_floats(kept[place]);
     return forms_y ? to_y(weighted(place), place) : weighted(place);
   };
   SumAndMax y{0, first.max * inverse_std};  // of y, and of |y|
   if (forms_y) {
     y = {};
-    share.for_each([&](Place place) {
-      if (kHeld > 0) kept[place.slot] = to_y(kept[place.slot], place);
-      const Floats<kWidth> values = current(place);
+    share.for_each([&](auto place) {
+      if (Share::kHeld > 0) kept[place] = to_pack<float>(to_y(current(place), place));
+      const Floats values = current(place);
 #pragma unroll
-      for (int i = 0; i < kWidth; ++i) y = {y.sum + values[i], max_or_nan(y.max, fabsf(values[i]))};
+      for (int i = 0; i < place.kWidth; ++i) y = {y.sum + values[i], max_or_nan(y.max, fabsf(values[i]))};
     });
     if (!p.static_scale) y = reduce_row(y, buffers[1]);
   }
@@ -183,10 +187,10 @@ __global__ void __launch_bounds__(1024, 1) norm_quant_kernel(const NormParams p)
   const float scale = p.static_scale ? *p.static_scale : __fdividef(p.q_max, largest);
   const float multiplier = forms_y ? scale : scale * inverse_std;
   const auto write = [&]<typename Q>(Q* q) {
-    share.for_each([&](Place place) {
-      Floats<kWidth> values = current(place);
+    share.for_each([&](auto place) {
+      Floats values = current(place);
 #pragma unroll
-      for (int i = 0; i < kWidth; ++i) values[i] *= multiplier;
+      for (int i = 0; i < place.kWidth; ++i) values[i] *= multiplier;
       store(q + share.offset, place, to_pack<Q>(values));
     });
   };
