@@ -10,7 +10,7 @@ from ortops.arrays import dtype_name
 from tests import cases
 
 # The corners of the range that our own fp32 kernel takes from cuBLASLt.
-SMALL_FP32_PRODUCTS = [(8, 64, 64), (8, 1024, 1024), (8, 4096, 1024), (128, 1024, 1024), (352, 384, 64)]
+SMALL_FP32_PRODUCTS = [(8, 64, 64), (16, 1024, 1024), (8, 3072, 1024), (128, 1024, 1024), (352, 384, 64)]
 
 
 def _matmul(m: int, n: int, k: int, dtype: torch.dtype, trans_a: bool, trans_b: bool) -> Row:

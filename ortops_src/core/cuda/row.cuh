@@ -47,7 +47,7 @@ struct RowShare {
   int cols;        // 0 past the last row, where threads stay for the shuffles
   int begin, end;  // the columns that packs cover
 
-  // The most packs that a row has. A ragged one leaves a pack's worth to its edge, for load_shared_row.
+  // The most packs that a row has. A ragged one leaves a pack's worth to its edge, for load_per_column.
   static constexpr __host__ __device__ int packs_in(int cols) {
     return cols < kWidth ? 0 : cols / kWidth - kRagged;
   }
@@ -62,6 +62,10 @@ struct RowShare {
   template <typename Body>
   __device__ __forceinline__ void for_each(Body body) const {
     const int thread = threadIdx.x;
+    if constexpr (kRagged) {
+      const int col = thread < begin ? thread : thread - begin + end;
+      body(Edge{{0, col, 0, col < cols}});
+    }
     if constexpr (kHeld > 0) {
       const int first = begin + (threadIdx.x / 32 * 32 * kHeld + threadIdx.x % 32) * kWidth;
 #pragma unroll
@@ -74,15 +78,11 @@ struct RowShare {
       for (int col = begin + thread * kWidth; col < end; col += blockDim.x * kWidth)
         body(Place<kWidth>{0, col, 0, true});
     }
-    if constexpr (kRagged) {
-      const int col = thread < begin ? thread : thread - begin + end;
-      body(Edge{{0, col, 0, col < cols}});
-    }
   }
 
   // From a vector that all rows share, such as a weight. It starts on a boundary where a ragged row may not.
   template <typename T, int N>
-  __device__ __forceinline__ Pack<T, N> load_shared_row(const T* vector, Place<N> place) const {
+  __device__ __forceinline__ Pack<T, N> load_per_column(const T* vector, Place<N> place) const {
     if constexpr (kRagged && N > 1) {
       const int skipped = begin % kFullPack<T>;
       const Place<N + kFullPack<T>> around{place.slot, place.first - skipped, place.step, place.inside};

@@ -19,13 +19,14 @@ bool rows_are_aligned(const MatmulParams& p) {
 }
 
 // The kernel wins where its blocks fit on the GPU at once, and k is too short to pay for a second launch.
-// With fewer than k / 32 blocks it leaves too much of the GPU idle.
+// With few blocks for its k it leaves too much of the GPU idle. The limits are measured on an H100.
 bool try_small_fp32(const MatmulParams& p, cudaStream_t stream) {
   using namespace small_fp32;
   if (p.dtype != DType::kFloat32 || p.tf32 || p.gated || !p.batches.empty()) return false;
   if (p.k == 0 || p.k % kChunk != 0 || !rows_are_aligned<float>(p)) return false;
   const int64_t blocks = ceil_div(p.m, kTile) * ceil_div(p.n, kTile);
-  if (p.m < 8 || p.k > std::min<int64_t>(32 * blocks, 1024)) return false;
+  const bool cublaslt_splits_well = p.k > 512 && (!p.trans_b || p.m < 16);
+  if (p.m < 8 || p.k > 1024 || p.k > (cublaslt_splits_well ? 12 : 32) * blocks) return false;
   if (blocks > device_attribute(cudaDevAttrMultiProcessorCount)) return false;
   const Params params{static_cast<const float*>(p.a),
                       static_cast<const float*>(p.b),

@@ -29,12 +29,10 @@ void launch_packed_rows(const NormParams& p, cudaStream_t stream) {
   const int packs = RowShare<kWidth, 0, kRagged>::packs_in(p.cols);
   if (packs > 4 * kMaxThreads) return launch_rows<T, W, RowShare<kWidth, 0, kRagged>>(p, stream);
 
-  if constexpr (!kRagged) {
-    // An input that cannot fill the GPU is bound by latency, so it gets a thread for each pack.
-    const bool small =
-        p.rows * packs <= int64_t{kMaxThreads} * device_attribute(cudaDevAttrMultiProcessorCount);
-    if (packs <= (small ? kMaxThreads : 32)) return launch_rows<T, W, RowShare<kWidth, 1>>(p, stream);
-  }
+  // An input that cannot fill the GPU is bound by latency, so it gets a thread for each pack.
+  const bool small =
+      p.rows * packs <= int64_t{kMaxThreads} * device_attribute(cudaDevAttrMultiProcessorCount);
+  if (packs <= (small ? kMaxThreads : 32)) return launch_rows<T, W, RowShare<kWidth, 1, kRagged>>(p, stream);
 
   // Places past the row's end cost instructions too, so take the layout that has fewer.
   const auto places = [&](int held) { return ceil_div(packs, 32 * held) * held; };

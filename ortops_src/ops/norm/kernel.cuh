@@ -69,12 +69,12 @@ class ParameterRow {
   __device__ ParameterRow(const void* data, const Share& share)
       : data_(static_cast<const W*>(data)), share_(share) {
     if constexpr (Share::kHeld == 1) {
-      if (data_) share.for_each([&](auto place) { early_[place] = share.load_shared_row(data_, place); });
+      if (data_) share.for_each([&](auto place) { early_[place] = share.load_per_column(data_, place); });
     }
   }
 
   __device__ auto at(auto place) const {
-    return to_floats(Share::kHeld == 1 ? early_[place] : share_.load_shared_row(data_, place));
+    return to_floats(Share::kHeld == 1 ? early_[place] : share_.load_per_column(data_, place));
   }
 
  private:
