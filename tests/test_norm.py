@@ -11,7 +11,8 @@ WIDTHS = [1, 2, 7, 8, 24, 64, 250, 256, 264, 576, 1001, 4096, 8192, 8200, 16384,
 # Nine rows of an odd width start at each place in a 16-byte pack.
 RAGGED_WIDTHS = [511, 513, 783, 1028, 4097, 16383, 16389, 32783, 32785]
 SHAPES = [(32, 1024), *((5, w) for w in WIDTHS), *((9, w) for w in RAGGED_WIDTHS), (0, 16), (3, 0)]
-FULL_SHAPES = [(9001, 128), (2101, 520), (1501, 768), (1501, 773), (1101, 1024), (301, 4096), (141, 9216)]
+FULL_SHAPES = [(9001, 128), (2101, 520), (1501, 768), (1101, 1024), (301, 4096), (141, 9216)]
+FULL_SHAPES += [(1501, 773), (601, 2101)]  # ragged: a warp a row, and several
 Q_DTYPES = pytest.mark.parametrize("q_dtype", [torch.int8, torch.float8_e4m3fn], ids=["int8", "fp8"])
 
 
