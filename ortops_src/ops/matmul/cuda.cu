@@ -25,8 +25,8 @@ bool try_small_fp32(const MatmulParams& p, cudaStream_t stream) {
   if (p.dtype != DType::kFloat32 || p.tf32 || p.gated || !p.batches.empty()) return false;
   if (p.k == 0 || p.k % kChunk != 0 || !rows_are_aligned<float>(p)) return false;
   const int64_t blocks = ceil_div(p.m, kTile) * ceil_div(p.n, kTile);
-  const bool cublaslt_splits_well = p.k > 512 && (!p.trans_b || p.m < 16);
-  if (p.m < 8 || p.k > 1024 || p.k > (cublaslt_splits_well ? 12 : 32) * blocks) return false;
+  const bool cublaslt_splits_well = p.k > 768 && (!p.trans_b || p.m < 16);
+  if (p.m < 8 || p.k > 1024 || p.k > (cublaslt_splits_well ? 24 : 32) * blocks) return false;
   if (blocks > device_attribute(cudaDevAttrMultiProcessorCount)) return false;
   const Params params{static_cast<const float*>(p.a),
                       static_cast<const float*>(p.b),
