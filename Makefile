@@ -5,7 +5,7 @@ JOBS ?= auto
 ORT_INCLUDE ?= build/ort-header/include/onnxruntime/core/session
 NATIVE = $(shell find ortops_src tests -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test test-gpu sanitize bench build lint format abi
+.PHONY: demo test test-gpu sanitize memcheck racecheck bench build lint format abi
 
 demo:
 	$(PYTHON) examples/demo.py
@@ -18,11 +18,16 @@ test-gpu:
 
 # Without torch's caching allocator, an access past a tensor's end is also past its allocation's.
 SANITIZER = PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --target-processes all
-KERNEL_TESTS = $(PYTHON) -m pytest -q -n $(JOBS) --maxprocesses 12 --require-gpu -m gpu -k "not body and not 2_to_the_31" \
-	tests/test_norm.py tests/test_matmul.py
-sanitize:
-	$(SANITIZER) --tool memcheck --report-api-errors no $(KERNEL_TESTS)
-	$(SANITIZER) --tool racecheck --kernel-name kns=ortops $(KERNEL_TESTS)
+KERNEL_TESTS = $(PYTHON) -m pytest -q -n $(JOBS) --maxprocesses 12 --require-gpu -m gpu tests/test_norm.py tests/test_matmul.py
+sanitize: memcheck racecheck
+
+memcheck:
+	$(SANITIZER) --tool memcheck --report-api-errors no $(KERNEL_TESTS) -k "not body and not 2_to_the_31"
+
+# Covers each kernel of ours that has shared memory. docs/development.md says why it skips 16-bit products.
+racecheck:
+	$(SANITIZER) --tool racecheck --kernel-name kns=ortops $(KERNEL_TESTS) \
+		-k "(test_norm or float32) and not body and not 2_to_the_31"
 
 bench:
 	$(PYTHON) -m benchmarks $(ARGS)
