@@ -50,7 +50,7 @@ format:
 	clang-format -i $(NATIVE)
 
 abi: $(ORT_INCLUDE)/onnxruntime_c_api.h
-	$(CXX) -std=c++20 -fsyntax-only -Iortops_src -isystem $(ORT_INCLUDE) tests/abi/check.cc
+	$(CXX) -std=c++20 -fsyntax-only -Wno-ignored-attributes -Iortops_src -isystem $(ORT_INCLUDE) tests/abi/check.cc
 	@echo "ort/abi.h agrees with $<"
 
 build/ort-header/%:
