@@ -12,6 +12,7 @@ from torch.profiler import ProfilerActivity, profile
 import ortops
 from ortops import arrays
 from ortops.environment import CUDA
+from ortops.export import functional
 from tests import cases
 from tests.harness import node_model
 
@@ -21,6 +22,7 @@ _PAUSE_CYCLES = 1_000_000  # lets the host queue a whole call, so that its launc
 
 Tensors = Mapping[str, torch.Tensor]
 Run = Callable[[], object]
+Check = Callable[[list[torch.Tensor]], None]
 
 
 @dataclass
@@ -51,14 +53,14 @@ def _bound_session(model: onnx.ModelProto, inputs: Tensors, outputs: Tensors) ->
 
 
 def _outputs_like(op: str, inputs: Tensors, options: Mapping[str, Any]) -> dict[str, torch.Tensor]:
-    first = next(iter(inputs.values()))
-    exact = cases.exact(op, inputs, **options)
-    dtypes = [first.dtype if result.dtype == torch.float64 else result.dtype for result in exact]
-    return {f"out{i}": torch.zeros_like(result, dtype=dtypes[i]) for i, result in enumerate(exact)}
+    results = cases.as_list(getattr(functional, op)(**inputs, **options))
+    return {f"out{i}": torch.zeros_like(result) for i, result in enumerate(results)}
 
 
-def our_node(op: str, op_type: str, inputs: Tensors, options: Mapping[str, Any]) -> Run:
-    """One ai.ortops node in a session, after its result has been held to float64."""
+def our_node(
+    op: str, op_type: str, inputs: Tensors, options: Mapping[str, Any], check: Check | None = None
+) -> Run:
+    """One ai.ortops node in a session, after its result has been held to float64, or has passed `check`."""
     outputs = _outputs_like(op, inputs, options)
     fed = dict(inputs)
     if op == "rms_norm_quant":
@@ -70,13 +72,20 @@ def our_node(op: str, op_type: str, inputs: Tensors, options: Mapping[str, Any])
         node_model(op_type, types, {k: v.dtype for k, v in outputs.items()}, **attributes), fed, outputs
     )
     run()
-    cases.assert_matches(op, inputs, list(outputs.values()), **options)
+    if check:
+        check(list(outputs.values()))
+    else:
+        cases.assert_matches(op, inputs, list(outputs.values()), **options)
     return run
 
 
 def stock_graph(body: str, op: str, inputs: Tensors, options: Mapping[str, Any]) -> Run:
-    """Stock nodes, in ONNX's text form, that take `inputs` to out0, out1 and so on."""
-    outputs = _outputs_like(op, inputs, options)
+    """Stock nodes for an op: its outputs are out0, out1 and so on."""
+    return stock_nodes(body, inputs, _outputs_like(op, inputs, options))
+
+
+def stock_nodes(body: str, inputs: Tensors, outputs: Tensors) -> Run:
+    """`body` is in ONNX's text form."""
 
     def declared(tensors: Tensors) -> str:
         types = {

@@ -1,9 +1,23 @@
 """The ops in plain torch, with the signatures of `functional`. They compute in fp32, or in float64."""
 
+from ortops.export.ops.alibi import alibi_bias_reference as alibi_bias
+from ortops.export.ops.alibi import alibi_slopes
+from ortops.export.ops.eagle import eagle_draft_reference as eagle_draft
 from ortops.export.ops.matmul import linear_reference as linear
 from ortops.export.ops.matmul import matmul_reference as matmul
 from ortops.export.ops.norm import layer_norm_reference as layer_norm
 from ortops.export.ops.norm import rms_norm_quant_reference as rms_norm_quant
 from ortops.export.ops.norm import rms_norm_reference as rms_norm
+from ortops.export.ops.softmax import softmax_reference as softmax
 
-__all__ = ["layer_norm", "linear", "matmul", "rms_norm", "rms_norm_quant"]
+__all__ = [
+    "alibi_bias",
+    "alibi_slopes",
+    "eagle_draft",
+    "layer_norm",
+    "linear",
+    "matmul",
+    "rms_norm",
+    "rms_norm_quant",
+    "softmax",
+]

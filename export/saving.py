@@ -14,7 +14,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from ortops import _C
-from ortops.bodies import attach_bodies
+from ortops.bodies import attach_bodies, walk_nodes
 
 _MAX_EMBEDDED_BYTES = 2_000_000_000  # protobuf stops at 2 GiB, and the graph needs room too
 
@@ -40,6 +40,9 @@ class Stage(NamedTuple):
         proto = attach_bodies(ir.to_proto(model))
         if inline and any(function.domain == _C.DOMAIN for function in proto.functions):
             proto = ir.to_proto(_inlined(ir.from_proto(proto)))
+        if inline and (random := {n.op_type for n in walk_nodes(proto.graph.node) if n.domain == _C.DOMAIN}):
+            ops = ", ".join(sorted(random))
+            raise ValueError(f"fused is False, and standard ONNX cannot draw the random numbers of {ops}")
         self.model.write_bytes(proto.SerializeToString())
         return proto
 

@@ -1,7 +1,7 @@
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-Value: TypeAlias = bool | float | str
+Value: TypeAlias = bool | int | float | str
 # (address, ONNX type number, shape) of a dense tensor, or None for an omitted input.
 RawTensor: TypeAlias = tuple[int, int, Sequence[int]] | None
 Copies: TypeAlias = Sequence[tuple[int, int, int]]  # to, from, bytes
@@ -9,6 +9,7 @@ Copies: TypeAlias = Sequence[tuple[int, int, int]]  # to, from, bytes
 class Argument:
     name: str
     optional: bool
+    on_host: bool  # one int64, in host memory on every device
 
 class Attribute:
     name: str
@@ -21,7 +22,7 @@ class Op:
     outputs: list[Argument]
     attributes: list[Attribute]
 
-    # Raises ValueError or TypeError for a wrong call. Addresses are not read.
+    # Raises ValueError or TypeError for a wrong call. Only the addresses of host inputs are read.
     def check(self, inputs: Sequence[RawTensor], attributes: Sequence[Value]) -> None: ...
 
     # `allocate(ONNX type number, shape)` returns an address. It is called for each output in turn, with the

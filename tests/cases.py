@@ -36,6 +36,30 @@ def linear_inputs(x_shape, outputs, dtype, *, bias=True, device="cpu"):
     return {name: tensor.to(dtype) for name, tensor in inputs.items()}
 
 
+def padding_mask(lengths, keys, device="cpu"):
+    """[B,1,1,keys]"""
+    return (torch.arange(keys, device=device) < torch.as_tensor(lengths, device=device)[:, None])[
+        :, None, None
+    ]
+
+
+def eagle_inputs(logits, trees, nodes):
+    """Each tree is a list of paths. No request has drafts yet."""
+    depth = max([2, *(len(path) for tree in trees for path in tree)])
+    paths = torch.full((len(trees), nodes, depth), -1, dtype=torch.int32)
+    for request, tree in enumerate(trees):
+        for index, path in enumerate(tree):
+            paths[request, index, : len(path)] = torch.tensor(path)
+    ids, lens = torch.full((len(trees), nodes - 1), -1).int(), torch.zeros(len(trees)).int()
+    inputs = {"logits": logits, "paths": paths, "draft_ids": ids, "draft_lens": lens}
+    return {name: tensor.to(logits.device) for name, tensor in inputs.items()}
+
+
+def fan(children):
+    """The tree of a root and its children."""
+    return [[0, child + 1] for child in range(children)]
+
+
 def as_list(result):
     return list(result) if isinstance(result, tuple | list) else [result]
 
@@ -44,9 +68,10 @@ def exact(op, inputs, **options):
     """The reference's outputs in float64. Only x + residual is rounded first, as the ops define it."""
     if "residual" in inputs:
         inputs = {**inputs, "x": inputs["x"] + inputs["residual"], "residual": torch.zeros_like(inputs["x"])}
-    return as_list(
-        getattr(reference, op)(**{name: tensor.double() for name, tensor in inputs.items()}, **options)
-    )
+    widened = {
+        name: tensor.double() if tensor.is_floating_point() else tensor for name, tensor in inputs.items()
+    }
+    return as_list(getattr(reference, op)(**widened, **options))
 
 
 def assert_rounded(actual, expected, *, roundings=1, atol=4e-6):
@@ -77,6 +102,8 @@ def assert_matches(op, inputs, outputs, slack=1, **options):
     outputs = as_list(outputs)
     first = next(iter(inputs.values()))
     assert len(outputs) == len(expected)
+    if op == "eagle_draft":
+        return torch.testing.assert_close(outputs, expected, check_device=False)
     if "residual" in inputs:
         torch.testing.assert_close(outputs.pop().cpu(), expected.pop().to("cpu", first.dtype), rtol=0, atol=0)
     if op == "rms_norm_quant":
@@ -88,7 +115,12 @@ def assert_matches(op, inputs, outputs, slack=1, **options):
             torch.testing.assert_close(actual.to(wanted.device), wanted, rtol=slack * 2e-6, atol=slack * atol)
         return
     assert outputs[0].dtype == first.dtype
-    if options.get("activation") in (None, "relu"):
+    if op == "softmax":
+        # Relative, down to the dtype's smallest step. An error in a score of up to 30 is one in its weight.
+        info, wanted = torch.finfo(first.dtype), expected[0]
+        tolerances = {"rtol": info.eps / 2 + slack * 4e-6, "atol": max(info.tiny * info.eps / 2, 1e-37)}
+        torch.testing.assert_close(outputs[0].to(wanted), wanted, equal_nan=True, **tolerances)
+    elif options.get("activation") in (None, "relu"):
         assert_rounded(outputs[0], expected[0], atol=slack * 4e-6 if "norm" in op else 1e-5)
     else:
         # On a GPU the product is rounded to the dtype before the activation, as in eager torch.

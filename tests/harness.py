@@ -86,7 +86,8 @@ class Exported:
         key = repr((op, options, [(name, tensor.dtype, tensor.shape) for name, tensor in example.items()]))
         if key not in _models:
             _models[key] = ortops.attach_bodies(self._export(example)).SerializeToString()
-        self.session = (open_stock if self.form == "body" else open_session)(_models[key], self.device)
+        self.model = _models[key]
+        self.session = (open_stock if self.form == "body" else open_session)(self.model, self.device)
 
     def _export(self, example):
         axes = tuple(dict.fromkeys(range(tensor.ndim), torch.export.Dim.AUTO) for tensor in example.values())
@@ -113,10 +114,13 @@ class Exported:
     def check(self, inputs):
         """Runs the inputs, holds the outputs to float64, and returns them."""
         outputs = self(inputs)
+        on_device = {
+            name: tensor.to(self.device) for name, tensor in inputs.items()
+        }  # float64 is faster there
         try:
             # Stock ORT adds up a long row in one chain, where the kernels use a tree or doubles.
             cases.assert_matches(
-                self.op, inputs, outputs, slack=8 if self.form == "body" else 1, **self.options
+                self.op, on_device, outputs, slack=8 if self.form == "body" else 1, **self.options
             )
         except AssertionError as error:
             error.add_note(f"shapes: { {name: list(tensor.shape) for name, tensor in inputs.items()} }")

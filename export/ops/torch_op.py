@@ -4,7 +4,9 @@ Each op is two torch ops. `ortops::name` is what graphs hold. It is composite: i
 torch.onnx decomposes it, and `ortops::name_kernel` everywhere else.
 """
 
-from collections.abc import Callable, Sequence
+import ctypes
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -18,8 +20,8 @@ Size = Sequence[int | torch.SymInt]
 Output = tuple[torch.dtype, Size | None]
 
 _LIBRARY = torch.library.Library("ortops", "DEF")
-_SCHEMA_TYPES = {bool: "bool", float: "float", str: "str"}
-_TORCHSCRIPT_SUFFIXES = {bool: "i", float: "f", str: "s"}
+_SCHEMA_TYPES = {bool: "bool", int: "int", float: "float", str: "str"}
+_TORCHSCRIPT_SUFFIXES = {bool: "i", int: "i", float: "f", str: "s"}
 _TORCH_DTYPES = {number: getattr(torch, dtype.name) for number, dtype in arrays.NUMPY_DTYPES.items()}
 
 
@@ -40,7 +42,8 @@ class TorchOp:
     """Its arguments are the library op's inputs and then its attributes, in order.
 
     `outputs` takes them by name, and repeats the library's output shapes, as sizes may be symbolic here.
-    An input of `type_inputs`, which only names a type, is a torch.dtype.
+    An input of `type_inputs`, which only names a type, is a torch.dtype. A host input is an int, which may
+    be symbolic.
     """
 
     def __init__(
@@ -50,6 +53,7 @@ class TorchOp:
         self._outputs = outputs
         self._type_inputs = type_inputs
         self._input_names = [argument.name for argument in self._op.inputs]
+        self._host_inputs = [argument.name for argument in self._op.inputs if argument.on_host]
         self._attribute_types = {attribute.name: type(attribute.default) for attribute in self._op.attributes}
         self._output_count = len(self._op.outputs)
 
@@ -66,10 +70,39 @@ class TorchOp:
         self.overload = getattr(torch.ops.ortops, name).default
         self.kernel = getattr(torch.ops.ortops, kernel).default
 
-    def _schema(self) -> str:
+        # torch.jit.trace would fix an int at the example's value. It follows sizes as tensors.
+        traced = f"{name}_traced"
+        _LIBRARY.define(traced + self._schema(host_type="Tensor"))
+        _LIBRARY.impl(traced, self._run_traced, "CompositeExplicitAutograd")
+        torch.onnx.register_custom_op_symbolic(f"ortops::{traced}", self._torchscript_node, 9)
+        self._traced = getattr(torch.ops.ortops, traced).default
+
+    def __call__(self, *arguments: Any) -> Any:
+        """For an op with host inputs, which may then also be tensors of one integer."""
+        if torch.jit.is_tracing():
+            return self._traced(*self._convert_host_inputs(arguments, torch.as_tensor))
+        return self.overload(*self._convert_host_inputs(arguments, _as_number))
+
+    def with_defaults(self, **given: Any) -> list[Any]:
+        """All of the arguments, in order."""
+        defaults = {attribute.name: attribute.default for attribute in self._op.attributes}
+        return [*(dict.fromkeys(self._input_names) | defaults | given).values()]
+
+    def _run_traced(self, *arguments: Any) -> Any:
+        return self._run(*self._convert_host_inputs(arguments, _as_number))
+
+    def _convert_host_inputs(self, arguments: Sequence[Any], convert: Callable[[Any], Any]) -> list[Any]:
+        inputs, attributes = self._split(arguments)
+        converted = (
+            convert(value) if name in self._host_inputs and value is not None else value
+            for name, value in zip(self._input_names, inputs, strict=True)
+        )
+        return [*converted, *attributes]
+
+    def _schema(self, host_type: str = "SymInt") -> str:
+        types = dict.fromkeys(self._type_inputs, "ScalarType") | dict.fromkeys(self._host_inputs, host_type)
         arguments = [
-            f"{'ScalarType' if arg.name in self._type_inputs else 'Tensor'}{'?' * arg.optional} {arg.name}"
-            for arg in self._op.inputs
+            f"{types.get(arg.name, 'Tensor')}{'?' * arg.optional} {arg.name}" for arg in self._op.inputs
         ]
         arguments += [f"{_SCHEMA_TYPES[kind]} {name}" for name, kind in self._attribute_types.items()]
         return f"({', '.join(arguments)}) -> ({', '.join(['Tensor'] * self._output_count)})"
@@ -88,14 +121,26 @@ class TorchOp:
             )
         return number
 
-    def _raw(self, inputs: Sequence[Any], locate: Callable[[torch.Tensor], tuple[int, Any]]) -> list[Any]:
+    @contextmanager
+    def _raw(self, inputs: Sequence[Any], address_of: Callable[[torch.Tensor], int]) -> Iterator[list[Any]]:
+        """The inputs as the library takes them. Symbolic sizes have their example's values."""
         raw: list[Any] = []
+        numbers = []
         for name, value in zip(self._input_names, inputs, strict=True):
-            if isinstance(value, torch.Tensor) and value.device != inputs[0].device:
+            if value is None:
+                raw.append(None)
+            elif name in self._host_inputs:
+                numbers.append(ctypes.c_int64(_example_of(value) or 0))
+                raw.append((ctypes.addressof(numbers[-1]), arrays.onnx_type(torch.int64), ()))
+            elif isinstance(value, torch.dtype):
+                raw.append((0, self._onnx_type(name, value), ()))
+            elif value.device != inputs[0].device:
                 raise ValueError(f"{self._op.name}: {name} is on {value.device}, expected {inputs[0].device}")
-            address, shape = locate(value) if isinstance(value, torch.Tensor) else (0, ())
-            raw.append(None if value is None else (address, self._onnx_type(name, value), shape))
-        return raw
+            else:
+                raw.append(
+                    (address_of(value), self._onnx_type(name, value), [*map(_example_of, value.shape)])
+                )
+        yield raw
 
     def _run(self, *arguments: Any) -> Any:
         inputs, attributes = self._split(arguments)
@@ -115,17 +160,16 @@ class TorchOp:
         if device.type == "cuda":
             environment.load_nvidia_libraries()  # torch may have brought another cuBLAS release
             gpu, stream = device.index, torch.cuda.current_stream(device).cuda_stream
-        self._op.run(self._raw(dense, lambda t: (t.data_ptr(), t.shape)), attributes, allocate, gpu, stream)
+        with self._raw(dense, torch.Tensor.data_ptr) as raw:
+            self._op.run(raw, attributes, allocate, gpu, stream)
         return self._result(allocated)
 
     def describe(self, *arguments: Any) -> list[Output]:
         """The outputs of a traced call. The library checks the example's sizes, which adds no guards."""
         inputs, attributes = self._split(arguments)
-        raw = self._raw(
-            inputs, lambda tensor: (0, [s if isinstance(s, int) else s.node.hint for s in tensor.shape])
-        )
-        if all(None not in entry[2] for entry in raw if entry):  # a size that depends on data has no example
-            self._op.check(raw, attributes)
+        with self._raw(inputs, lambda _: 0) as raw:
+            if all(None not in entry[2] for entry in raw if entry):
+                self._op.check(raw, attributes)
         return self._outputs(
             **dict(zip([*self._input_names, *self._attribute_types], arguments, strict=True))
         )
@@ -159,7 +203,7 @@ class TorchOp:
             described.pop()
         outputs = torch.onnx.ops.symbolic_multi_out(
             f"{_C.DOMAIN}::{self._op.name}",
-            [_type_constant(value) if isinstance(value, torch.dtype) else value for value in inputs],
+            [_as_onnx_input(value) for value in inputs],
             dict(zip(self._attribute_types, attributes, strict=True)),
             dtypes=[dtype for dtype, _ in described],
             shapes=[(0,) if shape is None else shape for _, shape in described],
@@ -187,6 +231,21 @@ class TorchOp:
             # The traced sizes are the example's; only the rank holds for every input.
             output.setType(traced.type().with_sizes([None] * traced.type().dim()))
         return result
+
+
+def _as_number(value: Any) -> Any:
+    return value.item() if isinstance(value, torch.Tensor) else value
+
+
+def _example_of(size: int | torch.SymInt) -> int | None:
+    """None for a size that depends on data."""
+    return size if isinstance(size, int) else size.node.hint
+
+
+def _as_onnx_input(value: Any) -> Any:
+    if isinstance(value, int | torch.SymInt):
+        return torch.scalar_tensor(value, dtype=torch.int64)  # type: ignore[arg-type]
+    return _type_constant(value) if isinstance(value, torch.dtype) else value
 
 
 def _type_constant(dtype: torch.dtype) -> torch.Tensor:

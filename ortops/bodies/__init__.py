@@ -1,14 +1,21 @@
 """Each op's meaning as a standard ONNX function, which runs where the library is not loaded."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import onnx
 
 from ortops import _C, formats
-from ortops.bodies import matmul, norm
+from ortops.bodies import alibi, eagle, matmul, norm, softmax
 from ortops.bodies.builder import Body
 
-_BUILDERS = {**norm.BODIES, **matmul.BODIES}
+# A builder gives the outputs' values, or None for a node that draws random numbers.
+_BUILDERS: dict[str, Callable[[Body], list[str] | None]] = {
+    **norm.BODIES,
+    **matmul.BODIES,
+    **softmax.BODIES,
+    **alibi.BODIES,
+    **eagle.BODIES,
+}
 _MIN_OPSET = 15  # CastLike
 _MIN_IR_VERSION = 10  # function overloads
 
@@ -41,6 +48,7 @@ def _element_types(model: onnx.ModelProto, nodes: list[onnx.NodeProto]) -> dict[
 def attach_bodies(model: onnx.ModelProto) -> onnx.ModelProto:
     """Gives each ai.ortops node a function body, so that stock ONNX Runtime runs the model too.
 
+    A node with dropout or random sampling gets none, and still needs the library.
     Changes `model` in place, and returns it. Weights are not read, so external data can stay unloaded.
     """
     if not isinstance(model, onnx.ModelProto):
@@ -60,14 +68,17 @@ def attach_bodies(model: onnx.ModelProto) -> onnx.ModelProto:
     # Every body is built before the model changes, so that an error leaves it as it was.
     types = _element_types(model, nodes)
     bodies = [Body(node, opset, types) for node in ours]
-    functions = [body.finish(_BUILDERS[node.op_type](body)) for node, body in zip(ours, bodies, strict=True)]
+    results = [_BUILDERS[node.op_type](body) for node, body in zip(ours, bodies, strict=True)]
+    functions = [
+        body.finish(result) if result else None for body, result in zip(bodies, results, strict=True)
+    ]
 
     for node, body, function in zip(ours, bodies, functions, strict=True):
-        node.overload = function.overload
+        node.overload = function.overload if function else ""
         node.attribute.extend(body.defaulted)  # a function's own defaults do not reach a kernel
     for function in [function for function in model.functions if function.domain == _C.DOMAIN]:
         model.functions.remove(function)
-    model.functions.extend({(function.name, function.overload): function for function in functions}.values())
+    model.functions.extend({(f.name, f.overload): f for f in functions if f}.values())
     for domain, version in (("", opset), (_C.DOMAIN, 1)):
         if domain not in opsets:
             model.opset_import.add(domain=domain, version=version)

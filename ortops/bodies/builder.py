@@ -8,7 +8,12 @@ from onnx import AttributeProto, TensorProto, helper
 
 from ortops import _C
 
-_ATTRIBUTE_TYPES = {bool: AttributeProto.INT, float: AttributeProto.FLOAT, str: AttributeProto.STRING}
+_ATTRIBUTE_TYPES = {
+    bool: AttributeProto.INT,
+    int: AttributeProto.INT,
+    float: AttributeProto.FLOAT,
+    str: AttributeProto.STRING,
+}
 
 
 class Body:
@@ -58,7 +63,7 @@ class Body:
         return value.decode() if isinstance(value, bytes) else value
 
     def option(self, attribute: str) -> Any:
-        """The value of a flag or a string."""
+        """The value of a flag, an integer or a string."""
         return self.trait(attribute, self.value_of(attribute))
 
     def element_type(self, input_name: str) -> int:
@@ -82,6 +87,34 @@ class Body:
     def ints(self, *values: int) -> str:
         return self("Constant", value_ints=values)
 
+    def integer(self, value: int) -> str:
+        return self("Constant", value_int=value)
+
+    def size(self, value: str, axis: int) -> str:
+        """As a scalar."""
+        return self("Gather", self("Shape", value), self.integer(axis))
+
+    def count_to(self, limit: str) -> str:
+        return self("Range", self.integer(0), limit, self.integer(1))
+
+    def unsqueeze(self, value: str, *axes: int) -> str:
+        return self("Unsqueeze", value, self.ints(*axes))
+
+    def scalar(self, value: str) -> str:
+        """Of a tensor with one element."""
+        return self("Squeeze", self("Reshape", value, self.ints(1)), self.ints(0))
+
+    def slice(self, value: str, axis: int, start: int, end: int) -> str:
+        return self("Slice", value, self.ints(start), self.ints(end), self.ints(axis))
+
+    def reshape(self, value: str, *sizes: str) -> str:
+        """To scalar sizes, of which any may be 0."""
+        shape = self("Concat", *(self.unsqueeze(size, 0) for size in sizes), axis=0)
+        return self("Reshape", value, shape, allowzero=1)
+
+    def int64(self, value: str) -> str:
+        return self("Cast", value, to=TensorProto.INT64)
+
     def number(self, attribute: str) -> str:
         """A FLOAT attribute as a value. It refers to the node's, so nodes that differ in it share a body."""
         name = self("Constant")
@@ -91,6 +124,12 @@ class Body:
     def fp32(self, value: str) -> str:
         """Bodies compute in fp32, as the kernels do, and as the CPU provider has no bf16 arithmetic."""
         return self("Cast", value, to=TensorProto.FLOAT)
+
+    def reduce(self, op_type: str, value: str, axis: int, keepdims: bool = False) -> str:
+        """Over an axis that is counted from the first."""
+        if self.opset < 18 and op_type != "ReduceSum":
+            return self(op_type, value, axes=[axis], keepdims=int(keepdims))
+        return self(op_type, value, self.ints(axis), keepdims=int(keepdims))
 
     def reduce_last(self, op_type: str, value: str) -> str:
         if self.opset < 18 and op_type != "ReduceSum":
@@ -106,6 +145,12 @@ class Body:
         first = self("Split", value, axis=-1, **({"num_outputs": 2} if self.opset >= 18 else {}))
         self._nodes[-1].output.append(f"{first}_second")
         return first, f"{first}_second"
+
+    def top_indices(self, value: str, count: str) -> str:
+        """Along the last axis, best first."""
+        values = self("TopK", value, self.unsqueeze(count, 0))
+        self._nodes[-1].output.append(f"{values}_indices")
+        return f"{values}_indices"
 
     def empty(self) -> str:
         """An fp32 output that does not apply."""

@@ -5,8 +5,10 @@
 #include <bit>
 #include <cmath>
 #include <cstdint>
+#include <span>
 
 #include "core/error.h"
+#include "core/math.h"
 #include "core/tensor.h"
 
 namespace ortops::cpu {
@@ -88,6 +90,33 @@ inline void store_floats(const float* from, int64_t count, void* to, DType dtype
   dispatch_float(dtype, [&]<typename T>() {
     std::transform(from, from + count, static_cast<T*>(to) + offset, [](float value) { return T(value); });
   });
+}
+
+// In eight interleaved parts, which vectorise; in double, as a part can be long.
+template <typename Term>
+double sum_of(std::span<const float> row, Term term) {
+  double parts[8] = {};
+  size_t i = 0;
+  for (; i + 8 <= row.size(); i += 8) {
+    for (size_t part = 0; part < 8; ++part) parts[part] += term(row[i + part]);
+  }
+  for (; i < row.size(); ++i) parts[0] += term(row[i]);
+  return std::accumulate(parts, parts + 8, 0.0);
+}
+
+inline double sum_of(std::span<const float> row) {
+  return sum_of(row, [](float value) { return value; });
+}
+
+// Turns scores into their softmax, and returns their log-sum-exp. Scores that are all -inf give zeros.
+inline float softmax_in_place(std::span<float> row) {
+  float largest = -INFINITY;
+  for (float score : row) largest = std::max(largest, score);
+  const float shift = softmax_shift(largest);
+  for (float& score : row) score = exp_nonpositive(score - shift);
+  const float sum = sum_of(row), factor = softmax_factor(sum);
+  for (float& weight : row) weight *= factor;
+  return shift + std::log(sum);
 }
 
 }  // namespace ortops::cpu

@@ -28,4 +28,10 @@ std::string concat(const Parts&... parts) {
   return text.str();
 }
 
+// For a CPU kernel's checks of the values in its tensors.
+template <typename... Parts>
+void require_value(bool condition, const Parts&... parts) {
+  if (!condition) throw ValueError(concat(parts...));
+}
+
 }  // namespace ortops

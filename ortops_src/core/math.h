@@ -14,15 +14,24 @@
 
 namespace ortops {
 
+constexpr float kLog2E = 1.44269504f;
+
+#ifdef __CUDACC__
+// One instruction, within 2 units in the last place.
+__device__ __forceinline__ float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+#endif
+
 // e^x for x <= 0, within 3e-7; 0 below e^-87.
 ORTOPS_ANY_DEVICE float exp_nonpositive(float x) {
 #ifdef __CUDA_ARCH__
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 1.44269504f));
-  return x;
+  return fast_exp2(x * kLog2E);
 #else
   // x = n ln 2 + r. Adding 1.5 * 2^23 rounds to an integer, and leaves n in the low bits.
   constexpr float kRounder = 0x1.8p23f;
-  const float shifted = x * 1.44269504f + kRounder;
+  const float shifted = x * kLog2E + kRounder;
   const float n = shifted - kRounder;
   const float r = (x - n * 0.693359375f) + n * 2.12194440e-4f;  // ln 2 in two parts
   const float tail = 1.0f / 24 + r * (1.0f / 120 + r * (1.0f / 720 + r * (1.0f / 5040)));
@@ -41,6 +50,12 @@ ORTOPS_ANY_DEVICE float reciprocal(float x) {
   return 1 / x;
 #endif
 }
+
+// What a softmax subtracts from its scores. Where all are -inf, their weights then come out as 0, not as NaN.
+ORTOPS_ANY_DEVICE float softmax_shift(float largest) { return largest == -INFINITY ? 0 : largest; }
+
+// What it multiplies their weights by.
+ORTOPS_ANY_DEVICE float softmax_factor(float sum) { return sum == 0 ? 0 : 1 / sum; }
 
 ORTOPS_ANY_DEVICE float sigmoid(float x) {
   const float small = exp_nonpositive(-fabsf(x));

@@ -15,6 +15,13 @@ const Tensor& Call::input(std::string_view name) const { return inputs_[index_of
 
 const Tensor& Call::output(std::string_view name) const { return outputs_[index_of(op_.outputs, name)]; }
 
+std::optional<int64_t> Call::host_integer(std::string_view name) const {
+  const Tensor& tensor = input(name);
+  if (!tensor) return std::nullopt;
+  require(tensor.shape.numel() == 1, name, " has shape ", tensor.shape, ", expected one value");
+  return *static_cast<const int64_t*>(tensor.data);
+}
+
 const Value& Call::attribute_value(std::string_view name) const {
   return attributes_[index_of(op_.attributes, name)];
 }
@@ -44,6 +51,17 @@ void Call::require_shape(std::string_view name, const Shape& expected, const cha
           " (", reason, ")");
 }
 
+void Call::require_broadcast(std::string_view name, const Shape& target, const char* reason) const {
+  const Tensor& tensor = input(name);
+  require(!tensor || tensor.shape.broadcasts_to(target), name, " has shape ", tensor.shape,
+          ", expected one that broadcasts to ", target, " (", reason, ")");
+}
+
+void Call::require_rank(std::string_view name, size_t rank, const char* axes) const {
+  const Tensor& tensor = input(name);
+  require(!tensor || tensor.shape.size() == rank, name, " has shape ", tensor.shape, ", expected ", axes);
+}
+
 void Call::require_rank_at_least(std::string_view name, size_t rank) const {
   const Shape& shape = input(name).shape;
   require(shape.size() >= rank, name, " has shape ", shape, ", expected a rank of at least ", rank);
@@ -66,6 +84,8 @@ void Call::run(Device device, Context& context) const {
   try {
     if (!kernel) throw RuntimeError("this build has no CUDA kernels: reinstall without ORTOPS_CUDA=OFF");
     kernel(*this, context);
+  } catch (const ValueError& error) {  // a CPU kernel found a wrong value in a tensor
+    throw ValueError(concat(op_.name, ": ", error.what()));
   } catch (const RuntimeError& error) {
     throw RuntimeError(concat(op_.name, ": ", error.what()));
   }

@@ -39,10 +39,16 @@ struct Argument {
   const char* name;
   Types types;
   bool optional = false;
+  bool on_host = false;
 };
 
+// One int64 in host memory on every device. Unlike an attribute, it can be a dynamic dimension.
+inline Argument host_integer(const char* name, bool optional = false) {
+  return {name, one_of({DType::kInt64}), optional, true};
+}
+
 // A flag is an INT attribute in ONNX, 0 or 1.
-using Value = std::variant<bool, float, std::string>;
+using Value = std::variant<bool, int64_t, float, std::string>;
 
 constexpr bool kRequired = true;
 
@@ -58,6 +64,10 @@ class Call;
 // empty tensor for it, and the kernel sees it as omitted.
 using OutputShapes = std::vector<std::optional<Shape>>;
 
+inline std::optional<Shape> shape_if(bool applies, const Shape& shape) {
+  return applies ? std::optional(shape) : std::nullopt;
+}
+
 using Kernel = void (*)(const Call&, Context&);
 
 // A Kernel from two parts: a call's parameter struct, and a function that knows only that struct.
@@ -71,7 +81,7 @@ struct Op {
   std::vector<Argument> inputs;
   std::vector<Argument> outputs;
   std::vector<Attribute> attributes;
-  OutputShapes (*infer)(const Call&);  // checks shapes and attributes; reads no tensor's data
+  OutputShapes (*infer)(const Call&);  // checks shapes and attributes; of the data, reads only host integers
   Kernel cpu;
   Kernel cuda;
 };
@@ -92,6 +102,7 @@ class ORTOPS_API Call {
 
   const Tensor& input(std::string_view name) const;
   const Tensor& output(std::string_view name) const;
+  std::optional<int64_t> host_integer(std::string_view name) const;
 
   template <typename T>
   const T& attribute(std::string_view name) const {
@@ -106,6 +117,8 @@ class ORTOPS_API Call {
 
   // The input, unless it is omitted, has this shape. `reason` says where the shape comes from.
   void require_shape(std::string_view name, const Shape& expected, const char* reason) const;
+  void require_broadcast(std::string_view name, const Shape& target, const char* reason) const;
+  void require_rank(std::string_view name, size_t rank, const char* axes) const;
   void require_rank_at_least(std::string_view name, size_t rank) const;
 
  private:

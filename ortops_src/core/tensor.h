@@ -1,6 +1,7 @@
 // A view of a dense, row-major tensor that somebody else owns.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <functional>
 #include <iterator>
@@ -15,6 +16,9 @@ enum class DType : int {
   kNone = 0,
   kFloat32 = 1,
   kInt8 = 3,
+  kInt32 = 6,
+  kInt64 = 7,
+  kBool = 9,
   kFloat16 = 10,
   kBFloat16 = 16,
   kFloat8E4M3 = 17
@@ -43,6 +47,21 @@ struct Shape : std::vector<int64_t> {
     Shape shape = *this;
     shape.back() = size;
     return shape;
+  }
+
+  bool broadcasts_to(const Shape& target) const {
+    const auto fits = [](int64_t size, int64_t wanted) { return size == 1 || size == wanted; };
+    return size() <= target.size() && std::equal(rbegin(), rend(), target.rbegin(), fits);
+  }
+
+  // In elements, as a tensor of `rank` axes. An axis that broadcasts has the stride 0.
+  std::vector<int64_t> broadcast_strides(size_t rank) const {
+    std::vector<int64_t> strides(rank, 0);
+    int64_t stride = 1;
+    for (size_t back = 1; back <= size(); stride *= (*this)[size() - back++]) {
+      if ((*this)[size() - back] != 1) strides[rank - back] = stride;
+    }
+    return strides;
   }
 };
 

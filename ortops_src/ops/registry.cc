@@ -1,7 +1,10 @@
 #include "ops/registry.h"
 
+#include "ops/alibi/alibi.h"
+#include "ops/eagle/eagle.h"
 #include "ops/matmul/matmul.h"
 #include "ops/norm/norm.h"
+#include "ops/softmax/softmax.h"
 
 namespace ortops {
 
@@ -13,6 +16,9 @@ const std::vector<Op>& all_ops() {
       rms_norm_quant_op(),  //
       matmul_op(),          //
       linear_op(),          //
+      softmax_op(),         //
+      alibi_bias_op(),      //
+      eagle_draft_op(),     //
   };
   return ops;
 }

@@ -27,7 +27,7 @@ constexpr uint32_t kVersion = 20;
 enum class ElementType : int { kUndefined = 0 };  // the rest as in DType
 enum class ErrorCode : int { kFail = 1, kInvalidArgument = 2 };
 enum class AttributeType : int { kInt = 1, kFloat = 3 };
-enum class MemoryType : int { kDefault = 0 };
+enum class MemoryType : int { kHostInput = -2, kDefault = 0 };
 enum class Characteristic : int { kRequired = 0, kOptional = 1 };
 
 using Status = OrtStatus*;  // null on success

@@ -5,13 +5,14 @@ namespace {
 
 // ORT fails alike for a missing attribute and a mistyped one, so each type is tried.
 Value read_attribute(const Op& op, const Attribute& attribute, const OrtKernelInfo* info) {
-  static const char* const kExpected[] = {"an INT, 0 or 1", "a FLOAT", "a STRING"};  // in Value's order
+  static const char* const kExpected[] = {"an INT, 0 or 1", "an INT", "a FLOAT", "a STRING"};  // as in Value
   const auto refuse = [&](const auto&... what_came) {
     return ValueError(concat(op.name, ": the attribute ", attribute.name, " is ", what_came..., ", expected ",
                              kExpected[attribute.fallback.index()]));
   };
   if (int64_t number; succeeded(api.KernelInfoGetAttribute_int64(info, attribute.name, &number))) {
     if (std::holds_alternative<bool>(attribute.fallback) && (number == 0 || number == 1)) return number == 1;
+    if (std::holds_alternative<int64_t>(attribute.fallback)) return number;
     throw refuse("the INT ", number);
   }
   if (float number; succeeded(api.KernelInfoGetAttribute_float(info, attribute.name, &number))) {

@@ -45,7 +45,9 @@ struct Overload : CustomOp {
     GetOutputCharacteristic = [](const CustomOp* self, size_t i) {
       return characteristic(of(self).op.outputs[i]);
     };
-    GetInputMemoryType = [](const CustomOp*, size_t) { return MemoryType::kDefault; };
+    GetInputMemoryType = [](const CustomOp* self, size_t i) {
+      return of(self).op.inputs[i].on_host ? MemoryType::kHostInput : MemoryType::kDefault;
+    };
     CreateKernelV2 = [](const CustomOp* self, const OrtApi*, const OrtKernelInfo* info, void** node) {
       return as_status([&] { *node = new Node(of(self).op, of(self).device, info); });
     };

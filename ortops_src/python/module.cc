@@ -136,7 +136,8 @@ PYBIND11_MODULE(_C, module) {
 
   py::class_<Argument>(module, "Argument")
       .def_readonly("name", &Argument::name)
-      .def_readonly("optional", &Argument::optional);
+      .def_readonly("optional", &Argument::optional)
+      .def_readonly("on_host", &Argument::on_host);
   py::class_<Attribute>(module, "Attribute")
       .def_readonly("name", &Attribute::name)
       .def_readonly("default", &Attribute::fallback)

@@ -32,7 +32,7 @@ inline int device_attribute(cudaDeviceAttr attribute) {
   return value;
 }
 
-constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr __host__ __device__ int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 // Null pointers count as aligned.
 template <typename... Pointees>
@@ -40,14 +40,45 @@ bool aligned_to_16(const Pointees*... pointers) {
   return (reinterpret_cast<uintptr_t>(pointers) | ...) % 16 == 0;
 }
 
+// From sm_90 on, an early kernel may start once every block of the one before it has called
+// allow_early_start. It must call wait_for_earlier_kernel before it touches memory that the other one does.
+enum class Start { kInTurn, kEarly };
+
+__device__ __forceinline__ void allow_early_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+__device__ __forceinline__ void wait_for_earlier_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
 template <typename Params>
-void launch(void (*kernel)(Params), int64_t blocks, dim3 threads, cudaStream_t stream, const Params& params) {
+void launch(void (*kernel)(Params), int64_t blocks, dim3 threads, cudaStream_t stream, const Params& params,
+            int shared_bytes = 0, Start start = Start::kInTurn) {
   if (blocks > INT_MAX)
     throw RuntimeError(concat("the input needs ", blocks, " blocks, more than a grid holds"));
+  // The limit belongs to the kernel, not to the launch. So above 48 KiB, a kernel always asks for the same.
+  if (shared_bytes > 48 << 10) {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
+          "reserving shared memory");
+  }
   cudaLaunchConfig_t config{};
   config.gridDim = static_cast<unsigned>(blocks);
   config.blockDim = threads;
+  config.dynamicSmemBytes = shared_bytes;
   config.stream = stream;
+  cudaLaunchAttribute early{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
+  if (start == Start::kEarly) {
+    cudaFuncAttributes compiled;
+    check(cudaFuncGetAttributes(&compiled, kernel), "querying the kernel");
+    early.val.programmaticStreamSerializationAllowed = 1;
+    config.attrs = &early;
+    config.numAttrs = compiled.ptxVersion >= 90;  // older code has no wait, whatever GPU it runs on
+  }
   check(cudaLaunchKernelEx(&config, kernel, params), "the kernel launch");
 }
 

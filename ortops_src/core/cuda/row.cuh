@@ -42,6 +42,7 @@ __device__ __forceinline__ void store(T* row, Place<N> place, const Pack<T, N>& 
 template <int kPackWidth, int kPacksHeld, bool kRagged = false>
 struct RowShare {
   static constexpr int kWidth = kPackWidth, kHeld = kPacksHeld;
+  static constexpr bool kIsRagged = kRagged;
   int64_t row;
   int64_t offset;  // of the row's first element
   int cols;        // 0 past the last row, where threads stay for the shuffles

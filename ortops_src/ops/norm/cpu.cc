@@ -6,21 +6,7 @@
 namespace ortops {
 namespace {
 
-// In eight interleaved parts, which vectorise; in double, as a part can be long.
-template <typename Term>
-double sum_of(std::span<const float> row, Term term) {
-  double parts[8] = {};
-  size_t i = 0;
-  for (; i + 8 <= row.size(); i += 8) {
-    for (size_t part = 0; part < 8; ++part) parts[part] += term(row[i + part]);
-  }
-  for (; i < row.size(); ++i) parts[0] += term(row[i]);
-  return std::accumulate(parts, parts + 8, 0.0);
-}
-
-double sum_of(std::span<const float> row) {
-  return sum_of(row, [](float value) { return value; });
-}
+using cpu::sum_of;
 
 // row = x + residual, rounded to their dtype.
 void load_input(const NormParams& p, int64_t offset, std::span<float> row) {

@@ -12,10 +12,6 @@ Argument bias_input() { return {"bias", like("weight"), kOptional}; }
 Argument residual_input() { return {"residual", like("x"), kOptional}; }
 Argument x_plus_residual_output() { return {"x_plus_residual", like("x"), kOptional}; }
 
-std::optional<Shape> shape_if(bool applies, const Shape& shape) {
-  return applies ? std::optional(shape) : std::nullopt;
-}
-
 OutputShapes infer_rms_norm(const Call& call) {
   call.require_rank_at_least("x", 1);
   const Shape& x = call.input("x").shape;

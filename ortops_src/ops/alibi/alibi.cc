@@ -1,0 +1,33 @@
+#include "ops/alibi/alibi.h"
+
+namespace ortops {
+namespace {
+
+OutputShapes infer_alibi_bias(const Call& call) {
+  call.require_rank("slopes", 1, "[heads]");
+  const int64_t keys = *call.host_integer("key_length");
+  call.require(keys >= 0, "key_length is ", keys, ", expected a number that is not negative");
+  return {Shape{1, call.input("slopes").shape[0], 1, keys}};
+}
+
+AlibiParams alibi_params(const Call& call) {
+  const Tensor& bias = call.output("bias");
+  return {static_cast<const float*>(call.input("slopes").data), static_cast<float*>(bias.data), bias.shape[1],
+          bias.shape[3]};
+}
+
+}  // namespace
+
+Op alibi_bias_op() {
+  return {
+      .name = "AlibiBias",
+      .inputs = {{"slopes", one_of({DType::kFloat32})}, host_integer("key_length")},
+      .outputs = {{"bias", one_of({DType::kFloat32})}},
+      .attributes = {},
+      .infer = infer_alibi_bias,
+      .cpu = kernel<alibi_params, alibi_bias_cpu>,
+      .cuda = ORTOPS_IF_CUDA(kernel<alibi_params, alibi_bias_cuda>),
+  };
+}
+
+}  // namespace ortops

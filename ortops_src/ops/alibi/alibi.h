@@ -1,0 +1,19 @@
+// AlibiBias: each head's slope times each key's position.
+#pragma once
+
+#include "core/op.h"
+
+namespace ortops {
+
+Op alibi_bias_op();
+
+struct AlibiParams {
+  const float* slopes;  // [heads]
+  float* bias;          // [heads, keys]
+  int64_t heads, keys;
+};
+
+void alibi_bias_cpu(const AlibiParams& params, Context& context);
+void alibi_bias_cuda(const AlibiParams& params, Context& context);
+
+}  // namespace ortops
