@@ -18,7 +18,8 @@ test-gpu:
 
 # Without torch's caching allocator, an access past a tensor's end is also past its allocation's.
 SANITIZER = PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --target-processes all
-KERNEL_TESTS = $(PYTHON) -m pytest -q -n $(JOBS) --maxprocesses 12 --require-gpu -m gpu tests/test_norm.py tests/test_matmul.py
+FAMILIES ?= norm matmul softmax alibi attention attention_properties eagle
+KERNEL_TESTS = $(PYTHON) -m pytest -q -n $(JOBS) --maxprocesses 12 --require-gpu -m gpu $(FAMILIES:%=tests/test_%.py)
 sanitize: memcheck racecheck
 
 memcheck:
@@ -27,7 +28,7 @@ memcheck:
 # Covers each kernel of ours that has shared memory. docs/development.md says why it skips 16-bit products.
 racecheck:
 	$(SANITIZER) --tool racecheck --kernel-name kns=ortops $(KERNEL_TESTS) \
-		-k "(test_norm or float32) and not body and not 2_to_the_31"
+		-k "(not test_matmul or float32) and not body and not 2_to_the_31"
 
 bench:
 	$(PYTHON) -m benchmarks $(ARGS)

@@ -13,8 +13,8 @@ import torch
 from benchmarks.driver import measure
 from tests.harness import gpu_problems
 
-FAMILIES = ["norm", "matmul"]
-PEERS = ["stock ORT", "torch", "torch.compile"]
+FAMILIES = ["norm", "matmul", "softmax", "attention", "eagle"]
+PEERS = ["stock ORT", "torch", "torch.compile", "torch flash", "torch efficient", "torch cuDNN"]
 
 
 def table(results: list[dict[str, Any]]) -> str:

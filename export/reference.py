@@ -2,6 +2,7 @@
 
 from ortops.export.ops.alibi import alibi_bias_reference as alibi_bias
 from ortops.export.ops.alibi import alibi_slopes
+from ortops.export.ops.attention_reference import attention, cross_attention, self_attention
 from ortops.export.ops.eagle import eagle_draft_reference as eagle_draft
 from ortops.export.ops.matmul import linear_reference as linear
 from ortops.export.ops.matmul import matmul_reference as matmul
@@ -13,11 +14,14 @@ from ortops.export.ops.softmax import softmax_reference as softmax
 __all__ = [
     "alibi_bias",
     "alibi_slopes",
+    "attention",
+    "cross_attention",
     "eagle_draft",
     "layer_norm",
     "linear",
     "matmul",
     "rms_norm",
     "rms_norm_quant",
+    "self_attention",
     "softmax",
 ]

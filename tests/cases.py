@@ -3,6 +3,7 @@
 import torch
 
 from ortops.export import reference
+from ortops.export.ops.attention_reference import heads_apart
 
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]
 REQUIRED_PRODUCTS = [(32, 2304, 768), (32, 3072, 768)]  # M, N, K
@@ -34,6 +35,11 @@ def linear_inputs(x_shape, outputs, dtype, *, bias=True, device="cpu"):
     if bias:
         inputs["bias"] = torch.randn(outputs, device=device)
     return {name: tensor.to(dtype) for name, tensor in inputs.items()}
+
+
+def attention_inputs(batch, queries, keys, heads, size, dtype, *, kv_heads=None, device="cpu"):
+    shapes = {"q": (queries, heads), "k": (keys, kv_heads or heads), "v": (keys, kv_heads or heads)}
+    return {name: torch.randn(batch, *shape, size, device=device).to(dtype) for name, shape in shapes.items()}
 
 
 def padding_mask(lengths, keys, device="cpu"):
@@ -96,6 +102,28 @@ def assert_quantised(q, inputs, slack=1, **options):
     assert q.dtype != torch.int8 or ((actual - wanted).abs() <= 1).all()
 
 
+def assert_attention(outputs, expected, inputs, slack=1, **options):
+    """Tensor cores take weights that are rounded to the dtype, so each term may be off by that."""
+    options = {**options, "return_lse": False}
+    rest = {name: tensor for name, tensor in inputs.items() if name not in ("q", "k", "v", "kv", "qkv")}
+    joined = inputs.get("q", inputs.get("qkv")), inputs.get("k", inputs.get("kv")), inputs.get("v")
+    q, k, v = heads_apart(*joined, options.pop("num_heads", None), options.pop("num_kv_heads", None))
+    (terms,) = exact("attention", {"q": q, "k": k, "v": v.abs(), **rest}, **options)
+
+    y, wanted = outputs[0], expected[0]
+    assert (y.dtype, y.shape) == (q.dtype, wanted.shape)
+    rounding = torch.finfo(y.dtype).eps / 2
+    allowed = rounding * wanted.abs() + (rounding + slack * 1e-5) * terms.reshape(wanted.shape)
+    allowed += 2e-7 * (terms.reshape(wanted.shape) > 0)  # fp16's smallest weights; zeros are exact
+    wrong = ~((y.to(wanted.device) - wanted).abs() <= allowed)
+    assert not wrong.any(), (
+        f"{wrong.sum()} of {wrong.numel()} are wrong, from {wrong.nonzero()[0].tolist()} on"
+    )
+    for lse, wanted in zip(outputs[1:], expected[1:], strict=True):
+        assert lse.dtype == torch.float32
+        torch.testing.assert_close(lse.to(wanted), wanted, rtol=slack * 1e-6, atol=slack * 1e-5)
+
+
 def assert_matches(op, inputs, outputs, slack=1, **options):
     """Holds an op's outputs, element by element, to float64. `slack` scales what fp32 arithmetic may add."""
     expected = exact(op, inputs, **options)
@@ -104,6 +132,8 @@ def assert_matches(op, inputs, outputs, slack=1, **options):
     assert len(outputs) == len(expected)
     if op == "eagle_draft":
         return torch.testing.assert_close(outputs, expected, check_device=False)
+    if op.endswith("attention"):
+        return assert_attention(outputs, expected, inputs, slack, **options)
     if "residual" in inputs:
         torch.testing.assert_close(outputs.pop().cpu(), expected.pop().to("cpu", first.dtype), rtol=0, atol=0)
     if op == "rms_norm_quant":

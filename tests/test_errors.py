@@ -133,6 +133,126 @@ WRONG_CALLS = [
         "is 'tanh', expected one of",
     ),
 ]
+
+Q, I32 = ones(2, 3, 4, 8), torch.int32
+QKV = {"q": Q, "k": Q, "v": Q}
+PACKED = {"q": Q[0], "k": Q[0], "v": Q[0], "cu_seqlens_q": torch.tensor([0, 3])}
+TREE = {
+    "logits": X,
+    "paths": ones(1, 4, 2, dtype=I32),
+    "draft_ids": ones(1, 3, dtype=I32),
+    "draft_lens": ones(1, dtype=I32),
+}
+WRONG_CALLS += [
+    (op, tensors, options, TypeError if "dtype" in message else ValueError, message)
+    for op, tensors, options, message in [
+        ("softmax", {"x": X, "mask": W}, {}, "Softmax: mask has dtype float32, expected bool"),
+        (
+            "softmax",
+            {"x": W, "mask": X > 0},
+            {},
+            "mask has shape [2, 8], expected one that broadcasts to [8]",
+        ),
+        ("softmax", {"x": W}, {"causal": True}, "x has shape [8], expected a rank of at least 2"),
+        ("softmax", {"x": X}, {"row_offset": 1}, "row_offset came without causal"),
+        ("softmax", {"x": X}, {"scale": torch.inf}, "Softmax: scale is inf"),
+        ("alibi_bias", {"slopes": X}, {"key_length": 3}, "slopes has shape [2, 8], expected [heads]"),
+        ("alibi_bias", {"slopes": W}, {"key_length": -1}, "AlibiBias: key_length is -1"),
+        (
+            "attention",
+            QKV | {"q": Q[0]},
+            {},
+            "q has shape [3, 4, 8], expected [batch, sequence, heads, head size]",
+        ),
+        ("attention", QKV | {"v": Q.half()}, {}, "Attention: v has dtype float16, expected float32 (as q)"),
+        ("attention", QKV | {"v": Q[:, :2]}, {}, "v has shape [2, 2, 4, 8], expected [2, 3, 4, 8]"),
+        ("attention", QKV | {"q": Q[:1]}, {}, "k has shape [2, 3, 4, 8], expected q's batch, 1"),
+        ("attention", QKV | {"q": ones(2, 3, 6, 8)}, {}, "k has 4 heads, expected a divisor of q's 6"),
+        ("attention", QKV | {"q": ones(2, 3, 4, 16)}, {}, "expected q's head size, 16"),
+        (
+            "self_attention",
+            {"qkv": ones(1, 2, 3, 4, 12)},
+            {},
+            "the head size is 12, expected a multiple of 8 up to 256",
+        ),
+        ("self_attention", {"qkv": ones(1, 2, 3, 4, 264)}, {}, "the head size is 264"),
+        (
+            "self_attention",
+            {"qkv": ones(1, 2, 2, 4, 8)},
+            {},
+            "expected 3 (q, k and v) on the axis before the heads",
+        ),
+        (
+            "self_attention",
+            {"qkv": ones(1, 2, 50)},
+            {"num_heads": 2},
+            "expected a last axis that its 6 heads divide",
+        ),
+        (
+            "cross_attention",
+            {"q": ones(1, 2, 16), "kv": ones(1, 2, 16)},
+            {"num_heads": 2},
+            "expected [1, 2, 32]",
+        ),
+        (
+            "attention",
+            QKV | {"mask": ones(2, 3) > 0},
+            {},
+            "mask has shape [2, 3], expected one that broadcasts to [2, 4, 3, 3]",
+        ),
+        ("attention", QKV | {"mask": ones(3, dtype=I32)}, {}, "mask has dtype int32, expected bool"),
+        ("attention", QKV | {"bias": ones(2, 3, 3)}, {}, "bias has shape [2, 3, 3]"),
+        (
+            "attention",
+            QKV | {"key_lengths": ones(3, dtype=I32)},
+            {},
+            "key_lengths has shape [3], expected [2]",
+        ),
+        ("attention", QKV | {"alibi_slopes": W}, {}, "alibi_slopes has shape [8], expected [4]"),
+        ("attention", QKV, {"window": 2}, "window came without causal"),
+        ("attention", QKV, {"window": 0, "causal": True}, "window is 0, expected a positive number"),
+        ("attention", QKV, {"window": -1, "causal": True}, "window is -1, expected a positive number"),
+        ("attention", QKV, {"softcap": -1}, "softcap is -1, expected a positive number"),
+        ("attention", QKV, {"softcap": 5, "bias_before_scale": True}, "softcap came with bias_before_scale"),
+        ("attention", QKV, {"scale": torch.nan}, "Attention: scale is nan"),
+        ("attention", QKV, {"dropout": 0.1}, "seed is missing, and dropout needs it"),
+        (
+            "attention",
+            QKV | {"seed": torch.tensor(1)},
+            {"dropout": 1},
+            "dropout is 1, expected at least 0 and below 1",
+        ),
+        ("attention", QKV, {"index_offset": (0, -1)}, "head_offset is -1"),
+        ("attention", QKV, {"num_kv_heads": 2}, "num_kv_heads came without num_heads"),
+        ("attention", PACKED | QKV, {}, "expected [tokens, heads, head size]"),
+        (
+            "attention",
+            PACKED | {"q": Q[0, :2]},
+            {},
+            "cu_seqlens_k is missing, and k has 3 tokens where q has 2",
+        ),
+        (
+            "eagle_draft",
+            TREE | {"logits": W},
+            {"layer": 0},
+            "logits has shape [8], expected [rows, vocabulary]",
+        ),
+        (
+            "eagle_draft",
+            TREE | {"paths": ones(1, 4, 2).long()},
+            {"layer": 0},
+            "paths has dtype int64, expected int32",
+        ),
+        (
+            "eagle_draft",
+            TREE | {"paths": ones(1, 5, 2).int()},
+            {"layer": 0},
+            "draft_ids has shape [1, 3], expected [1, 4]",
+        ),
+        ("eagle_draft", TREE, {"layer": 2}, "EagleDraft: layer is 2, expected a column of paths [1, 4, 2]"),
+        ("eagle_draft", TREE, {"layer": 0, "top_k_sampling": False}, "rand_sample is missing"),
+    ]
+]
 each_wrong_call = pytest.mark.parametrize(
     ("op", "tensors", "options", "error", "message"), WRONG_CALLS, ids=[call[-1] for call in WRONG_CALLS]
 )

@@ -13,7 +13,8 @@ from torch import nn
 import ortops
 from ortops import _C
 from ortops.export import functional, reference, to_onnx
-from ortops.export.ops import matmul, norm
+from ortops.export.ops import alibi, attention, eagle, matmul, norm, softmax
+from tests import cases
 from tests.harness import each_device, node_model, open_session, run_stock
 
 
@@ -25,6 +26,8 @@ class EveryOp(nn.Module):
         self.gain, self.up, self.down = (
             nn.Parameter(torch.randn(shape)) for shape in ((16,), (32, 16), (16, 16))
         )
+        self.register_buffer("slopes", ops.alibi_slopes(2))
+        self.register_buffer("tree", torch.tensor([[[0, 1], [0, 2], [-1, -1]]], dtype=torch.int32))
         self.eval()
 
     def forward(self, x):
@@ -33,7 +36,13 @@ class EveryOp(nn.Module):
         y, summed = ops.rms_norm(ops.matmul(hidden, self.down, trans_b=True), self.gain, residual=x)
         q, scale, sums = ops.rms_norm_quant(y, self.gain, sum_per_token=True, clamp=(-2, 2))
         q8, total = ops.rms_norm_quant(y, self.gain, scale=3, dtype=torch.float8_e4m3fn, residual=x)
-        return y, summed, q, scale, sums, q8, total
+
+        heads = y.unflatten(2, (2, 8))
+        bias = ops.alibi_bias(self.slopes, x.shape[1])
+        mixed, lse = ops.attention(heads, heads, heads, bias=bias, causal=True, window=2, return_lse=True)
+        weights = ops.softmax(mixed, scale=2, causal=True, row_offset=x.shape[1])
+        drafts = ops.eagle_draft(self.up, self.tree, self.tree[:, 1:, 0], self.tree[:, 0, 0], 0)
+        return y, summed, q, scale, sums, q8, total, weights, lse, *drafts
 
 
 def assert_like_reference(outputs, x):
@@ -95,6 +104,29 @@ def test_bodies_follow_the_models_opset(opset):
         torch.testing.assert_close(y, expected)
 
 
+@pytest.mark.parametrize("opset", [15, 18, 23])
+def test_bodies_with_integer_arithmetic_follow_the_models_opset(opset):
+    packed = {"q": torch.randn(9, 3, 2, 8), "cu_seqlens_q": torch.tensor([0, 4, 9])}
+    drafts = cases.eagle_inputs(torch.randn(1, 8), [cases.fan(2)], 3)
+    for op_type, inputs, attributes, expected in [
+        (
+            "Attention",
+            packed,
+            {"causal": 1, "window": 2},
+            [reference.attention(**packed, k=None, v=None, causal=True, window=2)],
+        ),
+        ("EagleDraft", drafts, {"layer": 0}, list(reference.eagle_draft(**drafts, layer=0))),
+    ]:
+        types = {
+            entry.name: getattr(inputs.get(entry.name), "dtype", None) for entry in _C.OPS[op_type].inputs
+        }
+        model = node_model(op_type, types, {f"out{i}": x.dtype for i, x in enumerate(expected)}, **attributes)
+        model.opset_import[0].version = opset
+        torch.testing.assert_close(
+            run_stock(ortops.attach_bodies(model).SerializeToString(), inputs), expected
+        )
+
+
 @each_device
 def test_outputs_may_be_omitted_in_the_middle(device):
     inputs = {
@@ -138,7 +170,18 @@ def test_torch_compile(device):
 @each_device
 def test_fake_outputs_agree_with_the_kernels(device):
     x, w, matrix = (torch.randn(shape, device=device) for shape in ((2, 3, 8), (8,), (6, 8)))
+    tree = torch.tensor([[[0, 1], [0, 2], [-1, -1]]], dtype=torch.int32, device=device)
+    joined = {
+        "q": torch.randn(5, 2, 32, device=device),
+        "num_heads": 2,
+        "num_kv_heads": 1,
+        "batch_first": False,
+    }
     for op, arguments in [
+        (softmax.SOFTMAX, (x, w > 0, 1, 0.5, True)),
+        (alibi.ALIBI_BIAS, (w, 5)),
+        (attention.ATTENTION, tuple(attention.ATTENTION.with_defaults(**joined, scale=0.5, return_lse=True))),
+        (eagle.EAGLE_DRAFT, (matrix, tree, tree[:, 1:, 0], tree[:, 0, 0], None, 0, True)),
         (norm.RMS_NORM, (x, w, None, 1e-5, False)),
         (norm.LAYER_NORM, (x, w, w, x.clone(), 1e-5, True)),
         (norm.RMS_NORM_QUANT, (x, w, torch.int8, None, None, None, 1e-5, -1.0, 1.0, True)),

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 import onnx
 
 from ortops import _C, formats
-from ortops.bodies import alibi, eagle, matmul, norm, softmax
+from ortops.bodies import alibi, attention, eagle, matmul, norm, softmax
 from ortops.bodies.builder import Body
 
 # A builder gives the outputs' values, or None for a node that draws random numbers.
@@ -14,6 +14,7 @@ _BUILDERS: dict[str, Callable[[Body], list[str] | None]] = {
     **matmul.BODIES,
     **softmax.BODIES,
     **alibi.BODIES,
+    **attention.BODIES,
     **eagle.BODIES,
 }
 _MIN_OPSET = 15  # CastLike

@@ -1,6 +1,7 @@
 #include "ops/registry.h"
 
 #include "ops/alibi/alibi.h"
+#include "ops/attention/attention.h"
 #include "ops/eagle/eagle.h"
 #include "ops/matmul/matmul.h"
 #include "ops/norm/norm.h"
@@ -18,6 +19,7 @@ const std::vector<Op>& all_ops() {
       linear_op(),          //
       softmax_op(),         //
       alibi_bias_op(),      //
+      attention_op(),       //
       eagle_draft_op(),     //
   };
   return ops;

@@ -1,0 +1,79 @@
+"""Attention against ONNX Runtime's MultiHeadAttention and each backend of torch that takes the case."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from benchmarks.driver import Row, Run, our_node, stock_nodes
+from ortops import arrays
+from tests import cases
+
+BACKENDS = {
+    "torch flash": SDPBackend.FLASH_ATTENTION,
+    "torch efficient": SDPBackend.EFFICIENT_ATTENTION,
+    "torch cuDNN": SDPBackend.CUDNN_ATTENTION,
+}
+
+
+def _torch_peers(inputs: dict[str, Tensor], causal: bool) -> dict[str, Run]:
+    q, k, v = (inputs[name].transpose(1, 2) for name in "qkv")
+    mask = inputs.get("bias")
+    if "mask" in inputs:  # converted here, or torch would in each call
+        mask = torch.zeros_like(inputs["mask"], dtype=q.dtype).masked_fill(~inputs["mask"], -math.inf)
+
+    def run(backend: SDPBackend) -> Tensor:
+        with sdpa_kernel(backend):
+            return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal)
+
+    names = ["torch efficient"] if q.dtype == torch.float32 else list(BACKENDS)[mask is not None :]
+    return {name: lambda backend=BACKENDS[name]: run(backend) for name in names}
+
+
+def _stock_peer(inputs: dict[str, Tensor], causal: bool) -> Run:
+    fed = {name: inputs[name].flatten(2) for name in "qkv"}
+    extras = ""
+    if "mask" in inputs:
+        fed["lengths"], extras = inputs["mask"].flatten(1).sum(1).int(), ', "", lengths'
+    if "bias" in inputs:
+        fed["bias"], extras = inputs["bias"], ', "", "", bias'
+    attributes = f"num_heads = {inputs['q'].shape[2]}, unidirectional = {int(causal)}"
+    node = f"y = com.microsoft.MultiHeadAttention<{attributes}>(q, k, v{extras})"
+    return stock_nodes(node, fed, {"y": torch.empty_like(fed["q"])})
+
+
+def _row(batch: int, length: int, heads: int, size: int, kind: str = "", dtype: Any = torch.float16) -> Row:
+    inputs = cases.attention_inputs(batch, length, length, heads, size, dtype, device="cuda")
+    if kind == "padded":
+        inputs["mask"] = cases.padding_mask(torch.randint(length // 4, length + 1, (batch,)), length, "cuda")
+    if kind == "bias":
+        inputs["bias"] = torch.randn(1, heads, length, length, device="cuda").to(dtype)
+    causal = kind == "causal"
+
+    def check(outputs: list[Tensor]) -> None:
+        """An entry of the batch at a time: the scores of all would not fit in float64."""
+        for entry in range(batch):
+            one = {name: x if name == "bias" else x[entry : entry + 1] for name, x in inputs.items()}
+            cases.assert_matches("attention", one, outputs[0][entry : entry + 1], causal=causal)
+
+    ours = our_node("attention", "Attention", inputs, {"causal": causal}, check)
+    peers = {"stock ORT": _stock_peer(inputs, causal), **_torch_peers(inputs, causal)}
+    name = f"B{batch} S{length} H{heads} D{size} {arrays.dtype_name(dtype)} {kind}"
+    return Row(name.strip(), ours, peers)
+
+
+def rows() -> Iterator[Row]:
+    yield _row(4, 4096, 32, 128, "causal")
+    yield _row(32, 512, 16, 64)
+    yield _row(4, 4096, 32, 128, "causal", torch.bfloat16)
+    yield _row(32, 512, 16, 64, "padded")
+    yield _row(32, 512, 16, 64, "bias")
+    yield _row(32, 512, 16, 64, dtype=torch.float32)
+    yield _row(1, 128, 12, 64)
+    yield _row(32, 197, 12, 64)
+    for size in (32, 80, 96, 256):
+        yield _row(8, 2048, 16, size, "causal")

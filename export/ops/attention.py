@@ -1,0 +1,116 @@
+"""Attention, and its forms that read q, k and v from joined tensors."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ortops.export.ops.torch_op import Output, TorchOp
+
+
+def _outputs(
+    q: Tensor,
+    k: Tensor | None,
+    cu_seqlens_q: Tensor | None,
+    num_heads: int,
+    num_kv_heads: int,
+    batch_first: bool,
+    return_lse: bool,
+    **_: Any,
+) -> list[Output]:
+    tokens = q.shape[: 2 if cu_seqlens_q is None else 1]
+    heads = num_heads or q.shape[-2]
+    if num_heads:
+        heads_in_q = heads + (2 * (num_kv_heads or heads) if k is None else 0)
+        y = (*tokens, q.shape[-1] // heads_in_q * heads)
+    else:
+        y = (*tokens, *q.shape[-2:])
+    *batch, queries = tokens if batch_first else tokens[::-1]
+    return [(q.dtype, y), (torch.float32, (*batch, heads, queries) if return_lse else None)]
+
+
+ATTENTION = TorchOp("attention", "Attention", _outputs)
+
+
+def takes_heads(size: int, dtype: torch.dtype) -> bool:
+    return size % 8 == 0 and size <= 256 and dtype in (torch.float32, torch.float16, torch.bfloat16)
+
+
+def attention(
+    q: Tensor,
+    k: Tensor | None,
+    v: Tensor | None,
+    *,
+    scale: float | None = None,
+    causal: bool = False,
+    mask: Tensor | None = None,
+    key_lengths: Tensor | None = None,
+    bias: Tensor | None = None,
+    bias_before_scale: bool = False,
+    alibi_slopes: Tensor | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    dropout: float = 0.0,
+    seed: Tensor | None = None,
+    index_offset: tuple[int, int] = (0, 0),
+    row_offset: int | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    num_heads: int | None = None,
+    num_kv_heads: int | None = None,
+    batch_first: bool = True,
+    return_lse: bool = False,
+) -> Any:
+    """softmax(scale * q.k + bias) @ v, for q [B,Sq,H,D] and k, v [B,Sk,Hkv,D]. The result is [B,Sq,H,D].
+
+    `mask` (True keeps) and `bias` broadcast to [B,H,Sq,Sk]. Query i stands at position i + Sk - Sq, or
+    i + `row_offset`, for `causal`, `window` and `alibi_slopes`. A query with no key gives zeros.
+
+    With `cu_seqlens_q`, sequences lie end to end on one token axis. With `num_heads`, the heads share the
+    last axis. With `return_lse`, the result is (y, the scores' log-sum-exp as fp32 [B,H,Sq]).
+    """
+    # In the node, NaN and 0 stand for None.
+    if scale is not None and scale != scale:
+        raise ValueError("Attention: scale is nan, expected a finite number")
+    positive = {"window": window, "softcap": softcap, "num_heads": num_heads, "num_kv_heads": num_kv_heads}
+    for name, value in positive.items():
+        if value == 0:
+            raise ValueError(f"Attention: {name} is 0, expected a positive number or None")
+    if not (isinstance(index_offset, tuple | list) and len(index_offset) == 2):
+        raise ValueError(
+            f"Attention: index_offset is {index_offset!r}, expected a first batch entry and head"
+        )
+    batch_offset, head_offset = (None if isinstance(x, int) and x == 0 else x for x in index_offset)
+    arguments = ATTENTION.with_defaults(
+        q=q,
+        k=k,
+        v=v,
+        mask=mask,
+        key_lengths=key_lengths,
+        bias=bias,
+        alibi_slopes=alibi_slopes,
+        cu_seqlens_q=cu_seqlens_q,
+        cu_seqlens_k=cu_seqlens_k,
+        row_offset=row_offset,
+        seed=seed,
+        batch_offset=batch_offset,
+        head_offset=head_offset,
+        causal=causal,
+        bias_before_scale=bias_before_scale,
+        dropout=dropout,
+        batch_first=batch_first,
+        return_lse=return_lse,
+        **{name: value for name, value in {"scale": scale, **positive}.items() if value is not None},
+    )
+    y, lse = ATTENTION(*arguments)
+    return (y, lse) if return_lse else y
+
+
+def self_attention(qkv: Tensor, **options: Any) -> Any:
+    """`attention` on qkv [B,S,3,H,D], which is read in place."""
+    return attention(qkv, None, None, **options)
+
+
+def cross_attention(q: Tensor, kv: Tensor, **options: Any) -> Any:
+    """`attention` on kv [B,Sk,2,Hkv,D], which is read in place."""
+    return attention(q, kv, None, **options)

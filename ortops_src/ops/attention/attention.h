@@ -1,0 +1,75 @@
+// Attention: softmax(scores) x values, for every layout of q, k and v and every option of the scores.
+#pragma once
+
+#include "core/math.h"
+#include "core/op.h"
+
+namespace ortops {
+
+Op attention_op();
+
+constexpr int kMaxHeadSize = 256;
+
+// Where [batch, token, head, column] lies, in elements. A token's heads are adjacent.
+struct Tokens {
+  void* data;
+  int64_t batch_stride, token_stride;
+};
+
+// A tensor that broadcasts to [batch, head, query, key], and is read as it is.
+struct Broadcast {
+  const void* data;
+  int64_t batch_stride, head_stride, query_stride, key_stride;  // 0 for an axis of size 1
+  int queries, keys;                                            // its own sizes
+
+  ORTOPS_ANY_DEVICE int64_t offset(int batch, int head, int query) const {
+    return batch * batch_stride + head * head_stride + query * query_stride;
+  }
+};
+
+// A vector of int32 or int64.
+struct Integers {
+  const void* data;
+  bool wide;
+
+  ORTOPS_ANY_DEVICE int64_t operator[](int i) const {
+    return wide ? static_cast<const int64_t*>(data)[i] : static_cast<const int32_t*>(data)[i];
+  }
+};
+
+// Pointers to what does not apply are null.
+struct AttentionParams {
+  Tokens q, k, v, y;
+  float* lse;  // [batch, heads, queries], or [heads, queries] for packed sequences
+  int batch, heads, kv_heads, head_size;
+  int queries, keys;  // of each sequence, or of all together if they are packed
+  DType dtype;
+
+  Integers query_starts, key_starts;  // [batch + 1], for packed sequences
+  int most_queries, most_keys;        // that the mask and the bias cover
+
+  // Which keys a query sees.
+  bool causal;
+  int window;  // 0 for none
+  bool has_row_offset;
+  int row_offset;
+  Integers key_lengths;  // [batch]
+  Broadcast mask;
+
+  // Their scores.
+  float scale, softcap;  // softcap is 0 for none
+  Broadcast bias;
+  DType bias_dtype;
+  float bias_scale;
+  const float* alibi_slopes;  // [heads]
+
+  const int64_t* seed;      // null without dropout
+  uint32_t drop_threshold;  // a weight is dropped if its 16 random bits are below this
+  float keep_scale;         // 1 / (1 - p)
+  uint32_t batch_offset, head_offset;
+};
+
+void attention_cpu(const AttentionParams& params, Context& context);
+void attention_cuda(const AttentionParams& params, Context& context);
+
+}  // namespace ortops

@@ -1,0 +1,36 @@
+// The register layout that every attention kernel shares: that of an fp32 result of mma.sync, and of wgmma.
+#pragma once
+
+namespace ortops::cuda {
+
+// A warp's 16 rows of kCols. A thread has two of the rows, and of each eight columns an adjacent pair.
+template <int kCols>
+struct Fragment {
+  static constexpr int kEights = kCols / 8;
+  float values[kEights][4];
+
+  // `half` is 0 for the upper of the thread's rows, and 1 for the lower.
+  __device__ __forceinline__ float& at(int half, int eight, int odd) { return values[eight][2 * half + odd]; }
+
+  // Calls visit(value, eight, odd) for one of the rows.
+  template <typename Visit>
+  __device__ __forceinline__ void for_row(int half, Visit visit) {
+#pragma unroll
+    for (int eight = 0; eight < kEights; ++eight) {
+      visit(at(half, eight, 0), eight, 0);
+      visit(at(half, eight, 1), eight, 1);
+    }
+  }
+};
+
+__device__ __forceinline__ int fragment_row(int half) { return threadIdx.x % 32 / 4 + 8 * half; }
+__device__ __forceinline__ int fragment_col() { return threadIdx.x % 4 * 2; }
+
+// Calls body(0) to body(kCount - 1), unrolled, so that they can index registers.
+template <int kCount, typename Body>
+__device__ __forceinline__ void unrolled(Body body) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) body(i);
+}
+
+}  // namespace ortops::cuda

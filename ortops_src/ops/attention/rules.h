@@ -1,0 +1,95 @@
+// What attention's options mean, for every kernel on both devices.
+#pragma once
+
+#include "core/philox.h"
+#include "ops/attention/attention.h"
+
+namespace ortops {
+
+struct KeyRange {
+  int begin, end;
+};
+
+// One entry of the batch.
+struct Sequence {
+  int index;
+  int first_query, first_key;  // among all tokens, for a packed sequence
+  int queries, keys;           // keys ends at key_lengths
+  int row_offset;              // the position of query 0
+
+  // What `causal`, `window` and `key_lengths` leave to a query. Both ends ascend with the query.
+  ORTOPS_ANY_DEVICE KeyRange keys_of(const AttentionParams& p, int query) const {
+    const int after = query + row_offset + 1;
+    return {p.window && after > p.window ? after - p.window : 0, p.causal && after < keys ? after : keys};
+  }
+};
+
+// Why the bounds of this packed sequence cannot be used, or null.
+ORTOPS_ANY_DEVICE const char* packing_fault(const AttentionParams& p, int index) {
+  const int64_t first_query = p.query_starts[index], first_key = p.key_starts[index];
+  if (index == 0 && (first_query || first_key)) return "do not start at 0";
+  if (index == p.batch)
+    return first_query > p.queries || first_key > p.keys ? "end past the last token" : nullptr;
+  const int64_t query_end = p.query_starts[index + 1], key_end = p.key_starts[index + 1];
+  if (first_query < 0 || first_key < 0 || query_end < first_query || key_end < first_key)
+    return "do not ascend";
+  if (query_end > p.queries || key_end > p.keys) return "end past the last token";
+  const bool covered = query_end - first_query <= p.most_queries && key_end - first_key <= p.most_keys;
+  return covered ? nullptr : "hold a sequence that is longer than the mask or the bias";
+}
+
+// Tokens after the last packed sequence form one more, with the index p.batch and no keys.
+// Key lengths are clamped.
+ORTOPS_ANY_DEVICE Sequence sequence_at(const AttentionParams& p, int index) {
+  Sequence sequence{index, 0, 0, p.queries, p.keys, 0};
+  if (p.query_starts.data) {
+    sequence.first_query = p.query_starts[index];
+    if (index == p.batch) return {index, sequence.first_query, 0, p.queries - sequence.first_query, 0, 0};
+    sequence.first_key = p.key_starts[index];
+    sequence.queries = p.query_starts[index + 1] - sequence.first_query;
+    sequence.keys = p.key_starts[index + 1] - sequence.first_key;
+  }
+  sequence.row_offset = p.has_row_offset ? p.row_offset : sequence.keys - sequence.queries;
+  if (p.key_lengths.data) {
+    const int64_t length = p.key_lengths[index];
+    if (length < sequence.keys) sequence.keys = length < 0 ? 0 : length;
+  }
+  return sequence;
+}
+
+// Of a head's first element at a token.
+ORTOPS_ANY_DEVICE int64_t offset_in(const Tokens& tokens, const AttentionParams& p, int batch, int token,
+                                    int head) {
+  return batch * tokens.batch_stride + token * tokens.token_stride + head * p.head_size;
+}
+
+ORTOPS_ANY_DEVICE float* lse_of(const AttentionParams& p, const Sequence& sequence, int head) {
+  const int64_t batch = p.query_starts.data ? 0 : sequence.index;
+  return p.lse + (batch * p.heads + head) * p.queries + sequence.first_query;
+}
+
+ORTOPS_ANY_DEVICE float capped_score(const AttentionParams& p, float product) {
+  return p.softcap * tanhf(product * (p.scale / p.softcap));
+}
+
+// One Philox call decides eight weights, with 16 bits each: those that one thread holds of a tensor core's
+// result. Of 32 adjacent keys, the pair 2 * lane and 2 * lane + 1 of each eight takes a word of call `lane`.
+class DropoutDraw {
+ public:
+  ORTOPS_ANY_DEVICE DropoutDraw(const AttentionParams& p, int64_t seed, int batch, int head, int query,
+                                int key)
+      : random_(philox(seed, {{static_cast<uint32_t>(key / 32 * 4 + key % 8 / 2),
+                               static_cast<uint32_t>(query), head + p.head_offset, batch + p.batch_offset}})),
+        threshold_(p.drop_threshold) {}
+
+  // `eight` is key % 32 / 8, and `odd` is key % 2.
+  ORTOPS_ANY_DEVICE bool drops(int eight, int odd) const {
+    return (random_.words[eight] >> 16 * odd & 0xffff) < threshold_;
+  }
+
+ private:
+  Words4 random_;
+  uint32_t threshold_;
+};
+
+}  // namespace ortops

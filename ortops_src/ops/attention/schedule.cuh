@@ -1,0 +1,56 @@
+// Which queries a block takes.
+#pragma once
+
+#include "core/cuda/launch.cuh"
+#include "ops/attention/rules.h"
+
+namespace ortops::cuda {
+
+// A tile of one head's queries.
+struct QueryTile {
+  Sequence sequence;
+  int head;
+  int first;    // within the sequence; at or past its end for a tile that has no work
+  bool faulty;  // the cumulative lengths are wrong, and all of the result is NaN
+};
+
+// Causal tiles differ in their work. So heads run in groups whose keys and values stay in L2, and a group
+// starts with its last tiles, which are the longest.
+class Schedule {
+ public:
+  Schedule(const AttentionParams& p, int tile_queries, int element_bytes, Context& context);
+
+  int64_t blocks() const { return blocks_; }
+
+  // All lanes of a warp call this together.
+  template <int kQueries>
+  __device__ __forceinline__ QueryTile tile_of(const AttentionParams& p, unsigned block) const {
+    const unsigned first_head = block / (group_heads_ * tiles_) * group_heads_;
+    const unsigned step = block - first_head * tiles_, size = min(group_heads_, heads_ - first_head);
+    const unsigned head = first_head + step % size;
+    const int tile = tiles_ - 1 - step / size;
+    if (!p.query_starts.data)
+      return {sequence_at(p, head / p.heads), int(head % p.heads), tile * kQueries, false};
+
+    const int lane = threadIdx.x % 32;
+    if (faulty_ ? *faulty_ : __any_sync(~0u, lane <= p.batch && packing_fault(p, lane)))
+      return {{0, 0, 0, p.queries, 0, 0}, int(head), min(tile, p.queries / kQueries + 1) * kQueries, true};
+
+    const auto first_tile = [&](int index) { return int(p.query_starts[index]) / kQueries + index; };
+    int found = 0;
+    for (int span = p.batch + 1; span > 1;) {  // a search in 32 parts
+      span = (span + 31) / 32;
+      const int index = found + lane * span;
+      found = __reduce_max_sync(~0u, index <= p.batch && first_tile(index) <= tile ? index : 0);
+    }
+    return {sequence_at(p, found), int(head), (tile - first_tile(found)) * kQueries, false};
+  }
+
+ private:
+  int64_t blocks_;
+  unsigned tiles_;  // of a head; a packed sequence's start at first_query / tile_queries + index
+  unsigned heads_, group_heads_;
+  const bool* faulty_ = nullptr;  // the verdict on more packed sequences than a warp checks for itself
+};
+
+}  // namespace ortops::cuda

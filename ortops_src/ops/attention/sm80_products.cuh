@@ -1,0 +1,152 @@
+// A warp's two products, q x k^T and weights x v, from tiles in shared memory into fragments.
+#pragma once
+
+#include "ops/attention/sm80_tiles.cuh"
+
+namespace ortops::cuda {
+
+// 16-bit types, on tensor cores.
+template <typename Tile, typename T = typename Tile::T>
+struct Products {
+  using Scores = Fragment<Tile::kKeys>[Tile::kSlices];
+  using Result = Fragment<Tile::kDim>[Tile::kSlices];
+
+  // The column of the head that a thread's pair of the result starts at.
+  static __device__ int result_col(int eight) { return 8 * eight + fragment_col(); }
+
+  static __device__ __forceinline__ void add_scores(const T* q, const T* k, Scores& scores) {
+    const int lane = threadIdx.x % 32;
+    const uint32_t my_q = shared_address(q + lane % 16 * Tile::kPitch + lane / 16 * 8);
+    const uint32_t my_k = shared_address(k + (lane % 8 + lane / 16 * 8) * Tile::kPitch + lane / 8 % 2 * 8);
+    unrolled<Tile::kDim / 16>([&](int step) {
+      Square a[Tile::kSlices];
+      unrolled<Tile::kSlices>([&](int slice) { a[slice] = load_square<false>(my_q, slice, step); });
+      unrolled<Tile::kKeys / 16>(
+          [&](int keys) { multiply_add(a, load_square<false>(my_k, keys, step), scores, keys); });
+    });
+  }
+
+  static __device__ __forceinline__ void add_values(Scores& weights, const T* v, Result& result) {
+    const int lane = threadIdx.x % 32;
+    const uint32_t my_v = shared_address(v + lane % 16 * Tile::kPitch + lane / 16 * 8);
+    unrolled<Tile::kKeys / 16>([&](int step) {
+      // Two adjacent results of one product are the first operand of the next, in the same threads.
+      Square a[Tile::kSlices];
+      unrolled<Tile::kSlices>([&](int slice) {
+        unrolled<4>([&](int i) {
+          const float* pair = &weights[slice].at(i % 2, 2 * step + i / 2, 0);
+          a[slice].words[i] = to_pack<T>(Floats<2>{{pair[0], pair[1]}}).words[0];
+        });
+      });
+      unrolled<Tile::kDim / 16>(
+          [&](int cols) { multiply_add(a, load_square<true>(my_v, step, cols), result, cols); });
+    });
+  }
+
+ private:
+  using Square = Pack<T, 8>;  // a thread's part of 16 x 16 elements
+
+  // `row` and `col` count squares.
+  template <bool kTransposed>
+  static __device__ __forceinline__ Square load_square(uint32_t mine, int row, int col) {
+    const uint32_t address = mine + 16 * (row * Tile::kPitch + col) * sizeof(T);
+    Square square;
+    uint32_t* w = square.words;
+    if constexpr (kTransposed) {
+      asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
+                   : "r"(address));
+    } else {
+      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
+                   : "r"(address));
+    }
+    return square;
+  }
+
+  // Into the 16 columns of each slice from 16 * square on.
+  template <int kCols>
+  static __device__ __forceinline__ void multiply_add(const Square (&a)[Tile::kSlices], const Square& b,
+                                                      Fragment<kCols> (&sums)[Tile::kSlices], int square) {
+    unrolled<2 * Tile::kSlices>([&](int i) {
+      const uint32_t *x = a[i / 2].words, *y = b.words + i % 2 * 2;
+      float* sum = sums[i / 2].values[2 * square + i % 2];
+#define ORTOPS_MMA(type)                                                     \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])               \
+      : "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3]), "r"(y[0]), "r"(y[1]))
+      if constexpr (std::is_same_v<T, __half>) {
+        ORTOPS_MMA("f16");
+      } else {
+        ORTOPS_MMA("bf16");
+      }
+#undef ORTOPS_MMA
+    });
+  }
+};
+
+// fp32, with FMAs: tensor cores would round it to TF32.
+template <typename Tile>
+struct Products<Tile, float> {
+  using Scores = Fragment<Tile::kKeys>[Tile::kSlices];
+  using Result = Fragment<Tile::kDim>[Tile::kSlices];
+  static constexpr int kRows = 2 * Tile::kSlices;  // of a thread
+
+  // A thread has four adjacent columns of each 16, so that it reads v 16 bytes at a time.
+  static __device__ int result_col(int eight) { return eight / 2 * 16 + 2 * fragment_col() + eight % 2 * 2; }
+
+  static __device__ __forceinline__ void add_scores(const float* q, const float* k, Scores& scores) {
+    q += fragment_row(0) * Tile::kPitch;
+    k += fragment_col() * Tile::kPitch;
+    // Eight terms are added up on their own first: one long chain would round three times as badly.
+#pragma unroll 1
+    for (int col = 0; col < Tile::kDim; col += 8) {
+      Floats<8> a[kRows];
+      unrolled<kRows>([&](int row) { a[row] = read<8>(q + 8 * row * Tile::kPitch + col); });
+      unrolled<Tile::kKeys / 4>([&](int key) {
+        const Floats b = read<8>(k + (key / 2 * 8 + key % 2) * Tile::kPitch + col);
+        unrolled<kRows>([&](int row) {
+          float sum = a[row][0] * b[0];
+          unrolled<7>([&](int i) { sum += a[row][i + 1] * b[i + 1]; });
+          scores[row / 2].at(row % 2, key / 2, key % 2) += sum;
+        });
+      });
+    }
+  }
+
+  static __device__ __forceinline__ void add_values(Scores& weights, const float* v, Result& result) {
+    v += result_col(0);
+    // A row's weights are spread over four lanes, which hand them out in turn.
+#pragma unroll 1
+    for (int lane = 0; lane < 4; ++lane, v += 2 * Tile::kPitch) {
+      unrolled<Tile::kKeys / 4>([&](int key) {
+        float a[kRows];
+        unrolled<kRows>([&](int row) {
+          a[row] = __shfl_sync(~0u, weights[row / 2].at(row % 2, key / 2, key % 2), lane, 4);
+        });
+        unrolled<Tile::kDim / 16>([&](int cols) {
+          const Floats b = read<4>(v + (key / 2 * 8 + key % 2) * Tile::kPitch + 16 * cols);
+          unrolled<kRows>([&](int row) {
+            unrolled<4>(
+                [&](int i) { result[row / 2].at(row % 2, 2 * cols + i / 2, i % 2) += a[row] * b[i]; });
+          });
+        });
+      });
+    }
+  }
+
+ private:
+  template <int N>
+  static __device__ __forceinline__ Floats<N> read(const float* shared) {
+    Floats<N> floats;
+    unrolled<N / 4>([&](int i) {
+      const float4 four = reinterpret_cast<const float4*>(shared)[i];
+      floats[4 * i] = four.x, floats[4 * i + 1] = four.y, floats[4 * i + 2] = four.z,
+                 floats[4 * i + 3] = four.w;
+    });
+    return floats;
+  }
+};
+
+}  // namespace ortops::cuda
