@@ -2,13 +2,13 @@
 
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from ortops.export import fusion, parity, tracing
+from ortops.export import fusion, parity, tracing, variation
 from ortops.export.models import inference_copy, swap_modules
 from ortops.export.report import Report
 from ortops.export.saving import Stage, staged
@@ -36,9 +36,10 @@ def to_onnx(
     `args` is a tensor, a tuple of positional arguments, or a mapping of keyword arguments. `dynamic_shapes`
     is as in `torch.onnx.export`. With `fused=False` the file has standard ONNX ops only.
 
-    The file is run on `args` and on each of `check_args`, and written only if its relative error against
-    eager torch is within `tolerance`, which by default suits the model's dtype. Weights go to a second file
-    if they are over 2 GB, or with `external_data=True`. The opset is 21, or 22 for a bf16 model.
+    The file is run on `args`, and on each of `check_args` or else on a variation of `args` with other sizes
+    and padding. It is written only if its relative error against eager torch is within `tolerance`, which by
+    default suits the model's dtype. Weights go to a second file if they are over 2 GB, or with
+    `external_data=True`. The opset is 21, or 22 for a bf16 model.
     """
     with staged(Path(path)) as stage:
         report = export_to_stage(
@@ -94,9 +95,23 @@ def export_to_stage(
         report.count_nodes(stage.save(model, external_data, inline=not fused))
     if check:
         with step("checking against eager torch", verbose):
-            cases = ((example, parity.run_eager(inference_copy(module), example)) for example in examples)
-            parity.check(stage.model, program, cases, names, tolerance, report)
+            parity.check(stage.model, program, _cases(module, program, examples), names, tolerance, report)
     return report
+
+
+def _cases(
+    module: torch.nn.Module, program: torch.export.ExportedProgram, examples: Sequence[tracing.Example]
+) -> Iterator[tuple[tracing.Example, Any]]:
+    """Examples with their eager results. A lone one is joined by a variation, if the module can run that."""
+    for example in examples:
+        yield example, parity.run_eager(inference_copy(module), example)
+    if len(examples) == 1 and (second := variation.varied(program, examples[0])):
+        try:
+            result = parity.run_eager(inference_copy(module), second)
+        except Exception:  # its values need not suit its new sizes; the report counts the examples
+            return
+        if not any(tensor.float().isnan().any() for tensor in tracing.tensors_in(result)):
+            yield second, result
 
 
 def _output_names(program: torch.export.ExportedProgram, given: Sequence[str] | None) -> list[str]:

@@ -72,17 +72,24 @@ def check(
         report.checked_on = "the rewritten torch graph, not the file (ONNX Runtime needs a GPU for bf16)"
 
     for example, eager in cases:
-        actual = (
-            _run_session(session, program, example)
-            if session
-            else tensors_in(run_eager(program.module(), example))
-        )
+        shapes = [list(tensor.shape) for tensor in tensors_in(tuple(example))]
+        try:
+            actual = (
+                _run_session(session, program, example)
+                if session
+                else tensors_in(run_eager(program.module(), example))
+            )
+        except Exception as failure:
+            raise ParityError(
+                f"the export fails on inputs of the shapes {shapes}, and nothing was written: {failure}"
+            ) from failure
+        report.checked_examples += 1
         for name, ours, expected in zip(output_names, actual, tensors_in(eager), strict=False):
             error = relative_error(ours, expected)
             if error > tolerance:
                 raise ParityError(
                     f"the export's {name} {list(ours.shape)} differs from eager torch's "
-                    f"{list(expected.shape)} by {error:.2g} (relative), and the tolerance is {tolerance:g}; "
-                    "nothing was written"
+                    f"{list(expected.shape)} by {error:.2g} (relative) on inputs of the shapes {shapes}, "
+                    f"and the tolerance is {tolerance:g}; nothing was written"
                 )
             report.errors[name] = max(error, report.errors.get(name, 0.0))

@@ -27,6 +27,7 @@ class Report:
     left: list[Left] = field(default_factory=list)
     checked_on: str | None = None
     errors: dict[str, float] = field(default_factory=dict)  # for each output, |ours - eager| / |eager|
+    checked_examples: int = 0
 
     def count_nodes(self, model: onnx.ModelProto) -> None:
         for node in walk_nodes(model.graph.node):
@@ -51,7 +52,7 @@ class Report:
             first = next(left.module for left in self.left if (left.kind, left.reason) == (kind, reason))
             lines.append(f"left      {count} {kind}, such as {first}: {reason}")
         errors = ", ".join(f"{name} {error:.1e}" for name, error in self.errors.items())
-        lines.append(
-            f"checked   on {self.checked_on}; relative error: {errors}" if self.checked_on else "checked   no"
-        )
+        examples = f"{self.checked_examples} example{'s' * (self.checked_examples != 1)}"
+        checked = f"on {self.checked_on}, {examples}; relative error: {errors}"
+        lines.append(f"checked   {checked if self.checked_on else 'no'}")
         return "\n".join(lines)

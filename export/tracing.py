@@ -94,7 +94,21 @@ def trace(module: torch.nn.Module, example: Example, dynamic_shapes: Any) -> Exp
     dims = pytree.tree_map_only(str, lambda _: torch.export.Dim.DYNAMIC, dynamic_shapes)
     # Size-oblivious, as in torch.onnx.export, so that an example's size of 1 can be dynamic.
     with shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
-        return torch.export.export(module, *example.cloned(), dynamic_shapes=dims, strict=False)
+        program = torch.export.export(module, *example.cloned(), dynamic_shapes=dims, strict=False)
+    _equate_namesakes(program, dynamic_shapes)
+    return program
+
+
+def _equate_namesakes(program: ExportedProgram, dynamic_shapes: Any) -> None:
+    """Axes of one name are traced apart. The file calls them equal, so the rewrites may know it too."""
+    inputs = graph_inputs(program, [node.meta.get("val") for node in user_inputs(program)])
+    first_of: dict[str, torch.SymInt] = {}
+    for traced, axes in zip(inputs, _axes_of_inputs(program, dynamic_shapes) or (), strict=False):
+        for axis, label in axes.items() if isinstance(axes, Mapping) else enumerate(axes or ()):
+            if isinstance(label, str) and isinstance(size := traced.shape[axis], torch.SymInt):
+                first = first_of.setdefault(label, size)
+                if first.node.hint == size.node.hint:
+                    torch._check(first == size)
 
 
 def tensors_in(result: Any) -> list[torch.Tensor]:
@@ -103,6 +117,12 @@ def tensors_in(result: Any) -> list[torch.Tensor]:
 
 def dtypes_in(program: ExportedProgram) -> set[torch.dtype]:
     return {tensor.dtype for node in program.graph.nodes for tensor in tensors_in(node.meta.get("val"))}
+
+
+def user_inputs(program: ExportedProgram) -> list[torch.fx.Node]:
+    """One node for each of the module's arguments."""
+    nodes = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True)
+    return [node for node, spec in nodes if spec.kind == InputKind.USER_INPUT]
 
 
 def graph_inputs(program: ExportedProgram, leaves: Sequence[Any]) -> list[Any]:
@@ -180,4 +200,5 @@ def _drop_unused_outputs(graph: ir.Graph) -> None:
     for node in graph.all_nodes():
         if node.domain == _C.DOMAIN:
             used = [i for i, output in enumerate(node.outputs) if output.uses() or output.is_graph_output()]
-            node.resize_outputs(max(used, default=0) + 1)
+            required = sum(not output.optional for output in _C.OPS[node.op_type].outputs)
+            node.resize_outputs(max(max(used, default=0) + 1, required))

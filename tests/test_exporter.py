@@ -118,6 +118,34 @@ def test_a_failed_export_leaves_the_earlier_one(tmp_path, module, error, message
     assert files_in(tmp_path) == before
 
 
+class FixesItsLength(nn.Module):
+    def forward(self, x, attention_mask):
+        return x / (7 if torch.compiler.is_exporting() else x.shape[1]) + attention_mask
+
+
+class IgnoresPadding(nn.Module):
+    def forward(self, x, attention_mask):
+        return x * (attention_mask.clamp(min=1) if torch.compiler.is_exporting() else attention_mask)
+
+
+@pytest.mark.parametrize("module", [FixesItsLength(), IgnoresPadding()], ids=["size", "padding"])
+def test_the_check_varies_a_lone_example(tmp_path, module):
+    inputs, axes = (torch.randn(2, 7), torch.ones(2, 7)), ({0: "batch", 1: "sequence"},) * 2
+    with pytest.raises(ParityError, match=r"on inputs of the shapes \[\[3, 6\], \[3, 6\]\]"):
+        to_onnx(module, inputs, tmp_path / "model.onnx", axes)
+    assert to_onnx(module, inputs, tmp_path / "model.onnx", axes, check_args=[inputs]).checked_examples == 2
+
+
+def test_a_variation_that_the_module_cannot_run_is_left_out(tmp_path):
+    class Picks(nn.Module):
+        def forward(self, x, rows):
+            return x.index_select(0, rows)
+
+    for row, examples in ((0, 2), (2, 1)):
+        report = to_onnx(Picks(), (X, torch.tensor([row])), tmp_path / "model.onnx", ({0: "rows"}, None))
+        assert report.checked_examples == examples
+
+
 def test_impossible_paths(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(IsADirectoryError, match="is a folder"):

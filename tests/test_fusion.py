@@ -108,7 +108,7 @@ WIRINGS = {
     "swiglu": (lambda m, x: F.silu(m.a(x)) * m.b(x), ["Linear+swiglu"]),
     "geglu": (lambda m, x: m.b(x) * F.gelu(m.a(x)), ["Linear+geglu"]),
     "gate of another input": (lambda m, x: F.silu(m.a(x)) * m.b(x.sin()), ["Linear", "Linear+silu"]),
-    "gate with one bias": (lambda m, x: F.silu(m.a(x)) * m.bare(x), ["Linear", "Linear+silu"]),
+    "gate with one bias": (lambda m, x: F.silu(m.a(x)) * m.bare(x), ["Linear+swiglu"]),
     "halves": (halves, ["Linear+swiglu"]),
     "swapped halves": (lambda m, x: halves(m, x, swap=True), ["Linear"]),
     "rsqrt": (lambda m, x: x * torch.rsqrt(mean_square(x) + 0.1) * m.gain, ["RMSNorm"]),

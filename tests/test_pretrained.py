@@ -1,7 +1,8 @@
-"""Hugging Face models: small random ones of several families, and MiniLM with its real weights."""
+"""Hugging Face models: small random ones of several families, and three with their real weights."""
 
 import json
 
+import onnx
 import pytest
 import torch
 import transformers as hf
@@ -14,16 +15,21 @@ MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 48}
 TEXT = {"vocab_size": 99, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 DECODER = {**SIZES, **TEXT, "num_key_value_heads": 2, "head_dim": 8}
+T5 = {"d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 2, "num_heads": 4, **TEXT}
+T5 |= {"relative_attention_num_buckets": 8, "relative_attention_max_distance": 12}  # below the tests' lengths
+WHISPER = {"d_model": 32, "num_mel_bins": 8, "max_source_positions": 20, "decoder_start_token_id": 1, **TEXT}
+for part, heads in (("encoder", 4), ("decoder", 2)):
+    WHISPER |= {f"{part}_layers": 2, f"{part}_attention_heads": heads, f"{part}_ffn_dim": 48}
 
 # The model, and the nodes that two layers of it must have.
 FAMILIES = {
     "bert": (
         lambda: hf.BertModel(hf.BertConfig(**SIZES, **TEXT)),
-        {"LayerNorm+residual": 4, "Linear+gelu": 2},
+        {"LayerNorm+residual": 4, "Linear+gelu": 2, "Linear": 7},
     ),
     "llama": (
         lambda: hf.LlamaForCausalLM(hf.LlamaConfig(**DECODER)),
-        {"RMSNorm+residual": 4, "Linear+swiglu": 2},
+        {"RMSNorm+residual": 4, "Linear+swiglu": 2, "Attention": 2},
     ),
     "qwen3": (lambda: hf.Qwen3ForCausalLM(hf.Qwen3Config(**DECODER)), {"RMSNorm+residual": 4, "RMSNorm": 5}),
     "gemma2": (
@@ -34,17 +40,24 @@ FAMILIES = {
         lambda: hf.GPT2LMHeadModel(hf.GPT2Config(n_embd=32, n_layer=2, n_head=4, **TEXT)),
         {"LayerNorm+residual": 4, "Linear+gelu_tanh": 2, "Linear": 7},
     ),
-    "t5": (
-        lambda: hf.T5ForConditionalGeneration(
-            hf.T5Config(d_model=32, d_kv=8, d_ff=48, num_layers=1, num_heads=4, **TEXT)
-        ),
-        {"Linear+relu": 2},
+    "roberta": (lambda: hf.RobertaModel(hf.RobertaConfig(**SIZES, **TEXT)), {"Linear": 7}),
+    "distilbert": (
+        lambda: hf.DistilBertModel(hf.DistilBertConfig(dim=32, n_layers=2, n_heads=4, hidden_dim=48, **TEXT)),
+        {"Linear": 6},
     ),
+    "t5": (lambda: hf.T5ForConditionalGeneration(hf.T5Config(**T5)), {"Linear+relu": 4, "Linear": 19}),
+    "t5_encoder": (
+        lambda: hf.T5EncoderModel(hf.T5Config(**T5, feed_forward_proj="gated-gelu")),
+        {"Linear": 6},
+    ),
+    "whisper": (lambda: hf.WhisperForConditionalGeneration(hf.WhisperConfig(**WHISPER)), {"Linear": 19}),
     "vit": (
         lambda: hf.ViTModel(hf.ViTConfig(**SIZES, image_size=16, patch_size=8)),
-        {"LayerNorm+residual": 4},
+        {"LayerNorm+residual": 4, "Linear": 7},
     ),
 }
+# The families that have an adapter, and their Attention nodes.
+ADAPTED = {"bert": 2, "roberta": 2, "distilbert": 2, "vit": 2, "t5": 6, "t5_encoder": 2, "whisper": 6}
 
 
 def build(family):
@@ -62,10 +75,32 @@ def inputs_for(session, dtype):
         "input_ids": ids,
         "attention_mask": mask,
         "token_type_ids": ids % 2,
-        "decoder_input_ids": ids[:, :6],
+        "decoder_input_ids": ids[:, :15],
     }
     known["pixel_values"] = torch.randn(5, 3, 16, 16).to(dtype)
+    known["input_features"] = torch.randn(4, 8, 40).to(dtype)
     return {entry.name: known[entry.name] for entry in session.get_inputs()}
+
+
+def assert_attention_stands_alone(path, count):
+    """Each node reads and feeds Linears, and shares its mask and its bias with the rest of its stack."""
+    nodes = onnx.load(path).graph.node
+    makers = {name: node for node in nodes for name in node.output}
+    ours = [node for node in nodes if node.op_type == "Attention"]
+    assert len(ours) == count
+    for node in ours:
+        _, _, v, mask = [*node.input, "", "", ""][:4]
+        assert not v
+        assert {makers[name].op_type for name in node.input[:2] if name} == {"Linear"}
+        assert [user.op_type for user in nodes if node.output[0] in user.input] == ["Linear"]
+        if mask:  # [B,1,1,S], straight from the input
+            cast = makers[makers[mask].input[0]]
+            assert (makers[mask].op_type, cast.op_type, cast.input[0]) == (
+                "Unsqueeze",
+                "Cast",
+                "attention_mask",
+            )
+    assert len({name for node in ours for name in node.input[3:] if name}) <= 3
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -76,7 +111,9 @@ def test_families(tmp_path, family, setting):
     report = export_pretrained(model, tmp_path, dtype, verbose=False)
     assert model.dtype == torch.float32
     assert FAMILIES[family][1].items() <= report.fused.items()
-    assert not report.left
+    assert not [left for left in report.left if family != "gemma2"]  # whose softcap is written out
+    if family in ADAPTED:
+        assert_attention_stands_alone(report.path, ADAPTED[family])
     assert not {"LayerNormalization", "ReduceMean", "Gemm", "GatherND"} & report.standard.keys()
 
     session = open_session(tmp_path, device, cuda_graph=device == "cuda")
@@ -84,7 +121,7 @@ def test_families(tmp_path, family, setting):
         inputs = inputs_for(session, getattr(torch, dtype))
         expected = model(**{k: v.float() if v.is_floating_point() else v for k, v in inputs.items()})[0]
         # A padded position may see no key, and then torch and standard ONNX attention disagree.
-        real = ... if family in ("t5", "vit") else inputs["attention_mask"].bool()
+        real = ... if family in ADAPTED else inputs["attention_mask"].bool()
         for outputs in (session.run(None, inputs), run_stock(report.path, inputs, device)):
             error = (outputs[0].float() - expected)[real].norm() / expected[real].norm()
             assert error < {"float32": 1e-5, "float16": 5e-3, "bfloat16": 4e-2}[dtype]
@@ -98,18 +135,102 @@ def test_to_onnx_takes_a_decoder_as_it_is(tmp_path, device):
     )
     assert model.config.use_cache
     assert list(report.errors) == ["logits"]
-    assert report.fused["RMSNorm+residual"] == 4
+    assert (report.fused["RMSNorm+residual"], report.fused["Attention"]) == (4, 2)
+
+
+@pytest.mark.parametrize(
+    ("option", "value"), [("output_attentions", True), ("position_embedding_type", "relative_key")]
+)
+def test_an_adapter_refuses_an_option_that_it_does_not_handle(tmp_path, option, value):
+    model = hf.BertModel(hf.BertConfig(**SIZES, **TEXT, attn_implementation="eager", **{option: value}))
+    with pytest.raises(
+        ValueError, match=f"BertModel has {option}={value!r}, which its adapter does not handle"
+    ):
+        export_pretrained(model, tmp_path)
+    assert not list(tmp_path.iterdir())
+    assert export_pretrained(model, tmp_path, fused=False).errors
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("family", ["t5", "whisper"])
+def test_16_bit_exports_pass_their_check_on_any_machine(tmp_path, family, dtype):
+    assert_attention_stands_alone(export_pretrained(build(family), tmp_path, dtype).path, ADAPTED[family])
+
+
+@pytest.mark.parametrize("options", [{"is_decoder": True}, {"attn_implementation": "eager"}], ids=str)
+def test_an_adapter_follows_the_options_that_it_handles(tmp_path, options):
+    model = hf.BertModel(hf.BertConfig(**SIZES, **TEXT, **options, initializer_range=0.3))
+    implementation = model.config._attn_implementation
+    assert_attention_stands_alone(export_pretrained(model, tmp_path, tolerance=1e-5).path, 2)
+    assert model.config._attn_implementation == implementation
+
+
+def test_a_head_size_without_a_kernel_stays_standard(tmp_path):
+    report = export_pretrained(hf.BertModel(hf.BertConfig(**SIZES | {"hidden_size": 48}, **TEXT)), tmp_path)
+    assert ["the head size is 12" in left.reason for left in report.left] == [True, True]
+
+
+@pytest.mark.parametrize("case", ["decoder padding", "whole mask", "float mask"])
+def test_to_onnx_takes_the_masks_that_transformers_does(tmp_path, case):
+    ids, kept = torch.randint(99, (2, 6)), (torch.rand(2, 1, 6, 6) < 0.5) | torch.eye(6, dtype=torch.bool)
+    if case == "decoder padding":
+        model, inputs = build("whisper"), {"input_features": torch.randn(2, 8, 40), "decoder_input_ids": ids}
+        inputs["decoder_attention_mask"] = kept[:, 0, 0].long()
+    else:
+        model, inputs = build("t5_encoder"), {"input_ids": ids}
+        inputs["attention_mask"] = kept if case == "whole mask" else torch.where(kept, 0, -3.0)
+    assert to_onnx(model, inputs, tmp_path / "model.onnx", tolerance=1e-5).fused["Attention"] in (2, 6)
+    assert not any(module._forward_pre_hooks for module in model.modules())
+
+
+def pretrained(loader, name):
+    try:
+        return loader.from_pretrained(name, dtype=torch.float32).eval().requires_grad_(False)
+    except OSError as error:
+        pytest.skip(f"{name} cannot be had: {error}")
+
+
+def assert_same_logits(name, folder, model, inputs):
+    (actual,) = open_session(folder, "cpu").run(["logits"], inputs)
+    expected = model(**inputs).logits
+    error = (actual - expected).norm() / expected.norm()
+    print(f"{name} {list(expected.shape)}: relative error of the logits {error:.1e}")
+    assert error < 2e-5
+    assert torch.equal(actual.argmax(-1), expected.argmax(-1))
+
+
+@pytest.mark.hub
+def test_t5_small_matches_eager_torch(tmp_path):
+    name = "google-t5/t5-small"
+    model = pretrained(hf.T5ForConditionalGeneration, name)
+    assert_attention_stands_alone(export_pretrained(name, tmp_path, verbose=False).path, 18)
+    texts = [
+        "translate English to German: The house is small.",
+        "summarize: " + "A long text has far tokens. " * 25,
+    ]
+    inputs = dict(hf.AutoTokenizer.from_pretrained(tmp_path)(texts, padding=True, return_tensors="pt"))
+    inputs["decoder_input_ids"] = model.generate(**inputs, max_new_tokens=12)
+    assert_same_logits(name, tmp_path, model, inputs)
+
+
+@pytest.mark.hub
+def test_whisper_tiny_matches_eager_torch(tmp_path):
+    name = "openai/whisper-tiny"
+    model = pretrained(hf.WhisperForConditionalGeneration, name)
+    assert_attention_stands_alone(export_pretrained(name, tmp_path, check=False, verbose=False).path, 12)
+    seconds = torch.arange(48000) / 16000
+    chirp = torch.sin(2000 * seconds**2) + 0.1 * torch.randn(48000)
+    inputs = dict(hf.WhisperFeatureExtractor()(chirp.numpy(), sampling_rate=16000, return_tensors="pt"))
+    inputs["decoder_input_ids"] = torch.tensor([[50258, 50259, 50359, 50363, 440, 1782, 307, 1359, 13]])
+    assert_same_logits(name, tmp_path, model, inputs)
 
 
 @pytest.mark.hub
 @pytest.mark.parametrize("device", DEVICES)
 def test_minilm_matches_eager_torch(tmp_path, device):
-    try:
-        model = hf.AutoModel.from_pretrained(MINILM, dtype=torch.float32).eval()
-    except OSError as error:
-        pytest.skip(f"{MINILM} cannot be had: {error}")
+    model = pretrained(hf.AutoModel, MINILM)
     dtype, floor = ("float16", 0.999) if device == "cuda" else ("float32", 0.9999)
-    export_pretrained(MINILM, tmp_path, dtype, verbose=False)
+    assert_attention_stands_alone(export_pretrained(MINILM, tmp_path, dtype, verbose=False).path, 6)
     session, tokenizer = open_session(tmp_path, device), hf.AutoTokenizer.from_pretrained(tmp_path)
     texts = [
         "Hi.",

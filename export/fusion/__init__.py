@@ -7,7 +7,7 @@ users' own modules, and a variant that they do not know stays as it is.
 import torch
 from torch.export import ExportedProgram
 
-from ortops.export.fusion import indexing, linear, norm
+from ortops.export.fusion import attention, indexing, linear, norm
 from ortops.export.fusion.graph import Rewriter
 from ortops.export.report import Left
 
@@ -25,5 +25,6 @@ def rewrite(program: ExportedProgram, fused: bool) -> tuple[ExportedProgram, lis
     if fused:
         norm.rewrite(rewriter)
         linear.rewrite(rewriter)
+        attention.rewrite(rewriter)
     rewriter.finish()
     return program, rewriter.left

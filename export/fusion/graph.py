@@ -1,13 +1,14 @@
 """Reading and editing an exported FX graph."""
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch._guards import detect_fake_mode
 from torch.export import ExportedProgram
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.fx.node import map_arg
 
 from ortops.export.ops.torch_op import TorchOp
@@ -27,6 +28,11 @@ def value(node: Any) -> Any:
 
 def is_tensor(node: Any) -> bool:
     return isinstance(node, Node) and isinstance(value(node), torch.Tensor)
+
+
+def same_sizes(first: Sequence[Any], second: Sequence[Any]) -> bool:
+    """For every input, and not only for the example."""
+    return len(first) == len(second) and statically_known_true(sym_eq(tuple(first), tuple(second)))
 
 
 def arguments(node: Any) -> dict[str, Any]:
@@ -68,6 +74,8 @@ class Rewriter:
         # These only guard the trace, and would count as users.
         for node in self.nodes(aten._assert_tensor_metadata.default):
             self._graph.erase_node(node)
+        self._graph.eliminate_dead_code()
+        self._inserted: dict[str, Node] = {}
 
     def nodes(self, *targets: Any) -> Iterator[Node]:
         """The calls of these ops, or of all, but for those that are erased meanwhile."""
@@ -89,6 +97,21 @@ class Rewriter:
         node.meta = {**before.meta, "val": result}
         return node
 
+    def insert_once(self, before: Node, target: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
+        """For what several layers may share."""
+        key = repr((target, args, kwargs))
+        known = self._inserted.get(key)
+        if known is None or known._erased or not known < before:
+            known = self._inserted[key] = self.insert(before, target, *args, **kwargs)
+        return known
+
+    def update(self, node: Node, **changes: Any) -> None:
+        """Changes arguments that have no bearing on the result's shape."""
+        earlier = node.all_input_nodes
+        node.args, node.kwargs = tuple({**arguments(node), **changes}.values()), {}
+        for source in earlier:
+            self.erase_unused(source)
+
     def replace(self, old: Node, new: Node) -> None:
         old.replace_all_uses_with(new)
         self.erase_unused(old)
@@ -101,18 +124,22 @@ class Rewriter:
             for source in inputs:
                 self.erase_unused(source)
 
-    def replace_with_op(self, old: Node, op: TorchOp, *args: Any) -> bool:
-        """Replaces a node by the op's first output, unless the library refuses the call."""
+    def accepts(self, old: Node, op: TorchOp, *args: Any) -> bool:
+        """Whether the op can stand for a node. If the library refuses the call, the report says why."""
         try:
-            outputs = op.describe(*map_arg(args, value))
-            if outputs[0][0] != value(old).dtype:
-                raise TypeError(f"its result is {value(old).dtype}, and its input {outputs[0][0]}")
+            dtype = op.describe(*map_arg(args, value))[0][0]
+            if dtype != value(old).dtype:
+                raise TypeError(f"its result is {value(old).dtype}, and its input {dtype}")
         except (TypeError, ValueError) as error:
             self.leave(old, str(error))
             return False
-        new = self.insert(old, op.overload, *args)
-        self.replace(old, new if len(outputs) == 1 else self.insert(old, operator.getitem, new, 0))
         return True
+
+    def replace_with_op(self, old: Node, op: TorchOp, *args: Any) -> None:
+        """Replaces a node by the op's first output, if it accepts the call."""
+        if self.accepts(old, op, *args):
+            new = self.insert(old, op.overload, *args)
+            self.replace(old, new if is_tensor(new) else self.insert(old, operator.getitem, new, 0))
 
     def finish(self) -> None:
         outputs = self._graph.output_node().args[0]

@@ -1,6 +1,7 @@
-"""Turns x[rows, cols], with each index along its own axis, into plain gathers.
+"""Turns table[ids], and x[rows, cols] with each index along its own axis, into plain gathers.
 
-Hugging Face builds attention masks that way. It would export as GatherND, which ORT 1.30 cannot capture.
+Hugging Face finds positions and builds masks that way. It would export as GatherND, which ORT 1.30 cannot
+capture.
 """
 
 from typing import Any
@@ -33,6 +34,8 @@ def rewrite(rewriter: Rewriter) -> None:
         rank = max(value(index).ndim for index in indices)
         axes = _own_axes(indices, rank)
         if axes is None:
+            if len(indices) == 1 and value(source).ndim == 2:
+                rewriter.replace(node, rewriter.insert(node, aten.embedding.default, source, indices[0]))
             continue
 
         for axis, index in enumerate(indices):

@@ -1,6 +1,7 @@
 """Finds linear layers, and folds activations and gates into them."""
 
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 from torch.fx import Node
@@ -49,12 +50,8 @@ def _fold_gate(rewriter: Rewriter, product: Node) -> None:
         gate = activated.args[0]
         if linear := _split_in_halves(gate, up):
             return _replace(rewriter, product, linear, activation=gated)
-        if _can_stack(rewriter, gate, up):
-            stacked = {
-                name: rewriter.insert(product, aten.cat.default, [arguments(gate)[name], arguments(up)[name]])
-                for name in ("weight", "bias")
-                if arguments(gate)[name] is not None
-            }
+        if can_stack(rewriter, [gate, up]) and value(gate).shape[-1] == value(up).shape[-1]:
+            stacked = stacked_weights(rewriter, product, [gate, up])
             return _replace(rewriter, product, gate, activation=gated, **stacked)
 
 
@@ -70,18 +67,29 @@ def _split_in_halves(gate: Any, up: Any) -> Any:
     return linear if _is_private_linear(linear) and len(chunk.users) == 2 and in_halves else None
 
 
-def _can_stack(rewriter: Rewriter, gate: Any, up: Any) -> bool:
-    """Whether two Linears can become one, with weights that are joined at export."""
-    if not (_is_private_linear(gate) and _is_private_linear(up)):
+def can_stack(rewriter: Rewriter, linears: Sequence[Any]) -> bool:
+    """Whether several Linears can become one, with weights that are joined at export."""
+    if not all(map(_is_private_linear, linears)):
         return False
-    first, second = arguments(gate), arguments(up)
-    return (
-        first["x"] is second["x"]
-        and first["tf32"] == second["tf32"]
-        and all(rewriter.is_weight(call["weight"]) for call in (first, second))
-        and value(first["weight"]).shape == value(second["weight"]).shape
-        and (
-            first["bias"] is second["bias"] is None
-            or all(rewriter.is_weight(c["bias"]) for c in (first, second))
-        )
+    calls = [arguments(linear) for linear in linears]
+    return all(
+        (call["x"], call["tf32"]) == (calls[0]["x"], calls[0]["tf32"])
+        and rewriter.is_weight(call["weight"])
+        and (call["bias"] is None or rewriter.is_weight(call["bias"]))
+        for call in calls
     )
+
+
+def stacked_weights(rewriter: Rewriter, before: Node, linears: Sequence[Any]) -> dict[str, Node]:
+    """The one Linear's weight, and its bias if any of them has one."""
+
+    def bias_of(call: dict[str, Any]) -> Any:
+        weight = value(call["weight"])
+        like = {"dtype": weight.dtype, "device": weight.device}
+        return call["bias"] or rewriter.insert_once(before, aten.zeros.default, [weight.shape[0]], **like)
+
+    calls = [arguments(linear) for linear in linears]
+    parts = {"weight": [call["weight"] for call in calls]}
+    if any(call["bias"] for call in calls):
+        parts["bias"] = [bias_of(call) for call in calls]
+    return {name: rewriter.insert_once(before, aten.cat.default, nodes) for name, nodes in parts.items()}

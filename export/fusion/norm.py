@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from ortops.export.fusion.graph import (
     Rewriter,
@@ -15,6 +14,7 @@ from ortops.export.fusion.graph import (
     is_op,
     is_tensor,
     module_of,
+    same_sizes,
     sole_user,
     value,
 )
@@ -144,13 +144,9 @@ def _fold_residual(rewriter: Rewriter, norm: Node) -> None:
     if call["residual"] is not None or not terms or any(name != "x" and call[name] is add for name in call):
         return
     for term in terms[0]:  # an add that broadcasts or promotes is no residual
-        if (
-            not is_tensor(term)
-            or value(term).dtype != value(add).dtype
-            or value(term).ndim != value(add).ndim
-        ):
+        if not (is_tensor(term) and value(term).dtype == value(add).dtype):
             return
-        if not statically_known_true(sym_eq(tuple(value(term).shape), tuple(value(add).shape))):
+        if not same_sizes(value(term).shape, value(add).shape):
             return
 
     # The fused node goes before the sum's first user, and needs the norm's other inputs by then.

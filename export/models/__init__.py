@@ -1,13 +1,21 @@
 """Copies a model for export, and swaps the modules that the graph rewrites would not recognise."""
 
 import copy
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 
-from ortops.export.models import huggingface
+from ortops.export.models import hf_attention, huggingface, torch_nn
+
+_CONTAINERS = (dict, OrderedDict, list, set)  # such as the hooks, which an adapter may add to
+_ADAPTERS: dict[str, Callable[[Any], nn.Module]] = {
+    **torch_nn.ADAPTERS,
+    **huggingface.ADAPTERS,
+    **hf_attention.ADAPTERS,
+}
 
 
 def inference_copy(module: nn.Module, dtype: torch.dtype | None = None) -> nn.Module:
@@ -30,7 +38,7 @@ def inference_copy(module: nn.Module, dtype: torch.dtype | None = None) -> nn.Mo
         if isinstance(original, torch._dynamo.OptimizedModule):  # its forward is bound to the original
             return copy_module(original._orig_mod)
         twin = object.__new__(type(original))
-        state = {k: copy.copy(v) if type(v) in (dict, list, set) else v for k, v in vars(original).items()}
+        state = {k: copy.copy(v) if type(v) in _CONTAINERS else v for k, v in vars(original).items()}
         state["_modules"] = {name: once(child, copy_module) for name, child in original._modules.items()}
         state["_parameters"] = {
             name: once(value, copy_parameter) for name, value in original._parameters.items()
@@ -55,5 +63,5 @@ def swap_modules(module: nn.Module) -> nn.Module:
             module._modules[name] = swap_modules(child)
     customised = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
     # By exact class, as a subclass may compute anything.
-    adapter = huggingface.ADAPTERS.get(f"{type(module).__module__}.{type(module).__name__}")
+    adapter = _ADAPTERS.get(f"{type(module).__module__}.{type(module).__name__}")
     return adapter(module).eval() if adapter and not customised else module
