@@ -20,15 +20,17 @@ test-gpu:
 SANITIZER = PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --target-processes all
 FAMILIES ?= norm matmul softmax alibi attention attention_properties eagle
 KERNEL_TESTS = $(PYTHON) -m pytest -q -n $(JOBS) --maxprocesses 12 --require-gpu -m gpu $(FAMILIES:%=tests/test_%.py)
+# Left out: stock nodes, and large cases whose kernels also run at small sizes.
+SMALL = not (body or 2_to_the_31 or required_self or required_cross or test_sessions or largest or long_sequence)
 sanitize: memcheck racecheck
 
 memcheck:
-	$(SANITIZER) --tool memcheck --report-api-errors no $(KERNEL_TESTS) -k "not body and not 2_to_the_31"
+	$(SANITIZER) --tool memcheck --report-api-errors no $(KERNEL_TESTS) -k "$(SMALL)"
 
 # Covers each kernel of ours that has shared memory. docs/development.md says why it skips 16-bit products.
 racecheck:
 	$(SANITIZER) --tool racecheck --kernel-name kns=ortops $(KERNEL_TESTS) \
-		-k "(not test_matmul or float32) and not body and not 2_to_the_31"
+		-k "(not test_matmul or float32) and $(SMALL)"
 
 bench:
 	$(PYTHON) -m benchmarks $(ARGS)
