@@ -114,13 +114,13 @@ class Exported:
     def check(self, inputs):
         """Runs the inputs, holds the outputs to float64, and returns them."""
         outputs = self(inputs)
-        on_device = {
-            name: tensor.to(self.device) for name, tensor in inputs.items()
-        }  # float64 is faster there
+        # Large references are faster on a GPU. Small ones are not, least of all under a sanitizer.
+        place = self.device if sum(tensor.numel() for tensor in inputs.values()) > 2**23 else "cpu"
+        inputs = {name: tensor.to(place) for name, tensor in inputs.items()}
         try:
             # Stock ORT adds up a long row in one chain, where the kernels use a tree or doubles.
             cases.assert_matches(
-                self.op, on_device, outputs, slack=8 if self.form == "body" else 1, **self.options
+                self.op, inputs, outputs, slack=8 if self.form == "body" else 1, **self.options
             )
         except AssertionError as error:
             error.add_note(f"shapes: { {name: list(tensor.shape) for name, tensor in inputs.items()} }")

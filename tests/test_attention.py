@@ -40,14 +40,23 @@ def required_mask(kind, batch, queries, keys):
     }[kind]
 
 
-def with_dropout(backend, inputs, dropout):
-    if dropout and backend.startswith("body"):
-        pytest.skip("dropout has no body")
+def with_seed(inputs, dropout):
     return inputs | ({"seed": torch.tensor(2024)} if dropout else {})
 
 
-@each_backend
-@pytest.mark.parametrize("dropout", [0, 0.1])
+# Dropout has no body.
+each_backend_and_dropout = pytest.mark.parametrize(
+    ("backend", "dropout"),
+    [
+        pytest.param(backend, dropout, marks=[pytest.mark.gpu] * ("cuda" in backend))
+        for form, dropouts in (("", (0, 0.1)), ("eager-", (0, 0.1)), ("body-", (0,)))
+        for backend in (f"{form}cpu", f"{form}cuda")
+        for dropout in dropouts
+    ],
+)
+
+
+@each_backend_and_dropout
 @pytest.mark.parametrize("bias", ["no_bias", "before", "after"])
 @pytest.mark.parametrize("masking", ["none", "keys", "both", "causal-keys", "causal-both"])
 def test_required_self_attention(backend, dropout, bias, masking):
@@ -57,14 +66,13 @@ def test_required_self_attention(backend, dropout, bias, masking):
         **required_mask(masking[-4:], batch, 128, 128),
     }
     inputs |= {} if bias == "no_bias" else {"bias": torch.randn(1, 16, 128, 128).half()}
-    inputs = with_dropout(backend, inputs, dropout)
+    inputs = with_seed(inputs, dropout)
     options = {"causal": "causal" in masking, "bias_before_scale": bias == "before", "dropout": dropout}
     (y,) = Exported(backend, "self_attention", inputs, **options).check(inputs)
     assert "both" not in masking or not y[:, 90:].any()
 
 
-@each_backend
-@pytest.mark.parametrize("dropout", [0, 0.1])
+@each_backend_and_dropout
 @pytest.mark.parametrize("queries", [128, 100])
 @pytest.mark.parametrize("masking", ["none", "keys", "both"])
 def test_required_cross_attention(backend, dropout, queries, masking):
@@ -73,7 +81,7 @@ def test_required_cross_attention(backend, dropout, queries, masking):
         "q": torch.randn(batch, queries, 16, 64).half(),
         "kv": torch.randn(batch, 128, 2, 16, 64).half(),
     }
-    inputs = with_dropout(backend, inputs | required_mask(masking, batch, queries, 128), dropout)
+    inputs = with_seed(inputs | required_mask(masking, batch, queries, 128), dropout)
     (y,) = Exported(backend, "cross_attention", inputs, dropout=dropout).check(inputs)
     assert masking != "both" or not y[:, 90:].any()
 
@@ -264,11 +272,13 @@ def test_wrong_cumulative_lengths(device, bounds, message):
 @each_device
 def test_wrong_key_lengths(device):
     inputs = attention_inputs(3, 4, 5, 2, 8, HALF) | {"key_lengths": torch.tensor([2, 2**40, -3])}
-    op = Exported(device, "attention", inputs)
+    op = Exported(f"eager-{device}", "attention", inputs)
     if device == "cuda":
         cases.assert_matches("attention", inputs | {"key_lengths": torch.tensor([2, 5, 0])}, op(inputs))
     else:
-        with pytest.raises(Exception, match=r"Attention: key_lengths\[1\] is 1099511627776, expected 0 to 5"):
+        with pytest.raises(
+            ValueError, match=r"Attention: key_lengths\[1\] is 1099511627776, expected 0 to 5"
+        ):
             op(inputs)
 
 

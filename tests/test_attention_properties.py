@@ -124,7 +124,14 @@ def test_sessions(backend, seed):
 
 
 @pytest.mark.parametrize("backend", ["eager-cpu", on_gpu("eager-cuda")])
-@pytest.mark.parametrize("first_seed", range(100, 700, 30))
+@pytest.mark.parametrize("first_seed", range(100, 260, 8))
 def test_eager(backend, first_seed):
-    for seed in range(first_seed, first_seed + (30 if "cuda" in backend else 8)):
+    for seed in range(first_seed, first_seed + 8):
         check(backend, seed, shapes=1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("first_seed", range(260, 700, 20))
+def test_many_more_on_a_gpu(first_seed):
+    for seed in range(first_seed, first_seed + 20):
+        check("eager-cuda", seed, shapes=1)

@@ -172,7 +172,7 @@ def test_the_cpu_reports_a_fault(tree, length, message):
 @pytest.mark.gpu
 @pytest.mark.parametrize(("tree", "length", "message"), FAULTS)
 def test_cuda_fails_only_the_request_at_fault(tree, length, message):
-    ids, lens = exported("cuda", layer=1)(inputs_around(tree, length))
+    ids, lens = exported("eager-cuda", layer=1)(inputs_around(tree, length))
     assert lens.tolist() == [2, -1, 2]
     assert ids.tolist() == [[3, 0, *[-1] * 5], [-1] * 7, [3, 2, *[-1] * 5]]
 

@@ -9,7 +9,7 @@ from tests.harness import Exported, each_backend, each_device, each_float, each_
 # Few rows at each width, and then enough rows for the layouts that a full GPU gets.
 WIDTHS = [1, 2, 7, 8, 24, 64, 250, 256, 264, 576, 1001, 4096, 8192, 8200, 16384, 16385, 32768, 32776]
 # Nine rows of an odd width start at each place in a 16-byte pack.
-RAGGED_WIDTHS = [31, 33, 77, 511, 513, 783, 1028, 4097, 16383, 16389, 32783, 32785]
+RAGGED_WIDTHS = [77, 127, 129, 511, 513, 783, 1028, 4097, 16383, 16389, 32783, 32785]
 SHAPES = [(32, 1024), *((5, w) for w in WIDTHS), *((9, w) for w in RAGGED_WIDTHS), (0, 16), (3, 0)]
 FULL_SHAPES = [(9001, 128), (2101, 520), (1501, 768), (1101, 1024), (301, 4096), (141, 9216)]
 FULL_SHAPES += [(1501, 773), (601, 2101)]  # ragged: a warp a row, and several

@@ -17,30 +17,9 @@ from tests.harness import (
     open_session,
 )
 
-# Each way of spreading a row over threads, with odd widths between.
-WIDTHS = [
-    1,
-    2,
-    7,
-    8,
-    24,
-    31,
-    33,
-    100,
-    197,
-    256,
-    511,
-    513,
-    768,
-    1024,
-    1027,
-    4096,
-    8200,
-    16385,
-    32768,
-    40000,
-    50257,
-]
+# Each way of spreading a row over threads, in whole packs and then ragged.
+WIDTHS = [1, 2, 8, 24, 256, 768, 1024, 4096, 8200, 32768, 40000]
+WIDTHS += [7, 33, 100, 127, 129, 197, 511, 513, 1027, 16385, 50257]
 
 
 def scores(*shape, dtype=torch.float32):

@@ -1,6 +1,6 @@
 // For kernels that give each row of a matrix to blockDim.x threads.
 // Above 32, blockDim.x is a multiple of 32, and a block has one row. Otherwise a block has blockDim.y rows,
-// and blockDim.x is 32 or, with one pack a thread, any power of two.
+// and blockDim.x is RowShare's kLanes or, with one pack a thread, any power of two.
 #pragma once
 
 #include "core/cuda/pack.cuh"
@@ -34,14 +34,15 @@ __device__ __forceinline__ void store(T* row, Place<N> place, const Pack<T, N>& 
   if (place.inside) store(mine + place.step, pack);
 }
 
-// A thread's packs of its row, kWidth elements each. With kHeld > 0 a warp takes 32 * kHeld adjacent packs,
-// and loops unroll, so that they can stay in registers. With kHeld = 0 the row may have any length.
+// A thread's packs of its row, kWidth elements each. With kHeld > 0, kLanes threads take kLanes * kHeld
+// adjacent packs, and loops unroll, so that they can stay in registers. Fewer lanes than a warp's must hold
+// the whole row. With kHeld = 0 the row may have any length.
 //
 // A ragged row's length is no multiple of kWidth, so rows start anywhere in a pack. Packs then cover the
 // row's aligned middle, and the first warp takes an Edge a thread. Such a row needs a whole warp.
-template <int kPackWidth, int kPacksHeld, bool kRagged = false>
+template <int kPackWidth, int kPacksHeld, bool kRagged = false, int kLaneCount = 32>
 struct RowShare {
-  static constexpr int kWidth = kPackWidth, kHeld = kPacksHeld;
+  static constexpr int kWidth = kPackWidth, kHeld = kPacksHeld, kLanes = kLaneCount;
   static constexpr bool kIsRagged = kRagged;
   int64_t row;
   int64_t offset;  // of the row's first element
@@ -71,7 +72,7 @@ struct RowShare {
       const int first = begin + (threadIdx.x / 32 * 32 * kHeld + threadIdx.x % 32) * kWidth;
 #pragma unroll
       for (int slot = 0; slot < kHeld; ++slot) {
-        const int step = slot * 32 * kWidth;
+        const int step = slot * kLanes * kWidth;
         body(Place<kWidth>{slot, first, step, first + step < end});
       }
     } else {

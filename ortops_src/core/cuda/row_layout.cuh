@@ -16,8 +16,9 @@ template <typename Share, typename Params>
 void launch_rows(void (*kernel)(Params), cudaStream_t stream, const Params& p) {
   const int packs = std::max(Share::packs_in(p.cols), 1);
   const unsigned needed = Share::kHeld > 0 ? ceil_div(packs, Share::kHeld) : kMaxRowThreads;
-  const unsigned per_row = Share::kHeld == 1 && !Share::kIsRagged && needed < 32 ? std::bit_ceil(needed)
-                                                                                 : ceil_div(needed, 32) * 32;
+  const unsigned per_row = Share::kHeld == 1 && !Share::kIsRagged && needed < 32
+                               ? std::bit_ceil(needed)
+                               : ceil_div(needed, Share::kLanes) * Share::kLanes;
   const dim3 threads(per_row, per_row <= 32 ? 128 / per_row : 1);
   launch(kernel, ceil_div(p.rows, threads.y), threads, stream, p);
 }
@@ -45,7 +46,7 @@ template <typename T, typename Body>
 void dispatch_rows(int64_t rows, int cols, bool aligned, Body body) {
   constexpr int kWidth = kFullPack<T>;
   if (aligned && cols % kWidth == 0) return dispatch_packed_rows<kWidth, false>(rows, cols, body);
-  if (cols <= 32) return body.template operator()<RowShare<1, 1>>();
+  if (cols <= 128) return body.template operator()<RowShare<1, 16, false, 8>>();  // four rows share a warp
   if (aligned) return dispatch_packed_rows<kWidth, true>(rows, cols, body);
   cols <= 16 * kMaxRowThreads ? body.template operator()<RowShare<1, 16>>()
                               : body.template operator()<RowShare<1, 0>>();
