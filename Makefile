@@ -20,7 +20,7 @@ test-gpu:
 SANITIZER = PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --target-processes all
 FAMILIES ?= norm matmul softmax alibi attention attention_properties eagle
 KERNEL_TESTS = $(PYTHON) -m pytest -q -n $(JOBS) --maxprocesses 12 --require-gpu -m gpu $(FAMILIES:%=tests/test_%.py)
-# Eager calls only, as ORT's arena would hide an overrun; and not the large cases, whose kernels also run small.
+# The tests that call kernels eagerly, without the large cases, whose kernels also run small.
 SMALL = (eager or boundary or unaligned or wrong or fault or garbage) and not (required_self or required_cross)
 sanitize: memcheck racecheck
 
