@@ -165,6 +165,20 @@ def test_an_adapter_follows_the_options_that_it_handles(tmp_path, options):
     assert model.config._attn_implementation == implementation
 
 
+def test_a_users_own_layer_gets_the_mask_that_it_expects(tmp_path):
+    class ScaledByKeys(torch.nn.Module):
+        def __init__(self, layer):
+            super().__init__()
+            self.layer = layer
+
+        def forward(self, x, attention_mask, *args, **kwargs):
+            return self.layer(x, attention_mask, *args, **kwargs) / attention_mask.sum(-1)[:, 0, :, None]
+
+    model = build("bert")
+    model.encoder.layer[1] = ScaledByKeys(model.encoder.layer[1])
+    assert export_pretrained(model, tmp_path, tolerance=1e-5).fused["Attention"] == 2
+
+
 def test_a_head_size_without_a_kernel_stays_standard(tmp_path):
     report = export_pretrained(hf.BertModel(hf.BertConfig(**SIZES | {"hidden_size": 48}, **TEXT)), tmp_path)
     assert ["the head size is 12" in left.reason for left in report.left] == [True, True]

@@ -28,27 +28,29 @@ def rewrite(rewriter: Rewriter) -> None:
             rewriter.leave(node, "it forms its weights itself, and not in scaled_dot_product_attention")
 
 
+def _reshaped_from(node: Any) -> list[Any]:
+    return [source for source, steps in views.chains_to(node) if views.keeps_order(source, steps)]
+
+
 def _before_repeat(heads: Any) -> Any:
     """[B,Hkv,S,D] before each of its heads was repeated, or the node itself."""
     if is_op(heads, aten.repeat_interleave.self_int) and arguments(heads)["dim"] in (1, -3):
         return heads.args[0]
-    batch, _, *rest = value(heads).shape
-    for expanded, steps in views.chains_to(heads):
-        if not (is_op(expanded, aten.expand.default) and views.keeps_order(expanded, steps)):
-            continue
-        single = expanded.args[0]
-        count = value(single).shape[1] if value(single).ndim == 5 == value(expanded).ndim else None
-        if (
-            count
-            and same_sizes(value(single).shape, (batch, count, 1, *rest))
-            and same_sizes(value(expanded).shape[:2], (batch, count))
-        ):
-            for source, earlier in views.chains_to(single):
-                if same_sizes(value(source).shape, (batch, count, *rest)) and views.keeps_order(
-                    source, earlier
-                ):
-                    return source
-    return heads
+    # Or [B,Hkv,1,S,D] was expanded to [B,Hkv,n,S,D].
+    expanded = next((x for x in _reshaped_from(heads) if is_op(x, aten.expand.default)), None)
+    if (
+        expanded is None
+        or value(expanded).ndim != 5
+        or not same_sizes(value(expanded).shape[:1], value(heads).shape[:1])
+    ):
+        return heads
+    (batch, _, *rest), count = value(heads).shape, value(expanded).shape[1]
+    single = expanded.args[0]
+    if not same_sizes(value(single).shape, (batch, count, 1, *rest)):
+        return heads
+    return next(
+        (x for x in _reshaped_from(single) if same_sizes(value(x).shape, (batch, count, *rest))), heads
+    )
 
 
 def _obstacle(call: dict[str, Any]) -> str | None:
@@ -67,8 +69,10 @@ def _replace_builtin(rewriter: Rewriter, node: Node) -> None:
         return rewriter.leave(node, reason)
     q, k, v, mask = (call[name] for name in ("query", "key", "value", "attn_mask"))
     has_heads = value(q).ndim == 4
-    if has_heads and same_sizes(*(value(_before_repeat(x)).shape for x in (k, v))):
-        k, v = _before_repeat(k), _before_repeat(v)
+    if has_heads:
+        fewer_k, fewer_v = _before_repeat(k), _before_repeat(v)
+        if same_sizes(value(fewer_k).shape, value(fewer_v).shape):
+            k, v = fewer_k, fewer_v
     # torch counts a causal mask from the first key, and we from the last.
     is_square = same_sizes(value(q).shape[-2:-1], value(k).shape[-2:-1])
 

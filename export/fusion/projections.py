@@ -61,11 +61,8 @@ def _stackable(rewriter: Rewriter, operands: Sequence[list[Columns]]) -> list[Co
     chosen = [options[0] for options in operands]
     are_whole = all(c.is_private and c.width == value(c.source).shape[2] for c in chosen)
     sources = [c.source for c in chosen]
-    return (
-        chosen
-        if are_whole and len(set(sources)) == len(sources) and linear.can_stack(rewriter, sources)
-        else None
-    )
+    are_distinct = len(set(sources)) == len(sources)
+    return chosen if are_whole and are_distinct and linear.can_stack(rewriter, sources) else None
 
 
 def _grouped(rewriter: Rewriter, operands: Sequence[list[Columns]]) -> list[list[Columns]] | None:

@@ -11,11 +11,9 @@ from ortops.export.ops.attention import attention, takes_heads
 
 def _as_bias(mask: Tensor, dtype: torch.dtype) -> Tensor:
     """Here True hides a key. The graph rewrites make a mask of it again."""
-    return (
-        mask
-        if mask.is_floating_point()
-        else torch.zeros_like(mask, dtype=dtype).masked_fill(mask, -torch.inf)
-    )
+    if mask.is_floating_point():
+        return mask
+    return torch.zeros_like(mask, dtype=dtype).masked_fill(mask, -torch.inf)
 
 
 class MultiheadAttention(nn.MultiheadAttention):
@@ -67,22 +65,17 @@ class MultiheadAttention(nn.MultiheadAttention):
         return y if is_batched else y[0], weights
 
 
-def _multihead_attention(module: Any) -> nn.Module:
-    if (
-        module.bias_k is None
-        and not module.add_zero_attn
-        and takes_heads(module.head_dim, module.out_proj.weight.dtype)
-    ):
-        module.__class__ = MultiheadAttention
+def _multihead_attention(module: Any) -> Any:
+    has_extra_keys = module.bias_k is not None or module.add_zero_attn
+    if has_extra_keys or not takes_heads(module.head_dim, module.out_proj.weight.dtype):
+        return module
+    module.__class__ = MultiheadAttention
+    for index, operand in enumerate("qkv"):
+        setattr(module, f"{operand}_proj_bias", None)
         for kind, joined in (("weight", module.in_proj_weight), ("bias", module.in_proj_bias)):
-            for index, name in enumerate(f"{operand}_proj_{kind}" for operand in "qkv"):
-                own = (
-                    getattr(module, name, None)
-                    if joined is None
-                    else nn.Parameter(joined.detach().chunk(3)[index])
-                )
-                module.register_parameter(name, own)
-    return module  # type: ignore[no-any-return]
+            if joined is not None:  # with other widths for k and v, the weights are apart already
+                setattr(module, f"{operand}_proj_{kind}", nn.Parameter(joined.detach().chunk(3)[index]))
+    return module
 
 
 class TransformerEncoder(nn.TransformerEncoder):
