@@ -70,12 +70,13 @@ class TorchOp:
         self.overload = getattr(torch.ops.ortops, name).default
         self.kernel = getattr(torch.ops.ortops, kernel).default
 
-        # torch.jit.trace would fix an int at the example's value. It follows sizes as tensors.
-        traced = f"{name}_traced"
-        _LIBRARY.define(traced + self._schema(host_type="Tensor"))
-        _LIBRARY.impl(traced, self._run_traced, "CompositeExplicitAutograd")
-        torch.onnx.register_custom_op_symbolic(f"ortops::{traced}", self._torchscript_node, 9)
-        self._traced = getattr(torch.ops.ortops, traced).default
+        if self._host_inputs:
+            # torch.jit.trace would fix an int at the example's value. It follows sizes as tensors.
+            traced = f"{name}_traced"
+            _LIBRARY.define(traced + self._schema(host_type="Tensor"))
+            _LIBRARY.impl(traced, self._run_traced, "CompositeExplicitAutograd")
+            torch.onnx.register_custom_op_symbolic(f"ortops::{traced}", self._torchscript_node, 9)
+            self._traced = getattr(torch.ops.ortops, traced).default
 
     def __call__(self, *arguments: Any) -> Any:
         """For an op with host inputs, which may then also be tensors of one integer."""

@@ -8,13 +8,9 @@ from ortops.bodies.softmax import weights_and_lse
 
 def _heads_apart(op: Body, token_axes: int) -> list[str]:
     """q, k and v in fp32, each as [tokens..., heads, D]."""
-    held = (
-        {"q": "qkv"}
-        if not op.has("k")
-        else {"q": "q", "k": "k", "v": "v"}
-        if op.has("v")
-        else {"q": "q", "k": "kv"}
-    )
+    held = {"q": "qkv"}  # each input, and what it holds
+    if op.has("k"):
+        held = {"q": "q", "k": "k", "v": "v"} if op.has("v") else {"q": "q", "k": "kv"}
     heads = op.option("num_heads")
     counts = {"q": heads, **dict.fromkeys("kv", op.option("num_kv_heads") or heads)}
     found: list[str] = []
@@ -39,8 +35,8 @@ class _Packing:
     def __init__(self, op: Body, cumulative: str) -> None:
         self._op = op
         self._bounds = op.int64(cumulative)
-        self._starts, self._ends = op.slice(self._bounds, 0, 0, -1), op.slice(self._bounds, 0, 1, 2**62)
-        lengths = op("Sub", self._ends, self._starts)
+        self._starts = op.slice(self._bounds, 0, 0, -1)
+        lengths = op("Sub", op.slice(self._bounds, 0, 1, 2**62), self._starts)
         self.lengths = op.unsqueeze(lengths, 1, 2, 3)
         self.longest = op.reduce("ReduceMax", op("Concat", lengths, op.ints(1), axis=0), 0)
 

@@ -125,11 +125,11 @@ class Body:
         """Bodies compute in fp32, as the kernels do, and as the CPU provider has no bf16 arithmetic."""
         return self("Cast", value, to=TensorProto.FLOAT)
 
-    def reduce(self, op_type: str, value: str, axis: int, keepdims: bool = False) -> str:
-        """Over an axis that is counted from the first."""
+    def reduce(self, op_type: str, value: str, axis: int) -> str:
+        """Removes an axis, which is counted from the first."""
         if self.opset < 18 and op_type != "ReduceSum":
-            return self(op_type, value, axes=[axis], keepdims=int(keepdims))
-        return self(op_type, value, self.ints(axis), keepdims=int(keepdims))
+            return self(op_type, value, axes=[axis], keepdims=0)
+        return self(op_type, value, self.ints(axis), keepdims=0)
 
     def reduce_last(self, op_type: str, value: str) -> str:
         if self.opset < 18 and op_type != "ReduceSum":
