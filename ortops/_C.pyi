@@ -58,5 +58,7 @@ OPS: dict[str, Op]
 DOMAIN: str
 
 def describe_platform() -> Platform: ...
+def group_failure() -> str: ...  # why a registered group has failed, or ""
+def group_changes() -> int: ...  # counts the registrations and releases of groups
 def new_stream(gpu: int, /) -> int: ...  # never destroyed
 def copy(copies: Copies, gpu: int, stream: int, /) -> None: ...  # and waits for the stream

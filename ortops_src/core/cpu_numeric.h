@@ -108,6 +108,11 @@ inline double sum_of(std::span<const float> row) {
   return sum_of(row, [](float value) { return value; });
 }
 
+// Over the length of `first`.
+inline double dot(std::span<const float> first, std::span<const float> second) {
+  return sum_of(first, [&](const float& value) { return value * second[&value - first.data()]; });
+}
+
 // Turns scores into their softmax, and returns their log-sum-exp. Scores that are all -inf give zeros.
 inline float softmax_in_place(std::span<float> row) {
   float largest = -INFINITY;

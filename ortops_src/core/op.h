@@ -100,6 +100,7 @@ class ORTOPS_API Call {
   // The dtype of an output, whether or not it applies.
   DType output_dtype(size_t index) const;
 
+  const char* op_name() const { return op_.name; }
   const Tensor& input(std::string_view name) const;
   const Tensor& output(std::string_view name) const;
   std::optional<int64_t> host_integer(std::string_view name) const;

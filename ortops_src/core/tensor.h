@@ -35,6 +35,8 @@ inline std::ostream& operator<<(std::ostream& out, DType dtype) {
   return number < std::size(kNames) ? out << kNames[number] : out << "ONNX type " << number;
 }
 
+inline int64_t float_bytes(DType dtype) { return dtype == DType::kFloat32 ? 4 : 2; }
+
 struct Shape : std::vector<int64_t> {
   using std::vector<int64_t>::vector;
 

@@ -1,5 +1,6 @@
 // The library's entry point: each Op becomes ORT custom ops, one for each provider and set of output types.
 #include <deque>
+#include <set>
 
 #include "ops/registry.h"
 #include "ort/node.h"
@@ -58,7 +59,8 @@ struct Overload : CustomOp {
   }
 };
 
-// Each combination of dtypes for the inputs that an output follows.
+// Each combination of dtypes for the inputs that an output follows. If such an input follows another,
+// an earlier output must follow that one.
 std::vector<std::vector<DType>> deciding_types(const Op& op) {
   std::vector<std::vector<DType>> combinations{std::vector(op.inputs.size(), DType::kNone)};
   for (const Argument& output : op.outputs) {
@@ -67,7 +69,10 @@ std::vector<std::vector<DType>> deciding_types(const Op& op) {
     if (combinations.front()[input] != DType::kNone) continue;
     std::vector<std::vector<DType>> wider;
     for (const auto& combination : combinations) {
-      for (DType dtype : op.inputs[input].types.listed) wider.emplace_back(combination)[input] = dtype;
+      const Types& types = op.inputs[input].types;
+      std::set<DType> allowed(types.listed.begin(), types.listed.end());
+      if (types.like) allowed.insert(combination[index_of(op.inputs, types.like)]);
+      for (DType dtype : allowed) wider.emplace_back(combination)[input] = dtype;
     }
     combinations = std::move(wider);
   }

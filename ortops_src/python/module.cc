@@ -7,6 +7,7 @@
 
 #include "core/platform.h"
 #include "core/runtime.h"
+#include "ops/collective/groups.h"
 #include "ops/registry.h"
 
 namespace py = pybind11;
@@ -165,5 +166,7 @@ PYBIND11_MODULE(_C, module) {
   module.attr("OPS") = ops;
   module.attr("DOMAIN") = kDomain;
   module.def("describe_platform", describe_platform);
+  module.def("group_failure", group_failure);
+  module.def("group_changes", group_changes);
   bind_runtime(module);
 }

@@ -82,6 +82,15 @@ void launch(void (*kernel)(Params), int64_t blocks, dim3 threads, cudaStream_t s
   check(cudaLaunchKernelEx(&config, kernel, params), "the kernel launch");
 }
 
+// How many blocks the GPU runs at once.
+template <typename Params>
+int64_t resident_blocks(void (*kernel)(Params), dim3 threads) {
+  int each;
+  check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&each, kernel, threads.x * threads.y, 0),
+        "querying the kernel");
+  return int64_t{each} * device_attribute(cudaDevAttrMultiProcessorCount);
+}
+
 // Calls body.template operator()<T>() with the device type of a float dtype.
 template <typename Body>
 void dispatch_float(DType dtype, Body&& body) {

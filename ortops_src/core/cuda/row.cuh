@@ -3,6 +3,8 @@
 // and blockDim.x is RowShare's kLanes or, with one pack a thread, any power of two.
 #pragma once
 
+#include <climits>
+
 #include "core/cuda/pack.cuh"
 
 namespace ortops::cuda {
@@ -55,7 +57,11 @@ struct RowShare {
   }
 
   __device__ RowShare(int64_t rows, int row_length)
-      : row(int64_t{blockIdx.x} * blockDim.y + threadIdx.y),
+      : RowShare(rows, row_length, int64_t{blockIdx.x} * blockDim.y) {}
+
+  // For a block that takes further rows.
+  __device__ RowShare(int64_t rows, int row_length, int64_t first_of_block)
+      : row(first_of_block + threadIdx.y),
         offset(row * row_length),
         cols(row < rows ? row_length : 0),
         begin(kRagged ? -offset & (kWidth - 1) : 0),
@@ -109,6 +115,47 @@ class Held {
   Pack<T, 1> edge_;
 };
 
+// A thread's share of a row: in registers, or with kHeld = 0 read again at each use.
+template <typename T, typename Share>
+class RowReader {
+ public:
+  __device__ __forceinline__ RowReader(const T* row, const Share& share, int readable = INT_MAX)
+      : row_(row), readable_(readable) {
+    if constexpr (Share::kHeld > 0) share.for_each([&](auto place) { held_[place] = read(place); });
+  }
+
+  __device__ __forceinline__ auto at(auto place) const {
+    return to_floats(Share::kHeld > 0 ? held_[place] : read(place));
+  }
+
+  // Keeps the compiler from holding four 16-bit packs in fp32 between two passes, at twice the registers. It
+  // cannot know that blockIdx.z is 0.
+  __device__ __forceinline__ void convert_again(const Share& share) {
+    if constexpr (Share::kHeld > 2 && Share::kWidth == 8) {
+      share.for_each([&](auto place) {
+        for (auto& word : held_[place].words) word ^= blockIdx.z;
+      });
+    }
+  }
+
+ private:
+  __device__ __forceinline__ auto read(auto place) const {
+    place.inside &= place.first + place.step < readable_;
+    return load(row_, place);
+  }
+
+  const T* row_;
+  int readable_;  // packs that start at this column or later count as zeros
+  Held<T, Share> held_;
+};
+
+// Asks L2 for a row that is read later. Memory then stays busy while the resident rows reduce.
+template <typename T>
+__device__ __forceinline__ void prefetch_row(const T* row, int cols) {
+  const int col = threadIdx.x * (128 / sizeof(T));  // a cache line a thread
+  if (col < cols) prefetch_to_l2(row + col);
+}
+
 // A sum, and a maximum of values that are not negative. A NaN wins the maximum.
 struct SumAndMax {
   float sum = 0;
@@ -151,6 +198,26 @@ __device__ __forceinline__ SumAndMax reduce_row(SumAndMax value, ReductionBuffer
 
 __device__ __forceinline__ float sum_row(float value, ReductionBuffer& buffer) {
   return reduce_row<false>({value}, buffer).sum;
+}
+
+// Two sums for the price of one, in a block of at most 16 warps: each half of a warp takes one of them.
+__device__ __forceinline__ float2 sum_row(float2 values, ReductionBuffer& buffer) {
+  if (blockDim.x < 32)
+    return {reduce_lanes<false>({values.x}, blockDim.x).sum, reduce_lanes<false>({values.y}, blockDim.x).sum};
+  const int lane = threadIdx.x % 32, half = lane / 16;
+  const auto sum_half = [](float sum) {
+#pragma unroll
+    for (int offset = 8; offset > 0; offset /= 2) sum += __shfl_xor_sync(~0u, sum, offset);
+    return sum;
+  };
+  float mine = sum_half((half ? values.y : values.x) + __shfl_xor_sync(~0u, half ? values.x : values.y, 16));
+  if (blockDim.x > 32) {
+    float* parts = &buffer[0].x + 16 * half;
+    if (lane % 16 == 0) parts[threadIdx.x / 32] = mine;
+    __syncthreads();
+    mine = sum_half(lane % 16 < blockDim.x / 32 ? parts[lane % 16] : 0);
+  }
+  return {__shfl_sync(~0u, mine, 0), __shfl_sync(~0u, mine, 16)};
 }
 
 }  // namespace ortops::cuda

@@ -1,3 +1,7 @@
+#include <dlfcn.h>
+
+#include <cstring>
+
 #include "core/cuda/launch.cuh"
 #include "core/runtime.h"
 
@@ -43,13 +47,22 @@ cudaMemoryType memory_type(const void* pointer) {
   return attributes.type;
 }
 
+// Over a network, NCCL wakes its own threads from the stream. It keeps what that needs for as long as the
+// graph lives.
+bool calls_nccl(cudaGraphNode_t node) {
+  cudaHostNodeParams call;
+  check(cudaGraphHostNodeGetParams(node, &call), "inspecting a graph");
+  Dl_info origin;
+  return dladdr(reinterpret_cast<void*>(call.fn), &origin) && std::strstr(origin.dli_fname, "libnccl");
+}
+
 // A captured upload reads its host address again at each replay, long after its owner has reused it.
 // ORT keeps pinned tables until its next synchronised run, so those are moved to the device here. Pageable
 // ones are already gone. Returns the table's new home, if the node was an upload.
 std::shared_ptr<void> detach_from_host(cudaGraphNode_t node, cudaStream_t stream) {
   cudaGraphNodeType type;
   check(cudaGraphNodeGetType(node, &type), "inspecting a graph");
-  if (type == cudaGraphNodeTypeHost) throw ValueError("a node calls back to the host");
+  if (type == cudaGraphNodeTypeHost && !calls_nccl(node)) throw ValueError("a node calls back to the host");
   if (type != cudaGraphNodeTypeMemcpy) return nullptr;
 
   cudaMemcpy3DParms copy;

@@ -45,7 +45,7 @@ void check_dropout(const Call& call) {
   }
 }
 
-OutputShapes infer_attention(const Call& call) {
+AttentionLayout check_attention(const Call& call) {
   const AttentionLayout layout = attention_layout(call);
   check_broadcast(call, "mask", layout);
   check_broadcast(call, "bias", layout);
@@ -53,7 +53,24 @@ OutputShapes infer_attention(const Call& call) {
   call.require_shape("alibi_slopes", {layout.heads}, "the heads of q");
   check_scores(call);
   check_dropout(call);
+  return layout;
+}
+
+OutputShapes infer_attention(const Call& call) {
+  const AttentionLayout layout = check_attention(call);
   return {layout.y_shape, shape_if(call.attribute<bool>("return_lse"), layout.lse_shape)};
+}
+
+OutputShapes infer_attention_grad(const Call& call) {
+  const AttentionLayout layout = check_attention(call);
+  for (const char* name : {"y", "dy"}) call.require_shape(name, layout.y_shape, "that of Attention's result");
+  for (const char* name : {"lse", "dlse"})
+    call.require_shape(name, layout.lse_shape, "that of Attention's lse");
+  const Tensor &k = call.input("k"), &v = call.input("v"), &bias = call.input("bias");
+  const bool bias_grad = call.attribute<bool>("bias_grad");
+  call.require(bias || !bias_grad, "bias_grad came without a bias");
+  return {call.input("q").shape, shape_if(bool(k), k.shape), shape_if(bool(v), v.shape),
+          shape_if(bias_grad, bias.shape)};
 }
 
 Broadcast broadcast_of(const Tensor& tensor) {
@@ -67,12 +84,12 @@ Broadcast broadcast_of(const Tensor& tensor) {
 
 Integers integers_of(const Tensor& tensor) { return {tensor.data, tensor.dtype == DType::kInt64}; }
 
-AttentionParams attention_params(const Call& call) {
+AttentionParams shared_params(const Call& call, const Tensor& y, const Tensor& lse) {
   const AttentionLayout layout = attention_layout(call);
   AttentionParams p{};
   p.q = layout.q, p.k = layout.k, p.v = layout.v, p.y = layout.y;
-  p.y.data = call.output("y").data;
-  p.lse = static_cast<float*>(call.output("lse").data);
+  p.y.data = y.data;
+  p.lse = static_cast<float*>(lse.data);
   p.batch = layout.batch, p.queries = layout.queries, p.keys = layout.keys;
   p.heads = layout.heads, p.kv_heads = layout.kv_heads, p.head_size = layout.head_size;
   p.dtype = call.input("q").dtype;
@@ -106,6 +123,33 @@ AttentionParams attention_params(const Call& call) {
   p.keep_scale = 1 / (1 - dropout);
   p.batch_offset = call.host_integer("batch_offset").value_or(0);
   p.head_offset = call.host_integer("head_offset").value_or(0);
+  return p;
+}
+
+AttentionParams attention_params(const Call& call) {
+  return shared_params(call, call.output("y"), call.output("lse"));
+}
+
+// Where the gradient of `part` lies, which is a part of that input.
+Tokens gradient_of(const Call& call, Tokens part, const std::string& input) {
+  const Tensor& whole = call.output("d" + input);
+  require_value(bool(whole), "the output d", input, " is missing, and the input ", input, " needs it");
+  part.data = static_cast<char*>(whole.data) +
+              (static_cast<char*>(part.data) - static_cast<char*>(call.input(input).data));
+  return part;
+}
+
+AttentionGradParams attention_grad_params(const Call& call) {
+  AttentionGradParams p{};
+  static_cast<AttentionParams&>(p) = shared_params(call, call.input("y"), call.input("lse"));
+  const char* holds_k = call.input("k") ? "k" : "q";
+  p.dy = {call.input("dy").data, p.y.batch_stride, p.y.token_stride};
+  p.dq = gradient_of(call, p.q, "q");
+  p.dk = gradient_of(call, p.k, holds_k);
+  p.dv = gradient_of(call, p.v, call.input("v") ? "v" : holds_k);
+  p.dlse = static_cast<const float*>(call.input("dlse").data);
+  p.dbias = static_cast<float*>(call.output("dbias").data);
+  p.bias_elements = call.input("bias").shape.numel();
   return p;
 }
 
@@ -144,6 +188,28 @@ Op attention_op() {
       .cpu = kernel<attention_params, attention_cpu>,
       .cuda = ORTOPS_IF_CUDA(kernel<attention_params, attention_cuda>),
   };
+}
+
+// The forward node's inputs stand between lse and dlse. All but its last attribute, return_lse, carry over.
+Op attention_grad_op() {
+  const Op forward = attention_op();
+  const Types fp32 = one_of({DType::kFloat32});
+  Op op{
+      .name = "AttentionGrad",
+      .inputs = {{"dy", floats()}, {"y", like("dy")}, {"lse", fp32}, {"q", like("dy")}},
+      .outputs = {{"dq", like("dy")},
+                  {"dk", like("dy"), kOptional},
+                  {"dv", like("dy"), kOptional},
+                  {"dbias", fp32, kOptional}},
+      .attributes = forward.attributes,
+      .infer = infer_attention_grad,
+      .cpu = kernel<attention_grad_params, attention_grad_cpu>,
+      .cuda = ORTOPS_IF_CUDA(kernel<attention_grad_params, attention_grad_cuda>),
+  };
+  op.inputs.insert(op.inputs.end(), forward.inputs.begin() + 1, forward.inputs.end());
+  op.inputs.push_back({"dlse", fp32, kOptional});
+  op.attributes.back() = {"bias_grad", false};
+  return op;
 }
 
 }  // namespace ortops

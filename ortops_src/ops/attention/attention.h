@@ -7,6 +7,7 @@
 namespace ortops {
 
 Op attention_op();
+Op attention_grad_op();
 
 constexpr int kMaxHeadSize = 256;
 
@@ -69,6 +70,17 @@ struct AttentionParams {
   uint32_t batch_offset, head_offset;
 };
 
+// y and lse are inputs here. With P for the weights and dP = dy.v, a score's gradient is
+// P * (dP - sum(dy * y) + dlse).
+struct AttentionGradParams : AttentionParams {
+  Tokens dy, dq, dk, dv;  // laid out as y, q, k and v
+  const float* dlse;      // as lse, or null
+  float* dbias;           // laid out as bias, or null
+  int64_t bias_elements;
+};
+
+void attention_grad_cpu(const AttentionGradParams& params, Context& context);
+void attention_grad_cuda(const AttentionGradParams& params, Context& context);
 void attention_cpu(const AttentionParams& params, Context& context);
 void attention_cuda(const AttentionParams& params, Context& context);
 

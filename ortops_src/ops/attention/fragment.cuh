@@ -21,6 +21,14 @@ struct Fragment {
       visit(at(half, eight, 1), eight, 1);
     }
   }
+
+  // Calls visit(value, half, eight, odd) for both.
+  template <typename Visit>
+  __device__ __forceinline__ void for_all(Visit visit) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half)
+      for_row(half, [&](float& value, int eight, int odd) { visit(value, half, eight, odd); });
+  }
 };
 
 __device__ __forceinline__ int fragment_row(int half) { return threadIdx.x % 32 / 4 + 8 * half; }

@@ -121,7 +121,7 @@ class Reader {
 
   // For tokens of `width` elements, from the element `first` on.
   Tokens tokens(void* data, int64_t length, int64_t width, int64_t first = 0) const {
-    const int64_t bytes = call_.input("q").dtype == DType::kFloat32 ? 4 : 2;
+    const int64_t bytes = float_bytes(call_.input("q").dtype);
     void* start = data ? static_cast<char*>(data) + first * bytes : nullptr;
     if (packed_) return {start, 0, width};
     return batch_first_ ? Tokens{start, length * width, width} : Tokens{start, width, found_.batch * width};

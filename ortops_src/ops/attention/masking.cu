@@ -57,7 +57,8 @@ TileMask prepare_mask(const AttentionParams& p, int tile_queries, Context& conte
   const int64_t all_words = planes * mask.queries * packing.words;
   packing.rows = static_cast<uint32_t*>(context.scratch(4 * all_words + planes * packing.tiles * mask.keys));
   packing.any = reinterpret_cast<uint8_t*>(packing.rows + all_words);
-  launch(pack_mask_kernel, ceil_div(packing.warps, kWarps), 32 * kWarps, stream_of(context), packing);
+  if (packing.warps)
+    launch(pack_mask_kernel, ceil_div(packing.warps, kWarps), 32 * kWarps, stream_of(context), packing);
 
   const auto like_mask = [&](const void* data, int rows, int cols) {
     const int64_t plane = int64_t{rows} * cols;

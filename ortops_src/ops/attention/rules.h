@@ -9,6 +9,7 @@ namespace ortops {
 struct KeyRange {
   int begin, end;
 };
+using QueryRange = KeyRange;
 
 // One entry of the batch.
 struct Sequence {
@@ -21,6 +22,13 @@ struct Sequence {
   ORTOPS_ANY_DEVICE KeyRange keys_of(const AttentionParams& p, int query) const {
     const int after = query + row_offset + 1;
     return {p.window && after > p.window ? after - p.window : 0, p.causal && after < keys ? after : keys};
+  }
+
+  // The same the other way round, for one of `keys`.
+  ORTOPS_ANY_DEVICE QueryRange queries_of(const AttentionParams& p, int key) const {
+    const int first = key - row_offset;
+    return {p.causal && first > 0 ? first : 0,
+            p.window && first + p.window < queries ? first + p.window : queries};
   }
 };
 
@@ -57,19 +65,39 @@ ORTOPS_ANY_DEVICE Sequence sequence_at(const AttentionParams& p, int index) {
   return sequence;
 }
 
+// The same sequences with their keys in the place of their queries: all keys, as each gets a gradient.
+inline AttentionParams mirrored(AttentionParams p) {
+  std::swap(p.queries, p.keys);
+  std::swap(p.query_starts, p.key_starts);
+  std::swap(p.most_queries, p.most_keys);
+  p.heads = p.kv_heads;
+  return p;
+}
+
 // Of a head's first element at a token.
 ORTOPS_ANY_DEVICE int64_t offset_in(const Tokens& tokens, const AttentionParams& p, int batch, int token,
                                     int head) {
   return batch * tokens.batch_stride + token * tokens.token_stride + head * p.head_size;
 }
 
-ORTOPS_ANY_DEVICE float* lse_of(const AttentionParams& p, const Sequence& sequence, int head) {
+// Of a head's first query, in a tensor that is laid out as the log-sum-exp is.
+ORTOPS_ANY_DEVICE int64_t row_index(const AttentionParams& p, const Sequence& sequence, int head) {
   const int64_t batch = p.query_starts.data ? 0 : sequence.index;
-  return p.lse + (batch * p.heads + head) * p.queries + sequence.first_query;
+  return (batch * p.heads + head) * p.queries + sequence.first_query;
 }
+
+// A bias near a float's lowest, on all of a row, leaves no bits of the log-sum-exp for the sum. The backward
+// pass then adds up the row's weights again.
+ORTOPS_ANY_DEVICE bool has_lost_its_sum(float lse) { return fabsf(lse) > 256 && lse != -INFINITY; }
 
 ORTOPS_ANY_DEVICE float capped_score(const AttentionParams& p, float product) {
   return p.softcap * tanhf(product * (p.scale / p.softcap));
+}
+
+// The softcap's derivative, from its result.
+ORTOPS_ANY_DEVICE float cap_slope(const AttentionParams& p, float capped) {
+  const float share = capped / p.softcap;
+  return 1 - share * share;
 }
 
 // One Philox call decides eight weights, with 16 bits each: those that one thread holds of a tensor core's

@@ -15,10 +15,13 @@ struct QueryTile {
 };
 
 // Causal tiles differ in their work. So heads run in groups whose keys and values stay in L2, and a group
-// starts with its last tiles, which are the longest.
+// starts with its longest tiles.
 class Schedule {
  public:
-  Schedule(const AttentionParams& p, int tile_queries, int element_bytes, Context& context);
+  enum class Longest { kLast, kFirst };  // the first are for tiles of keys
+
+  Schedule(const AttentionParams& p, int tile_queries, int element_bytes, Context& context,
+           Longest longest = Longest::kLast);
 
   int64_t blocks() const { return blocks_; }
 
@@ -28,7 +31,7 @@ class Schedule {
     const unsigned first_head = block / (group_heads_ * tiles_) * group_heads_;
     const unsigned step = block - first_head * tiles_, size = min(group_heads_, heads_ - first_head);
     const unsigned head = first_head + step % size;
-    const int tile = tiles_ - 1 - step / size;
+    const int tile = longest_ == Longest::kLast ? tiles_ - 1 - step / size : step / size;
     if (!p.query_starts.data)
       return {sequence_at(p, head / p.heads), int(head % p.heads), tile * kQueries, false};
 
@@ -47,6 +50,7 @@ class Schedule {
   }
 
  private:
+  Longest longest_;
   int64_t blocks_;
   unsigned tiles_;  // of a head; a packed sequence's start at first_query / tile_queries + index
   unsigned heads_, group_heads_;

@@ -42,29 +42,28 @@ __device__ __forceinline__ void add_bias(const AttentionParams& p, const QueryTi
   }
 }
 
-// T is the dtype of q.
-template <typename T, int kKeys>
-__device__ __forceinline__ void to_scores(const AttentionParams& p, const QueryTile& tile, int query, int key,
-                                          Fragment<kKeys>& products) {
-  const auto each = [&](auto change) {
-    unrolled<2>(
-        [&](int half) { products.for_row(half, [&](float& value, int, int) { value = change(value); }); });
-  };
+template <int kCols>
+__device__ __forceinline__ void scale_products(const AttentionParams& p, Fragment<kCols>& products) {
   if (p.softcap) {
-    each([&](float product) { return capped_score(p, product); });
+    products.for_all([&](float& product, int, int, int) { product = capped_score(p, product); });
   } else {
-    each([&](float product) { return product * p.scale; });
+    products.for_all([&](float& product, int, int, int) { product *= p.scale; });
   }
+}
+
+// The bias and ALiBi. T is the dtype of q.
+template <typename T, int kKeys>
+__device__ __forceinline__ void add_biases(const AttentionParams& p, const QueryTile& tile, int query,
+                                           int key, Fragment<kKeys>& scores) {
   if (p.bias.data) {
-    std::is_same_v<T, float> || p.bias_dtype == DType::kFloat32
-        ? add_bias<float>(p, tile, query, key, products)
-        : add_bias<T>(p, tile, query, key, products);
+    std::is_same_v<T, float> || p.bias_dtype == DType::kFloat32 ? add_bias<float>(p, tile, query, key, scores)
+                                                                : add_bias<T>(p, tile, query, key, scores);
   }
   if (p.alibi_slopes) {
     const float slope = __ldg(p.alibi_slopes + tile.head);
     unrolled<2>([&](int half) {
       const float distance = query + fragment_row(half) + tile.sequence.row_offset - key - fragment_col();
-      products.for_row(half, [&](float& score, int eight, int odd) {
+      scores.for_row(half, [&](float& score, int eight, int odd) {
         score -= slope * fabsf(distance - (8 * eight + odd));
       });
     });
@@ -129,7 +128,8 @@ class RunningSoftmax {
 
       const int mine = query + fragment_row(half);
       if (p.lse && fragment_col() == 0 && mine < tile.sequence.queries)
-        lse_of(p, tile.sequence, tile.head)[mine] = level_[half] * (kPlain ? 1 / kLog2E : 1) + logf(sum);
+        p.lse[row_index(p, tile.sequence, tile.head) + mine] =
+            level_[half] * (kPlain ? 1 / kLog2E : 1) + logf(sum);
     });
   }
 

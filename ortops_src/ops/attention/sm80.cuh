@@ -17,34 +17,17 @@ template <typename Tile, bool kPlain>
 __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocks)
     attention_sm80_kernel(const __grid_constant__ AttentionWork p) {
   using T = typename Tile::T;
-  constexpr int kKeys = Tile::kKeys, kSlices = Tile::kSlices;
+  constexpr int kKeys = Tile::kCols, kSlices = Tile::kSlices;
   extern __shared__ uint4 tiles[];
   T* const q_tile = reinterpret_cast<T*>(tiles);
-  const auto k_tile = [&](int stage) { return q_tile + (Tile::kQueries + 2 * stage * kKeys) * Tile::kPitch; };
+  const auto k_tile = [&](int stage) { return q_tile + (Tile::kRows + 2 * stage * kKeys) * Tile::kPitch; };
   const auto v_tile = [&](int stage) { return k_tile(stage) + kKeys * Tile::kPitch; };
 
-  // What the loop needs of these it reads from shared memory, as the fragments leave no registers.
-  __shared__ QueryTile tile;
-  __shared__ TileKeys keys;
-  __shared__ const T *k_head, *v_head;
-  const auto head_at = [&](const Tokens& tokens, const Sequence& sequence, int token, int head) {
-    return static_cast<T*>(tokens.data) + offset_in(tokens, p, sequence.index, token, head);
-  };
-  {
-    const QueryTile mine = p.schedule.tile_of<Tile::kQueries>(p, blockIdx.x);
-    const Sequence& sequence = mine.sequence;
-    if (mine.first >= sequence.queries) return;
-    start_copy<Tile>(q_tile, head_at(p.q, sequence, sequence.first_query + mine.first, mine.head),
-                     p.q.token_stride, p.head_size,
-                     Bits<Tile::kQueries>::below(sequence.queries - mine.first));
-    if (threadIdx.x == 0) {
-      const int kv_head = mine.head / (p.heads / p.kv_heads);
-      tile = mine, keys = TileKeys::of(p, p.tile_mask, mine, Tile::kQueries);
-      k_head = head_at(p.k, sequence, sequence.first_key, kv_head);
-      v_head = head_at(p.v, sequence, sequence.first_key, kv_head);
-    }
-    __syncthreads();
-  }
+  __shared__ HeldQueries<T> held;
+  const auto start_q = [&](const QueryTile& mine) { start_query_copy<Tile>(q_tile, p.q, p, mine); };
+  if (!held.template take<Tile::kRows>(p, p.schedule, p.tile_mask, start_q)) return;
+  const QueryTile& tile = held.tile;
+  const TileKeys& keys = held.keys;
   const Sequence& sequence = tile.sequence;
   // Only what is seen: padding may hold NaN, which a weight of 0 would not remove.
   const auto fetch = [&](T* to, const T* head, const Tokens& tokens, int key, const Bits<kKeys>& seen) {
@@ -54,10 +37,10 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocks)
   const auto fetch_ahead = [&](int key, int stage) {
     if (key >= keys.some.end) return;
     const Bits seen = walk.seen_in(key);
-    fetch(k_tile(stage), k_head, p.k, key, seen);
-    if (Tile::kStages == 2) fetch(v_tile(stage), v_head, p.v, key, seen);
+    fetch(k_tile(stage), held.k, p.k, key, seen);
+    if (Tile::kStages == 2) fetch(v_tile(stage), held.v, p.v, key, seen);
   };
-  const int warp_row = threadIdx.x / 32 * Tile::kWarpQueries;
+  const int warp_row = threadIdx.x / 32 * Tile::kWarpRows;
   const auto query_of = [&](int slice) { return tile.first + warp_row + 16 * slice; };
   T* const my_rows = q_tile + warp_row * Tile::kPitch;
 
@@ -69,7 +52,7 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocks)
     const Bits seen = walk.seen_in(key);
     const int next = walk.after(key);
     finish_copies();
-    Tile::kStages == 2 ? fetch_ahead(next, 1 - stage) : fetch(v_tile(0), v_head, p.v, key, seen);
+    Tile::kStages == 2 ? fetch_ahead(next, 1 - stage) : fetch(v_tile(0), held.v, p.v, key, seen);
     Fragment<kKeys> scores[kSlices] = {};
     Products<Tile>::add_scores(my_rows, k_tile(stage), scores);
     if constexpr (Tile::kStages == 1) {
@@ -77,8 +60,12 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocks)
       fetch_ahead(next, 0);
     }
 
-    if constexpr (!kPlain)
-      unrolled<kSlices>([&](int i) { to_scores<T>(p, tile, query_of(i), key, scores[i]); });
+    if constexpr (!kPlain) {
+      unrolled<kSlices>([&](int i) {
+        scale_products(p, scores[i]);
+        add_biases<T>(p, tile, query_of(i), key, scores[i]);
+      });
+    }
     if (!keys.all_count(key, seen))
       unrolled<kSlices>([&](int i) { apply_masks(p, sequence, keys, query_of(i), key, seen, scores[i]); });
 
@@ -92,29 +79,19 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocks)
     key = next;
   }
 
-  // The result leaves through the warp's rows of the q tile, so that it is stored 16 bytes at a time.
   finish_copies();
-  unrolled<kSlices>([&](int i) {
-    softmax[i].finish(p, tile, query_of(i), result[i]);
-    unrolled<2>([&](int half) {
-      unrolled<Tile::kDim / 8>([&](int eight) {
-        const Floats<2> pair{{result[i].at(half, eight, 0), result[i].at(half, eight, 1)}};
-        store(my_rows + (16 * i + fragment_row(half)) * Tile::kPitch + Products<Tile>::result_col(eight),
-              to_pack<T>(pair));
-      });
-    });
-  });
-  __syncwarp();
-  store_rows<Tile>(head_at(p.y, sequence, sequence.first_query + query_of(0), tile.head), p.y.token_stride,
-                   p.head_size, my_rows, sequence.queries - query_of(0));
+  unrolled<kSlices>([&](int i) { softmax[i].finish(p, tile, query_of(i), result[i]); });
+  store_result<Tile>(head_at<T>(p.y, p, sequence, sequence.first_query + query_of(0), tile.head),
+                     p.y.token_stride, p.head_size, my_rows, sequence.queries - query_of(0), result);
 }
 
 template <typename Tile, bool kPlain>
 void launch_sm80(const AttentionParams& p, Context& context) {
-  const AttentionWork work{p, prepare_mask(p, Tile::kQueries, context),
-                           Schedule(p, Tile::kQueries, sizeof(typename Tile::T), context)};
+  static_assert(Tile::shared_bytes(1) <= kPortableSharedBytes);
+  const AttentionWork work{p, prepare_mask(p, Tile::kRows, context),
+                           Schedule(p, Tile::kRows, sizeof(typename Tile::T), context)};
   launch(attention_sm80_kernel<Tile, kPlain>, work.schedule.blocks(), Tile::kThreads, stream_of(context),
-         work, Tile::kSharedBytes);
+         work, Tile::shared_bytes(1));
 }
 
 }  // namespace ortops::cuda

@@ -1,4 +1,5 @@
 // A warp's two products, q x k^T and weights x v, from tiles in shared memory into fragments.
+// The gradients' products have the same two forms.
 #pragma once
 
 #include "ops/attention/sm80_tiles.cuh"
@@ -8,8 +9,7 @@ namespace ortops::cuda {
 // 16-bit types, on tensor cores.
 template <typename Tile, typename T = typename Tile::T>
 struct Products {
-  using Scores = Fragment<Tile::kKeys>[Tile::kSlices];
-  using Result = Fragment<Tile::kDim>[Tile::kSlices];
+  using Scores = Fragment<Tile::kCols>[Tile::kSlices];
 
   // The column of the head that a thread's pair of the result starts at.
   static __device__ int result_col(int eight) { return 8 * eight + fragment_col(); }
@@ -21,15 +21,17 @@ struct Products {
     unrolled<Tile::kDim / 16>([&](int step) {
       Square a[Tile::kSlices];
       unrolled<Tile::kSlices>([&](int slice) { a[slice] = load_square<false>(my_q, slice, step); });
-      unrolled<Tile::kKeys / 16>(
+      unrolled<Tile::kCols / 16>(
           [&](int keys) { multiply_add(a, load_square<false>(my_k, keys, step), scores, keys); });
     });
   }
 
-  static __device__ __forceinline__ void add_values(Scores& weights, const T* v, Result& result) {
+  template <int kDim>
+  static __device__ __forceinline__ void add_values(Scores& weights, const T* v,
+                                                    Fragment<kDim> (&result)[Tile::kSlices]) {
     const int lane = threadIdx.x % 32;
     const uint32_t my_v = shared_address(v + lane % 16 * Tile::kPitch + lane / 16 * 8);
-    unrolled<Tile::kKeys / 16>([&](int step) {
+    unrolled<Tile::kCols / 16>([&](int step) {
       // Two adjacent results of one product are the first operand of the next, in the same threads.
       Square a[Tile::kSlices];
       unrolled<Tile::kSlices>([&](int slice) {
@@ -38,7 +40,7 @@ struct Products {
           a[slice].words[i] = to_pack<T>(Floats<2>{{pair[0], pair[1]}}).words[0];
         });
       });
-      unrolled<Tile::kDim / 16>(
+      unrolled<kDim / 16>(
           [&](int cols) { multiply_add(a, load_square<true>(my_v, step, cols), result, cols); });
     });
   }
@@ -89,8 +91,7 @@ struct Products {
 // fp32, with FMAs: tensor cores would round it to TF32.
 template <typename Tile>
 struct Products<Tile, float> {
-  using Scores = Fragment<Tile::kKeys>[Tile::kSlices];
-  using Result = Fragment<Tile::kDim>[Tile::kSlices];
+  using Scores = Fragment<Tile::kCols>[Tile::kSlices];
   static constexpr int kRows = 2 * Tile::kSlices;  // of a thread
 
   // A thread has four adjacent columns of each 16, so that it reads v 16 bytes at a time.
@@ -104,7 +105,7 @@ struct Products<Tile, float> {
     for (int col = 0; col < Tile::kDim; col += 8) {
       Floats<8> a[kRows];
       unrolled<kRows>([&](int row) { a[row] = read<8>(q + 8 * row * Tile::kPitch + col); });
-      unrolled<Tile::kKeys / 4>([&](int key) {
+      unrolled<Tile::kCols / 4>([&](int key) {
         const Floats b = read<8>(k + (key / 2 * 8 + key % 2) * Tile::kPitch + col);
         unrolled<kRows>([&](int row) {
           float sum = a[row][0] * b[0];
@@ -115,17 +116,19 @@ struct Products<Tile, float> {
     }
   }
 
-  static __device__ __forceinline__ void add_values(Scores& weights, const float* v, Result& result) {
+  template <int kDim>
+  static __device__ __forceinline__ void add_values(Scores& weights, const float* v,
+                                                    Fragment<kDim> (&result)[Tile::kSlices]) {
     v += result_col(0);
     // A row's weights are spread over four lanes, which hand them out in turn.
 #pragma unroll 1
     for (int lane = 0; lane < 4; ++lane, v += 2 * Tile::kPitch) {
-      unrolled<Tile::kKeys / 4>([&](int key) {
+      unrolled<Tile::kCols / 4>([&](int key) {
         float a[kRows];
         unrolled<kRows>([&](int row) {
           a[row] = __shfl_sync(~0u, weights[row / 2].at(row % 2, key / 2, key % 2), lane, 4);
         });
-        unrolled<Tile::kDim / 16>([&](int cols) {
+        unrolled<kDim / 16>([&](int cols) {
           const Floats b = read<4>(v + (key / 2 * 8 + key % 2) * Tile::kPitch + 16 * cols);
           unrolled<kRows>([&](int row) {
             unrolled<4>(
@@ -148,5 +151,22 @@ struct Products<Tile, float> {
     return floats;
   }
 };
+
+// A result leaves through the warp's rows of a tile, so that it is stored 16 bytes at a time.
+template <typename Tile, int kDim, typename T>
+__device__ __forceinline__ void store_result(T* to, int64_t token_stride, int head_size, T* rows, int count,
+                                             Fragment<kDim> (&result)[Tile::kSlices], float factor = 1) {
+  unrolled<Tile::kSlices>([&](int i) {
+    unrolled<2>([&](int half) {
+      unrolled<kDim / 8>([&](int eight) {
+        const Floats<2> pair{{result[i].at(half, eight, 0) * factor, result[i].at(half, eight, 1) * factor}};
+        store(rows + (16 * i + fragment_row(half)) * Tile::kPitch + Products<Tile>::result_col(eight),
+              to_pack<T>(pair));
+      });
+    });
+  });
+  __syncwarp();
+  store_rows<Tile, kDim>(to, token_stride, head_size, rows, count);
+}
 
 }  // namespace ortops::cuda

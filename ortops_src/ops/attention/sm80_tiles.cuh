@@ -1,4 +1,4 @@
-// The generic kernel's tiles in shared memory, and the copies that fill and empty them.
+// The generic kernels' tiles in shared memory, and the copies that fill and empty them.
 #pragma once
 
 #include "core/cuda/pack.cuh"
@@ -6,21 +6,34 @@
 
 namespace ortops::cuda {
 
-// A block has kWarps warps, each with kSlices fragments of 16 queries, and takes kKeys keys at a time.
-// Heads are padded with zeros to kDim columns. kBlocks of them should fit a multiprocessor's registers.
-// Shared memory holds kStages tiles each of k and v.
-template <typename Element, int kPaddedDim, int kWarpCount, int kSliceCount, int kKeyCount, int kBlockCount,
+// The most shared memory that every GPU from sm_80 on gives a block.
+constexpr int kPortableSharedBytes = 99 << 10;
+
+// A block has kWarps warps, each with kSlices fragments of 16 rows, and takes kCols columns of the scores at
+// a time. Rows are queries and columns are keys, except in the kernel for the gradients of k and v. Heads are
+// padded with zeros to kDim columns. kBlocks of them should fit a multiprocessor's registers. Shared memory
+// holds kStages pairs of the tiles that pass through, such as k and v.
+template <typename Element, int kPaddedDim, int kWarpCount, int kSliceCount, int kColCount, int kBlockCount,
           int kStageCount>
 struct Tiling {
   using T = Element;
-  static constexpr int kDim = kPaddedDim, kWarps = kWarpCount, kSlices = kSliceCount, kKeys = kKeyCount;
+  static constexpr int kDim = kPaddedDim, kWarps = kWarpCount, kSlices = kSliceCount, kCols = kColCount;
   static constexpr int kBlocks = kBlockCount, kStages = kStageCount, kThreads = 32 * kWarps;
-  static constexpr int kWarpQueries = 16 * kSlices, kQueries = kWarps * kWarpQueries;
+  static constexpr int kWarpRows = 16 * kSlices, kRows = kWarps * kWarpRows;
   // 16 bytes more than a row needs, so that the same column of eight rows falls into different banks.
   static constexpr int kPitch = kDim + kFullPack<T>;
-  static constexpr int kSharedBytes = (kQueries + 2 * kStages * kKeys) * kPitch * sizeof(T);
-  static_assert(kSharedBytes <= 99 << 10, "the most that every GPU from sm_80 on gives a block");
+
+  // With `held` tiles that stay for the life of the block.
+  static constexpr int shared_bytes(int held) {
+    return (held * kRows + 2 * kStages * kCols) * kPitch * sizeof(T);
+  }
 };
+
+template <typename T>
+__device__ __forceinline__ T* head_at(const Tokens& tokens, const AttentionParams& p,
+                                      const Sequence& sequence, int token, int head) {
+  return static_cast<T*>(tokens.data) + offset_in(tokens, p, sequence.index, token, head);
+}
 
 __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
@@ -65,14 +78,49 @@ __device__ __forceinline__ void start_copy(T* tile, const T* from, int64_t token
   });
 }
 
+// Starts the copy of a block's own rows.
+template <typename Tile, typename T>
+__device__ __forceinline__ void start_query_copy(T* to, const Tokens& from, const AttentionParams& p,
+                                                 const QueryTile& tile) {
+  const Sequence& sequence = tile.sequence;
+  start_copy<Tile>(to, head_at<T>(from, p, sequence, sequence.first_query + tile.first, tile.head),
+                   from.token_stride, p.head_size, Bits<Tile::kRows>::below(sequence.queries - tile.first));
+}
+
+// A block's queries and their keys. It lives in shared memory, as the fragments leave no registers.
+template <typename T>
+struct HeldQueries {
+  QueryTile tile;
+  TileKeys keys;
+  const T *k, *v;  // the head's first key and value
+
+  // False for a block without work. start(tile) runs as soon as the tile is known.
+  template <int kQueries, typename Start>
+  __device__ __forceinline__ bool take(const AttentionParams& p, const Schedule& schedule,
+                                       const TileMask& mask, Start start) {
+    const QueryTile mine = schedule.tile_of<kQueries>(p, blockIdx.x);
+    const Sequence& sequence = mine.sequence;
+    if (mine.first >= sequence.queries) return false;
+    start(mine);
+    if (threadIdx.x == 0) {
+      const int kv_head = mine.head / (p.heads / p.kv_heads);
+      tile = mine, keys = TileKeys::of(p, mask, mine, kQueries);
+      k = head_at<T>(p.k, p, sequence, sequence.first_key, kv_head);
+      v = head_at<T>(p.v, p, sequence, sequence.first_key, kv_head);
+    }
+    __syncthreads();
+    return true;
+  }
+};
+
 // Afterwards all copies have arrived, and every warp has finished what came before.
 __device__ __forceinline__ void finish_copies() {
   asm volatile("cp.async.wait_all;" ::: "memory");
   __syncthreads();
 }
 
-// Writes out the first `count` of a warp's own rows.
-template <typename Tile, typename T>
+// Writes out the first `count` of a warp's own rows, up to column kDim.
+template <typename Tile, int kDim, typename T>
 __device__ __forceinline__ void store_rows(T* to, int64_t token_stride, int head_size, const T* rows,
                                            int count) {
   const RowCover<Tile, 32> cover;
@@ -80,9 +128,9 @@ __device__ __forceinline__ void store_rows(T* to, int64_t token_stride, int head
   to += cover.row * token_stride + cover.col;
   rows += cover.row * Tile::kPitch + cover.col;
 #pragma unroll
-  for (int row = 0; row < Tile::kWarpQueries; row += cover.kRowStep, to += cover.kRowStep * token_stride) {
+  for (int row = 0; row < Tile::kWarpRows; row += cover.kRowStep, to += cover.kRowStep * token_stride) {
 #pragma unroll
-    for (int col = 0; col < Tile::kDim; col += cover.kColStep) {
+    for (int col = 0; col < kDim; col += cover.kColStep) {
       if (cover.row + row < count && cover.col + col < head_size)
         store(to + col, *reinterpret_cast<const Wide*>(rows + row * Tile::kPitch + col));
     }

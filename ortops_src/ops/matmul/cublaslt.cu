@@ -1,35 +1,23 @@
 #include "ops/matmul/cublaslt.h"
 
 #include <cublasLt.h>
-#include <dlfcn.h>
 
 #include <map>
 #include <mutex>
 
 #include "core/cuda/launch.cuh"
+#include "core/shared_library.h"
 
 namespace ortops::cuda {
 namespace {
 
-constexpr const char* kLibraryName = "libcublasLt.so.13";
 constexpr uint64_t kMaxWorkspace = 32 << 20;  // what NVIDIA advises for Hopper
 
 class Library {
-  void* library_ = open();
-
-  static void* open() {
-    if (void* library = dlopen(kLibraryName, RTLD_NOW)) return library;
-    throw RuntimeError(
-        concat("cannot open cuBLASLt (", dlerror(), "): install the nvidia-cublas package, version 13"));
-  }
-
-  void* find(const char* name) const {
-    if (void* symbol = dlsym(library_, name)) return symbol;
-    throw RuntimeError(concat(kLibraryName, " has no ", name));
-  }
+  SharedLibrary library_{"libcublasLt.so.13", "cuBLASLt", "install the nvidia-cublas package, version 13"};
 
  public:
-#define ORTOPS_ENTRY(member, name) decltype(&name) member = reinterpret_cast<decltype(&name)>(find(#name))
+#define ORTOPS_ENTRY(member, name) decltype(&name) member = library_.find<decltype(name)>(#name)
   ORTOPS_ENTRY(create, cublasLtCreate);
   ORTOPS_ENTRY(status_text, cublasLtGetStatusString);
   ORTOPS_ENTRY(init_layout, cublasLtMatrixLayoutInit_internal);

@@ -2,8 +2,8 @@
 #include <algorithm>
 
 #include "core/cuda/launch.cuh"
+#include "ops/activation/epilogue.cuh"
 #include "ops/matmul/cublaslt.h"
-#include "ops/matmul/epilogue.cuh"
 #include "ops/matmul/small_fp32.cuh"
 
 namespace ortops {
@@ -82,10 +82,7 @@ void multiply_then_epilogue(const MatmulParams& p, bool cublaslt_adds_bias, Cont
                                           p.y_cols(),
                                           p.activation,
                                           p.gated};
-  const bool packed = params.cols % kFullPack<T> == 0 && aligned_to_16(params.product, params.bias, params.y);
-  const int64_t threads = params.rows * params.cols / (packed ? kFullPack<T> : 1);
-  launch(packed ? epilogue_kernel<T, Product, kFullPack<T>> : epilogue_kernel<T, Product, 1>,
-         ceil_div(threads, kEpilogueThreads), kEpilogueThreads, stream_of(context), params);
+  launch_epilogue(params, stream_of(context));
 }
 
 bool cublaslt_has_activation(const MatmulParams& p) {

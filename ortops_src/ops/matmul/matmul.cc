@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "ops/activation/activation.h"
+
 namespace ortops {
 namespace {
 
@@ -78,29 +80,6 @@ MatmulParams matmul_params(const Call& call) {
   params.tf32 = call.attribute<bool>("tf32");
   add_batch_axes(a, b, params);
   return params;
-}
-
-struct NamedActivation {
-  const char* name;
-  Activation activation;
-  bool gated;
-};
-
-constexpr NamedActivation kActivations[] = {
-    {"none", Activation::kNone, false}, {"relu", Activation::kRelu, false},
-    {"gelu", Activation::kGelu, false}, {"gelu_tanh", Activation::kGeluTanh, false},
-    {"silu", Activation::kSilu, false}, {"swiglu", Activation::kSilu, true},
-    {"geglu", Activation::kGelu, true}, {"geglu_tanh", Activation::kGeluTanh, true},
-};
-
-const NamedActivation& read_activation(const Call& call) {
-  const std::string& name = call.attribute<std::string>("activation");
-  for (const NamedActivation& known : kActivations) {
-    if (name == known.name) return known;
-  }
-  std::string names;
-  for (const NamedActivation& known : kActivations) names += concat(names.empty() ? "" : ", ", known.name);
-  throw ValueError(concat("Linear: activation is '", name, "', expected one of ", names));
 }
 
 OutputShapes infer_linear(const Call& call) {

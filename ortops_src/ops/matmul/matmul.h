@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/op.h"
-#include "ops/matmul/activation.h"
+#include "ops/activation/functions.h"
 
 namespace ortops {
 

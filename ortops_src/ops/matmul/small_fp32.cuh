@@ -3,7 +3,7 @@
 #pragma once
 
 #include "core/cuda/pack.cuh"
-#include "ops/matmul/activation.h"
+#include "ops/activation/functions.h"
 
 namespace ortops::cuda::small_fp32 {
 

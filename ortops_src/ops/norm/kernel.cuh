@@ -31,13 +31,11 @@ class InputRow {
   __device__ auto at(auto place) const { return to_floats(pack(place)); }
 
  private:
-  // Asks L2 for a row that a later block reads. Memory then stays busy while the resident rows reduce.
   __device__ void prefetch(const NormParams& p, const Share& share) const {
-    const int col = threadIdx.x * (128 / sizeof(T));  // a cache line a thread
-    if (share.row + p.rows_ahead >= p.rows || col >= p.cols) return;
-    const int64_t ahead = int64_t{p.rows_ahead} * p.cols + col;
-    prefetch_to_l2(x_ + ahead);
-    if (has_residual_) prefetch_to_l2(residual_ + ahead);
+    if (share.row + p.rows_ahead >= p.rows) return;
+    const int64_t ahead = int64_t{p.rows_ahead} * p.cols;
+    prefetch_row(x_ + ahead, p.cols);
+    if (has_residual_) prefetch_row(residual_ + ahead, p.cols);
   }
 
   template <int N>

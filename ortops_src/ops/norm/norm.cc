@@ -12,15 +12,21 @@ Argument bias_input() { return {"bias", like("weight"), kOptional}; }
 Argument residual_input() { return {"residual", like("x"), kOptional}; }
 Argument x_plus_residual_output() { return {"x_plus_residual", like("x"), kOptional}; }
 
-OutputShapes infer_rms_norm(const Call& call) {
+// Gives the shape of x.
+const Shape& check_norm(const Call& call) {
   call.require_rank_at_least("x", 1);
   const Shape& x = call.input("x").shape;
   call.require(x.back() <= kMaxCols, "x has shape ", x, ", expected a last axis of at most ", kMaxCols);
   call.require_shape("weight", {x.back()}, "the last axis of x");
-  call.require_shape("residual", x, "that of x");
   const float eps = call.attribute<float>("eps");
   call.require(std::isfinite(eps) && eps >= 0, "eps is ", eps,
                ", expected a finite number that is not negative");
+  return x;
+}
+
+OutputShapes infer_rms_norm(const Call& call) {
+  const Shape& x = check_norm(call);
+  call.require_shape("residual", x, "that of x");
   return {x, shape_if(bool(call.input("residual")), x)};
 }
 
@@ -86,7 +92,58 @@ NormParams rms_norm_quant_params(const Call& call) {
   return params;
 }
 
+template <bool kLayerNorm>
+OutputShapes infer_grad(const Call& call) {
+  const Shape& x = check_norm(call);
+  for (const char* name : {"dy", "dx_plus_residual"}) call.require_shape(name, x, "that of x");
+  OutputShapes shapes(kLayerNorm ? 3 : 2, shape_if(call.attribute<bool>("weight_grad"), {x.back()}));
+  shapes[0] = x;
+  return shapes;
+}
+
+template <bool kLayerNorm>
+NormGradParams grad_params(const Call& call) {
+  const Tensor &x = call.input("x"), &weight = call.input("weight");
+  return {
+      .dy = call.input("dy").data,
+      .x = x.data,
+      .weight = weight.data,
+      .dx_plus_residual = call.input("dx_plus_residual").data,
+      .dx = call.output("dx").data,
+      .dweight = call.output("dweight").data,
+      .dbias = kLayerNorm ? call.output("dbias").data : nullptr,
+      .rows = x.shape.without_last().numel(),
+      .cols = static_cast<int>(x.shape.back()),
+      .dtype = x.dtype,
+      .weight_dtype = weight.dtype,
+      .eps = call.attribute<float>("eps"),
+      .subtract_mean = kLayerNorm,
+      .zero_centered = call.attribute<bool>("zero_centered"),
+  };
+}
+
+template <bool kLayerNorm>
+Op grad_op(const char* name) {
+  Op op{
+      .name = name,
+      .inputs = {{"x", floats()},
+                 weight_input(),
+                 {"dy", like("x")},
+                 {"dx_plus_residual", like("x"), kOptional}},
+      .outputs = {{"dx", like("x")}, {"dweight", like("weight"), kOptional}},
+      .attributes = {{"eps", 0.0f, kRequired}, {"zero_centered", false}, {"weight_grad", true}},
+      .infer = infer_grad<kLayerNorm>,
+      .cpu = kernel<grad_params<kLayerNorm>, norm_grad_cpu>,
+      .cuda = ORTOPS_IF_CUDA(kernel<grad_params<kLayerNorm>, norm_grad_cuda>),
+  };
+  if (kLayerNorm) op.outputs.push_back({"dbias", like("weight"), kOptional});
+  return op;
+}
+
 }  // namespace
+
+Op rms_norm_grad_op() { return grad_op<false>("RMSNormGrad"); }
+Op layer_norm_grad_op() { return grad_op<true>("LayerNormGrad"); }
 
 Op rms_norm_op() {
   return {

@@ -1,4 +1,5 @@
-// RMSNorm, LayerNorm and RMSNormQuant: one computation with three sets of options.
+// RMSNorm, LayerNorm and RMSNormQuant: one computation with three sets of options. And the first two's
+// gradients.
 #pragma once
 
 #include "core/op.h"
@@ -8,6 +9,8 @@ namespace ortops {
 Op rms_norm_op();
 Op layer_norm_op();
 Op rms_norm_quant_op();
+Op rms_norm_grad_op();
+Op layer_norm_grad_op();
 
 // Pointers to what does not apply are null.
 struct NormParams {
@@ -39,5 +42,24 @@ constexpr float kSmallestRowMax = 1e-6f;
 
 void norm_cpu(const NormParams& params, Context& context);
 void norm_cuda(const NormParams& params, Context& context);
+
+// A row's mean and variance are found again from x, which costs no memory traffic.
+struct NormGradParams {
+  const void* dy;                // [rows, cols] of dtype
+  const void* x;                 // as dy: what was normalised, so with any residual
+  const void* weight;            // [cols] of weight_dtype
+  const void* dx_plus_residual;  // as dy, or null: joins dx
+  void* dx;                      // as dy
+  void *dweight, *dbias;         // as weight, or null
+  int64_t rows;
+  int cols;
+  DType dtype, weight_dtype;
+  float eps;
+  bool subtract_mean;
+  bool zero_centered;
+};
+
+void norm_grad_cpu(const NormGradParams& params, Context& context);
+void norm_grad_cuda(const NormGradParams& params, Context& context);
 
 }  // namespace ortops

@@ -20,4 +20,19 @@ void softmax_cpu(const SoftmaxParams& p, Context& context) {
   });
 }
 
+void softmax_grad_cpu(const SoftmaxGradParams& p, Context& context) {
+  context.parallel_for(p.rows, p.cols, [&](int64_t begin, int64_t end) {
+    std::vector<float> y(p.cols), row(p.cols);
+    for (int64_t index = begin; index < end; ++index) {
+      const int visible = p.causal_cols(index);
+      cpu::load_floats(p.y, p.dtype, index * p.cols, visible, y.data());
+      cpu::load_floats(p.dy, p.dtype, index * p.cols, visible, row.data());
+      const float mean = cpu::dot(std::span(y).first(visible), row);
+      for (int col = 0; col < p.cols; ++col)
+        row[col] = col < visible ? p.scale * y[col] * (row[col] - mean) : 0;
+      cpu::store_floats(row.data(), p.cols, p.dx, p.dtype, index * p.cols);
+    }
+  });
+}
+
 }  // namespace ortops

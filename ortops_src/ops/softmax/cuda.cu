@@ -75,11 +75,9 @@ class Scores {
     return scores;
   }
 
-  // Asks L2 for the row that a later block reads. Memory then stays busy while the resident rows reduce.
   __device__ void prefetch(const SoftmaxParams& p, int64_t row) const {
-    const int col = threadIdx.x * (128 / sizeof(T));  // a cache line a thread
-    if (row + p.rows_ahead < p.rows && col < p.causal_cols(row + p.rows_ahead))
-      prefetch_to_l2(x_ + int64_t{p.rows_ahead} * p.cols + col);
+    if (row + p.rows_ahead < p.rows)
+      prefetch_row(x_ + int64_t{p.rows_ahead} * p.cols, p.causal_cols(row + p.rows_ahead));
   }
 
  private:

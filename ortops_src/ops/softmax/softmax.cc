@@ -25,38 +25,57 @@ MaskRuns mask_runs(const Call& call) {
   return found;
 }
 
-OutputShapes infer_softmax(const Call& call) {
+// Of the input `name`: x, or the gradient's y.
+const Shape& check_rows(const Call& call, const char* name) {
   const bool causal = call.attribute<bool>("causal");
-  call.require_rank_at_least("x", causal ? 2 : 1);
-  const Shape& x = call.input("x").shape;
-  call.require(x.back() <= kMaxCols, "x has shape ", x, ", expected a last axis of at most ", kMaxCols);
-  call.require_broadcast("mask", x, "that of x");
-  mask_runs(call);
+  call.require_rank_at_least(name, causal ? 2 : 1);
+  const Shape& shape = call.input(name).shape;
+  call.require(shape.back() <= kMaxCols, name, " has shape ", shape, ", expected a last axis of at most ",
+               kMaxCols);
   const float scale = call.attribute<float>("scale");
   call.require(std::isfinite(scale), "scale is ", scale, ", expected a finite number");
   call.require(!call.host_integer("row_offset") || causal, "row_offset came without causal, which it needs");
+  return shape;
+}
+
+OutputShapes infer_softmax(const Call& call) {
+  const Shape& x = check_rows(call, "x");
+  call.require_broadcast("mask", x, "that of x");
+  mask_runs(call);
   return {x};
+}
+
+OutputShapes infer_softmax_grad(const Call& call) {
+  const Shape& y = check_rows(call, "y");
+  call.require_shape("dy", y, "that of y");
+  return {y};
+}
+
+SoftmaxRows rows_of(const Call& call, const Tensor& tensor) {
+  SoftmaxRows found{};
+  found.rows = tensor.shape.without_last().numel();
+  found.cols = static_cast<int>(tensor.shape.back());
+  found.dtype = tensor.dtype;
+  found.scale = call.attribute<float>("scale");
+  found.causal = call.attribute<bool>("causal");
+  if (found.causal) {
+    found.queries = tensor.shape[tensor.shape.size() - 2];
+    const int64_t offset = call.host_integer("row_offset").value_or(found.cols - found.queries);
+    found.row_offset = std::min(offset, kMaxCols);  // so that no sum overflows
+  }
+  return found;
 }
 
 SoftmaxParams softmax_params(const Call& call) {
   const Tensor &x = call.input("x"), &mask = call.input("mask");
-  SoftmaxParams params{};
-  params.x = x.data;
-  params.y = call.output("y").data;
-  params.rows = x.shape.without_last().numel();
-  params.cols = static_cast<int>(x.shape.back());
-  params.dtype = x.dtype;
-  params.scale = call.attribute<float>("scale");
-  params.mask = static_cast<const uint8_t*>(mask.data);
-  params.mask_runs = mask_runs(call);
-  params.mask_has_cols = !mask.shape.empty() && mask.shape.back() != 1;
-  params.causal = call.attribute<bool>("causal");
-  if (params.causal) {
-    params.queries = x.shape[x.shape.size() - 2];
-    const int64_t offset = call.host_integer("row_offset").value_or(params.cols - params.queries);
-    params.row_offset = std::min(offset, kMaxCols);  // so that no sum overflows
-  }
-  return params;
+  return {rows_of(call, x),      x.data,
+          call.output("y").data, static_cast<const uint8_t*>(mask.data),
+          mask_runs(call),       !mask.shape.empty() && mask.shape.back() != 1};
+}
+
+SoftmaxGradParams softmax_grad_params(const Call& call) {
+  const Tensor& y = call.input("y");
+  return {rows_of(call, y), y.data, call.input("dy").data, call.output("dx").data};
 }
 
 }  // namespace
@@ -72,6 +91,18 @@ Op softmax_op() {
       .infer = infer_softmax,
       .cpu = kernel<softmax_params, softmax_cpu>,
       .cuda = ORTOPS_IF_CUDA(kernel<softmax_params, softmax_cuda>),
+  };
+}
+
+Op softmax_grad_op() {
+  return {
+      .name = "SoftmaxGrad",
+      .inputs = {{"y", floats()}, {"dy", like("y")}, host_integer("row_offset", kOptional)},
+      .outputs = {{"dx", like("y")}},
+      .attributes = softmax_op().attributes,
+      .infer = infer_softmax_grad,
+      .cpu = kernel<softmax_grad_params, softmax_grad_cpu>,
+      .cuda = ORTOPS_IF_CUDA(kernel<softmax_grad_params, softmax_grad_cuda>),
   };
 }
 

@@ -1,4 +1,4 @@
-// Softmax over the last axis, with a scale, a mask and a causal limit.
+// Softmax over the last axis, with a scale, a mask and a causal limit, and its gradient.
 #pragma once
 
 #include "core/math.h"
@@ -7,6 +7,7 @@
 namespace ortops {
 
 Op softmax_op();
+Op softmax_grad_op();
 
 // Where a row of x finds its row of the mask. A run is a stretch of adjacent axes that the mask has in full.
 struct MaskRuns {
@@ -25,18 +26,12 @@ struct MaskRuns {
   }
 };
 
-struct SoftmaxParams {
-  const void* x;  // [rows, cols] of dtype
-  void* y;        // as x
+// What the forward and the backward pass share.
+struct SoftmaxRows {
   int64_t rows;
   int cols;
   DType dtype;
   float scale;
-  int rows_ahead;  // the CUDA kernel's prefetch distance, which its launcher sets
-
-  const uint8_t* mask;  // or null
-  MaskRuns mask_runs;
-  bool mask_has_cols;  // else one value holds for a whole row
 
   bool causal;
   int64_t queries;  // the size of the axis before the last
@@ -50,7 +45,24 @@ struct SoftmaxParams {
   }
 };
 
+struct SoftmaxParams : SoftmaxRows {
+  const void* x;        // [rows, cols] of dtype
+  void* y;              // as x
+  const uint8_t* mask;  // or null
+  MaskRuns mask_runs;
+  bool mask_has_cols;  // else one value holds for a whole row
+  int rows_ahead;      // the CUDA kernel's prefetch distance, which its launcher sets
+};
+
+// dx = scale * y * (dy - sum(y * dy)). It needs no mask, as y is 0 there.
+struct SoftmaxGradParams : SoftmaxRows {
+  const void *y, *dy;  // [rows, cols] of dtype
+  void* dx;
+};
+
 void softmax_cpu(const SoftmaxParams& params, Context& context);
 void softmax_cuda(const SoftmaxParams& params, Context& context);
+void softmax_grad_cpu(const SoftmaxGradParams& params, Context& context);
+void softmax_grad_cuda(const SoftmaxGradParams& params, Context& context);
 
 }  // namespace ortops

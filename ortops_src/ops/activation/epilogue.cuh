@@ -1,8 +1,9 @@
-// The pass after a product, for what cuBLASLt's own epilogue lacks.
+// A bias and an activation as a pass of their own: the Activation op, and what cuBLASLt's epilogue lacks.
 #pragma once
 
+#include "core/cuda/launch.cuh"
 #include "core/cuda/pack.cuh"
-#include "ops/matmul/activation.h"
+#include "ops/activation/functions.h"
 
 namespace ortops::cuda {
 
@@ -40,6 +41,14 @@ __global__ void __launch_bounds__(kEpilogueThreads) epilogue_kernel(const Epilog
   activate(p.activation, y.values);
   if (p.gated) y *= up;
   store(p.y + at, to_pack<T>(y));
+}
+
+template <typename T, typename Product>
+void launch_epilogue(const EpilogueParams<T, Product>& p, cudaStream_t stream) {
+  const bool packed = p.cols % kFullPack<T> == 0 && aligned_to_16(p.product, p.bias, p.y);
+  const int64_t threads = p.rows * p.cols / (packed ? kFullPack<T> : 1);
+  launch(packed ? epilogue_kernel<T, Product, kFullPack<T>> : epilogue_kernel<T, Product, 1>,
+         ceil_div(threads, kEpilogueThreads), kEpilogueThreads, stream, p);
 }
 
 }  // namespace ortops::cuda

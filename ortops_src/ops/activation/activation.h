@@ -1,0 +1,36 @@
+// Linear's activations as an op of their own, and their gradient. Training keeps the product between the two.
+#pragma once
+
+#include "core/op.h"
+#include "ops/activation/functions.h"
+
+namespace ortops {
+
+Op activation_op();
+Op activation_grad_op();
+
+struct NamedActivation {
+  const char* name;
+  Activation activation;
+  bool gated;  // y = activation(first half of the columns) * second half
+};
+
+// From the attribute `activation`.
+const NamedActivation& read_activation(const Call& call);
+
+struct ActivationParams {
+  const void* x;   // [rows, cols], or [rows, 2 * cols] if gated
+  const void* dy;  // [rows, cols], for the gradient
+  void* result;    // y as dy, or dx as x
+  int64_t rows, cols;
+  DType dtype;
+  Activation activation;
+  bool gated;
+};
+
+void activation_cpu(const ActivationParams& params, Context& context);
+void activation_cuda(const ActivationParams& params, Context& context);
+void activation_grad_cpu(const ActivationParams& params, Context& context);
+void activation_grad_cuda(const ActivationParams& params, Context& context);
+
+}  // namespace ortops

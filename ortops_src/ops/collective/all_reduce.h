@@ -1,0 +1,10 @@
+// AllReduce: the sum of a tensor over a registered group of ranks.
+#pragma once
+
+#include "core/op.h"
+
+namespace ortops {
+
+Op all_reduce_op();
+
+}  // namespace ortops
