@@ -4,10 +4,20 @@
 if __name__ != "ortops.export":
     raise ImportError("this package is installed as ortops.export: import it under that name")
 
-from ortops.export import functional, reference
+from ortops.export import functional, reference, sharding
 from ortops.export.exporter import to_onnx
+from ortops.export.gradients import export_gradients
 from ortops.export.parity import ParityError
 from ortops.export.pretrained import export_pretrained
 from ortops.export.report import Report
 
-__all__ = ["ParityError", "Report", "export_pretrained", "functional", "reference", "to_onnx"]
+__all__ = [
+    "ParityError",
+    "Report",
+    "export_gradients",
+    "export_pretrained",
+    "functional",
+    "reference",
+    "sharding",
+    "to_onnx",
+]

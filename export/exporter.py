@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -77,8 +77,6 @@ def export_to_stage(
     verbose: bool,
 ) -> Report:
     """Traces the first example, and checks on all."""
-    if not isinstance(module, torch.nn.Module):
-        raise TypeError(f"module is a {type(module).__name__}, expected a torch.nn.Module")
     working = inference_copy(module)
     examples = [tracing.Example.of(working, given) for given in examples]
     if isinstance(dynamic_shapes, Mapping):
@@ -88,42 +86,13 @@ def export_to_stage(
     with step(f"tracing {type(working).__name__}", verbose), tracing.exporting(working):
         program = tracing.trace(swap_modules(working) if fused else working, examples[0], dynamic_shapes)
         program, report.left = fusion.rewrite(program, fused)
-    names = _output_names(program, output_names)
+    names = tracing.output_names(program, output_names)
     with step("translating to ONNX", verbose), tracing.exporting(working):
         model = tracing.translate(program, dynamic_shapes, input_names, names, opset)
     with step("writing", verbose):
         report.count_nodes(stage.save(model, external_data, inline=not fused))
     if check:
         with step("checking against eager torch", verbose):
-            parity.check(stage.model, program, _cases(module, program, examples), names, tolerance, report)
+            cases = variation.cases(program, examples, lambda x: parity.run_eager(inference_copy(module), x))
+            parity.check(stage.model, program, cases, names, tolerance, report)
     return report
-
-
-def _cases(
-    module: torch.nn.Module, program: torch.export.ExportedProgram, examples: Sequence[tracing.Example]
-) -> Iterator[tuple[tracing.Example, Any]]:
-    """Examples with their eager results. A lone one is joined by a variation, if the module can run that."""
-    for example in examples:
-        yield example, parity.run_eager(inference_copy(module), example)
-    if len(examples) == 1 and (second := variation.varied(program, examples[0])):
-        try:
-            result = parity.run_eager(inference_copy(module), second)
-        except Exception:  # its values need not suit its new sizes; the report counts the examples
-            return
-        if not any(tensor.float().isnan().any() for tensor in tracing.tensors_in(result)):
-            yield second, result
-
-
-def _output_names(program: torch.export.ExportedProgram, given: Sequence[str] | None) -> list[str]:
-    """The given names, else the keys or fields that the module returns, else output or output_N."""
-    results = [object() if isinstance(name, str) else None for name in program.graph_signature.user_outputs]
-    structure = torch.utils._pytree.tree_unflatten(results, program.call_spec.out_spec)
-    if hasattr(structure, "_asdict"):
-        structure = structure._asdict()
-    names = []
-    for key, entry in structure.items() if isinstance(structure, Mapping) else [("output", structure)]:
-        count = sum(leaf is not None for leaf in torch.utils._pytree.tree_leaves(entry))
-        names += [str(key)] if count == 1 else [f"{key}_{index}" for index in range(count)]
-    if given is not None and len(given) > len(names):
-        raise ValueError(f"output_names has {len(given)} names, and the module returns {len(names)} tensors")
-    return [*(given or ()), *names[len(given or ()) :]]

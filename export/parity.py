@@ -1,7 +1,7 @@
 """Compares an export with eager torch."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch.export import ExportedProgram
 from ortops import environment
 from ortops.export.report import Report
 from ortops.export.tracing import Example, dtypes_in, graph_inputs, plain_inference, tensors_in
+from ortops.mesh import Mesh
 from ortops.session import InferenceSession
 
 # The relative error that rounding can explain over a deep model, by the coarsest dtype in it.
@@ -28,22 +29,34 @@ def run_eager(module: torch.nn.Module, example: Example) -> Any:
         return module(*args, **kwargs)
 
 
-def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
-    """|actual - expected| / |expected| in the 2-norm. Infinities and NaNs must agree."""
-    actual, expected = actual.cpu().double(), expected.cpu().double()
+def relative_error(actual: torch.Tensor, expected: torch.Tensor, floor: float = 0.0) -> float:
+    """|actual - expected| / |expected| in the 2-norm. Infinities and NaNs must agree.
+
+    `expected` counts as at least as large as a tensor that is filled with `floor`.
+    """
+    actual, expected = actual.cpu().double(), expected.detach().cpu().double()
     finite = expected.isfinite()
     if actual.shape != expected.shape or not torch.allclose(
         actual[~finite], expected[~finite], equal_nan=True
     ):
         return math.inf
-    error = float((actual - expected)[finite].norm() / expected[finite].norm().clamp(min=1e-30))
+    least = max(floor * math.sqrt(expected.numel()), 1e-30)
+    error = float((actual - expected)[finite].norm() / expected[finite].norm().clamp(min=least))
     return math.inf if math.isnan(error) else error
+
+
+def _providers(report: Report) -> list[Any]:
+    if Mesh.connected and "AllReduce" in report.fused:
+        return Mesh.connected.providers
+    return [(environment.CPU if environment.cuda_problems() else environment.CUDA, {})]
 
 
 def _run_session(session: InferenceSession, program: ExportedProgram, example: Example) -> list[torch.Tensor]:
     fed = graph_inputs(program, example.leaves())
+    # Parameters that are inputs come last, and keep their stored values.
     feed = {
-        entry.name: torch.as_tensor(leaf).cpu() for entry, leaf in zip(session.get_inputs(), fed, strict=True)
+        entry.name: torch.as_tensor(leaf).cpu()
+        for entry, leaf in zip(session.get_inputs(), fed, strict=False)
     }
     return [torch.as_tensor(output) for output in session.run(None, feed)]
 
@@ -55,16 +68,21 @@ def check(
     output_names: Sequence[str],
     tolerance: float | None,
     report: Report,
+    floors: Callable[[Mapping[str, torch.Tensor]], Mapping[str, float]] = lambda _: {},
 ) -> None:
-    """Runs the file on each example, and records its errors against that example's eager result."""
+    """Runs the file on each example, and records its errors against that example's eager result.
+
+    `floors` takes that result by name, and gives `relative_error`'s floor for some outputs.
+    """
     dtypes = dtypes_in(program)
     if tolerance is None:
         tolerance = max(
             (_TOLERANCES.get(dtype, _FP32_TOLERANCE) for dtype in dtypes), default=_FP32_TOLERANCE
         )
-    report.checked_on = environment.CPU if environment.cuda_problems() else environment.CUDA
+    providers = _providers(report)
+    report.checked_on = providers[0][0]
     try:
-        session = InferenceSession(path, [report.checked_on])
+        session = InferenceSession(path, providers)
     except NotImplementedError:
         if report.checked_on != environment.CPU or torch.bfloat16 not in dtypes:
             raise
@@ -84,8 +102,10 @@ def check(
                 f"the export fails on inputs of the shapes {shapes}, and nothing was written: {failure}"
             ) from failure
         report.checked_examples += 1
-        for name, ours, expected in zip(output_names, actual, tensors_in(eager), strict=False):
-            error = relative_error(ours, expected)
+        results = dict(zip(output_names, tensors_in(eager), strict=False))
+        least = floors(results)
+        for (name, expected), ours in zip(results.items(), actual, strict=False):
+            error = relative_error(ours, expected, least.get(name, 0.0))
             if error > tolerance:
                 raise ParityError(
                     f"the export's {name} {list(ours.shape)} differs from eager torch's "

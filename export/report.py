@@ -9,6 +9,7 @@ import onnx
 
 from ortops import _C
 from ortops.bodies import walk_nodes
+from ortops.formats import GRADIENT_SUFFIX
 
 
 class Left(NamedTuple):
@@ -51,7 +52,14 @@ class Report:
         for (kind, reason), count in Counter((left.kind, left.reason) for left in self.left).items():
             first = next(left.module for left in self.left if (left.kind, left.reason) == (kind, reason))
             lines.append(f"left      {count} {kind}, such as {first}: {reason}")
-        errors = ", ".join(f"{name} {error:.1e}" for name, error in self.errors.items())
+        gradients = sorted(
+            (name for name in self.errors if name.endswith(GRADIENT_SUFFIX)), key=self.errors.__getitem__
+        )
+        errors = ", ".join(
+            f"{name} {error:.1e}" for name, error in self.errors.items() if name not in gradients
+        )
+        if gradients:
+            errors += f", gradients up to {self.errors[gradients[-1]]:.1e} ({gradients[-1]})"
         examples = f"{self.checked_examples} example{'s' * (self.checked_examples != 1)}"
         checked = f"on {self.checked_on}, {examples}; relative error: {errors}"
         lines.append(f"checked   {checked if self.checked_on else 'no'}")

@@ -40,9 +40,13 @@ class Stage(NamedTuple):
         proto = attach_bodies(ir.to_proto(model))
         if inline and any(function.domain == _C.DOMAIN for function in proto.functions):
             proto = ir.to_proto(_inlined(ir.from_proto(proto)))
-        if inline and (random := {n.op_type for n in walk_nodes(proto.graph.node) if n.domain == _C.DOMAIN}):
-            ops = ", ".join(sorted(random))
-            raise ValueError(f"fused is False, and standard ONNX cannot draw the random numbers of {ops}")
+        if inline and (left := {n.op_type for n in walk_nodes(proto.graph.node) if n.domain == _C.DOMAIN}):
+            task = (
+                "sum over ranks"
+                if "AllReduce" in left
+                else f"draw the random numbers of {', '.join(sorted(left))}"
+            )
+            raise ValueError(f"fused is False, and standard ONNX cannot {task}")
         self.model.write_bytes(proto.SerializeToString())
         return proto
 

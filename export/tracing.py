@@ -16,7 +16,9 @@ from torch.export.graph_signature import ConstantArgument, InputKind
 from torch.fx.experimental import _config as shape_config
 from torch.utils import _pytree as pytree
 
-from ortops import _C
+from ortops import _C, arrays
+
+_OUR_SUBJECTS = {*_C.OPS, "Mesh", "loss", "module"}  # errors that start so need no more context
 
 
 class Example(NamedTuple):
@@ -82,7 +84,7 @@ def exporting(module: torch.nn.Module) -> Iterator[None]:
         cause: BaseException = error
         while isinstance(cause, torch.onnx.OnnxExporterError) and cause.__cause__:
             cause = cause.__cause__
-        if isinstance(cause, ValueError | TypeError) and str(cause).partition(":")[0] in _C.OPS:
+        if isinstance(cause, ValueError | TypeError) and str(cause).partition(":")[0] in _OUR_SUBJECTS:
             raise cause from None
         summary = str(cause).strip().partition("\n")[0]
         raise RuntimeError(
@@ -103,7 +105,7 @@ def _equate_namesakes(program: ExportedProgram, dynamic_shapes: Any) -> None:
     """Axes of one name are traced apart. The file calls them equal, so the rewrites may know it too."""
     inputs = graph_inputs(program, [node.meta.get("val") for node in user_inputs(program)])
     first_of: dict[str, torch.SymInt] = {}
-    for traced, axes in zip(inputs, _axes_of_inputs(program, dynamic_shapes) or (), strict=False):
+    for traced, axes in zip(inputs, axes_of_inputs(program, dynamic_shapes) or (), strict=False):
         for axis, label in axes.items() if isinstance(axes, Mapping) else enumerate(axes or ()):
             if isinstance(label, str) and isinstance(size := traced.shape[axis], torch.SymInt):
                 first = first_of.setdefault(label, size)
@@ -133,7 +135,22 @@ def graph_inputs(program: ExportedProgram, leaves: Sequence[Any]) -> list[Any]:
     ]
 
 
-def _axes_of_inputs(program: ExportedProgram, dynamic_shapes: Any) -> Any:
+def output_names(program: ExportedProgram, given: Sequence[str] | None) -> list[str]:
+    """The given names, else the keys or fields that the module returns, else output or output_N."""
+    results = [object() if isinstance(name, str) else None for name in program.graph_signature.user_outputs]
+    structure = pytree.tree_unflatten(results, program.call_spec.out_spec)
+    if hasattr(structure, "_asdict"):
+        structure = structure._asdict()
+    names = []
+    for key, entry in structure.items() if isinstance(structure, Mapping) else [("output", structure)]:
+        count = sum(leaf is not None for leaf in pytree.tree_leaves(entry))
+        names += [str(key)] if count == 1 else [f"{key}_{index}" for index in range(count)]
+    if given is not None and len(given) > len(names):
+        raise ValueError(f"output_names has {len(given)} names, and the module returns {len(names)} tensors")
+    return [*(given or ()), *names[len(given or ()) :]]
+
+
+def axes_of_inputs(program: ExportedProgram, dynamic_shapes: Any) -> Any:
     """torch.onnx names the axes only if it gets exactly one entry for each input of the graph."""
     if not isinstance(dynamic_shapes, Mapping | tuple | list):
         return None
@@ -152,7 +169,7 @@ def translate(
 ) -> ir.Model:
     exported = torch.onnx.export(
         program,
-        dynamic_shapes=_axes_of_inputs(program, dynamic_shapes),
+        dynamic_shapes=axes_of_inputs(program, dynamic_shapes),
         input_names=input_names,
         output_names=output_names,
         opset_version=opset or (22 if torch.bfloat16 in dtypes_in(program) else 21),  # Conv has bf16 from 22
@@ -163,6 +180,7 @@ def translate(
     _store_rearranged_weights(exported.model.graph)
     exported.optimize()
     _drop_unused_outputs(exported.model.graph)
+    _restore_outputs(exported.model.graph, program, output_names)
     passes.NameFixPass()(exported.model)
     passes.ClearMetadataAndDocStringPass()(exported.model)  # stack traces, with this machine's paths
     return exported.model
@@ -195,10 +213,29 @@ def _store_rearranged_weights(graph: ir.Graph) -> None:
         graph.remove(node, safe=True)
 
 
+def _restore_outputs(graph: ir.Graph, program: ExportedProgram, names: Sequence[str]) -> None:
+    """torch.onnx leaves an output in fp32 if it is a 16-bit sum or mean, and misnames a repeated one."""
+    returned = [
+        node.meta.get("val")
+        for node in pytree.tree_leaves(program.graph.output_node().args)
+        if isinstance(node, torch.fx.Node)
+    ]
+    for index, (output, name, traced) in enumerate(
+        zip(graph.outputs, names, returned[-len(names) :], strict=False)
+    ):
+        wanted = arrays.onnx_type(getattr(traced, "dtype", None))
+        if output.dtype == ir.DataType.FLOAT and wanted in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16):
+            graph.append(cast := ir.node("Cast", [output], {"to": wanted}))
+            output.name = f"{name}.fp32"
+            cast.outputs[0].shape, cast.outputs[0].dtype = output.shape, ir.DataType(wanted)
+            graph.outputs[index] = cast.outputs[0]
+        graph.outputs[index].name = name
+
+
 def _drop_unused_outputs(graph: ir.Graph) -> None:
     """A kernel does not write an output that its node leaves out, such as a sum that nothing reads."""
     for node in graph.all_nodes():
-        if node.domain == _C.DOMAIN:
+        if node.domain == _C.DOMAIN and node.op_type != "AttentionGrad":  # which always writes dk and dv
             used = [i for i, output in enumerate(node.outputs) if output.uses() or output.is_graph_output()]
             required = sum(not output.optional for output in _C.OPS[node.op_type].outputs)
             node.resize_outputs(max(max(used, default=0) + 1, required))

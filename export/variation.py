@@ -1,12 +1,13 @@
 """A second example for the check, made from the traced one: with other dynamic sizes, and with padding."""
 
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-from ortops.export.tracing import Example, user_inputs
+from ortops.export.tracing import Example, tensors_in, user_inputs
 
 
 def _other_size(program: ExportedProgram, size: Any) -> int:
@@ -32,7 +33,7 @@ def _padded(name: str, mask: torch.Tensor) -> torch.Tensor:
     return mask
 
 
-def varied(program: ExportedProgram, example: Example) -> Example | None:
+def _varied(program: ExportedProgram, example: Example) -> Example | None:
     """None if there is nothing to vary."""
     leaves, structure = pytree.tree_flatten((example.args, example.kwargs))
     changed = []
@@ -45,3 +46,18 @@ def varied(program: ExportedProgram, example: Example) -> Example | None:
         changed.append(leaf)
     is_same = all(new is old for new, old in zip(changed, leaves, strict=True))
     return None if is_same else Example(*pytree.tree_unflatten(changed, structure))
+
+
+def cases(
+    program: ExportedProgram, examples: Sequence[Example], run: Callable[[Example], Any]
+) -> Iterator[tuple[Example, Any]]:
+    """Examples with their eager results. A lone one is joined by a variation, if the module can run that."""
+    for example in examples:
+        yield example, run(example)
+    if len(examples) == 1 and (second := _varied(program, examples[0])):
+        try:
+            result = run(second)
+        except Exception:  # its values need not suit its new sizes; the report counts the examples
+            return
+        if not any(tensor.float().isnan().any() for tensor in tensors_in(result)):
+            yield second, result

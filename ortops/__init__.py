@@ -1,4 +1,4 @@
-"""CUDA kernels for transformers in ONNX Runtime. This package never imports torch; `ortops.export` does."""
+"""CUDA kernels for transformers in ONNX Runtime. Only `ortops.export` and a mesh's `connect` import torch."""
 
 import importlib
 import importlib.metadata
@@ -19,13 +19,14 @@ from ortops.library import library_path, register
 
 if TYPE_CHECKING:
     from ortops.bodies import attach_bodies
+    from ortops.mesh import Mesh
     from ortops.session import InferenceSession
 
 __version__ = importlib.metadata.version("ortops")
-__all__ = ["InferenceSession", "attach_bodies", "library_path", "register"]
+__all__ = ["InferenceSession", "Mesh", "attach_bodies", "library_path", "register"]
 
 # Loaded on first use, so that `ortops info` works where onnxruntime or onnx does not import.
-_LAZY = {"InferenceSession": "ortops.session", "attach_bodies": "ortops.bodies"}
+_LAZY = {"InferenceSession": "ortops.session", "Mesh": "ortops.mesh", "attach_bodies": "ortops.bodies"}
 
 
 def __getattr__(name: str) -> Any:

@@ -45,6 +45,7 @@ class CudaGraphs:
         self._gpu, self._limit = gpu, limit
         self._graphs: dict[object, _Graph] = {}
         self._past_limit = False
+        self._group_changes = _C.group_changes()
         # All graphs use the session's arena for their intermediate values, so one runs at a time.
         self._lock = threading.Lock()
         # In this mode ORT keeps library handles for each thread that ever calls it, so only one does.
@@ -80,6 +81,9 @@ class CudaGraphs:
         inputs = dict(sorted(inputs.items()))
         key = tuple((name, buffer.shape) for name, buffer in inputs.items())
         with self._lock:
+            if self._group_changes != (changes := _C.group_changes()):  # a graph holds its communicators
+                self._graphs.clear()
+                self._group_changes = changes
             if key not in self._graphs:
                 caller.wait()
                 # A plain run finds the outputs' shapes, and any error, before a capture does.

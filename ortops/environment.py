@@ -33,10 +33,10 @@ def cuda_version_text(version: int) -> str:
     return f"{version // 1000}.{version % 1000 // 10}"
 
 
-def _load(name: str) -> bool:
+def load_library(name: str) -> bool:
     # The wheels come first: torch loads those later, and parts of two releases do not mix.
     in_wheels = [
-        Path(folder, "nvidia", part, "lib", name) for folder in sys.path for part in ("cu13", "cudnn")
+        Path(folder, "nvidia", part, "lib", name) for folder in sys.path for part in ("cu13", "cudnn", "nccl")
     ]
     for candidate in [*(str(path) for path in in_wheels if path.exists()), name]:
         try:
@@ -50,9 +50,9 @@ def _load(name: str) -> bool:
 @functools.cache
 def load_nvidia_libraries() -> list[str]:
     """Loads NVIDIA's libraries, as the linker does not look in wheels. Returns those that are missing."""
-    missing = [name for name in _REQUIRED_LIBRARIES if not _load(name)]
+    missing = [name for name in _REQUIRED_LIBRARIES if not load_library(name)]
     for name in _OPTIONAL_LIBRARIES:
-        _load(name)
+        load_library(name)
     return missing
 
 

@@ -7,6 +7,8 @@ from typing import Any
 VERSION = 1
 VERSION_KEY = "ortops.format_version"  # in an ONNX file's metadata
 
+GRADIENT_SUFFIX = ".grad"  # after an input's name, for the output that is its gradient
+
 MODEL_FILE = "model.onnx"
 MANIFEST_FILE = "ortops.json"
 

@@ -158,6 +158,24 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
     ) -> list[Any]:
         """numpy in, numpy out; torch in, torch out, on the GPU if an input is there."""
         self._check_request(output_names or (), input_feed)
+        self._check_groups()
+        try:
+            return self._run(output_names, input_feed, run_options)
+        finally:
+            self._check_groups()
+
+    def _check_groups(self) -> None:
+        """An all-reduce on a GPU fails after its node has returned, and by itself only leaves NaN."""
+        failure = _C.group_failure()
+        if failure and any(f"{_C.DOMAIN}::AllReduce" in nodes for nodes in self.placement().values()):
+            raise RuntimeError(f"AllReduce: {failure}")
+
+    def _run(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        run_options: ort.RunOptions | None,
+    ) -> list[Any]:
         if (
             self._graphs is None
             and not self._beyond_numpy

@@ -55,7 +55,7 @@ def _before_repeat(heads: Any) -> Any:
 
 def _obstacle(call: dict[str, Any]) -> str | None:
     if call["dropout_p"]:
-        return "it has dropout, even in eval mode"
+        return "it has dropout, for which the op needs a seed"
     if isinstance(call["scale"], Node) or isinstance(call["is_causal"], Node):
         return "its scale or is_causal depends on a dynamic size"
     if {value(call[name]).ndim for name in ("query", "key", "value")} not in ({3}, {4}):

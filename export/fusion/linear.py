@@ -7,7 +7,8 @@ from typing import Any
 from torch.fx import Node
 
 from ortops.export.fusion.graph import Rewriter, arguments, aten, both_orders, is_op, sole_user, value
-from ortops.export.ops.matmul import GATED, LINEAR
+from ortops.export.ops.activation import GATED
+from ortops.export.ops.matmul import LINEAR
 
 
 def rewrite(rewriter: Rewriter) -> None:

@@ -19,7 +19,13 @@ _ADAPTERS: dict[str, Callable[[Any], nn.Module]] = {
 
 
 def inference_copy(module: nn.Module, dtype: torch.dtype | None = None) -> nn.Module:
-    """A copy in eval mode that shares the parameters, unless they are cast. Tied ones stay tied."""
+    return working_copy(module, dtype).eval()
+
+
+def working_copy(module: nn.Module, dtype: torch.dtype | None = None) -> nn.Module:
+    """A copy that shares the parameters, unless they are cast. Tied ones stay tied."""
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"module is a {type(module).__name__}, expected a torch.nn.Module")
     copies: dict[int, Any] = {}
 
     def once(original: Any, make: Callable[[Any], Any]) -> Any:
@@ -53,7 +59,7 @@ def inference_copy(module: nn.Module, dtype: torch.dtype | None = None) -> nn.Mo
         vars(twin).update(state)
         return twin
 
-    return copy_module(module).eval()
+    return copy_module(module)
 
 
 def swap_modules(module: nn.Module) -> nn.Module:

@@ -5,14 +5,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ortops.export.ops.torch_op import Output, TorchOp
+from ortops.export.ops.torch_op import Gradient, Named, Output, TorchOp
 
 
 def _outputs(slopes: Tensor, key_length: int) -> list[Output]:
     return [(torch.float32, (1, slopes.shape[0], 1, key_length))]
 
 
-ALIBI_BIAS = TorchOp("alibi_bias", "AlibiBias", _outputs)
+def _gradients(_kept: Named, upstream: Named, _wanted: set[str]) -> Named:
+    dbias = upstream["bias"]
+    return {"slopes": (dbias * torch.arange(dbias.shape[3], device=dbias.device)).sum((0, 2, 3))}
+
+
+ALIBI_BIAS = TorchOp("alibi_bias", "AlibiBias", _outputs, gradient=Gradient(lambda *_: {}, _gradients))
 
 
 def alibi_slopes(

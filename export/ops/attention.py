@@ -1,11 +1,12 @@
 """Attention, and its forms that read q, k and v from joined tensors."""
 
+import operator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ortops.export.ops.torch_op import Output, TorchOp
+from ortops.export.ops.torch_op import Gradient, Named, Output, TorchOp
 
 
 def _outputs(
@@ -29,7 +30,31 @@ def _outputs(
     return [(q.dtype, y), (torch.float32, (*batch, heads, queries) if return_lse else None)]
 
 
-ATTENTION = TorchOp("attention", "Attention", _outputs)
+def _grad_outputs(
+    q: Tensor, k: Tensor | None, v: Tensor | None, bias: Tensor | None, bias_grad: bool, **_: Any
+) -> list[Output]:
+    operands: list[Output] = [(q.dtype, None if x is None else x.shape) for x in (q, k, v)]
+    return [*operands, (torch.float32, bias.shape if bias_grad and bias is not None else None)]
+
+
+def _with_lse(**arguments: Any) -> tuple[Tensor, Tensor]:
+    y, lse = ATTENTION.kernel(*(arguments | {"return_lse": True}).values())
+    return y, lse if arguments["return_lse"] else lse.new_empty(0)
+
+
+def _gradients(kept: Named, upstream: Named, wanted: set[str]) -> Named:
+    y, lse = kept.pop("y"), kept.pop("lse")
+    if not kept.pop("return_lse"):  # in a graph that was decomposed without gradients
+        lse = ATTENTION.overload(*ATTENTION.with_defaults(**kept, return_lse=True))[1]
+    given = {"dy": upstream["y"], "dlse": upstream["lse"], "y": y, "lse": lse, "bias_grad": "bias" in wanted}
+    gradients = ATTENTION_GRAD.overload(*ATTENTION_GRAD.with_defaults(**kept, **given))
+    return dict(zip(("q", "k", "v", "bias"), gradients, strict=True))  # autograd casts dbias
+
+
+ATTENTION = TorchOp(
+    "attention", "Attention", _outputs, gradient=Gradient(operator.or_, _gradients, _with_lse)
+)
+ATTENTION_GRAD = TorchOp("attention_grad", "AttentionGrad", _grad_outputs)
 
 
 def takes_heads(size: int, dtype: torch.dtype) -> bool:

@@ -87,7 +87,7 @@ def attention(
         if key_lengths is not None:
             kept = kept & (key < key_lengths[first : first + batch, None, None, None])
         k, v = (x.transpose(1, 2).repeat_interleave(heads // max(x.shape[2], 1), 1) for x in (k, v))
-        v = v.where(kept.any(2)[..., None], 0)  # padding may hold NaN
+        k, v = (x.where(kept.any(2)[..., None], 0) for x in (k, v))  # padding may hold NaN
 
         factor = size**-0.5 if scale is None else scale
         scores = q.transpose(1, 2) @ k.mT * factor

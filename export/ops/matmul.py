@@ -9,10 +9,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ortops.export.ops import widen
-from ortops.export.ops.torch_op import Output, TorchOp
-
-# Each gated activation, by the function that its gate goes through.
-GATED = {"silu": "swiglu", "gelu": "geglu", "gelu_tanh": "geglu_tanh"}
+from ortops.export.ops.activation import ACTIVATION, ACTIVATION_GRAD, GATED, activated_width
+from ortops.export.ops.torch_op import Gradient, Named, Output, TorchOp, keep_arguments
 
 
 def _matmul_outputs(a: Tensor, b: Tensor, trans_a: bool, trans_b: bool, **_: Any) -> list[Output]:
@@ -22,13 +20,66 @@ def _matmul_outputs(a: Tensor, b: Tensor, trans_a: bool, trans_b: bool, **_: Any
 
 
 def _linear_outputs(x: Tensor, weight: Tensor, activation: str, **_: Any) -> list[Output]:
-    return [
-        (x.dtype, [*x.shape[:-1], weight.shape[0] // 2 if activation in GATED.values() else weight.shape[0]])
-    ]
+    return [(x.dtype, [*x.shape[:-1], activated_width(weight.shape[0], activation)])]
 
 
-MATMUL = TorchOp("matmul", "MatMul", _matmul_outputs)
-LINEAR = TorchOp("linear", "Linear", _linear_outputs)
+def _rows(x: Tensor) -> Tensor:
+    return x if x.ndim == 2 else x[None] if x.ndim == 1 else x.flatten(0, -2)
+
+
+def _matmul_gradients(kept: Named, upstream: Named, wanted: set[str]) -> Named:
+    a, b, trans_a, trans_b, dy = kept["a"], kept["b"], kept["trans_a"], kept["trans_b"], upstream["y"]
+    if b.ndim == 1:
+        b, dy = b[:, None], dy[..., None]
+    if a.ndim == 1:
+        a, dy = a[None], dy.unsqueeze(-2)
+    product = functools.partial(matmul, tf32=kept["tf32"])
+
+    found = {}
+    if "a" in wanted:
+        da = product(b, dy, trans_a=trans_b, trans_b=True) if trans_a else product(dy, b, trans_b=not trans_b)
+        found["a"] = da.sum_to_size(a.shape).reshape(kept["a"].shape)
+    if "b" in wanted:
+        if b.ndim == 2 and not trans_a:  # one product sums over the batch too
+            a, dy = _rows(a), _rows(dy)
+        db = product(dy, a, trans_a=True, trans_b=trans_a) if trans_b else product(a, dy, trans_a=not trans_a)
+        found["b"] = db.sum_to_size(b.shape).reshape(kept["b"].shape)
+    return found
+
+
+def _linear_then_activation(
+    x: Tensor, weight: Tensor, bias: Tensor | None, activation: str, tf32: bool
+) -> Any:
+    """Two ops, so that autograd keeps the product between them."""
+    if activation != "none":
+        LINEAR.describe(x, weight, bias, activation, tf32)  # so that errors are Linear's
+    product = LINEAR.kernel(x, weight, bias, "none", tf32)
+    return product if activation == "none" else ACTIVATION.kernel(product, activation)
+
+
+def _linear_gradients(kept: Named, upstream: Named, wanted: set[str]) -> Named:
+    x, weight, tf32, dy = kept["x"], kept["weight"], kept["tf32"], upstream["y"]
+    if kept["activation"] != "none":  # in a graph that was decomposed without gradients
+        product = linear(x, weight, kept["bias"], tf32=tf32)
+        dy = ACTIVATION_GRAD.overload(product, dy, kept["activation"])
+    found = {}
+    if "x" in wanted:
+        found["x"] = matmul(dy, weight, tf32=tf32)
+    if "weight" in wanted:
+        found["weight"] = matmul(_rows(dy), _rows(x), trans_a=True, tf32=tf32)
+    if "bias" in wanted:
+        # A sum would export as a cast to fp32 and a second pass.
+        found["bias"] = matmul(dy.new_ones(_rows(dy).shape[0]), _rows(dy))
+    return found
+
+
+MATMUL = TorchOp("matmul", "MatMul", _matmul_outputs, gradient=Gradient(keep_arguments, _matmul_gradients))
+LINEAR = TorchOp(
+    "linear",
+    "Linear",
+    _linear_outputs,
+    gradient=Gradient(keep_arguments, _linear_gradients, _linear_then_activation),
+)
 
 
 def matmul(

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ortops.export.ops import widen
-from ortops.export.ops.torch_op import Output, TorchOp
+from ortops.export.ops.torch_op import Gradient, Named, Output, TorchOp
 
 _Q_MAX = {torch.int8: 127.0, torch.float8_e4m3fn: 448.0}
 
@@ -33,8 +33,38 @@ def _quant_outputs(
     ]
 
 
-RMS_NORM = TorchOp("rms_norm", "RMSNorm", _norm_outputs)
-LAYER_NORM = TorchOp("layer_norm", "LayerNorm", _norm_outputs)
+def _rms_grad_outputs(x: Tensor, weight: Tensor, weight_grad: bool, **_: Any) -> list[Output]:
+    return [(x.dtype, x.shape), (weight.dtype, weight.shape if weight_grad else None)]
+
+
+def _layer_grad_outputs(**arguments: Any) -> list[Output]:
+    dx, dweight = _rms_grad_outputs(**arguments)
+    return [dx, dweight, dweight]
+
+
+def _gradient(op: TorchOp) -> Gradient:
+    def keep(given: Named, outputs: Named) -> Named:
+        x = given["x"] if given["residual"] is None else outputs["x_plus_residual"]
+        return {"x": x, **{name: given[name] for name in ("weight", "eps", "zero_centered")}}
+
+    def apply(kept: Named, upstream: Named, wanted: set[str]) -> Named:
+        dx, *others = op.overload(
+            *op.with_defaults(
+                **kept,
+                dy=upstream["y"],
+                dx_plus_residual=upstream["x_plus_residual"],
+                weight_grad=bool(wanted & {"weight", "bias"}),
+            )
+        )
+        return {"x": dx, "residual": dx, **dict(zip(("weight", "bias"), others, strict=False))}
+
+    return Gradient(keep, apply)
+
+
+RMS_NORM_GRAD = TorchOp("rms_norm_grad", "RMSNormGrad", _rms_grad_outputs)
+LAYER_NORM_GRAD = TorchOp("layer_norm_grad", "LayerNormGrad", _layer_grad_outputs)
+RMS_NORM = TorchOp("rms_norm", "RMSNorm", _norm_outputs, gradient=_gradient(RMS_NORM_GRAD))
+LAYER_NORM = TorchOp("layer_norm", "LayerNorm", _norm_outputs, gradient=_gradient(LAYER_NORM_GRAD))
 RMS_NORM_QUANT = TorchOp("rms_norm_quant", "RMSNormQuant", _quant_outputs, type_inputs=["target_type"])
 
 

@@ -1,20 +1,24 @@
 """Softmax, with a scale, a mask and a causal limit."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from ortops.export.ops import widen
-from ortops.export.ops.torch_op import Output, TorchOp
+from ortops.export.ops.torch_op import Gradient, Named, TorchOp, outputs_like
 
 
-def _outputs(x: Tensor, **_: Any) -> list[Output]:
-    return [(x.dtype, x.shape)]
+def _keep(given: Named, outputs: Named) -> Named:
+    return outputs | {name: given[name] for name in ("row_offset", "scale", "causal")}
 
 
-SOFTMAX = TorchOp("softmax", "Softmax", _outputs)
+def _gradients(kept: Named, upstream: Named, _: set[str]) -> Named:
+    return {"x": SOFTMAX_GRAD.overload(*SOFTMAX_GRAD.with_defaults(**kept, dy=upstream["y"]))}
+
+
+SOFTMAX = TorchOp("softmax", "Softmax", outputs_like("x"), gradient=Gradient(_keep, _gradients))
+SOFTMAX_GRAD = TorchOp("softmax_grad", "SoftmaxGrad", outputs_like("y"))
 
 
 def softmax(

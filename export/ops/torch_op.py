@@ -1,13 +1,13 @@
 """Registers a library op with torch, for eager mode, torch.compile and both ONNX exporters.
 
 Each op is two torch ops. `ortops::name` is what graphs hold. It is composite: it becomes the ONNX node while
-torch.onnx decomposes it, and `ortops::name_kernel` everywhere else.
+torch.onnx decomposes it, and `ortops::name_kernel` everywhere else. That one has the autograd rule.
 """
 
 import ctypes
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch._subclasses.fake_tensor import is_fake
@@ -18,24 +18,48 @@ from ortops import _C, arrays, environment
 Size = Sequence[int | torch.SymInt]
 # An output's dtype and shape. The shape is None where the output does not apply: it is then empty.
 Output = tuple[torch.dtype, Size | None]
+# Values by the names of an op's arguments or outputs.
+Named = dict[str, Any]
 
-_LIBRARY = torch.library.Library("ortops", "DEF")
+LIBRARY = torch.library.Library("ortops", "DEF")
 _SCHEMA_TYPES = {bool: "bool", int: "int", float: "float", str: "str"}
 _TORCHSCRIPT_SUFFIXES = {bool: "i", int: "i", float: "f", str: "s"}
 _TORCH_DTYPES = {number: getattr(torch, dtype.name) for number, dtype in arrays.NUMPY_DTYPES.items()}
 
 
+def _no_gradient(op: str, name: str) -> NotImplementedError:
+    return NotImplementedError(f"{op} has no gradient for {name}: detach it, or use ortops.export.reference")
+
+
 @torch.library.custom_op("ortops::missing_gradient", mutates_args=())
 def _missing_gradient(
-    upstream: torch.Tensor, op: str, shape: Sequence[int], dtype: torch.dtype
+    upstream: torch.Tensor, op: str, name: str, shape: Sequence[int], dtype: torch.dtype
 ) -> torch.Tensor:
     """Fails when a backward pass runs, and not when torch.compile only traces one."""
-    raise NotImplementedError(f"{op} has no gradient: train with ortops.export.reference")
+    raise _no_gradient(op, name)
 
 
 @_missing_gradient.register_fake
-def _(upstream: torch.Tensor, op: str, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+def _(upstream: torch.Tensor, op: str, name: str, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     return upstream.new_empty(shape, dtype=dtype)
+
+
+def require_gradients(traced: torch.fx.Graph) -> None:
+    """Fails as the traced backward pass would."""
+    for node in traced.find_nodes(op="call_function", target=torch.ops.ortops.missing_gradient.default):
+        raise _no_gradient(*map(str, node.args[1:3]))
+
+
+class Gradient(NamedTuple):
+    """An op's autograd rule. All values go by name."""
+
+    # (arguments, outputs) -> what the backward pass needs
+    keep: Callable[[Named, Named], Named]
+    # (what was kept, the outputs' gradients, the inputs that need one) -> their gradients.
+    # An unused output's gradient is None, but the first output always has one.
+    apply: Callable[[Named, Named, set[str]], Named]
+    # Runs in the kernel's place while autograd records, where that leaves more for `keep`.
+    recorded: Callable[..., Any] | None = None
 
 
 class TorchOp:
@@ -46,35 +70,46 @@ class TorchOp:
     be symbolic.
     """
 
+    by_kernel: ClassVar[dict[Any, "TorchOp"]] = {}
+
     def __init__(
-        self, name: str, op: str, outputs: Callable[..., list[Output]], type_inputs: Sequence[str] = ()
+        self,
+        name: str,
+        op: str,
+        outputs: Callable[..., list[Output]],
+        type_inputs: Sequence[str] = (),
+        gradient: Gradient | None = None,
     ) -> None:
+        self._gradient = gradient
         self._op = _C.OPS[op]
         self._outputs = outputs
         self._type_inputs = type_inputs
         self._input_names = [argument.name for argument in self._op.inputs]
         self._host_inputs = [argument.name for argument in self._op.inputs if argument.on_host]
         self._attribute_types = {attribute.name: type(attribute.default) for attribute in self._op.attributes}
-        self._output_count = len(self._op.outputs)
+        self._names = [*self._input_names, *self._attribute_types]
+        self._output_names = [argument.name for argument in self._op.outputs]
+        self._output_count = len(self._output_names)
 
         kernel = f"{name}_kernel"
-        _LIBRARY.define(name + self._schema())
-        _LIBRARY.define(kernel + self._schema())
-        _LIBRARY.impl(name, self._decompose, "CompositeImplicitAutograd")
-        _LIBRARY.impl(kernel, self._run, "CompositeExplicitAutograd")
-        torch.library.register_fake(f"ortops::{kernel}", self._fake, lib=_LIBRARY)
+        LIBRARY.define(name + self._schema())
+        LIBRARY.define(kernel + self._schema())
+        LIBRARY.impl(name, self._decompose, "CompositeImplicitAutograd")
+        LIBRARY.impl(kernel, self._run, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"ortops::{kernel}", self._fake, lib=LIBRARY)
         torch.library.register_autograd(
-            f"ortops::{kernel}", self._backward, setup_context=self._remember, lib=_LIBRARY
+            f"ortops::{kernel}", self._backward, setup_context=self._remember, lib=LIBRARY
         )
         torch.onnx.register_custom_op_symbolic(f"ortops::{name}", self._torchscript_node, 9)
         self.overload = getattr(torch.ops.ortops, name).default
         self.kernel = getattr(torch.ops.ortops, kernel).default
+        self.by_kernel[self.kernel] = self
 
         if self._host_inputs:
             # torch.jit.trace would fix an int at the example's value. It follows sizes as tensors.
             traced = f"{name}_traced"
-            _LIBRARY.define(traced + self._schema(host_type="Tensor"))
-            _LIBRARY.impl(traced, self._run_traced, "CompositeExplicitAutograd")
+            LIBRARY.define(traced + self._schema(host_type="Tensor"))
+            LIBRARY.impl(traced, self._run_traced, "CompositeExplicitAutograd")
             torch.onnx.register_custom_op_symbolic(f"ortops::{traced}", self._torchscript_node, 9)
             self._traced = getattr(torch.ops.ortops, traced).default
 
@@ -171,9 +206,10 @@ class TorchOp:
         with self._raw(inputs, lambda _: 0) as raw:
             if all(None not in entry[2] for entry in raw if entry):
                 self._op.check(raw, attributes)
-        return self._outputs(
-            **dict(zip([*self._input_names, *self._attribute_types], arguments, strict=True))
-        )
+        return self._outputs(**self._by_name(arguments))
+
+    def _by_name(self, arguments: Sequence[Any]) -> Named:
+        return dict(zip(self._names, arguments, strict=True))
 
     def _fake(self, *arguments: Any) -> Any:
         outputs = self.describe(*arguments)
@@ -184,20 +220,55 @@ class TorchOp:
             ]
         )
 
-    @staticmethod
-    def _remember(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        ctx.layouts = [
-            (value.shape, value.dtype) if isinstance(value, torch.Tensor) else None for value in inputs
+    def _remember(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        arguments = self._by_name(inputs)
+        outputs = dict(zip(self._output_names, [output] if self._output_count == 1 else output, strict=True))
+        kept = self._gradient.keep(arguments, outputs) if self._gradient else {}
+        ctx.saved_names = [name for name, value in kept.items() if isinstance(value, torch.Tensor)]
+        ctx.save_for_backward(*(kept.pop(name) for name in ctx.saved_names))
+        ctx.others = kept
+        ctx.layouts = {
+            name: (value.shape, value.dtype)
+            for name, value in arguments.items()
+            if isinstance(value, torch.Tensor)
+        }
+        first = outputs[self._output_names[0]]
+        ctx.first_layout = first.shape, first.dtype
+        ctx.unused = [
+            name
+            for name, (_, shape) in zip(outputs, self._outputs(**arguments), strict=True)
+            if shape is None
         ]
+        ctx.mark_non_differentiable(*(outputs[name] for name in ctx.unused))
+        ctx.set_materialize_grads(False)
 
-    def _backward(self, ctx: Any, *upstream: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        known = next(gradient for gradient in upstream if gradient is not None)
-        return tuple(layout and _missing_gradient(known, self._op.name, *layout) for layout in ctx.layouts)
+    def _backward(self, ctx: Any, *given: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        upstream = dict(zip(self._output_names, given, strict=True)) | dict.fromkeys(ctx.unused)
+        known = next((gradient for gradient in upstream.values() if gradient is not None), None)
+        if known is None:
+            return (None,) * len(self._names)
+        wanted = {name for name, needed in zip(self._names, ctx.needs_input_grad, strict=True) if needed}
+        found: Named = {}
+        if self._gradient:
+            if given[0] is None:
+                upstream[self._output_names[0]] = known.new_zeros(
+                    ctx.first_layout[0], dtype=ctx.first_layout[1]
+                )
+            kept = ctx.others | dict(zip(ctx.saved_names, ctx.saved_tensors, strict=True))
+            found = self._gradient.apply(kept, upstream, wanted)
+        for name in wanted - found.keys():
+            found[name] = _missing_gradient(known, self._op.name, name, *ctx.layouts[name])
+        return tuple(found[name] if name in wanted else None for name in self._names)
 
     def _decompose(self, *arguments: Any) -> Any:
         # The TorchScript exporter is "in an ONNX export" too, but its real tensors need real results.
-        if not (torch.onnx.is_in_onnx_export() and is_fake(arguments[0])):
-            return self.kernel(*arguments)
+        if torch.onnx.is_in_onnx_export() and is_fake(arguments[0]):
+            return self._onnx_node(arguments)
+        if self._gradient and self._gradient.recorded and is_recorded(*arguments):
+            return self._gradient.recorded(**self._by_name(arguments))
+        return self.kernel(*arguments)
+
+    def _onnx_node(self, arguments: Sequence[Any]) -> Any:
         inputs, attributes = self._split(arguments)
         described = self.describe(*arguments)
         while described[-1][1] is None:
@@ -232,6 +303,20 @@ class TorchOp:
             # The traced sizes are the example's; only the rank holds for every input.
             output.setType(traced.type().with_sizes([None] * traced.type().dim()))
         return result
+
+
+def outputs_like(name: str) -> Callable[..., list[Output]]:
+    """For an op whose one output has an input's dtype and shape."""
+    return lambda **arguments: [(arguments[name].dtype, arguments[name].shape)]
+
+
+def keep_arguments(arguments: Named, _outputs: Named) -> Named:
+    return dict(arguments)
+
+
+def is_recorded(*arguments: Any) -> bool:
+    """Whether autograd records a call with these."""
+    return torch.is_grad_enabled() and any(isinstance(x, torch.Tensor) and x.requires_grad for x in arguments)
 
 
 def _as_number(value: Any) -> Any:

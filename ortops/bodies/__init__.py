@@ -1,5 +1,6 @@
 """Each op's meaning as a standard ONNX function, which runs where the library is not loaded."""
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 
 import onnx
@@ -8,7 +9,9 @@ from ortops import _C, formats
 from ortops.bodies import alibi, attention, eagle, matmul, norm, softmax
 from ortops.bodies.builder import Body
 
-# A builder gives the outputs' values, or None for a node that draws random numbers.
+_WITHOUT_BODIES = [name for name in _C.OPS if name.endswith("Grad") or name == "AllReduce"]
+
+# A builder gives the outputs' values, or None for a node that needs the library.
 _BUILDERS: dict[str, Callable[[Body], list[str] | None]] = {
     **norm.BODIES,
     **matmul.BODIES,
@@ -16,6 +19,7 @@ _BUILDERS: dict[str, Callable[[Body], list[str] | None]] = {
     **alibi.BODIES,
     **attention.BODIES,
     **eagle.BODIES,
+    **dict.fromkeys(_WITHOUT_BODIES, lambda _: None),
 }
 _MIN_OPSET = 15  # CastLike
 _MIN_IR_VERSION = 10  # function overloads
@@ -46,10 +50,18 @@ def _element_types(model: onnx.ModelProto, nodes: list[onnx.NodeProto]) -> dict[
     return types
 
 
+def _chain_all_reduces(graph: onnx.GraphProto) -> None:
+    nodes = [node for node in graph.node if (node.domain, node.op_type) == (_C.DOMAIN, "AllReduce")]
+    for earlier, node in itertools.pairwise(nodes):
+        if not any(node.input[1:]):
+            node.input[1:] = earlier.output
+
+
 def attach_bodies(model: onnx.ModelProto) -> onnx.ModelProto:
     """Gives each ai.ortops node a function body, so that stock ONNX Runtime runs the model too.
 
-    A node with dropout or random sampling gets none, and still needs the library.
+    Gradients, all-reduces, and nodes with dropout or random sampling get none, and still need the library.
+    All-reduces are chained, so that every rank runs them in one order.
     Changes `model` in place, and returns it. Weights are not read, so external data can stay unloaded.
     """
     if not isinstance(model, onnx.ModelProto):
@@ -77,6 +89,7 @@ def attach_bodies(model: onnx.ModelProto) -> onnx.ModelProto:
     for node, body, function in zip(ours, bodies, functions, strict=True):
         node.overload = function.overload if function else ""
         node.attribute.extend(body.defaulted)  # a function's own defaults do not reach a kernel
+    _chain_all_reduces(model.graph)
     for function in [function for function in model.functions if function.domain == _C.DOMAIN]:
         model.functions.remove(function)
     model.functions.extend({(f.name, f.overload): f for f in functions if f}.values())

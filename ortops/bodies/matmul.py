@@ -1,4 +1,4 @@
-"""MatMul and Linear in standard ONNX."""
+"""MatMul, Linear and Activation in standard ONNX."""
 
 import math
 
@@ -42,21 +42,27 @@ _ACTIVATIONS = {
 _GATES = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh"}
 
 
-def linear(op: Body) -> list[str]:
-    y = op("MatMul", op.fp32("x"), op("Transpose", op.fp32("weight"), perm=[1, 0]))
-    if op.has("bias"):
-        y = op("Add", y, op.fp32("bias"))
+def _activated(op: Body, op_type: str, x: str) -> list[str]:
     name = op.option("activation")
     if name in _GATES:
-        gate, up = op.halves(y)
+        gate, up = op.halves(x)
         y = op("Mul", _ACTIVATIONS[_GATES[name]](op, gate), up)
     elif name in _ACTIVATIONS:
-        y = _ACTIVATIONS[name](op, y)
+        y = _ACTIVATIONS[name](op, x)
     else:
         raise ValueError(
-            f"Linear: activation is {name!r}, expected one of {', '.join([*_ACTIVATIONS, *_GATES])}"
+            f"{op_type}: activation is {name!r}, expected one of {', '.join([*_ACTIVATIONS, *_GATES])}"
         )
     return [op("CastLike", y, "x")]
 
 
-BODIES = {"MatMul": matmul, "Linear": linear}
+def linear(op: Body) -> list[str]:
+    y = op("MatMul", op.fp32("x"), op("Transpose", op.fp32("weight"), perm=[1, 0]))
+    return _activated(op, "Linear", op("Add", y, op.fp32("bias")) if op.has("bias") else y)
+
+
+def activation(op: Body) -> list[str]:
+    return _activated(op, "Activation", op.fp32("x"))
+
+
+BODIES = {"MatMul": matmul, "Linear": linear, "Activation": activation}
