@@ -18,7 +18,8 @@ test-gpu:
 
 # Without torch's caching allocator, an access past a tensor's end is also past its allocation's.
 SANITIZER = PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --target-processes all
-FAMILIES ?= norm matmul softmax alibi attention attention_properties eagle
+FAMILIES ?= norm matmul softmax alibi attention attention_properties eagle \
+	norm_grad matmul_grad softmax_grad attention_grad
 KERNEL_TESTS = $(PYTHON) -m pytest -q -n $(JOBS) --maxprocesses 12 --require-gpu -m gpu $(FAMILIES:%=tests/test_%.py)
 # The tests that call kernels eagerly, without the large cases, whose kernels also run small.
 SMALL = (eager or boundary or unaligned or wrong or fault or garbage) and not (required_self or required_cross)

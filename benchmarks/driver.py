@@ -7,6 +7,7 @@ from typing import Any
 
 import onnx
 import torch
+import torch._functorch.config
 from torch.profiler import ProfilerActivity, profile
 
 import ortops
@@ -57,6 +58,20 @@ def _outputs_like(op: str, inputs: Tensors, options: Mapping[str, Any]) -> dict[
     return {f"out{i}": torch.zeros_like(result) for i, result in enumerate(results)}
 
 
+def bound_node(
+    op_type: str, inputs: Tensors, outputs: Mapping[str, Any], attributes: Mapping[str, Any]
+) -> Run:
+    """One ai.ortops node in a session, which has run once. An output that is None is omitted."""
+    names = [argument.name for argument in ortops._C.OPS[op_type].inputs]
+    types = {name: inputs[name].dtype if name in inputs else None for name in names}
+    model = node_model(
+        op_type, types, {k: getattr(v, "dtype", None) for k, v in outputs.items()}, **attributes
+    )
+    run = _bound_session(model, inputs, {k: v for k, v in outputs.items() if v is not None})
+    run()
+    return run
+
+
 def our_node(
     op: str, op_type: str, inputs: Tensors, options: Mapping[str, Any], check: Check | None = None
 ) -> Run:
@@ -65,13 +80,8 @@ def our_node(
     fed = dict(inputs)
     if op == "rms_norm_quant":
         fed["target_type"] = outputs["out0"].new_zeros(())
-    names = [argument.name for argument in ortops._C.OPS[op_type].inputs]
-    types = {name: fed[name].dtype if name in fed else None for name in names}
     attributes = {name: value for name, value in options.items() if name != "dtype" and value is not None}
-    run = _bound_session(
-        node_model(op_type, types, {k: v.dtype for k, v in outputs.items()}, **attributes), fed, outputs
-    )
-    run()
+    run = bound_node(op_type, fed, outputs, attributes)
     if check:
         check(list(outputs.values()))
     else:
@@ -99,6 +109,16 @@ def stock_nodes(body: str, inputs: Tensors, outputs: Tensors) -> Run:
         f"{header} stock ({declared(inputs)}) => ({declared(outputs)}) {{ {body} }}"
     )
     return _bound_session(model, inputs, outputs)
+
+
+def torch_backward(function: Callable[..., torch.Tensor], inputs: Tensors, upstream: torch.Tensor) -> Run:
+    """Only the backward pass of a function, for all of its float inputs."""
+    torch._functorch.config.donated_buffer = False  # or a compiled backward pass cannot run twice
+    inputs = {name: x.detach().requires_grad_(x.is_floating_point()) for name, x in inputs.items()}
+    with torch.enable_grad():
+        y = function(**inputs)
+    leaves = [x for x in inputs.values() if x.requires_grad]
+    return lambda: torch.autograd.grad(y, leaves, upstream, retain_graph=True)
 
 
 def device_copy(moved_bytes: int) -> Run:

@@ -20,7 +20,7 @@ _STOCK_MASKED = """
 """
 
 
-def _softmax(x: Tensor, mask: Tensor | None = None) -> Tensor:
+def torch_softmax(x: Tensor, mask: Tensor | None = None) -> Tensor:
     return torch.where(mask, x * SCALE, -math.inf).softmax(-1) if mask is not None else x.softmax(-1)
 
 
@@ -30,11 +30,11 @@ def _row(name: str, shape: tuple[int, ...], mask: Tensor | None = None, causal: 
     if causal:  # the peers have no such flag
         mask = torch.ones(shape[-2:], dtype=torch.bool, device="cuda").tril()
     ours = our_node("softmax", "Softmax", inputs, {"scale": 1.0 if mask is None else SCALE, "causal": causal})
-    peers = {"torch": lambda: _softmax(x, mask), "copy": device_copy(2 * x.nbytes)}
+    peers = {"torch": lambda: torch_softmax(x, mask), "copy": device_copy(2 * x.nbytes)}
     if mask is None:
         peers["stock ORT"] = stock_graph("out0 = Softmax(x)", "softmax", inputs, {})
     else:
-        compiled = torch.compile(_softmax, dynamic=False)
+        compiled = torch.compile(torch_softmax, dynamic=False)
         peers["torch.compile"] = lambda: compiled(x, mask)
         peers["stock ORT"] = stock_graph(_STOCK_SCALED + _STOCK_MASKED, "softmax", {"x": x, "mask": mask}, {})
     return Row(f"Softmax {'x'.join(map(str, shape))}{name}", ours, peers)

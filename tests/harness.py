@@ -1,5 +1,8 @@
 """Exports an op once, with dynamic shapes, and runs it in each of its forms."""
 
+import tempfile
+from pathlib import Path
+
 import onnx
 import onnxruntime as ort
 import pytest
@@ -10,8 +13,8 @@ import ortops
 from ortops import _C, arrays, environment
 from ortops.binding import run_bound
 from ortops.environment import CPU, CUDA
-from ortops.export import functional
-from tests import cases
+from ortops.export import export_gradients, functional
+from tests import cases, gradient_cases
 
 
 def gpu_problems():
@@ -31,6 +34,7 @@ PROVIDERS = {"cpu": CPU, "cuda": CUDA}
 
 each_backend = pytest.mark.parametrize("backend", BACKENDS)
 each_kernel = pytest.mark.parametrize("backend", KERNEL_BACKENDS)
+each_eager = pytest.mark.parametrize("backend", ["eager-cpu", on_gpu("eager-cuda")])
 each_device = pytest.mark.parametrize("device", DEVICES)
 each_float = pytest.mark.parametrize("dtype", cases.FLOATS, ids=arrays.dtype_name)
 
@@ -126,6 +130,76 @@ class Exported:
             error.add_note(f"shapes: { {name: list(tensor.shape) for name, tensor in inputs.items()} }")
             raise
         return outputs
+
+
+class _Weighted(torch.nn.Module):
+    """Takes an op's inputs and then its outputs' gradients, and gives a loss that has those."""
+
+    def __init__(self, call):
+        super().__init__()
+        self.call = call
+
+    def forward(self, tensors):
+        count = len(self.call.names)
+        outputs = cases.as_list(self.call(*tensors[:count]))
+        terms = [y.float() * dy.float() for y, dy in zip(outputs, tensors[count:], strict=True)]
+        # Without keepdim, ORT's CUDA provider refuses to sum an empty tensor.
+        return sum(term.sum(list(range(term.ndim)), keepdim=True).reshape(()) for term in terms)
+
+
+class Differentiated:
+    """An op's gradients under random upstream ones: from autograd, or from an exported graph in a session."""
+
+    def __init__(self, backend, op, example, dynamic=True, **options):
+        self.op, self.options, self.session = op, options, None
+        form, _, self.device = backend.rpartition("-")
+        self.names = gradient_cases.differentiable(example)
+        if form == "eager":
+            return
+        feed = self._feed(example, self.upstream_for(example))
+        tensors = [x.detach().requires_grad_(name in self.names) for name, x in feed.items()]
+        axes = ([dict.fromkeys(range(x.ndim), torch.export.Dim.AUTO) for x in tensors],) if dynamic else None
+        module = _Weighted(Call(op, example, options))
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "gradients.onnx")
+            export_gradients(module, (tensors,), path, axes, list(feed), check=False, verbose=False)
+            self.session = open_session(path, self.device)
+
+    @staticmethod
+    def _feed(inputs, upstream):
+        return inputs | {f"upstream{i}": dy for i, dy in enumerate(upstream)}
+
+    def upstream_for(self, inputs):
+        shapes = getattr(functional, self.op)(
+            **{name: x.to("meta") for name, x in inputs.items()}, **self.options
+        )
+        return [torch.randn(y.shape).to(y.dtype) for y in cases.as_list(shapes)]
+
+    def __call__(self, inputs, upstream):
+        inputs = {name: x.to(self.device) for name, x in inputs.items()}
+        upstream = [dy.to(self.device) for dy in upstream]
+        if self.session:
+            found = self.session.run([f"{name}.grad" for name in self.names], self._feed(inputs, upstream))
+            return dict(zip(self.names, found, strict=True))
+        return gradient_cases.gradients_of(getattr(functional, self.op), inputs, upstream, **self.options)
+
+    def check(self, inputs, upstream=None):
+        """Holds the gradients to float64, and returns them."""
+        upstream = upstream or self.upstream_for(inputs)
+        gradients = self(inputs, upstream)
+        place = self.device if sum(x.numel() for x in inputs.values()) > 2**22 else "cpu"
+        inputs, upstream = (
+            {name: x.to(place) for name, x in inputs.items()},
+            [dy.to(place) for dy in upstream],
+        )
+        try:
+            self.errors = gradient_cases.assert_gradients(
+                self.op, inputs, upstream, gradients, **self.options
+            )
+        except AssertionError as error:
+            error.add_note(f"shapes: { {name: list(x.shape) for name, x in inputs.items()} }")
+            raise
+        return {name: x.cpu() for name, x in gradients.items()}
 
 
 def node_model(op_type, inputs, outputs, domain=_C.DOMAIN, **attributes):

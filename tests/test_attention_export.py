@@ -212,7 +212,7 @@ def test_what_stays_is_reported(tmp_path, wiring, reason):
 def test_dropout_in_eval_mode_stays(tmp_path):
     module = Block(lambda m, x, *_: attend(m, x, x, x, dropout_p=0.5))
     report = to_onnx(module, inputs(2, 5, 7), tmp_path / "model.onnx", check=False)
-    assert [left.reason for left in report.left] == ["it has dropout, even in eval mode"]
+    assert [left.reason for left in report.left] == ["it has dropout, for which the op needs a seed"]
 
 
 def ahead(x):

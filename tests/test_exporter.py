@@ -160,3 +160,13 @@ def test_bf16_is_checked_with_or_without_a_gpu(tmp_path):
     assert op_types(report.path) == ["Linear", "Softmax"]
     assert report.checked_on == "CUDAExecutionProvider" or "not the file" in report.checked_on
     assert report.errors["output"] < 1e-2
+
+
+def test_outputs_keep_their_dtypes_and_names(tmp_path):
+    class Sums(nn.Module):
+        def forward(self, x):
+            return {"sum": x.sum(0), "mean": (mean := x.mean()), "again": mean}
+
+    report = to_onnx(Sums(), X.half(), tmp_path / "model.onnx", verbose=False)
+    session, wanted = ortops.InferenceSession(report.path), Sums()(X.half())
+    torch.testing.assert_close(session.run(list(wanted), {"x": X.half()}), list(wanted.values()))

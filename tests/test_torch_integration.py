@@ -13,7 +13,7 @@ from torch import nn
 import ortops
 from ortops import _C
 from ortops.export import functional, reference, to_onnx
-from ortops.export.ops import alibi, attention, eagle, matmul, norm, softmax
+from ortops.export.ops import activation, alibi, attention, eagle, matmul, norm, softmax
 from tests import cases
 from tests.harness import each_device, node_model, open_session, run_stock
 
@@ -78,7 +78,7 @@ def test_exporters(tmp_path, device, exporter):
     x = torch.randn(5, 1, 16)
     session = open_session(path, device)
     assert {op for counts in session.placement().values() for op in counts} >= {
-        f"ai.ortops::{op}" for op in _C.OPS
+        f"ai.ortops::{op}" for op in _C.OPS if not op.endswith(("Grad", "Activation", "AllReduce"))
     }
     assert_like_reference(session.run(None, {"x": x}), x)
 
@@ -187,14 +187,13 @@ def test_fake_outputs_agree_with_the_kernels(device):
         (norm.RMS_NORM_QUANT, (x, w, torch.int8, None, None, None, 1e-5, -1.0, 1.0, True)),
         (matmul.MATMUL, (x, matrix, False, True, False)),
         (matmul.LINEAR, (x, matrix, None, "swiglu", False)),
+        (activation.ACTIVATION, (x, "swiglu")),
+        (activation.ACTIVATION_GRAD, (x, x[..., :4].clone(), "swiglu")),
+        (norm.RMS_NORM_GRAD, (x, w, x.clone(), None, 1e-5, False, False)),
+        (norm.LAYER_NORM_GRAD, (x, w, x.clone(), x.clone(), 1e-5, True, True)),
+        (softmax.SOFTMAX_GRAD, (x, x.clone(), None, 0.5, False)),
     ]:
         assert set(torch.library.opcheck(op.kernel, arguments).values()) == {"SUCCESS"}
-
-
-def test_backward_is_refused_by_name():
-    y = functional.rms_norm(torch.randn(2, 8, requires_grad=True), torch.ones(8))
-    with pytest.raises(NotImplementedError, match="RMSNorm has no gradient"):
-        y.sum().backward()
 
 
 @pytest.mark.gpu

@@ -1,0 +1,80 @@
+"""Attention's backward pass, against each backend of torch that takes the case."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from benchmarks.attention import BACKENDS
+from benchmarks.driver import Row, bound_node, torch_backward
+from ortops import arrays
+from ortops.export import functional
+from tests import cases, gradient_cases
+
+
+def _torch(
+    backend: SDPBackend, options: dict[str, Any], q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None
+) -> Tensor:
+    with sdpa_kernel(backend):
+        heads_first = (x.transpose(1, 2) for x in (q, k, v))
+        return F.scaled_dot_product_attention(
+            *heads_first, bias, options["dropout"], options["causal"]
+        ).transpose(1, 2)
+
+
+def _row(batch: int, length: int, heads: int, size: int, kind: str = "", dtype: Any = torch.float16) -> Row:
+    inputs = cases.attention_inputs(batch, length, length, heads, size, dtype, device="cuda")
+    if kind == "bias":
+        inputs["bias"] = torch.randn(1, heads, length, length, device="cuda").to(dtype)
+    options = {"causal": kind == "causal", "dropout": 0.1 if kind == "dropout" else 0.0}
+    fed = inputs | ({"seed": torch.tensor(1, device="cuda")} if kind == "dropout" else {})
+    y, lse = functional.attention(**fed, **options, return_lse=True)
+    dy = torch.randn_like(y)
+    outputs = {
+        name: torch.empty_like(x, dtype=torch.float32 if name == "bias" else dtype)
+        for name, x in inputs.items()
+    }
+    named = {f"d{name}": x for name, x in outputs.items()}
+    ours = bound_node(
+        "AttentionGrad", fed | {"y": y, "lse": lse, "dy": dy}, named, options | {"bias_grad": kind == "bias"}
+    )
+
+    for first in range(0, heads, 4):  # the scores of all heads would not fit in float64
+
+        def part(tensors: dict[str, Tensor], first: int = first) -> dict[str, Tensor]:
+            return {
+                n: x if n == "seed" else x.narrow(1 if n == "bias" else 2, first, 4).to(dtype)
+                for n, x in tensors.items()
+            }
+
+        gradient_cases.assert_gradients(
+            "attention",
+            part(fed),
+            [dy.narrow(2, first, 4)],
+            part(outputs),
+            **options,
+            index_offset=(0, first),
+        )
+
+    names = ["torch efficient"] if kind == "bias" or dtype == torch.float32 else list(BACKENDS)
+    peers = {
+        name: torch_backward(functools.partial(_torch, BACKENDS[name], options), inputs, dy)
+        for name in names
+        if size <= 128 or name != "torch cuDNN"
+    }
+    return Row(f"B{batch} S{length} H{heads} D{size} {arrays.dtype_name(dtype)} {kind}".strip(), ours, peers)
+
+
+def rows() -> Iterator[Row]:
+    yield _row(4, 4096, 32, 128, "causal")
+    yield _row(4, 4096, 32, 128, "causal", torch.bfloat16)
+    for kind in ("", "bias", "dropout"):
+        yield _row(32, 512, 16, 64, kind)
+    yield _row(32, 512, 16, 64, dtype=torch.float32)
+    yield _row(32, 128, 16, 64)
+    for size in (32, 96, 256):
+        yield _row(8, 2048, 16, size, "causal")
