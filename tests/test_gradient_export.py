@@ -124,7 +124,9 @@ STANDARD_OPS = {
     "cross_entropy": lambda x: F.cross_entropy(x.flatten(0, 1), TARGETS.flatten(), label_smoothing=0.1),
     "cross_entropy_2d": lambda x: F.cross_entropy(x.mT, TARGETS),
     "group_norm": lambda x: square(F.group_norm(x.mT, 4) * x.mT),
-    "slices": lambda x: square(x[1:, -3:-1, :99]) + square(x[:, -9:, 1::2]) + x[:, 7:].sum(),
+    "slices": lambda x: (
+        square(x[1:, -3:-1, :99]) + square(x[:, -9:, 1::2]) + square(torch.cat([x[:, 7:], x], 1))
+    ),
     "selections": lambda x: square(x[-1, :, 3]) + square(x[:, 0]),
     "embedding": lambda x: square(F.embedding(TARGETS.clamp(min=0), x[0], padding_idx=1) * x),
     "unfused_attention": lambda x: square(F.scaled_dot_product_attention(*[x[None, ..., :5]] * 3)),

@@ -11,7 +11,7 @@ import torch
 from torch import distributed, nn
 
 import ortops
-from ortops.export import export_gradients, functional
+from ortops.export import export_gradients, functional, sharding
 from tests import gradient_cases
 
 PARAMETERS = ("weight", "bias")
@@ -45,7 +45,7 @@ def split_axes(op, name, tensor, by_rows):
     return {"dp": 0, "tp": (2 if by_rows else 1) if op == "softmax" else -2}
 
 
-def unsharded(op, inputs, options, weights):
+def in_eager_mode(op, inputs, options, weights):
     module = Case(op, inputs, options)
     given = {
         n: x.detach().requires_grad_(x.is_floating_point()) for n, x in inputs.items() if n not in PARAMETERS
@@ -58,14 +58,15 @@ def unsharded(op, inputs, options, weights):
     }
 
 
-def assert_equal(name, actual, wanted, is_random):
-    """Sums over ranks round in another order. All else may differ by the kernels' choice of tiles."""
+def assert_equal(name, actual, wanted, is_random, parts=0):
+    """Results may differ by the kernels' choice of tiles. A sum over ranks also rounds its `parts`' sizes."""
     size = wanted.float().square().mean().sqrt().item()
     assert size > 1e-4 or not is_random, f"{name} is too small to show an error"
-    eps = torch.finfo(wanted.dtype).eps
+    assert (actual.shape, actual.dtype) == (wanted.shape, wanted.dtype), name
     # Under a plain mean, some gradients cancel, and leave the rounding of their terms.
-    atol = 4 * eps * (size if is_random else max(size, 1e-2))
-    torch.testing.assert_close(actual, wanted, rtol=2 * eps, atol=atol, msg=lambda text: f"{name}: {text}")
+    scale = 2 * wanted.float().abs() + 4 * (size if is_random else max(size, 1e-2)) + parts / 2
+    excess = (actual.float() - wanted.float()).abs() / (torch.finfo(wanted.dtype).eps * scale)
+    assert excess.max() <= 1, f"{name} is wrong by {excess.max():.3g} times what is allowed"
 
 
 def run_case(mesh, name, folder):
@@ -108,18 +109,24 @@ def run_case(mesh, name, folder):
     for index, weights in enumerate(all_weights):
         saved = folder / f"{name}.{index}.pt"  # one rank works it out for all ranks and meshes
         if mesh.rank == 0 and not saved.exists():
-            torch.save(unsharded(op, inputs, options, weights), saved)
+            torch.save(in_eager_mode(op, inputs, options, weights), saved)
         distributed.barrier()
         wanted = torch.load(saved, mmap=True)
         results = session.run(list(wanted), feed | {"weights": mine("weights", weights)})
         assert len(results) == len(session.get_outputs())
+        parts = {}
+        if mesh.dp > 1 and op.endswith("attention") and "bias" in inputs:  # the one sum in fp16
+            part = in_eager_mode(op, own, own_options, mine("weights", weights))["bias.grad"]
+            parts["bias.grad"] = sharding.all_reduce(part.float().abs() / mesh.size, mesh, "dp")
         for (key, whole), actual in zip(wanted.items(), results, strict=True):
             if key == "loss":
                 torch.testing.assert_close(
                     actual / weights.numel(), whole / weights.numel(), rtol=1e-3, atol=1e-6
                 )
             else:
-                assert_equal(key, actual, mine(key.removesuffix(".grad"), whole), is_random=index == 0)
+                assert_equal(
+                    key, actual, mine(key.removesuffix(".grad"), whole), index == 0, parts.get(key, 0)
+                )
 
 
 def main(device, folder, layouts, *names):
