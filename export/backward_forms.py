@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._decomp import get_decompositions
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 aten = torch.ops.aten
 
@@ -21,10 +22,14 @@ def _slice_backward(
         return NotImplemented
     size = sizes[axis]
     before = torch.sym_min(start, size) if start >= 0 else torch.sym_max(size + start, 0)
-    later_axes = upstream.ndim - 1 - axis % upstream.ndim
-    return aten.constant_pad_nd(
-        upstream, [0, 0] * later_axes + [before, size - before - upstream.shape[axis]]
-    )
+
+    def zeros(count: Any) -> list[Tensor]:
+        shape = list(upstream.shape)
+        shape[axis] = count
+        return [] if statically_known_true(count == 0) else [upstream.new_zeros(shape)]
+
+    # Not Pad, which ORT's CUDA provider lacks in bf16.
+    return torch.cat([*zeros(before), upstream, *zeros(size - before - upstream.shape[axis])], axis)
 
 
 def _select_backward(upstream: Tensor, sizes: Sequence[Any], axis: int, index: Any) -> Any:

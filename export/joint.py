@@ -16,6 +16,7 @@ from torch.utils import _pytree as pytree
 from ortops.export.backward_forms import decompositions
 from ortops.export.objective import Objective
 from ortops.export.ops.torch_op import TorchOp, require_gradients
+from ortops.export.tracing import size_oblivious
 
 
 class Joint(nn.Module):
@@ -98,6 +99,7 @@ def _trace(function: Any, fakes: Sequence[Any], needs_gradient: Sequence[bool]) 
     # Attention that stayed standard must not become one of torch's fused kernels, which ONNX lacks.
     with (
         mode,
+        size_oblivious(),
         enable_python_dispatcher(),
         torch.enable_grad(),
         sdpa_kernel(SDPBackend.MATH),

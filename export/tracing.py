@@ -92,10 +92,14 @@ def exporting(module: torch.nn.Module) -> Iterator[None]:
         ) from error
 
 
+def size_oblivious() -> Any:
+    """As in torch.onnx.export: an example's size of 1, or one within a slice's end, then stays general."""
+    return shape_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
+
+
 def trace(module: torch.nn.Module, example: Example, dynamic_shapes: Any) -> ExportedProgram:
     dims = pytree.tree_map_only(str, lambda _: torch.export.Dim.DYNAMIC, dynamic_shapes)
-    # Size-oblivious, as in torch.onnx.export, so that an example's size of 1 can be dynamic.
-    with shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+    with size_oblivious():
         program = torch.export.export(module, *example.cloned(), dynamic_shapes=dims, strict=False)
     _equate_namesakes(program, dynamic_shapes)
     return program

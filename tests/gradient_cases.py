@@ -170,8 +170,7 @@ def assert_gradients(op, inputs, upstream, gradients, **options):
 
 
 def required_norms():
-    for op, centred in itertools.product(["rms_norm", "layer_norm"], ["plain", "zero_centered"]):
-        yield f"{op}-{centred}"
+    return [f"{op}-{centred}" for op in ("rms_norm", "layer_norm") for centred in ("plain", "zero_centered")]
 
 
 def required_softmax():

@@ -21,7 +21,7 @@ def _mask_forms():
             yield pytest.param("cuda", name, full_mask, marks=pytest.mark.gpu)
 
 
-@pytest.mark.parametrize(("device", "name", "full_mask"), _mask_forms())
+@pytest.mark.parametrize(("device", "name", "full_mask"), list(_mask_forms()))
 def test_required(device, name, full_mask):
     op, inputs, options = gradient_cases.required(name, full_mask)
     gradient = Differentiated(device, op, inputs, dynamic=False, **options)

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 import ortops
 from ortops.export import ParityError, export_gradients, functional, sharding
 from ortops.export.ops import matmul
-from tests.harness import each_device, op_types, open_session
+from tests.harness import PROVIDERS, each_device, op_types, open_session
 from tests.test_pretrained import FAMILIES
 
 X = torch.randn(3, 5, 16)
@@ -73,26 +73,42 @@ def test_a_torch_layer_goes_onto_our_ops_and_takes_any_shape(tmp_path, device, c
         assert_like_autograd(run_by_name(session, feed), layer, feed, square)
 
 
+def text(model, batch, length):
+    ids, mask = torch.randint(3, 99, (batch, length)), torch.ones(batch, length, dtype=torch.int64)
+    ids[-1, -2:] = mask[-1, -2:] = 0
+    labels = {"labels": ids.masked_fill(mask == 0, -100)} if hasattr(model, "lm_head") else {}
+    return {
+        name: x.to(model.device) for name, x in ({"input_ids": ids, "attention_mask": mask} | labels).items()
+    }
+
+
+def text_loss(result):
+    return result.loss if "loss" in result else result.last_hidden_state[:, 0, :7].square().mean()
+
+
 @each_device
 @pytest.mark.parametrize("family", ["bert", "llama", "gpt2", "t5_encoder"])
 def test_hugging_face_models(tmp_path, device, family):
     model, path = FAMILIES[family][0]().eval(), tmp_path / "model.onnx"
-    model.config.use_cache = False
-
-    def feed(batch, length):
-        ids, mask = torch.randint(3, 99, (batch, length)), torch.ones(batch, length, dtype=torch.int64)
-        ids[-1, -2:] = mask[-1, -2:] = 0
-        labels = {"labels": ids.masked_fill(mask == 0, -100)} if hasattr(model, "lm_head") else {}
-        return {"input_ids": ids, "attention_mask": mask} | labels
-
-    def loss(result):
-        return result.loss if "loss" in result else result.last_hidden_state[:, 0, :7].square().mean()
-
-    example = feed(2, 7)
+    example, other = text(model, 2, 7), text(model, 3, 12)
     axes = {name: {0: "batch", 1: "sequence"} for name in example}
-    assert export_gradients(model, example, path, axes, loss=loss, verbose=False).fused["AttentionGrad"] == 2
-    other = feed(3, 12)
-    assert_like_autograd(run_by_name(open_session(path, device), other), model, other, loss)
+    report = export_gradients(model, example, path, axes, loss=text_loss, verbose=False)
+    assert report.fused["AttentionGrad"] == 2
+    model.config.use_cache = False
+    assert_like_autograd(run_by_name(open_session(path, device), other), model, other, text_loss)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("family", "dtype"), [("bert", torch.float16), ("llama", torch.bfloat16)], ids=str)
+def test_16_bit_models_on_a_gpu_and_as_cuda_graphs(tmp_path, family, dtype):
+    model, path = FAMILIES[family][0]().eval().to("cuda", dtype), tmp_path / "model.onnx"
+    report = export_gradients(model, text(model, 2, 7), path, loss=text_loss, verbose=False)
+    assert report.checked_on == "CUDAExecutionProvider"
+    plain, replayed = (open_session(path, "cuda", cuda_graph=flag) for flag in (False, True))
+    for _ in range(3):
+        feed = text(model, 2, 7)
+        torch.testing.assert_close(run_by_name(replayed, feed), run_by_name(plain, feed))
+    assert replayed.graph_count == 1
 
 
 def test_tied_frozen_and_unused_parameters(tmp_path):
@@ -138,8 +154,23 @@ STANDARD_OPS = {
 def test_standard_ops(tmp_path, device, name):
     module, feed = Function(STANDARD_OPS[name]), {"x": X.clone().requires_grad_()}
     export_gradients(module, feed, tmp_path / "model.onnx", verbose=False)
-    session = ortops.InferenceSession(tmp_path / "model.onnx", [f"{device.upper()}ExecutionProvider"])
+    session = ortops.InferenceSession(tmp_path / "model.onnx", [PROVIDERS[device]])
     assert_like_autograd(run_by_name(session, feed), module, feed)
+
+
+@each_device
+@pytest.mark.parametrize("length", [2, 5])
+def test_slices_of_a_dynamic_axis(tmp_path, device, length):
+    def function(x):
+        parts = [x[:, 1:] * x[:, :-1], x[:, -1], x[:, 0] * x[:, 1], x[:, :4], x[:, -7:], x[..., 3:9]]
+        return sum(map(square, parts))
+
+    module, path = Function(function), tmp_path / "model.onnx"
+    export_gradients(module, X[:, :length].clone().requires_grad_(), path, ({1: "sequence"},), verbose=False)
+    session = ortops.InferenceSession(path, [PROVIDERS[device]])
+    for other in (2, 3, 11):
+        feed = {"x": torch.randn(3, other, 16, requires_grad=True)}
+        assert_like_autograd(run_by_name(session, feed), module, feed)
 
 
 def test_torchs_dropout_exports_only_unchecked_and_keeps_one_pattern(tmp_path):
