@@ -173,6 +173,15 @@ def test_slices_of_a_dynamic_axis(tmp_path, device, length):
         assert_like_autograd(run_by_name(session, feed), module, feed)
 
 
+def test_padding_in_a_dtype_that_ort_cannot_pad_on_a_gpu(tmp_path):
+    def function(x):
+        return square(F.pad(x.double(), (2, -3, -1, 0, 0, 1), value=0.5) * torch.arange(15))
+
+    module, path, feed = Function(function), tmp_path / "model.onnx", {"x": X.clone().requires_grad_()}
+    assert "Pad" not in export_gradients(module, feed, path, verbose=False).standard
+    assert_like_autograd(run_by_name(ortops.InferenceSession(path), feed), module, feed)
+
+
 def test_torchs_dropout_exports_only_unchecked_and_keeps_one_pattern(tmp_path):
     module, x, path = nn.Dropout(0.5), torch.rand(40, 50).add(1).requires_grad_(), tmp_path / "model.onnx"
     with pytest.raises(
