@@ -13,7 +13,7 @@ import torch
 from benchmarks.driver import measure
 from tests.harness import gpu_problems
 
-FAMILIES = ["norm", "matmul", "softmax", "attention", "eagle", "row_grad", "attention_grad"]
+FAMILIES = ["norm", "matmul", "softmax", "attention", "eagle", "row_grad", "attention_grad", "training"]
 PEERS = ["stock ORT", "torch", "torch.compile", "torch flash", "torch efficient", "torch cuDNN"]
 
 

@@ -173,7 +173,7 @@ def test_slices_of_a_dynamic_axis(tmp_path, device, length):
         assert_like_autograd(run_by_name(session, feed), module, feed)
 
 
-def test_padding_in_a_dtype_that_ort_cannot_pad_on_a_gpu(tmp_path):
+def test_padding_that_becomes_slices_and_joins(tmp_path):
     def function(x):
         return square(F.pad(x.double(), (2, -3, -1, 0, 0, 1), value=0.5) * torch.arange(15))
 
