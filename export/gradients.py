@@ -16,7 +16,7 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from ortops.export import fusion, parity, tracing, variation
-from ortops.export.joint import Joint
+from ortops.export.joint import Joint, custom_functions
 from ortops.export.models import working_copy
 from ortops.export.objective import Objective
 from ortops.export.report import Report
@@ -65,13 +65,12 @@ def export_gradients(
 
     with staged(Path(path)) as stage:
         report = Report(stage.destination)
-        # With gradients on, so that the trace records where the module turns them off.
-        with (
-            step(f"tracing {type(working).__name__}", verbose),
-            tracing.exporting(working),
-            torch.enable_grad(),
-        ):
-            forward, report.left = fusion.rewrite(tracing.trace(working, example, dynamic_shapes), fused=True)
+        with step(f"tracing {type(working).__name__}", verbose):
+            traced, lost = _trace_forward(working, example, dynamic_shapes)
+            with tracing.exporting(working):
+                forward, report.left = fusion.rewrite(traced, fused=True)
+        if lost and not check:
+            raise ValueError(f"{lost}: pass check=True, which accepts the graph if both agree")
         inputs = _inputs(forward, example, input_names, parameters)
 
         def flat(example: Example) -> Example:
@@ -99,10 +98,31 @@ def export_gradients(
             with step("checking against eager torch", verbose):
                 run = functools.partial(_run_eager, module, forward, inputs, objective)
                 cases = ((flat(x), result) for x, result in variation.cases(forward, [example], run))
-                parity.check(stage.model, program, cases, names, tolerance, report, _floors)
+                try:
+                    parity.check(stage.model, program, cases, names, tolerance, report, _floors)
+                except parity.ParityError as error:
+                    if lost:
+                        error.add_note(lost)
+                    raise
     if verbose:
         print(report, file=sys.stderr)
     return report
+
+
+def _trace_forward(module: nn.Module, example: Example, dynamic_shapes: Any) -> tuple[ExportedProgram, str]:
+    """Also says which backward passes the trace has lost, if any."""
+    custom: set[str] = set()
+    with (
+        module.register_forward_hook(lambda _module, _args, result: custom.update(custom_functions(result))),
+        tracing.exporting(module),
+        torch.enable_grad(),  # so that the trace records where the module turns gradients off
+    ):
+        program = tracing.trace(module, example, dynamic_shapes)
+    names = ", ".join(sorted(custom))
+    return (
+        program,
+        names and f"the graph differentiates the forward pass of {names}, and ignores its backward()",
+    )
 
 
 def _inputs(

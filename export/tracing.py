@@ -34,9 +34,11 @@ class Example(NamedTuple):
 
     def cloned(self) -> "Example":
         """For a run that may write to its inputs. One tensor passed twice also becomes two inputs."""
-        return Example(
-            *pytree.tree_map_only(torch.Tensor, lambda t: t.detach().clone(), (self.args, self.kwargs))
-        )
+
+        def clone(x: torch.Tensor) -> torch.Tensor:
+            return x.detach().clone().requires_grad_(x.requires_grad and torch.is_grad_enabled())
+
+        return Example(*pytree.tree_map_only(torch.Tensor, clone, (self.args, self.kwargs)))
 
     def leaves(self) -> list[Any]:
         return pytree.tree_leaves((self.args, self.kwargs))

@@ -252,6 +252,28 @@ def test_the_check_finds_a_wrong_gradient(tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, factor):
+        ctx.factor = factor
+        return x * 1
+
+    @staticmethod
+    def backward(ctx, upstream):
+        return ctx.factor * upstream, None
+
+
+def test_a_custom_backward_pass_is_never_lost_in_silence(tmp_path):
+    def export(factor, check):
+        module, x = Function(lambda x: square(Reversed.apply(x, factor))), X.clone().requires_grad_()
+        return export_gradients(module, x, tmp_path / "model.onnx", check=check, verbose=False)
+
+    for check, error in ((False, ValueError), (True, ParityError)):
+        with pytest.raises(error, match=r"forward pass of Reversed, and ignores its backward\(\)"):
+            export(-1, check)
+    assert export(1, check=True).errors["x.grad"] < 1e-6
+
+
 def test_one_process_exports_any_ranks_graph(tmp_path):
     mesh, path = ortops.Mesh(2, 2, rank=3), tmp_path / "rank3.onnx"
     up, down = nn.Linear(16, 32), nn.Linear(32, 16)
