@@ -12,6 +12,7 @@ from ortops.export import fusion, parity, tracing, variation
 from ortops.export.models import inference_copy, swap_modules
 from ortops.export.report import Report
 from ortops.export.saving import Stage, staged
+from ortops.export.translation import translate
 from ortops.progress import step
 
 
@@ -88,7 +89,7 @@ def export_to_stage(
         program, report.left = fusion.rewrite(program, fused)
     names = tracing.output_names(program, output_names)
     with step("translating to ONNX", verbose), tracing.exporting(working):
-        model = tracing.translate(program, dynamic_shapes, input_names, names, opset)
+        model = translate(program, dynamic_shapes, input_names, names, opset)
     with step("writing", verbose):
         report.count_nodes(stage.save(model, external_data, inline=not fused))
     if check:

@@ -22,6 +22,7 @@ from ortops.export.objective import Objective
 from ortops.export.report import Report
 from ortops.export.saving import staged
 from ortops.export.tracing import Example
+from ortops.export.translation import translate
 from ortops.formats import GRADIENT_SUFFIX
 from ortops.mesh import Mesh
 from ortops.progress import step
@@ -89,7 +90,7 @@ def export_gradients(
             )
         names = ["loss", *_result_names(forward, has_loss=not loss), *joint.gradient_names]
         with step("translating to ONNX", verbose), tracing.exporting(working):
-            model = tracing.translate(program, axes, [*inputs, *parameters], names, opset)
+            model = translate(program, axes, [*inputs, *parameters], names, opset)
         _store_parameters(model.graph, parameters)
         with step("writing", verbose):
             report.count_nodes(stage.save(model, external_data, inline=False))
