@@ -1,5 +1,6 @@
 """Writes an export beside its destination, and moves it there only when it is whole."""
 
+import errno
 import itertools
 import os
 import re
@@ -81,6 +82,18 @@ def _sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def _became(stage: Path, folder: Path) -> bool:
+    """False if another export has just made the folder, as the other ranks of a mesh do."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        stage.rename(folder)
+    except OSError as error:
+        if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+            raise
+        return False
+    return True
+
+
 @contextmanager
 def staged(destination: Path) -> Iterator[Stage]:
     """An error in the block leaves the destination as it was."""
@@ -99,9 +112,7 @@ def staged(destination: Path) -> Iterator[Stage]:
         files = sorted(stage.iterdir(), key=lambda path: path.name == destination.name)  # the model last
         for path in files:
             _sync(path)
-        if not folder.exists():
-            folder.parent.mkdir(parents=True, exist_ok=True)
-            stage.rename(folder)
+        if not folder.exists() and _became(stage, folder):
             return
         replaced = _data_files_of(destination)
         for path in files:

@@ -3,6 +3,9 @@
 import collections
 import copy
 import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import onnx
 import pytest
@@ -144,6 +147,24 @@ def test_a_variation_that_the_module_cannot_run_is_left_out(tmp_path):
     for row, examples in ((0, 2), (2, 1)):
         report = to_onnx(Picks(), (X, torch.tensor([row])), tmp_path / "model.onnx", ({0: "rows"}, None))
         assert report.checked_examples == examples
+
+
+def test_two_exports_that_make_one_folder_at_the_same_moment(tmp_path, monkeypatch):
+    together, rename = threading.Barrier(2, timeout=30), Path.rename
+
+    def rename_together(source, target):
+        together.wait()
+        return rename(source, target)
+
+    def export(name):
+        with saving.staged(tmp_path / "new" / name) as stage:
+            stage.model.write_bytes(name.encode())
+
+    monkeypatch.setattr(Path, "rename", rename_together)
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(export, ["rank0", "rank1"]))
+    assert files_in(tmp_path / "new") == {"rank0": b"rank0", "rank1": b"rank1"}
+    assert [path.name for path in tmp_path.iterdir()] == ["new"]
 
 
 def test_impossible_paths(tmp_path):

@@ -26,7 +26,7 @@ LOCAL = {
 }
 
 
-def torchrun(ranks, script, *arguments, succeeds=True):
+def torchrun(ranks, script, *arguments):
     command = [
         sys.executable,
         "-m",
@@ -39,7 +39,9 @@ def torchrun(ranks, script, *arguments, succeeds=True):
     done = subprocess.run(
         command, cwd=ROOT, env=os.environ | LOCAL, capture_output=True, text=True, timeout=900
     )
-    assert (done.returncode == 0) == succeeds, done.stderr[-9000:]
+    if done.returncode:  # the ranks' own errors first, as a summary shows only the start
+        errors = re.findall(r"^\[rank\d+\]: [\w.]*(?:Error|Exception)\b.*", done.stderr, re.MULTILINE)
+        pytest.fail("\n".join([*errors, done.stderr[-9000:]]), pytrace=False)
     return done
 
 
