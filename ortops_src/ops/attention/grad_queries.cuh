@@ -90,14 +90,15 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocks)
   const auto k_tile = [&](int stage) { return dy_tile + (Tile::kRows + 2 * stage * kKeys) * Tile::kPitch; };
   const auto v_tile = [&](int stage) { return k_tile(stage) + kKeys * Tile::kPitch; };
 
-  __shared__ HeldQueries<T> held;
+  __shared__ QueryTile tile;
+  __shared__ TileKeys keys;
+  __shared__ const T *k_head, *v_head;
   const auto start_rows = [&](const QueryTile& mine) {
     start_query_copy<Tile>(q_tile, p.q, p, mine);
     start_query_copy<Tile>(dy_tile, p.dy, p, mine);
   };
-  if (!held.template take<Tile::kRows>(p, p.query_schedule, p.tile_mask, start_rows)) return;
-  const QueryTile& tile = held.tile;
-  const TileKeys& keys = held.keys;
+  if (!take_queries<Tile::kRows>(p, p.query_schedule, p.tile_mask, start_rows, tile, keys, k_head, v_head))
+    return;
   const Sequence& sequence = tile.sequence;
   const int warp_row = threadIdx.x / 32 * Tile::kWarpRows;
   const auto query_of = [&](int slice) { return tile.first + warp_row + 16 * slice; };
@@ -109,8 +110,8 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocks)
     const auto fetch = [&](int key, int stage) {
       if (key >= keys.some.end) return;
       const Bits seen = walk.seen_in(key);  // the others may hold NaN, which a weight of 0 would not remove
-      start_copy<Tile>(k_tile(stage), held.k + key * p.k.token_stride, p.k.token_stride, p.head_size, seen);
-      start_copy<Tile>(v_tile(stage), held.v + key * p.v.token_stride, p.v.token_stride, p.head_size, seen);
+      start_copy<Tile>(k_tile(stage), k_head + key * p.k.token_stride, p.k.token_stride, p.head_size, seen);
+      start_copy<Tile>(v_tile(stage), v_head + key * p.v.token_stride, p.v.token_stride, p.head_size, seen);
     };
     int key = walk.first();
     fetch(key, 0);

@@ -23,11 +23,11 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocks)
   const auto k_tile = [&](int stage) { return q_tile + (Tile::kRows + 2 * stage * kKeys) * Tile::kPitch; };
   const auto v_tile = [&](int stage) { return k_tile(stage) + kKeys * Tile::kPitch; };
 
-  __shared__ HeldQueries<T> held;
+  __shared__ QueryTile tile;
+  __shared__ TileKeys keys;
+  __shared__ const T *k_head, *v_head;
   const auto start_q = [&](const QueryTile& mine) { start_query_copy<Tile>(q_tile, p.q, p, mine); };
-  if (!held.template take<Tile::kRows>(p, p.schedule, p.tile_mask, start_q)) return;
-  const QueryTile& tile = held.tile;
-  const TileKeys& keys = held.keys;
+  if (!take_queries<Tile::kRows>(p, p.schedule, p.tile_mask, start_q, tile, keys, k_head, v_head)) return;
   const Sequence& sequence = tile.sequence;
   // Only what is seen: padding may hold NaN, which a weight of 0 would not remove.
   const auto fetch = [&](T* to, const T* head, const Tokens& tokens, int key, const Bits<kKeys>& seen) {
@@ -37,8 +37,8 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocks)
   const auto fetch_ahead = [&](int key, int stage) {
     if (key >= keys.some.end) return;
     const Bits seen = walk.seen_in(key);
-    fetch(k_tile(stage), held.k, p.k, key, seen);
-    if (Tile::kStages == 2) fetch(v_tile(stage), held.v, p.v, key, seen);
+    fetch(k_tile(stage), k_head, p.k, key, seen);
+    if (Tile::kStages == 2) fetch(v_tile(stage), v_head, p.v, key, seen);
   };
   const int warp_row = threadIdx.x / 32 * Tile::kWarpRows;
   const auto query_of = [&](int slice) { return tile.first + warp_row + 16 * slice; };
@@ -52,7 +52,7 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocks)
     const Bits seen = walk.seen_in(key);
     const int next = walk.after(key);
     finish_copies();
-    Tile::kStages == 2 ? fetch_ahead(next, 1 - stage) : fetch(v_tile(0), held.v, p.v, key, seen);
+    Tile::kStages == 2 ? fetch_ahead(next, 1 - stage) : fetch(v_tile(0), v_head, p.v, key, seen);
     Fragment<kKeys> scores[kSlices] = {};
     Products<Tile>::add_scores(my_rows, k_tile(stage), scores);
     if constexpr (Tile::kStages == 1) {

@@ -87,31 +87,26 @@ __device__ __forceinline__ void start_query_copy(T* to, const Tokens& from, cons
                    from.token_stride, p.head_size, Bits<Tile::kRows>::below(sequence.queries - tile.first));
 }
 
-// A block's queries and their keys. It lives in shared memory, as the fragments leave no registers.
-template <typename T>
-struct HeldQueries {
-  QueryTile tile;
-  TileKeys keys;
-  const T *k, *v;  // the head's first key and value
-
-  // False for a block without work. start(tile) runs as soon as the tile is known.
-  template <int kQueries, typename Start>
-  __device__ __forceinline__ bool take(const AttentionParams& p, const Schedule& schedule,
-                                       const TileMask& mask, Start start) {
-    const QueryTile mine = schedule.tile_of<kQueries>(p, blockIdx.x);
-    const Sequence& sequence = mine.sequence;
-    if (mine.first >= sequence.queries) return false;
-    start(mine);
-    if (threadIdx.x == 0) {
-      const int kv_head = mine.head / (p.heads / p.kv_heads);
-      tile = mine, keys = TileKeys::of(p, mask, mine, kQueries);
-      k = head_at<T>(p.k, p, sequence, sequence.first_key, kv_head);
-      v = head_at<T>(p.v, p, sequence, sequence.first_key, kv_head);
-    }
-    __syncthreads();
-    return true;
+// Finds a block's queries, their keys, and the head's first key and value. The results live in shared memory,
+// as the fragments leave no registers. start(tile) runs as soon as the tile is known. False without work.
+// They are separate variables: as one struct, they cost the tall tile for head size 128 a tenth of its speed.
+template <int kQueries, typename T, typename Start>
+__device__ __forceinline__ bool take_queries(const AttentionParams& p, const Schedule& schedule,
+                                             const TileMask& mask, Start start, QueryTile& tile,
+                                             TileKeys& keys, const T*& k, const T*& v) {
+  const QueryTile mine = schedule.tile_of<kQueries>(p, blockIdx.x);
+  const Sequence& sequence = mine.sequence;
+  if (mine.first >= sequence.queries) return false;
+  start(mine);
+  if (threadIdx.x == 0) {
+    const int kv_head = mine.head / (p.heads / p.kv_heads);
+    tile = mine, keys = TileKeys::of(p, mask, mine, kQueries);
+    k = head_at<T>(p.k, p, sequence, sequence.first_key, kv_head);
+    v = head_at<T>(p.v, p, sequence, sequence.first_key, kv_head);
   }
-};
+  __syncthreads();
+  return true;
+}
 
 // Afterwards all copies have arrived, and every warp has finished what came before.
 __device__ __forceinline__ void finish_copies() {
