@@ -6,6 +6,8 @@ import functools
 import logging
 import os
 import re
+import socket
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -61,6 +63,19 @@ def _first_sentence(error: BaseException) -> str:
     return re.sub(r"^\[.*?\] ", "", str(error)).partition("\n")[0].partition(". This")[0]
 
 
+def _wait_for_store(timeout: float) -> None:
+    """Until rank 0's store listens. torch's own client retries for several times its timeout."""
+    host, port = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT")
+    deadline = time.monotonic() + timeout
+    while host and port:  # else torch names what is missing
+        try:
+            return socket.create_connection((host, int(port)), max(deadline - time.monotonic(), 0.1)).close()
+        except OSError as error:
+            if time.monotonic() >= deadline:
+                raise RuntimeError(f"rank 0 does not answer at {host}:{port}: {error}") from error
+            time.sleep(0.1)
+
+
 class Connection:
     def __init__(self, mesh: Mesh, device: Any, timeout: float) -> None:
         self.gpu = _choose_gpu(device)
@@ -79,6 +94,8 @@ class Connection:
         mesh, limit = self._mesh, timedelta(seconds=self._timeout)
         with self._waiting_for("join"):
             if not distributed.is_initialized():  # and it stays, as a store's keys cannot be used twice
+                if mesh.rank:
+                    _wait_for_store(self._timeout)
                 distributed.init_process_group("gloo", timeout=limit)
                 atexit.register(_leave)
             for name in GROUPS:
