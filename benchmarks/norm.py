@@ -15,22 +15,22 @@ WIDTHS = [768, 1024, 1280, 2048, 3072, 5120, 8192, 12288, 16384, 769, 4097, 1638
 SWEEP_ELEMENTS = 16384 * 4096
 
 
-def torch_rms_norm(x: Tensor, weight: Tensor) -> Tensor:
+def _rms_norm(x: Tensor, weight: Tensor) -> Tensor:
     return F.rms_norm(x, weight.shape, weight, EPS)
 
 
-def torch_layer_norm(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+def _layer_norm(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return F.layer_norm(x, weight.shape, weight, bias, EPS)
 
 
 def _rms_norm_quant(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    y = torch_rms_norm(x.float(), weight.float())
+    y = _rms_norm(x.float(), weight.float())
     scale = y.abs().amax(-1, keepdim=True) / 127
     return (y / scale).round().clamp(-128, 127).to(torch.int8), scale
 
 
 def _rms_norm_residual(x: Tensor, weight: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
-    return torch_rms_norm(summed := x + residual, weight), summed
+    return _rms_norm(summed := x + residual, weight), summed
 
 
 _STOCK_QUANT = """
@@ -45,14 +45,8 @@ _STOCK_RESIDUAL = (
 
 # name: the function, its extra inputs, bytes moved for each element, torch's form, stock ORT's form
 NORMS: dict[str, Any] = {
-    "RMSNorm": ("rms_norm", {}, 4, torch_rms_norm, "out0 = RMSNormalization(x, weight)"),
-    "LayerNorm": (
-        "layer_norm",
-        {"bias": True},
-        4,
-        torch_layer_norm,
-        "out0 = LayerNormalization(x, weight, bias)",
-    ),
+    "RMSNorm": ("rms_norm", {}, 4, _rms_norm, "out0 = RMSNormalization(x, weight)"),
+    "LayerNorm": ("layer_norm", {"bias": True}, 4, _layer_norm, "out0 = LayerNormalization(x, weight, bias)"),
     "RMSNormQuant": ("rms_norm_quant", {}, 3, _rms_norm_quant, _STOCK_QUANT),
     "RMSNorm + residual": ("rms_norm", {"residual": True}, 8, _rms_norm_residual, _STOCK_RESIDUAL),
 }

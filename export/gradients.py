@@ -100,7 +100,9 @@ def export_gradients(
                 run = functools.partial(_run_eager, module, forward, inputs, objective)
                 cases = ((flat(x), result) for x, result in variation.cases(forward, [example], run))
                 try:
-                    parity.check(stage.model, program, cases, names, tolerance, report, _floors)
+                    parity.check(
+                        stage.model, program, cases, names, tolerance, report, _floors, len(parameters)
+                    )
                 except parity.ParityError as error:
                     if lost:
                         error.add_note(lost)

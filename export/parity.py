@@ -51,12 +51,9 @@ def _providers(report: Report) -> list[Any]:
     return [(environment.CPU if environment.cuda_problems() else environment.CUDA, {})]
 
 
-def _run_session(session: InferenceSession, program: ExportedProgram, example: Example) -> list[torch.Tensor]:
-    fed = graph_inputs(program, example.leaves())
-    # Parameters that are inputs come last, and keep their stored values.
+def _run_session(session: InferenceSession, fed: Sequence[Any]) -> list[torch.Tensor]:
     feed = {
-        entry.name: torch.as_tensor(leaf).cpu()
-        for entry, leaf in zip(session.get_inputs(), fed, strict=False)
+        entry.name: torch.as_tensor(leaf).cpu() for entry, leaf in zip(session.get_inputs(), fed, strict=True)
     }
     return [torch.as_tensor(output) for output in session.run(None, feed)]
 
@@ -69,10 +66,12 @@ def check(
     tolerance: float | None,
     report: Report,
     floors: Callable[[Mapping[str, torch.Tensor]], Mapping[str, float]] = lambda _: {},
+    stored_inputs: int = 0,
 ) -> None:
     """Runs the file on each example, and records its errors against that example's eager result.
 
     `floors` takes that result by name, and gives `relative_error`'s floor for some outputs.
+    The last `stored_inputs` are not fed, so that the file's own values for them are checked.
     """
     dtypes = dtypes_in(program)
     if tolerance is None:
@@ -91,9 +90,10 @@ def check(
 
     for example, eager in cases:
         shapes = [list(tensor.shape) for tensor in tensors_in(tuple(example))]
+        fed = graph_inputs(program, example.leaves())
         try:
             actual = (
-                _run_session(session, program, example)
+                _run_session(session, fed[: len(fed) - stored_inputs])
                 if session
                 else tensors_in(run_eager(program.module(), example))
             )
@@ -102,9 +102,9 @@ def check(
                 f"the export fails on inputs of the shapes {shapes}, and nothing was written: {failure}"
             ) from failure
         report.checked_examples += 1
-        results = dict(zip(output_names, tensors_in(eager), strict=False))
-        least = floors(results)
-        for (name, expected), ours in zip(results.items(), actual, strict=False):
+        wanted = tensors_in(eager)
+        least = floors(dict(zip(output_names, wanted, strict=False)))
+        for name, ours, expected in zip(output_names, actual, wanted, strict=False):
             error = relative_error(ours, expected, least.get(name, 0.0))
             if error > tolerance:
                 raise ParityError(
