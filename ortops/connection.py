@@ -3,7 +3,6 @@
 import atexit
 import ctypes
 import functools
-import logging
 import os
 import re
 import socket
@@ -47,10 +46,7 @@ def _choose_gpu(device: Any) -> int | None:
     named = re.fullmatch(r"cpu|cuda(?::(\d+))?", "cuda" if device is None else str(device))
     if not named:
         raise ValueError(f'Mesh: device is {device!r}, expected "cpu", "cuda" or "cuda:N"')
-    if named[0] == "cpu":
-        return None
-    if device is None and (problems := environment.cuda_problems()):
-        logging.getLogger("ortops").warning("ortops: running on the CPU, as %s", problems[0])
+    if named[0] == "cpu" or (device is None and not environment.defaults_to_cuda()):
         return None
     gpu = int(named[1] or os.environ.get("LOCAL_RANK", 0))
     if problems := environment.cuda_problems(gpu):

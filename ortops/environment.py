@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import importlib.metadata
+import logging
 import sys
 from pathlib import Path
 
@@ -105,3 +106,10 @@ def _gpu_problem(device_id: int) -> str | None:
 def cuda_problems(device_id: int = 0) -> list[str]:
     """What keeps a session off this GPU, each with its remedy. Empty if CUDA works."""
     return [problem for problem in (_onnxruntime_problem(), _gpu_problem(device_id)) if problem]
+
+
+def defaults_to_cuda() -> bool:
+    """For a caller that named no device. The CPU comes with a notice."""
+    if problems := cuda_problems():
+        logging.getLogger("ortops").warning("ortops: running on the CPU, as %s", problems[0])
+    return not problems

@@ -1,6 +1,5 @@
 """An ONNX Runtime session with the ortops kernels, torch tensors and CUDA graphs."""
 
-import logging
 import os
 import re
 from collections import Counter
@@ -33,10 +32,7 @@ _LOAD_ERRORS = (
 
 def _choose_providers(providers: Sequence[Provider] | None, cuda_graph: bool) -> dict[str, dict[str, Any]]:
     if providers is None:
-        problems = [] if cuda_graph else environment.cuda_problems()
-        if problems:
-            logging.getLogger("ortops").warning("ortops: running on the CPU, as %s", problems[0])
-        providers = [CPU if problems else CUDA]
+        providers = [CUDA if cuda_graph or environment.defaults_to_cuda() else CPU]
     if isinstance(providers, str) or not providers:
         raise ValueError(f"providers is {providers!r}, expected a list such as [{CUDA!r}]")
     chosen = {entry[0]: dict(entry[1]) for entry in ((e, {}) if isinstance(e, str) else e for e in providers)}

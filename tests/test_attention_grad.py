@@ -7,7 +7,7 @@ from ortops.export import functional, reference
 from ortops.export.ops.attention import ATTENTION, ATTENTION_GRAD
 from tests import cases, gradient_cases
 from tests.harness import Differentiated, each_device, each_eager, each_float, on_gpu
-from tests.test_attention_properties import Draw
+from tests.test_attention_properties import check
 
 PADDED = slice(gradient_cases.VALID_TOKENS, None)
 
@@ -33,35 +33,24 @@ def test_required(device, name, full_mask):
         assert not found.get("q", found.get("qkv"))[:, PADDED].any()
 
 
-def check_draw(backend, seed, shapes):
-    draw = Draw(seed)
-    try:
-        gradient = Differentiated(backend, draw.op, draw.inputs(smallest=2), **draw.options)
-        for _ in range(shapes):
-            gradient.check(draw.inputs())
-    except Exception as error:
-        error.add_note(f"seed {seed}: {draw.op} {draw.dtype} {draw.options}")
-        raise
-
-
 @each_device
 @pytest.mark.parametrize("seed", range(6))
 def test_drawn_sessions(device, seed):
-    check_draw(device, seed, shapes=3)
+    check(device, seed, shapes=3, form=Differentiated)
 
 
 @each_eager
 @pytest.mark.parametrize("first_seed", range(100, 196, 8))
 def test_drawn_calls(backend, first_seed):
     for seed in range(first_seed, first_seed + 8):
-        check_draw(backend, seed, shapes=1)
+        check(backend, seed, shapes=1, form=Differentiated)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("first_seed", range(200, 500, 10))
 def test_many_more_on_a_gpu(first_seed):
     for seed in range(first_seed, first_seed + 10):
-        check_draw("eager-cuda", seed, shapes=1)
+        check("eager-cuda", seed, shapes=1, form=Differentiated)
 
 
 @pytest.mark.parametrize("backend", [on_gpu("eager-cuda")])

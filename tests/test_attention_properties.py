@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests import cases
-from tests.harness import Exported, on_gpu
+from tests.harness import Exported, each_eager, on_gpu
 
 LENGTHS = [1, 2, 7, 16, 31, 33, 63, 64, 65, 100, 127, 128, 129, 200, 257, 300]
 
@@ -106,10 +106,10 @@ class Draw:
         return q | {name: joined(key_tokens, self.kv_heads) for name in "kv"}
 
 
-def check(backend, seed, shapes):
+def check(backend, seed, shapes, form=Exported):
     draw = Draw(seed, with_dropout=not backend.startswith("body"))
     try:
-        op = Exported(backend, draw.op, draw.inputs(smallest=2), **draw.options)
+        op = form(backend, draw.op, draw.inputs(smallest=2), **draw.options)
         for _ in range(shapes):
             op.check(draw.inputs())
     except Exception as error:
@@ -123,7 +123,7 @@ def test_sessions(backend, seed):
     check(backend, seed, shapes=4)
 
 
-@pytest.mark.parametrize("backend", ["eager-cpu", on_gpu("eager-cuda")])
+@each_eager
 @pytest.mark.parametrize("first_seed", range(100, 260, 8))
 def test_eager(backend, first_seed):
     for seed in range(first_seed, first_seed + 8):
