@@ -21,6 +21,7 @@ def test_required(backend, dtype, name):
 @each_float
 @each_norm
 def test_each_row_layout(backend, dtype, op):
+    """With too many rows for one launch."""
     widths = [1, 2, 7, 8, 24, 100, 256, 264, 769, 1024, 4096, 4101, 8192, 8200, 8203, 16384, 16392]
     for index, width in enumerate(widths):
         extras = {
@@ -28,7 +29,7 @@ def test_each_row_layout(backend, dtype, op):
             "residual": index % 2,
             "weight_dtype": [None, None, torch.float32][index % 3],
         }
-        inputs = cases.norm_inputs((3, 7, width), dtype, **extras)
+        inputs = cases.norm_inputs((3, 23, width), dtype, **extras)
         Differentiated(backend, op, inputs, eps=1e-3, zero_centered=index % 4 == 0).check(inputs)
 
 
@@ -43,6 +44,25 @@ def test_blocks_that_take_many_rows(backend, op, shape):
     upstream = gradient.upstream_for(inputs)
     first, second = gradient.check(inputs, upstream), gradient(inputs, upstream)
     torch.testing.assert_close(first, second, rtol=0, atol=0, check_device=False)
+
+
+@each_eager
+@each_float
+@each_norm
+def test_inputs_on_both_sides_of_one_launch(backend, dtype, op):
+    shapes = [(1, 8), (1, 2048), (1, 2056), (16, 2048), (17, 1000), (17, 1032), (33, 512), (33, 520)]
+    for index, shape in enumerate([*shapes, (64, 72), (64, 512), (65, 256)]):
+        inputs = cases.norm_inputs(
+            shape,
+            dtype,
+            bias=op == "layer_norm",
+            residual=index % 2,
+            weight_dtype=[None, None, torch.float32][index % 3],
+        )
+        gradient = Differentiated(backend, op, inputs, eps=0.0, zero_centered=index % 4 == 0)
+        upstream = gradient.upstream_for(inputs)
+        first, second = gradient.check(inputs, upstream), gradient(inputs, upstream)
+        torch.testing.assert_close(first, second, rtol=0, atol=0, check_device=False)
 
 
 @each_device
@@ -60,8 +80,9 @@ def test_one_graph_takes_any_shape_and_a_residual(device, op):
 
 @each_eager
 @each_norm
-def test_hard_rows(backend, op):
-    inputs = cases.norm_inputs((3, 576), torch.float16)
+@pytest.mark.parametrize("rows", [3, 70])
+def test_hard_rows(backend, op, rows):
+    inputs = cases.norm_inputs((rows, 576), torch.float16)
     inputs["x"][0], inputs["x"][1] = 0, 1
     inputs["x"][1, 5] = 24000
     inputs["x"][2] += 300
@@ -87,10 +108,11 @@ def test_unaligned_views(device):
 @each_device
 @pytest.mark.parametrize("trained", ["x", "weight", "bias", "residual"])
 @pytest.mark.parametrize("used", [0, 1])
-def test_eager_with_frozen_inputs_and_an_unused_output(device, trained, used):
-    inputs = cases.norm_inputs((4, 24), torch.float32, bias=True, residual=True, device=device)
+@pytest.mark.parametrize("rows", [4, 70])
+def test_eager_with_frozen_inputs_and_an_unused_output(device, trained, used, rows):
+    inputs = cases.norm_inputs((rows, 24), torch.float32, bias=True, residual=True, device=device)
     upstream = [None, None]
-    upstream[used] = torch.randn(4, 24, device=device)
+    upstream[used] = torch.randn(rows, 24, device=device)
     wanted = gradient_cases.gradients_of(cases.reference.layer_norm, inputs, upstream)[trained]
     inputs[trained].requires_grad_()
     functional.layer_norm(**inputs)[used].backward(upstream[used])
