@@ -65,6 +65,21 @@ def test_inputs_on_both_sides_of_one_launch(backend, dtype, op):
         torch.testing.assert_close(first, second, rtol=0, atol=0, check_device=False)
 
 
+@pytest.mark.gpu
+@each_norm
+@pytest.mark.parametrize(("rows", "width"), [(2, 2048), (32, 1024), (32, 1000), (64, 512)])
+def test_eager_halves_of_a_small_batch_add_up_exactly(op, rows, width):
+    inputs = cases.norm_inputs((rows, width), torch.float32, bias=op == "layer_norm")
+    gradient, dy = Differentiated("eager-cuda", op, inputs, eps=1e-5), torch.randn(rows, width)
+    whole = gradient(inputs, [dy])
+    first, second = (
+        gradient(inputs | {"x": x}, [upstream])
+        for x, upstream in zip(inputs["x"].chunk(2), dy.chunk(2), strict=True)
+    )
+    for name in whole.keys() - {"x"}:
+        assert torch.equal(first[name] + second[name], whole[name]), name
+
+
 @each_device
 @each_norm
 def test_one_graph_takes_any_shape_and_a_residual(device, op):

@@ -17,7 +17,8 @@ struct SmallWork : Work {
   int lanes;  // that share a row in such a block: a power of two
 };
 
-// Gives the mean and 1 / the standard deviation.
+// Gives the mean and 1 / the standard deviation. Slots and then lanes fold the row's packs in halves, which
+// is one order for any p.lanes: a row rounds alike in a shard and in the whole batch.
 template <typename T, bool kLayerNorm>
 __device__ __forceinline__ float2 row_statistics(const SmallWork& p, const T* row, int cols) {
   constexpr int kWidth = kFullPack<T>, kPacks = kValuesHeld / kWidth;
@@ -29,14 +30,21 @@ __device__ __forceinline__ float2 row_statistics(const SmallWork& p, const T* ro
 #pragma unroll
   for (int slot = 0; slot < kPacks; ++slot) held[slot] = load(row, place_of(slot));
   const auto mean_of = [&](auto term) {
-    float sums[2] = {};
+    float sums[kPacks] = {};
 #pragma unroll
     for (int slot = 0; slot < kPacks; ++slot) {
       const Floats values = to_floats(held[slot]);
 #pragma unroll
-      for (int i = 0; i < kWidth; ++i) sums[i % 2] += term(values[i], place_of(slot).inside);
+      for (int i = 0; i < kWidth; ++i) sums[slot] += term(values[i], place_of(slot).inside);
     }
-    return __fdividef(reduce_lanes<false>({sums[0] + sums[1]}, p.lanes).sum, p.cols);
+#pragma unroll
+    for (int half = kPacks / 2; half > 0; half /= 2) {
+#pragma unroll
+      for (int slot = 0; slot < kPacks / 2; ++slot) {
+        if (slot < half) sums[slot] += sums[slot + half];
+      }
+    }
+    return __fdividef(reduce_lanes<false>({sums[0]}, p.lanes).sum, p.cols);
   };
   const float mean = kLayerNorm ? mean_of([](float x, bool) { return x; }) : 0;
   const float variance = mean_of([&](float x, bool inside) {
@@ -46,7 +54,17 @@ __device__ __forceinline__ float2 row_statistics(const SmallWork& p, const T* ro
   return {mean, cols ? rsqrtf(variance + p.eps) : 0};  // past the last row, eps = 0 would give NaN
 }
 
-// The block's columns are p.lanes packs.
+template <int kCount>
+__device__ __forceinline__ float sum_in_pairs(auto term, int first = 0) {
+  if constexpr (kCount == 1) {
+    return term(first);
+  } else {
+    return sum_in_pairs<kCount / 2>(term, first) + sum_in_pairs<kCount / 2>(term, first + kCount / 2);
+  }
+}
+
+// The block's columns are p.lanes packs. Neighbouring rows are added in pairs, so the sums of two shards of
+// 2^n rows add up to exactly the whole batch's.
 template <typename T, typename W, bool kLayerNorm>
 __device__ __forceinline__ void sum_columns(const SmallWork& p, int first_col) {
   constexpr int kWidth = kFullPack<T>, kOutputs = 1 + kLayerNorm, kMostCols = 32 * kWidth;
@@ -62,7 +80,7 @@ __device__ __forceinline__ void sum_columns(const SmallWork& p, int first_col) {
 #pragma unroll
   for (int i = 0; i < kWidth; ++i) terms[0][i] = (terms[0][i] - mean) * inverse_std * terms[1][i];
 #pragma unroll 1
-  for (int offset = 16; offset >= p.lanes; offset /= 2) {
+  for (int offset = p.lanes; offset < 32; offset *= 2) {
 #pragma unroll
     for (int i = 0; i < kOutputs * kWidth; ++i) {
       float& term = terms[i / kWidth][i % kWidth];
@@ -78,11 +96,9 @@ __device__ __forceinline__ void sum_columns(const SmallWork& p, int first_col) {
   const int output = threadIdx.x / kMostCols, within = threadIdx.x % kMostCols;
   W* to = static_cast<W*>(output ? p.dbias : p.dweight);
   if (output >= kOutputs || !to || within >= p.lanes * kWidth || first_col + within >= p.cols) return;
-  float total = 0;
-#pragma unroll
-  for (const auto& of_warp : of_warps[output])
-    total += __uint_as_float(of_warp[within / kWidth].words[within % kWidth]);
-  to[first_col + within] = total;
+  to[first_col + within] = sum_in_pairs<kMostThreads / 32>([&](int warp) {
+    return __uint_as_float(of_warps[output][warp][within / kWidth].words[within % kWidth]);
+  });
 }
 
 template <typename T, typename W, bool kLayerNorm>
