@@ -18,7 +18,7 @@ test-gpu:
 
 # Without torch's caching allocator, an access past a tensor's end is also past its allocation's.
 SANITIZER = PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --target-processes all
-FAMILIES ?= norm matmul softmax alibi attention attention_properties eagle \
+FAMILIES ?= norm matmul softmax alibi attention attention_properties attention_sm90 tokens eagle \
 	norm_grad matmul_grad softmax_grad attention_grad
 KERNEL_TESTS = $(PYTHON) -m pytest -q -n $(JOBS) --maxprocesses 12 --require-gpu -m gpu $(FAMILIES:%=tests/test_%.py)
 # The tests that call kernels eagerly, without the large cases, whose kernels also run small.
@@ -31,7 +31,7 @@ memcheck:
 # Covers each kernel of ours that has shared memory. docs/development.md says why it skips 16-bit products.
 racecheck:
 	$(SANITIZER) --tool racecheck --kernel-name kns=ortops $(KERNEL_TESTS) \
-		-k "(not test_matmul or float32) and $(SMALL)"
+		-k "(not (test_matmul or (test_row_count and linear)) or float32) and $(SMALL)"
 
 bench:
 	$(PYTHON) -m benchmarks $(ARGS)

@@ -13,8 +13,19 @@ import torch
 from benchmarks.driver import measure
 from tests.harness import gpu_problems
 
-FAMILIES = ["norm", "matmul", "softmax", "attention", "eagle", "row_grad", "attention_grad", "training"]
-PEERS = ["stock ORT", "torch", "torch.compile", "torch flash", "torch efficient", "torch cuDNN"]
+FAMILIES = [
+    "norm",
+    "matmul",
+    "softmax",
+    "attention",
+    "lengths",
+    "encoder",
+    "eagle",
+    "row_grad",
+    "attention_grad",
+    "training",
+]
+PEERS = ["stock ORT", "torch", "torch.compile", "torch flash", "torch efficient", "torch cuDNN", "torch flex"]
 
 
 def table(results: list[dict[str, Any]]) -> str:

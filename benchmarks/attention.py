@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from benchmarks.driver import Row, Run, our_node, stock_nodes
 from ortops import arrays
+from ortops.export import functional
 from tests import cases
 
 BACKENDS = {
@@ -20,7 +22,7 @@ BACKENDS = {
 }
 
 
-def _torch_peers(inputs: dict[str, Tensor], causal: bool) -> dict[str, Run]:
+def torch_peers(inputs: dict[str, Tensor], causal: bool) -> dict[str, Run]:
     q, k, v = (inputs[name].transpose(1, 2) for name in "qkv")
     mask = inputs.get("bias")
     if "mask" in inputs:  # converted here, or torch would in each call
@@ -46,22 +48,47 @@ def _stock_peer(inputs: dict[str, Tensor], causal: bool) -> Run:
     return stock_nodes(node, fed, {"y": torch.empty_like(fed["q"])})
 
 
+def _alibi_peers(inputs: dict[str, Tensor]) -> dict[str, Run]:
+    """Causal. Stock ORT takes ALiBi only as a dense bias."""
+    q, k, v = (inputs[name].transpose(1, 2) for name in "qkv")
+    slopes, positions = inputs["alibi_slopes"], torch.arange(q.shape[2], device="cuda")
+    dense = (slopes[None, :, None, None] * (positions - positions[:, None])).to(q.dtype)
+    blocks = create_block_mask(lambda _b, _h, query, key: query >= key, None, None, q.shape[2], q.shape[2])
+    flex = torch.compile(flex_attention, dynamic=False)
+
+    def with_alibi(score: Tensor, _batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return score + slopes[head] * (key - query)
+
+    return {
+        "stock ORT": _stock_peer(inputs | {"bias": dense}, causal=True),
+        "torch flex": lambda: flex(q, k, v, score_mod=with_alibi, block_mask=blocks),
+    }
+
+
 def _row(batch: int, length: int, heads: int, size: int, kind: str = "", dtype: Any = torch.float16) -> Row:
     inputs = cases.attention_inputs(batch, length, length, heads, size, dtype, device="cuda")
     if kind == "padded":
         inputs["mask"] = cases.padding_mask(torch.randint(length // 4, length + 1, (batch,)), length, "cuda")
     if kind == "bias":
         inputs["bias"] = torch.randn(1, heads, length, length, device="cuda").to(dtype)
-    causal = kind == "causal"
+    if "ALiBi" in kind:
+        inputs["alibi_slopes"] = functional.alibi_slopes(heads, device="cuda")
+    causal = "causal" in kind
 
     def check(outputs: list[Tensor]) -> None:
         """An entry of the batch at a time: the scores of all would not fit in float64."""
         for entry in range(batch):
-            one = {name: x if name == "bias" else x[entry : entry + 1] for name, x in inputs.items()}
+            one = {
+                name: x if name in ("bias", "alibi_slopes") else x[entry : entry + 1]
+                for name, x in inputs.items()
+            }
             cases.assert_matches("attention", one, outputs[0][entry : entry + 1], causal=causal)
 
     ours = our_node("attention", "Attention", inputs, {"causal": causal}, check)
-    peers = {"stock ORT": _stock_peer(inputs, causal), **_torch_peers(inputs, causal)}
+    if "ALiBi" in kind:
+        peers = _alibi_peers(inputs)
+    else:
+        peers = {"stock ORT": _stock_peer(inputs, causal), **torch_peers(inputs, causal)}
     name = f"B{batch} S{length} H{heads} D{size} {arrays.dtype_name(dtype)} {kind}"
     return Row(name.strip(), ours, peers)
 
@@ -70,8 +97,10 @@ def rows() -> Iterator[Row]:
     yield _row(4, 4096, 32, 128, "causal")
     yield _row(32, 512, 16, 64)
     yield _row(4, 4096, 32, 128, "causal", torch.bfloat16)
+    yield _row(4, 4096, 32, 128, "causal ALiBi")
     yield _row(32, 512, 16, 64, "padded")
     yield _row(32, 512, 16, 64, "bias")
+    yield _row(32, 509, 16, 64, "bias")
     yield _row(32, 512, 16, 64, dtype=torch.float32)
     yield _row(1, 128, 12, 64)
     yield _row(32, 197, 12, 64)

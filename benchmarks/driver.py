@@ -1,9 +1,10 @@
 """Checks a result, and then times ours and its peers in turns, on one stream."""
 
 import statistics
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import onnx
 import torch
@@ -18,6 +19,7 @@ from tests import cases
 from tests.harness import node_model
 
 ROUNDS = 21
+WALL_ROUNDS = 51
 _FLUSH_BYTES = 128 << 20  # more than any L2
 _PAUSE_CYCLES = 1_000_000  # lets the host queue a whole call, so that its launch delays are not timed
 
@@ -31,14 +33,25 @@ class Row:
     name: str
     ours: Run
     peers: dict[str, Run]
+    clock: Literal["gpu", "wall", "one call"] = "gpu"
     microseconds: dict[str, float] = field(default_factory=dict)
     kernels: dict[str, list[str]] = field(default_factory=dict)
 
 
-def _bound_session(model: onnx.ModelProto, inputs: Tensors, outputs: Tensors) -> Run:
+def session_of(model: bytes | str, cuda_graph: bool = False) -> ortops.InferenceSession:
     stream = {"user_compute_stream": torch.cuda.current_stream().cuda_stream}
-    session = ortops.InferenceSession(model.SerializeToString(), [(CUDA, stream)])
+    return ortops.InferenceSession(model, [(CUDA, stream)], cuda_graph)
+
+
+def _bound_session(
+    model: onnx.ModelProto, inputs: Tensors, outputs: Tensors, cuda_graph: bool = False
+) -> Run:
+    session = session_of(model.SerializeToString(), cuda_graph)
     assert list(session.placement()) == [CUDA]
+    return bound(session, inputs, outputs)
+
+
+def bound(session: ortops.InferenceSession, inputs: Tensors, outputs: Tensors) -> Run:
     binding = session.io_binding()
     for bind, tensors in ((binding.bind_input, inputs), (binding.bind_output, outputs)):
         for name, tensor in tensors.items():
@@ -94,7 +107,7 @@ def stock_graph(body: str, op: str, inputs: Tensors, options: Mapping[str, Any])
     return stock_nodes(body, inputs, _outputs_like(op, inputs, options))
 
 
-def stock_nodes(body: str, inputs: Tensors, outputs: Tensors) -> Run:
+def stock_nodes(body: str, inputs: Tensors, outputs: Tensors, cuda_graph: bool = False) -> Run:
     """`body` is in ONNX's text form."""
 
     def declared(tensors: Tensors) -> str:
@@ -108,7 +121,7 @@ def stock_nodes(body: str, inputs: Tensors, outputs: Tensors) -> Run:
     model = onnx.parser.parse_model(
         f"{header} stock ({declared(inputs)}) => ({declared(outputs)}) {{ {body} }}"
     )
-    return _bound_session(model, inputs, outputs)
+    return _bound_session(model, inputs, outputs, cuda_graph)
 
 
 def torch_backward(function: Callable[..., torch.Tensor], inputs: Tensors, upstream: torch.Tensor) -> Run:
@@ -149,10 +162,27 @@ def _device_work(runs: list[Run]) -> list[list[Any]]:
     return work
 
 
+def _wall_time(run: Run) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    run()
+    torch.cuda.synchronize()
+    return (time.perf_counter() - start) * 1e6
+
+
 def measure(row: Row) -> Row:
     contenders = {"ortops": row.ours, **row.peers}
+    if row.clock == "one call":
+        row.microseconds = {name: _wall_time(run) for name, run in contenders.items()}
+        return row
     for run in [*contenders.values()] * 3:
         run()
+    if row.clock == "wall":
+        rounds = [[_wall_time(run) for run in contenders.values()] for _ in range(WALL_ROUNDS)]
+        row.microseconds = dict(
+            zip(contenders, map(statistics.median, zip(*rounds, strict=True)), strict=True)
+        )
+        return row
     work = _device_work([*contenders.values()] * ROUNDS)
     for index, name in enumerate(contenders):
         times = []

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ortops.export import fusion, parity, tracing, variation
+from ortops.export.fusion import packing
 from ortops.export.models import inference_copy, swap_modules
 from ortops.export.report import Report
 from ortops.export.saving import Stage, staged
@@ -31,11 +32,13 @@ def to_onnx(
     check_args: Sequence[Any] = (),
     tolerance: float | None = None,
     verbose: bool = True,
+    pack_tokens: bool = False,
 ) -> Report:
     """Exports a module, in eval mode, onto the ortops ops. The module stays as it was.
 
     `args` is a tensor, a tuple of positional arguments, or a mapping of keyword arguments. `dynamic_shapes`
-    is as in `torch.onnx.export`. With `fused=False` the file has standard ONNX ops only.
+    is as in `torch.onnx.export`. With `fused=False` the file has standard ONNX ops only. With
+    `pack_tokens`, an encoder leaves its padding out, so its results there are unspecified.
 
     The file is run on `args`, and on each of `check_args` or else on a variation of `args` with other sizes
     and padding. It is written only if its relative error against eager torch is within `tolerance`, which by
@@ -56,6 +59,7 @@ def to_onnx(
             check=check,
             tolerance=tolerance,
             verbose=verbose,
+            pack_tokens=pack_tokens,
         )
     if verbose:
         print(report, file=sys.stderr)
@@ -76,8 +80,11 @@ def export_to_stage(
     check: bool,
     tolerance: float | None,
     verbose: bool,
+    pack_tokens: bool,
 ) -> Report:
     """Traces the first example, and checks on all."""
+    if pack_tokens and not fused:
+        raise ValueError("pack_tokens came with fused=False, and it needs the ortops ops")
     working = inference_copy(module)
     examples = [tracing.Example.of(working, given) for given in examples]
     if isinstance(dynamic_shapes, Mapping):
@@ -87,6 +94,7 @@ def export_to_stage(
     with step(f"tracing {type(working).__name__}", verbose), tracing.exporting(working):
         program = tracing.trace(swap_modules(working) if fused else working, examples[0], dynamic_shapes)
         program, report.left = fusion.rewrite(program, fused)
+        padding = packing.rewrite(program) if pack_tokens else None
     names = tracing.output_names(program, output_names)
     with step("translating to ONNX", verbose), tracing.exporting(working):
         model = translate(program, dynamic_shapes, input_names, names, opset)
@@ -95,5 +103,5 @@ def export_to_stage(
     if check:
         with step("checking against eager torch", verbose):
             cases = variation.cases(program, examples, lambda x: parity.run_eager(inference_copy(module), x))
-            parity.check(stage.model, program, cases, names, tolerance, report)
+            parity.check(stage.model, program, cases, names, tolerance, report, padding=padding)
     return report

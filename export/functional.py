@@ -6,6 +6,7 @@ from ortops.export.ops.eagle import eagle_draft
 from ortops.export.ops.matmul import linear, matmul
 from ortops.export.ops.norm import layer_norm, rms_norm, rms_norm_quant
 from ortops.export.ops.softmax import softmax
+from ortops.export.ops.tokens import embed_layer_norm, pack_tokens, take_rows
 
 __all__ = [
     "alibi_bias",
@@ -13,11 +14,14 @@ __all__ = [
     "attention",
     "cross_attention",
     "eagle_draft",
+    "embed_layer_norm",
     "layer_norm",
     "linear",
     "matmul",
+    "pack_tokens",
     "rms_norm",
     "rms_norm_quant",
     "self_attention",
     "softmax",
+    "take_rows",
 ]

@@ -69,7 +69,7 @@ def export_gradients(
         with step(f"tracing {type(working).__name__}", verbose):
             traced, lost = _trace_forward(working, example, dynamic_shapes)
             with tracing.exporting(working):
-                forward, report.left = fusion.rewrite(traced, fused=True)
+                forward, report.left = fusion.rewrite(traced, fused=True, differentiable=True)
         if lost and not check:
             raise ValueError(f"{lost}: pass check=True, which accepts the graph if both agree")
         inputs = _inputs(forward, example, input_names, parameters)

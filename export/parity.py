@@ -9,6 +9,7 @@ import torch
 from torch.export import ExportedProgram
 
 from ortops import environment
+from ortops.export.fusion.packing import Padding
 from ortops.export.report import Report
 from ortops.export.tracing import Example, dtypes_in, graph_inputs, plain_inference, tensors_in
 from ortops.mesh import Mesh
@@ -67,11 +68,13 @@ def check(
     report: Report,
     floors: Callable[[Mapping[str, torch.Tensor]], Mapping[str, float]] = lambda _: {},
     stored_inputs: int = 0,
+    padding: Padding | None = None,
 ) -> None:
     """Runs the file on each example, and records its errors against that example's eager result.
 
     `floors` takes that result by name, and gives `relative_error`'s floor for some outputs.
     The last `stored_inputs` are not fed, so that the file's own values for them are checked.
+    Results at `padding` do not count.
     """
     dtypes = dtypes_in(program)
     if tolerance is None:
@@ -103,6 +106,8 @@ def check(
             ) from failure
         report.checked_examples += 1
         wanted = tensors_in(eager)
+        if padding:
+            actual, wanted = (padding.cleared(outputs, example.leaves()) for outputs in (actual, wanted))
         least = floors(dict(zip(output_names, wanted, strict=False)))
         for name, ours, expected in zip(output_names, actual, wanted, strict=False):
             error = relative_error(ours, expected, least.get(name, 0.0))

@@ -14,6 +14,7 @@ import ortops
 from ortops import arrays, environment, formats
 from ortops.export.exporter import export_to_stage
 from ortops.export.models import inference_copy
+from ortops.export.ops.attention import takes_heads
 from ortops.export.report import Report
 from ortops.export.saving import staged
 from ortops.progress import step
@@ -21,6 +22,8 @@ from ortops.progress import step
 _DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 _DTYPES |= {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 _PRETRAINING_HEADS = ("ForMaskedLM", "ForPreTraining")
+# Their heads read the first token, or each token on its own, so nothing depends on results at padding.
+_PACKED_MODEL_TYPES = ("bert", "roberta", "distilbert")
 
 _log = logging.getLogger("ortops")
 
@@ -36,11 +39,12 @@ def export_pretrained(
     check: bool = True,
     tolerance: float | None = None,
     verbose: bool = True,
+    pack_tokens: bool | None = None,
 ) -> Report:
     """Writes folder/model.onnx, with the model's config and tokenizer. Batch and sequence sizes are dynamic.
 
     `model_or_name` is a transformers model, a hub name or a local folder. `dtype=None` keeps the model's own.
-    The other arguments are those of `to_onnx`.
+    `pack_tokens=None` packs BERT, RoBERTa and DistilBERT. The other arguments are those of `to_onnx`.
     """
     if quantize is not None:
         raise ValueError(f"quantize is {quantize!r}, and this version of ortops quantises no whole models")
@@ -63,8 +67,18 @@ def export_pretrained(
         # The second example has other sizes, so that the check finds a size that the trace fixed.
         traced, axes = _example(model, batch=2, length=7)
         examples = [traced, _example(model, batch=3, length=12)[0]]
+        if pack_tokens is None:
+            pack_tokens = fused and _is_safe_to_pack(model)
         report = export_to_stage(
-            stage, model, examples, axes, fused=fused, check=check, tolerance=tolerance, verbose=verbose
+            stage,
+            model,
+            examples,
+            axes,
+            fused=fused,
+            check=check,
+            tolerance=tolerance,
+            verbose=verbose,
+            pack_tokens=pack_tokens,
         )
 
         model.config.to_json_file(stage.model.with_name("config.json"))
@@ -84,6 +98,20 @@ def export_pretrained(
     if verbose:
         print(report, file=sys.stderr)
     return report
+
+
+def _is_safe_to_pack(model: Any) -> bool:
+    """A user's own head may read any position."""
+    config = model.config
+    is_stock = all(
+        type(module).__module__.startswith(("transformers.", "torch.")) for module in model.modules()
+    )
+    return (
+        is_stock
+        and config.model_type in _PACKED_MODEL_TYPES
+        and not getattr(config, "is_decoder", False)
+        and takes_heads(config.hidden_size // config.num_attention_heads, model.dtype)
+    )
 
 
 def _write_manifest(folder: Path, model: Any) -> list[str]:

@@ -10,6 +10,9 @@ from ortops.export.ops.norm import layer_norm_reference as layer_norm
 from ortops.export.ops.norm import rms_norm_quant_reference as rms_norm_quant
 from ortops.export.ops.norm import rms_norm_reference as rms_norm
 from ortops.export.ops.softmax import softmax_reference as softmax
+from ortops.export.ops.tokens import embed_layer_norm_reference as embed_layer_norm
+from ortops.export.ops.tokens import pack_tokens_reference as pack_tokens
+from ortops.export.ops.tokens import take_rows_reference as take_rows
 
 __all__ = [
     "alibi_bias",
@@ -17,11 +20,14 @@ __all__ = [
     "attention",
     "cross_attention",
     "eagle_draft",
+    "embed_layer_norm",
     "layer_norm",
     "linear",
     "matmul",
+    "pack_tokens",
     "rms_norm",
     "rms_norm_quant",
     "self_attention",
     "softmax",
+    "take_rows",
 ]

@@ -15,7 +15,13 @@ from torch.utils import _pytree as pytree
 
 from ortops import _C
 
-_OUR_SUBJECTS = {*_C.OPS, "Mesh", "loss", "module"}  # errors that start so need no more context
+_OUR_SUBJECTS = {
+    *_C.OPS,
+    "Mesh",
+    "loss",
+    "module",
+    "pack_tokens",
+}  # errors that start so need no more context
 
 
 class Example(NamedTuple):

@@ -51,8 +51,8 @@ class Platform:
 class CudaGraph:
     # Captures what `queue_work` puts on the stream. Raises ValueError for work that would not replay.
     def __init__(self, gpu: int, stream: int, queue_work: Callable[[], object], /) -> None: ...
-    # Runs the first copies, the graph and the last copies on any stream, and waits for it.
-    def replay(self, before: Copies, after: Copies, stream: int, /) -> None: ...
+    # Queues the copies and then the graph on any stream.
+    def start(self, before: Copies, stream: int, /) -> None: ...
 
 OPS: dict[str, Op]
 DOMAIN: str

@@ -67,10 +67,11 @@ class Buffer(NamedTuple):
         if not is_torch(array):
             array = np.require(array, requirements=["C", "A"])
             return Buffer(array, array.ctypes.data, array.nbytes, number, array.shape, None)
-        if not (array.is_cuda or array.is_cpu):
+        gpu = array.get_device() if array.is_cuda else None
+        if gpu is None and not array.is_cpu:
             raise ValueError(f"a tensor is on {array.device}, expected the CPU or a CUDA device")
-        array = array.detach().resolve_neg().contiguous()
-        gpu = array.device.index if array.is_cuda else None
+        if array.is_neg() or not array.is_contiguous():
+            array = array.detach().resolve_neg().contiguous()
         return Buffer(array, array.data_ptr(), array.nbytes, number, tuple(array.shape), gpu)
 
     @staticmethod
@@ -94,19 +95,17 @@ class Caller:
         self.gpu = next((buffer.gpu for buffer in tensors if buffer.gpu is not None), None)
         self.stream: int = _PER_THREAD_STREAM
         if self._torch is not None and self.gpu is not None:
-            self.stream = self._torch.cuda.current_stream(self.gpu).cuda_stream
+            # As torch.compile's code does. torch.cuda.current_stream costs several microseconds more.
+            self.stream = self._torch._C._cuda_getCurrentRawStream(self.gpu)
 
     def wait(self) -> None:
         """Waits for the work that torch has queued, as ORT runs on a stream of its own."""
         if self.gpu is not None:
             _C.copy([], self.gpu, self.stream)
 
-    def empty_like(self, buffers: Sequence[Buffer]) -> list[Buffer]:
-        return [Buffer.of(self._empty(like.shape, NUMPY_DTYPES[like.onnx_type])) for like in buffers]
-
     def copies_of(self, sources: Sequence[Buffer]) -> list[Any]:
         """New arrays. A view would not do: ORT reuses its memory with no regard for torch's streams."""
-        targets = self.empty_like(sources)
+        targets = [Buffer.of(self._empty(like.shape, NUMPY_DTYPES[like.onnx_type])) for like in sources]
         gpu = next((buffer.gpu for buffer in sources if buffer.gpu is not None), None)
         if gpu is None:
             for to, source, nbytes in transfers(targets, sources):

@@ -96,12 +96,12 @@ class CudaGraphs:
                 self._graphs[key] = self._worker.submit(self._capture, session, inputs, outputs).result()
 
             graph = self._graphs[key]
-            fixed = [graph.outputs[name] for name in output_names]
-            results = caller.empty_like(fixed)
-            graph.graph.replay(
-                transfers(graph.inputs, list(inputs.values())), transfers(results, fixed), caller.stream
-            )
-            return [result.owner for result in results]
+            graph.graph.start(transfers(graph.inputs, list(inputs.values())), caller.stream)
+            try:  # the results are allocated while the graph runs
+                return caller.copies_of([graph.outputs[name] for name in output_names])
+            except BaseException:
+                _C.copy([], self._gpu, caller.stream)  # the next run must not start beside this one
+                raise
 
     def _capture(
         self, session: ort.InferenceSession, inputs: Mapping[str, Buffer], outputs: Mapping[str, Buffer]

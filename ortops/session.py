@@ -88,6 +88,7 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
 
         inputs = [*self.get_inputs(), *self.get_overridable_initializers()]
         self._input_types = {entry.name: arrays.declared_onnx_type(entry.type) for entry in inputs}
+        self._required = [e.name for e in self.get_inputs() if not e.type.startswith("optional")]
         self._output_names = [entry.name for entry in self.get_outputs()]
         # ORT's own run() takes and gives only numpy's built-in dtypes.
         self._beyond_numpy = any(
@@ -192,9 +193,8 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
     def _check_request(self, output_names: Sequence[str], input_feed: Mapping[str, Any]) -> None:
         if unknown := [name for name in output_names if name not in self._output_names]:
             raise ValueError(f"the model has no output {unknown}, only {self._output_names}")
-        required = [entry.name for entry in self.get_inputs() if not entry.type.startswith("optional")]
-        if not set(required) <= input_feed.keys() <= self._input_types.keys():
-            raise ValueError(f"the inputs are {list(input_feed)}, expected {required}")
+        if not set(self._required) <= input_feed.keys() <= self._input_types.keys():
+            raise ValueError(f"the inputs are {list(input_feed)}, expected {self._required}")
         for name, value in input_feed.items():
             expected = self._input_types[name]
             if expected and hasattr(value, "dtype") and arrays.onnx_type(value.dtype) != expected:

@@ -15,6 +15,17 @@ def pytest_addoption(parser):
     )
 
 
+def pytest_collection_modifyitems(items):
+    """The generic path makes a difference only where our CUDA kernels run."""
+
+    def is_repeat(item):
+        given = getattr(getattr(item, "callspec", None), "params", {})
+        runs_kernels = item.get_closest_marker("gpu") and given.get("backend") != "body-cuda"
+        return given.get("gpu_path") == "generic" and not runs_kernels
+
+    items[:] = [item for item in items if not is_repeat(item)]
+
+
 def pytest_runtest_setup(item):
     if not item.get_closest_marker("gpu"):
         return
@@ -28,3 +39,9 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(params=["native", "generic"])
+def gpu_path(request, monkeypatch):
+    monkeypatch.setenv("ORTOPS_GENERIC_KERNELS", str(int(request.param == "generic")))
+    return request.param

@@ -37,6 +37,19 @@ each_kernel = pytest.mark.parametrize("backend", KERNEL_BACKENDS)
 each_eager = pytest.mark.parametrize("backend", ["eager-cpu", on_gpu("eager-cuda")])
 each_device = pytest.mark.parametrize("device", DEVICES)
 each_float = pytest.mark.parametrize("dtype", cases.FLOATS, ids=arrays.dtype_name)
+both_gpu_paths = pytest.mark.usefixtures("gpu_path")
+
+
+def kernels_of(run):
+    """The names of the GPU kernels that a call launches."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+        run()
+        torch.cuda.synchronize()
+    return [event.name for event in profiler.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+
+
+def has_sm90_kernels():
+    return torch.cuda.get_device_capability() == (9, 0) and "90a" in _C.describe_platform().architectures
 
 
 class Call(torch.nn.Module):

@@ -14,6 +14,7 @@ from tests.cases import attention_inputs, padding_mask
 from tests.harness import (
     Call,
     Exported,
+    both_gpu_paths,
     each_backend,
     each_device,
     each_float,
@@ -22,6 +23,8 @@ from tests.harness import (
     on_gpu,
     open_session,
 )
+
+pytestmark = both_gpu_paths
 
 HALF = torch.float16
 

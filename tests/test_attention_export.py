@@ -9,7 +9,9 @@ from torch import nn
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from ortops.export import functional, to_onnx
-from tests.harness import each_device, op_types, open_session, run_stock
+from tests.harness import both_gpu_paths, each_device, op_types, open_session, run_stock
+
+pytestmark = both_gpu_paths
 
 HEADS, SIZE = 4, 8
 WIDTH = HEADS * SIZE

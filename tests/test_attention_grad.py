@@ -6,8 +6,10 @@ import torch
 from ortops.export import functional, reference
 from ortops.export.ops.attention import ATTENTION, ATTENTION_GRAD
 from tests import cases, gradient_cases
-from tests.harness import Differentiated, each_device, each_eager, each_float, on_gpu
+from tests.harness import Differentiated, both_gpu_paths, each_device, each_eager, each_float, on_gpu
 from tests.test_attention_properties import check
+
+pytestmark = both_gpu_paths
 
 PADDED = slice(gradient_cases.VALID_TOKENS, None)
 

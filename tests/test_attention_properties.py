@@ -7,7 +7,9 @@ import pytest
 import torch
 
 from tests import cases
-from tests.harness import Exported, each_eager, on_gpu
+from tests.harness import Exported, both_gpu_paths, each_eager, on_gpu
+
+pytestmark = both_gpu_paths
 
 LENGTHS = [1, 2, 7, 16, 31, 33, 63, 64, 65, 100, 127, 128, 129, 200, 257, 300]
 

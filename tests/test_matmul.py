@@ -3,7 +3,7 @@ import torch
 
 from ortops.export import functional
 from tests import cases
-from tests.harness import Exported, each_backend, each_device, each_float
+from tests.harness import Exported, both_gpu_paths, each_backend, each_device, each_float
 
 ACTIVATIONS = [None, "relu", "gelu", "gelu_tanh", "silu", "swiglu", "geglu", "geglu_tanh"]
 each_transposition = pytest.mark.parametrize(
@@ -54,6 +54,7 @@ def test_vectors_and_unequal_ranks(backend, a, b):
     Exported(backend, "matmul", inputs).check(inputs)
 
 
+@both_gpu_paths
 @each_backend
 @each_float
 @pytest.mark.parametrize("activation", ACTIVATIONS)

@@ -58,6 +58,7 @@ FAMILIES = {
 }
 # The families that have an adapter, and their Attention nodes.
 ADAPTED = {"bert": 2, "roberta": 2, "distilbert": 2, "vit": 2, "t5": 6, "t5_encoder": 2, "whisper": 6}
+PACKED = ["bert", "roberta", "distilbert"]
 
 
 def build(family):
@@ -114,6 +115,8 @@ def test_families(tmp_path, family, setting):
     assert not [left for left in report.left if family != "gemma2"]  # whose softcap is written out
     if family in ADAPTED:
         assert_attention_stands_alone(report.path, ADAPTED[family])
+    ends = [report.fused[op] for op in ("PackTokens", "EmbedLayerNorm", "TakeRows")]
+    assert ends == [int(family in PACKED)] * 3
     assert not {"LayerNormalization", "ReduceMean", "Gemm", "GatherND"} & report.standard.keys()
 
     session = open_session(tmp_path, device, cuda_graph=device == "cuda")
@@ -121,7 +124,7 @@ def test_families(tmp_path, family, setting):
         inputs = inputs_for(session, getattr(torch, dtype))
         expected = model(**{k: v.float() if v.is_floating_point() else v for k, v in inputs.items()})[0]
         # A padded position may see no key, and then torch and standard ONNX attention disagree.
-        real = ... if family in ADAPTED else inputs["attention_mask"].bool()
+        real = ... if family in ADAPTED and family not in PACKED else inputs["attention_mask"].bool()
         for outputs in (session.run(None, inputs), run_stock(report.path, inputs, device)):
             error = (outputs[0].float() - expected)[real].norm() / expected[real].norm()
             assert error < {"float32": 1e-5, "float16": 5e-3, "bfloat16": 4e-2}[dtype]

@@ -13,7 +13,7 @@ from torch import nn
 import ortops
 from ortops import _C
 from ortops.export import functional, reference, to_onnx
-from ortops.export.ops import activation, alibi, attention, eagle, matmul, norm, softmax
+from ortops.export.ops import activation, alibi, attention, eagle, matmul, norm, softmax, tokens
 from tests import cases
 from tests.harness import each_device, node_model, open_session, run_stock
 
@@ -42,7 +42,11 @@ class EveryOp(nn.Module):
         mixed, lse = ops.attention(heads, heads, heads, bias=bias, causal=True, window=2, return_lse=True)
         weights = ops.softmax(mixed, scale=2, causal=True, row_offset=x.shape[1])
         drafts = ops.eagle_draft(self.up, self.tree, self.tree[:, 1:, 0], self.tree[:, 0, 0], 0)
-        return y, summed, q, scale, sums, q8, total, weights, lse, *drafts
+        packing = ops.pack_tokens(x[..., 0] > 0)
+        rows = ops.take_rows(x, packing.sources)
+        ids = (x[..., 1] > 0).long()
+        embedded = ops.embed_layer_norm(self.up, ids, self.gain, table2=self.down, ids2=ids)
+        return *packing, rows, embedded, y, summed, q, scale, sums, q8, total, weights, lse, *drafts
 
 
 def assert_like_reference(outputs, x):
@@ -187,6 +191,10 @@ def test_fake_outputs_agree_with_the_kernels(device):
         (norm.RMS_NORM_QUANT, (x, w, torch.int8, None, None, None, 1e-5, -1.0, 1.0, True)),
         (matmul.MATMUL, (x, matrix, False, True, False)),
         (matmul.LINEAR, (x, matrix, None, "swiglu", False)),
+        (matmul.LINEAR, (x, matrix, None, "none", False, tree[0, 1, 1:])),
+        (tokens.PACK_TOKENS, (x[0] > 0,)),
+        (tokens.TAKE_ROWS, (x, tree)),
+        (tokens.EMBED_LAYER_NORM, (matrix, tree.long(), w, *[None] * 5, tree[0], 1e-5)),
         (activation.ACTIVATION, (x, "swiglu")),
         (activation.ACTIVATION_GRAD, (x, x[..., :4].clone(), "swiglu")),
         (norm.RMS_NORM_GRAD, (x, w, x.clone(), None, 1e-5, False, False)),

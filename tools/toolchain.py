@@ -11,6 +11,7 @@ CUDA_MAJOR = 13  # that of onnxruntime-gpu
 # 13.0, so that the PTX loads on every driver for CUDA 13.
 NVCC_WHEELS = ["cuda-toolkit[nvcc,nvvm,crt,cudart,cccl]==13.0.*"]
 CUBLAS_WHEELS = ["nvidia-cublas==13.1.0.*"]
+CUTLASS_WHEELS = ["nvidia-cutlass~=4.2.0"]
 
 
 def cuda_enabled() -> bool:
@@ -46,12 +47,16 @@ def machine_cublas_header() -> Path | None:
 def missing_wheels() -> list[str]:
     if not cuda_enabled():
         return []
-    return ([] if machine_nvcc() else NVCC_WHEELS) + ([] if machine_cublas_header() else CUBLAS_WHEELS)
+    return [
+        *([] if machine_nvcc() else NVCC_WHEELS),
+        *([] if machine_cublas_header() else CUBLAS_WHEELS),
+        *(CUTLASS_WHEELS if "90a-real" in architectures() else []),
+    ]
 
 
-def in_wheels(relative: str) -> Path:
+def in_wheels(relative: str, package: str = f"nvidia/cu{CUDA_MAJOR}") -> Path:
     for folder in sys.path:
-        if (path := Path(folder, "nvidia", f"cu{CUDA_MAJOR}", relative)).exists():
+        if (path := Path(folder, package, relative)).exists():
             return path
     wheels = " ".join(f"'{wheel}'" for wheel in missing_wheels())
     raise SystemExit(f"ortops cannot find {relative}: run `pip install {wheels}`, or set ORTOPS_CUDA=OFF")
@@ -75,6 +80,8 @@ def answer(question: str) -> object:
         return machine_nvcc() or in_wheels("bin/nvcc")
     if question == "cublas-include":
         return (machine_cublas_header() or in_wheels("include/cublasLt.h")).parent
+    if question == "cutlass-include":
+        return in_wheels("include/cute", "cutlass_library/source").parent
     return ";".join(architectures())
 
 

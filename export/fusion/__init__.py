@@ -7,12 +7,14 @@ users' own modules, and a variant that they do not know stays as it is.
 import torch
 from torch.export import ExportedProgram
 
-from ortops.export.fusion import attention, indexing, linear, norm
+from ortops.export.fusion import attention, embedding, indexing, linear, norm
 from ortops.export.fusion.graph import Rewriter
 from ortops.export.report import Left
 
 
-def rewrite(program: ExportedProgram, fused: bool) -> tuple[ExportedProgram, list[Left]]:
+def rewrite(
+    program: ExportedProgram, fused: bool, differentiable: bool = False
+) -> tuple[ExportedProgram, list[Left]]:
     """The rewritten program, and the layers that stayed. Unless `fused`, it gains no ortops op."""
     # Rewrites move work past other nodes, which is sound only if none writes in place.
     modules = [m for m in program.graph_module.modules() if isinstance(m, torch.fx.GraphModule)]
@@ -26,5 +28,7 @@ def rewrite(program: ExportedProgram, fused: bool) -> tuple[ExportedProgram, lis
         norm.rewrite(rewriter)
         linear.rewrite(rewriter)
         attention.rewrite(rewriter)
+        if not differentiable:
+            embedding.rewrite(rewriter)
     rewriter.finish()
     return program, rewriter.left

@@ -18,10 +18,10 @@ from ortops.export.fusion.graph import (
     sole_user,
     value,
 )
+from ortops.export.fusion.views import CASTS
 from ortops.export.ops.norm import LAYER_NORM, RMS_NORM, RMS_NORM_QUANT
 
 _NORMS = (RMS_NORM.overload, LAYER_NORM.overload, RMS_NORM_QUANT.overload)
-_CASTS = (aten.to.dtype, aten.to.dtype_layout, aten.to.device, aten._to_copy.default, aten.type_as.default)
 
 
 def rewrite(rewriter: Rewriter) -> None:
@@ -52,7 +52,7 @@ def _replace_builtin(rewriter: Rewriter, node: Node) -> None:
 
 def _is_cast(node: Any, *dtypes: torch.dtype) -> bool:
     return (
-        is_op(node, *_CASTS)
+        is_op(node, *CASTS)
         and value(node).dtype in dtypes
         and value(node).device == value(node.args[0]).device
     )
@@ -60,7 +60,7 @@ def _is_cast(node: Any, *dtypes: torch.dtype) -> bool:
 
 def _before_widening(node: Any) -> Any:
     """The value before any casts that lose nothing."""
-    while is_op(node, *_CASTS) and value(node.args[0]).dtype in (
+    while is_op(node, *CASTS) and value(node.args[0]).dtype in (
         torch.float32,
         torch.float16,
         torch.bfloat16,
@@ -93,7 +93,7 @@ def _mean_square_plus_eps(node: Any) -> tuple[Node, float] | None:
 
 def _normalised(node: Any) -> tuple[Node, float] | None:
     """(x, eps) for x / sqrt(mean(x^2) + eps) in its usual spellings, perhaps cast to x's dtype or fp32."""
-    if is_op(node, *_CASTS):
+    if is_op(node, *CASTS):
         found = _normalised(node.args[0])
         return found if found and _is_cast(node, torch.float32, value(found[0]).dtype) else None
     products = both_orders(node, aten.mul.Tensor)

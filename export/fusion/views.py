@@ -16,6 +16,7 @@ from torch.fx.node import map_arg
 from ortops.export.fusion.graph import aten, is_op, is_tensor, same_sizes, sole_user, value
 
 COPIES = (aten.contiguous.default, aten.clone.default, aten.alias.default, aten.detach.default)
+CASTS = (aten.to.dtype, aten.to.dtype_layout, aten.to.device, aten._to_copy.default, aten.type_as.default)
 RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.reshape.default)
 _VIEWS = (
     *(aten.transpose.int, aten.permute.default, aten.swapaxes.default, aten.movedim.int),

@@ -48,12 +48,12 @@ def _matmul_gradients(kept: Named, upstream: Named, wanted: set[str]) -> Named:
 
 
 def _linear_then_activation(
-    x: Tensor, weight: Tensor, bias: Tensor | None, activation: str, tf32: bool
+    x: Tensor, weight: Tensor, bias: Tensor | None, activation: str, tf32: bool, row_count: Tensor | None
 ) -> Any:
     """Two ops, so that autograd keeps the product between them."""
     if activation != "none":
         LINEAR.describe(x, weight, bias, activation, tf32)  # so that errors are Linear's
-    product = LINEAR.kernel(x, weight, bias, "none", tf32)
+    product = LINEAR.kernel(x, weight, bias, "none", tf32, row_count)
     return product if activation == "none" else ACTIVATION.kernel(product, activation)
 
 
@@ -79,6 +79,7 @@ LINEAR = TorchOp(
     "Linear",
     _linear_outputs,
     gradient=Gradient(keep_arguments, _linear_gradients, _linear_then_activation),
+    late_inputs=["row_count"],
 )
 
 
@@ -100,13 +101,17 @@ def linear(
     *,
     activation: str | None = None,
     tf32: bool = False,
+    row_count: Tensor | None = None,
 ) -> Tensor:
     """activation(x @ weight.T + bias), with weight [N, K].
 
     `activation` is relu, gelu, gelu_tanh or silu; or swiglu, geglu or geglu_tanh, where weight has the gate's
-    rows and then the up rows, and the result has N / 2 columns.
+    rows and then the up rows, and the result has N / 2 columns. With `row_count`, later rows of the
+    result are unspecified.
     """
-    y: Tensor = LINEAR.overload(x, weight, bias, "none" if activation is None else activation, tf32)
+    y: Tensor = LINEAR.overload(
+        x, weight, bias, "none" if activation is None else activation, tf32, row_count
+    )
     return y
 
 
@@ -132,6 +137,7 @@ def linear_reference(
     *,
     activation: str | None = None,
     tf32: bool = False,
+    row_count: Tensor | None = None,
 ) -> Tensor:
     y = F.linear(widen(x), widen(weight), None if bias is None else widen(bias))
     for gate, gated in GATED.items():

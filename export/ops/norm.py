@@ -63,8 +63,12 @@ def _gradient(op: TorchOp) -> Gradient:
 
 RMS_NORM_GRAD = TorchOp("rms_norm_grad", "RMSNormGrad", _rms_grad_outputs)
 LAYER_NORM_GRAD = TorchOp("layer_norm_grad", "LayerNormGrad", _layer_grad_outputs)
-RMS_NORM = TorchOp("rms_norm", "RMSNorm", _norm_outputs, gradient=_gradient(RMS_NORM_GRAD))
-LAYER_NORM = TorchOp("layer_norm", "LayerNorm", _norm_outputs, gradient=_gradient(LAYER_NORM_GRAD))
+RMS_NORM = TorchOp(
+    "rms_norm", "RMSNorm", _norm_outputs, gradient=_gradient(RMS_NORM_GRAD), late_inputs=["row_count"]
+)
+LAYER_NORM = TorchOp(
+    "layer_norm", "LayerNorm", _norm_outputs, gradient=_gradient(LAYER_NORM_GRAD), late_inputs=["row_count"]
+)
 RMS_NORM_QUANT = TorchOp("rms_norm_quant", "RMSNormQuant", _quant_outputs, type_inputs=["target_type"])
 
 
@@ -81,12 +85,14 @@ def rms_norm(
     *,
     zero_centered: bool = False,
     residual: Tensor | None = None,
+    row_count: Tensor | None = None,
 ) -> Any:
     """y = x / sqrt(mean(x^2) + eps) * weight, or * (1 + weight) if `zero_centered`.
 
     With `residual`, x + residual is rounded to x's dtype and normalised, and the result is (y, x + residual).
+    With `row_count`, later rows of the results are unspecified.
     """
-    y, summed = RMS_NORM.overload(x, weight, residual, eps, zero_centered)
+    y, summed = RMS_NORM.overload(x, weight, residual, eps, zero_centered, row_count)
     return y if residual is None else (y, summed)
 
 
@@ -98,9 +104,10 @@ def layer_norm(
     *,
     zero_centered: bool = False,
     residual: Tensor | None = None,
+    row_count: Tensor | None = None,
 ) -> Any:
     """As `rms_norm` of x - mean(x), plus `bias`."""
-    y, summed = LAYER_NORM.overload(x, weight, bias, residual, eps, zero_centered)
+    y, summed = LAYER_NORM.overload(x, weight, bias, residual, eps, zero_centered, row_count)
     return y if residual is None else (y, summed)
 
 
@@ -151,6 +158,7 @@ def rms_norm_reference(
     *,
     zero_centered: bool = False,
     residual: Tensor | None = None,
+    row_count: Tensor | None = None,
 ) -> Any:
     x = x if residual is None else x + residual
     y = _normalise(widen(x), weight, None, eps, zero_centered).to(x.dtype)
@@ -165,6 +173,7 @@ def layer_norm_reference(
     *,
     zero_centered: bool = False,
     residual: Tensor | None = None,
+    row_count: Tensor | None = None,
 ) -> Any:
     x = x if residual is None else x + residual
     y = _normalise(widen(x) - widen(x).mean(-1, keepdim=True), weight, bias, eps, zero_centered).to(x.dtype)

@@ -5,6 +5,7 @@ torch.onnx decomposes it, and `ortops::name_kernel` everywhere else. That one ha
 """
 
 import ctypes
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, ClassVar, NamedTuple
@@ -67,7 +68,8 @@ class TorchOp:
 
     `outputs` takes them by name, and repeats the library's output shapes, as sizes may be symbolic here.
     An input of `type_inputs`, which only names a type, is a torch.dtype. A host input is an int, which may
-    be symbolic.
+    be symbolic. `late_inputs` were added after a release: they come last, and may be left out, so that saved
+    graphs stay valid. A call that has one has no gradient.
     """
 
     by_kernel: ClassVar[dict[Any, "TorchOp"]] = {}
@@ -79,6 +81,7 @@ class TorchOp:
         outputs: Callable[..., list[Output]],
         type_inputs: Sequence[str] = (),
         gradient: Gradient | None = None,
+        late_inputs: Sequence[str] = (),
     ) -> None:
         self._gradient = gradient
         self._op = _C.OPS[op]
@@ -87,7 +90,9 @@ class TorchOp:
         self._input_names = [argument.name for argument in self._op.inputs]
         self._host_inputs = [argument.name for argument in self._op.inputs if argument.on_host]
         self._attribute_types = {attribute.name: type(attribute.default) for attribute in self._op.attributes}
-        self._names = [*self._input_names, *self._attribute_types]
+        self._late_inputs = late_inputs
+        early = [name for name in self._input_names if name not in late_inputs]
+        self._names = [*early, *self._attribute_types, *late_inputs]
         self._output_names = [argument.name for argument in self._op.outputs]
         self._output_count = len(self._output_names)
 
@@ -122,29 +127,31 @@ class TorchOp:
     def with_defaults(self, **given: Any) -> list[Any]:
         """All of the arguments, in order."""
         defaults = {attribute.name: attribute.default for attribute in self._op.attributes}
-        return [*(dict.fromkeys(self._input_names) | defaults | given).values()]
+        return [*(dict.fromkeys(self._names) | defaults | given).values()]
 
     def _run_traced(self, *arguments: Any) -> Any:
         return self._run(*self._convert_host_inputs(arguments, _as_number))
 
     def _convert_host_inputs(self, arguments: Sequence[Any], convert: Callable[[Any], Any]) -> list[Any]:
-        inputs, attributes = self._split(arguments)
-        converted = (
+        return [
             convert(value) if name in self._host_inputs and value is not None else value
-            for name, value in zip(self._input_names, inputs, strict=True)
-        )
-        return [*converted, *attributes]
+            for name, value in self._by_name(arguments).items()
+        ]
 
     def _schema(self, host_type: str = "SymInt") -> str:
         types = dict.fromkeys(self._type_inputs, "ScalarType") | dict.fromkeys(self._host_inputs, host_type)
         arguments = [
-            f"{types.get(arg.name, 'Tensor')}{'?' * arg.optional} {arg.name}" for arg in self._op.inputs
+            f"{types.get(arg.name, 'Tensor')}{'?' * arg.optional} {arg.name}"
+            for arg in self._op.inputs
+            if arg.name not in self._late_inputs
         ]
         arguments += [f"{_SCHEMA_TYPES[kind]} {name}" for name, kind in self._attribute_types.items()]
+        arguments += [f"Tensor? {name}=None" for name in self._late_inputs]
         return f"({', '.join(arguments)}) -> ({', '.join(['Tensor'] * self._output_count)})"
 
     def _split(self, arguments: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
-        return arguments[: len(self._input_names)], arguments[len(self._input_names) :]
+        named = self._by_name(arguments)
+        return [named[name] for name in self._input_names], [named[name] for name in self._attribute_types]
 
     def _result(self, outputs: Sequence[Any]) -> Any:
         return outputs[0] if self._output_count == 1 else tuple(outputs[: self._output_count])
@@ -209,7 +216,7 @@ class TorchOp:
         return self._outputs(**self._by_name(arguments))
 
     def _by_name(self, arguments: Sequence[Any]) -> Named:
-        return dict(zip(self._names, arguments, strict=True))
+        return dict(itertools.zip_longest(self._names, arguments))
 
     def _fake(self, *arguments: Any) -> Any:
         outputs = self.describe(*arguments)
@@ -223,6 +230,7 @@ class TorchOp:
     def _remember(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         arguments = self._by_name(inputs)
         outputs = dict(zip(self._output_names, [output] if self._output_count == 1 else output, strict=True))
+        ctx.late = [name for name in self._late_inputs if arguments[name] is not None]
         kept = self._gradient.keep(arguments, outputs) if self._gradient else {}
         ctx.saved_names = [name for name, value in kept.items() if isinstance(value, torch.Tensor)]
         ctx.save_for_backward(*(kept.pop(name) for name in ctx.saved_names))
@@ -247,9 +255,9 @@ class TorchOp:
         known = next((gradient for gradient in upstream.values() if gradient is not None), None)
         if known is None:
             return (None,) * len(self._names)
-        wanted = {name for name, needed in zip(self._names, ctx.needs_input_grad, strict=True) if needed}
+        wanted = {name for name, needed in zip(self._names, ctx.needs_input_grad, strict=False) if needed}
         found: Named = {}
-        if self._gradient:
+        if self._gradient and not ctx.late:
             if given[0] is None:
                 upstream[self._output_names[0]] = known.new_zeros(
                     ctx.first_layout[0], dtype=ctx.first_layout[1]
@@ -257,7 +265,9 @@ class TorchOp:
             kept = ctx.others | dict(zip(ctx.saved_names, ctx.saved_tensors, strict=True))
             found = self._gradient.apply(kept, upstream, wanted)
         for name in wanted - found.keys():
-            found[name] = _missing_gradient(known, self._op.name, name, *ctx.layouts[name])
+            found[name] = _missing_gradient(
+                known, " with ".join([self._op.name, *ctx.late]), name, *ctx.layouts[name]
+            )
         return tuple(found[name] if name in wanted else None for name in self._names)
 
     def _decompose(self, *arguments: Any) -> Any:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 import onnx
 
 from ortops import _C, formats
-from ortops.bodies import alibi, attention, eagle, matmul, norm, softmax
+from ortops.bodies import alibi, attention, eagle, matmul, norm, softmax, tokens
 from ortops.bodies.builder import Body
 
 _WITHOUT_BODIES = [name for name in _C.OPS if name.endswith("Grad") or name == "AllReduce"]
@@ -19,6 +19,7 @@ _BUILDERS: dict[str, Callable[[Body], list[str] | None]] = {
     **alibi.BODIES,
     **attention.BODIES,
     **eagle.BODIES,
+    **tokens.BODIES,
     **dict.fromkeys(_WITHOUT_BODIES, lambda _: None),
 }
 _MIN_OPSET = 15  # CastLike

@@ -7,17 +7,22 @@ from onnx import TensorProto
 from ortops.bodies.builder import Body
 
 
-def _normalise(op: Body, *, subtract_mean: bool, zero_centered: bool) -> tuple[str, str]:
-    """y in fp32, and x + residual."""
-    summed = op("Add", op.fp32("x"), op.fp32("residual")) if op.has("residual") else op.empty()
-    x_plus_residual = op("CastLike", summed, "x")
-    x = op.fp32(x_plus_residual if op.has("residual") else "x")
+def normalised(op: Body, x: str, *, subtract_mean: bool, zero_centered: bool) -> str:
+    """From fp32 to fp32, with the node's weight, bias and eps."""
     if subtract_mean:
         x = op("Sub", x, op.reduce_last("ReduceMean", x))
     variance = op.reduce_last("ReduceMean", op("Mul", x, x))
     weight = op("Add", op.fp32("weight"), 1) if zero_centered else op.fp32("weight")
     y = op("Mul", op("Div", x, op("Sqrt", op("Add", variance, op.number("eps")))), weight)
-    return op("Add", y, op.fp32("bias")) if op.has("bias") else y, x_plus_residual
+    return op("Add", y, op.fp32("bias")) if op.has("bias") else y
+
+
+def _normalise(op: Body, *, subtract_mean: bool, zero_centered: bool) -> tuple[str, str]:
+    """y in fp32, and x + residual."""
+    summed = op("Add", op.fp32("x"), op.fp32("residual")) if op.has("residual") else op.empty()
+    x_plus_residual = op("CastLike", summed, "x")
+    x = op.fp32(x_plus_residual if op.has("residual") else "x")
+    return normalised(op, x, subtract_mean=subtract_mean, zero_centered=zero_centered), x_plus_residual
 
 
 def rms_norm(op: Body) -> list[str]:

@@ -22,6 +22,7 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("folder", type=Path, help="where model.onnx and its tokenizer are written")
     export.add_argument("--dtype", help="fp32, fp16 or bf16 (default: the checkpoint's)")
     export.add_argument("--no-fuse", action="store_true", help="use standard ONNX ops only")
+    export.add_argument("--no-pack", action="store_true", help="let an encoder compute its padding too")
     export.add_argument("--no-check", action="store_true", help="skip the comparison with eager torch")
 
     run = commands.add_parser("run", help="run a model on text or on saved arrays")

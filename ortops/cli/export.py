@@ -20,4 +20,5 @@ def main(arguments: Namespace) -> None:
         arguments.dtype,
         fused=not arguments.no_fuse,
         check=not arguments.no_check,
+        pack_tokens=False if arguments.no_pack else None,
     )

@@ -41,7 +41,7 @@ ORTOPS_ANY_DEVICE float exp_nonpositive(float x) {
 #endif
 }
 
-// 1 / x for x >= 1, within one unit in the last place.
+// 1 / x for a normal x, within one unit in the last place.
 ORTOPS_ANY_DEVICE float reciprocal(float x) {
 #ifdef __CUDA_ARCH__
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));

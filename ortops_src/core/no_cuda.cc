@@ -18,6 +18,6 @@ DeviceGuard::~DeviceGuard() = default;
 void* new_stream(int) { refuse(); }
 void copy_and_wait(const std::vector<Copy>&, int, void*) { refuse(); }
 CudaGraph::CudaGraph(int, void*, const std::function<void()>&) { refuse(); }
-void CudaGraph::replay(const std::vector<Copy>&, const std::vector<Copy>&, void*) const { refuse(); }
+void CudaGraph::start(const std::vector<Copy>&, void*) const { refuse(); }
 
 }  // namespace ortops

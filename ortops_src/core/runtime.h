@@ -41,8 +41,8 @@ class ORTOPS_API CudaGraph {
  public:
   CudaGraph(int device, void* stream, const std::function<void()>& queue_work);
 
-  // Queues the first copies, the graph and the last copies on any stream, and waits for it.
-  void replay(const std::vector<Copy>& before, const std::vector<Copy>& after, void* stream) const;
+  // Queues the copies and then the graph on any stream.
+  void start(const std::vector<Copy>& before, void* stream) const;
 
  private:
   int device_;

@@ -8,28 +8,32 @@
 #include "ops/matmul/matmul.h"
 #include "ops/norm/norm.h"
 #include "ops/softmax/softmax.h"
+#include "ops/tokens/tokens.h"
 
 namespace ortops {
 
 const std::vector<Op>& all_ops() {
   // Never destroyed: sessions may outlive static destructors.
   static const auto& ops = *new std::vector<Op>{
-      rms_norm_op(),         //
-      layer_norm_op(),       //
-      rms_norm_quant_op(),   //
-      matmul_op(),           //
-      linear_op(),           //
-      softmax_op(),          //
-      alibi_bias_op(),       //
-      attention_op(),        //
-      eagle_draft_op(),      //
-      activation_op(),       //
-      rms_norm_grad_op(),    //
-      layer_norm_grad_op(),  //
-      activation_grad_op(),  //
-      softmax_grad_op(),     //
-      attention_grad_op(),   //
-      all_reduce_op(),       //
+      rms_norm_op(),          //
+      layer_norm_op(),        //
+      rms_norm_quant_op(),    //
+      matmul_op(),            //
+      linear_op(),            //
+      softmax_op(),           //
+      alibi_bias_op(),        //
+      attention_op(),         //
+      eagle_draft_op(),       //
+      activation_op(),        //
+      pack_tokens_op(),       //
+      take_rows_op(),         //
+      embed_layer_norm_op(),  //
+      rms_norm_grad_op(),     //
+      layer_norm_grad_op(),   //
+      activation_grad_op(),   //
+      softmax_grad_op(),      //
+      attention_grad_op(),    //
+      all_reduce_op(),        //
   };
   return ops;
 }

@@ -114,9 +114,9 @@ void bind_runtime(py::module_& module) {
         return CudaGraph(gpu, pointer(stream), [&] { queue_work(); });
       }))
       .def(
-          "replay",
-          [](const CudaGraph& graph, const RawCopies& before, const RawCopies& after, uintptr_t stream) {
-            graph.replay(to_copies(before), to_copies(after), pointer(stream));
+          "start",
+          [](const CudaGraph& graph, const RawCopies& before, uintptr_t stream) {
+            graph.start(to_copies(before), pointer(stream));
           },
           unlocked);
 }

@@ -7,6 +7,8 @@
 
 #include <climits>
 #include <cstdint>
+#include <cstdlib>
+#include <string_view>
 
 #include "core/context.h"
 #include "core/error.h"
@@ -32,6 +34,21 @@ inline int device_attribute(cudaDeviceAttr attribute) {
   return value;
 }
 
+// With ORTOPS_GENERIC_KERNELS=1 a GPU runs the kernels of the smallest one, so that they can be tested on
+// any.
+inline bool forces_generic_kernels() {
+  const char* given = std::getenv("ORTOPS_GENERIC_KERNELS");
+  const std::string_view setting = given && *given ? given : "0";
+  if (setting != "0" && setting != "1")
+    throw ValueError(concat("ORTOPS_GENERIC_KERNELS is '", setting, "', expected 0 or 1"));
+  return setting == "1";
+}
+
+// The kernels in sm90*.cu are built only with the architecture 90a, and run on no other.
+inline bool uses_sm90_kernels() {
+  return !forces_generic_kernels() && device_attribute(cudaDevAttrComputeCapabilityMajor) == 9;
+}
+
 constexpr __host__ __device__ int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 // Null pointers count as aligned.
@@ -54,6 +71,12 @@ __device__ __forceinline__ void wait_for_earlier_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
+}
+
+// For the top of an early kernel. The next kernel's launch then overlaps all of this one.
+__device__ __forceinline__ void take_turn() {
+  allow_early_start();
+  wait_for_earlier_kernel();
 }
 
 template <typename Params>

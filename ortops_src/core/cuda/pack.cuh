@@ -75,6 +75,10 @@ __device__ Pack<T, N> without_first(Pack<T, N + kFullPack<T>> wide, int count) {
   return pack;
 }
 
+__device__ __forceinline__ uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
 __device__ inline void prefetch_to_l2(const void* line) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
 }

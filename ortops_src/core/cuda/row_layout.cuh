@@ -24,9 +24,9 @@ dim3 block_for_rows(int cols, int most = kMaxRowThreads) {
 
 // `kernel` is compiled for Share. Its parameters have `rows` and `cols`.
 template <typename Share, typename Params>
-void launch_rows(void (*kernel)(Params), cudaStream_t stream, const Params& p) {
+void launch_rows(void (*kernel)(Params), cudaStream_t stream, const Params& p, Start start = Start::kInTurn) {
   const dim3 threads = block_for_rows<Share>(p.cols);
-  launch(kernel, ceil_div(p.rows, threads.y), threads, stream, p);
+  launch(kernel, ceil_div(p.rows, threads.y), threads, stream, p, 0, start);
 }
 
 template <int kWidth, bool kRagged, int kMatrices, typename Body>

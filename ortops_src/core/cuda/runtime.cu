@@ -128,12 +128,11 @@ CudaGraph::CudaGraph(int device, void* stream, const std::function<void()>& queu
   executable_.reset(executable, cudaGraphExecDestroy);
 }
 
-void CudaGraph::replay(const std::vector<Copy>& before, const std::vector<Copy>& after, void* stream) const {
+void CudaGraph::start(const std::vector<Copy>& before, void* stream) const {
   const DeviceGuard guard(device_);
   const auto queue = static_cast<cudaStream_t>(stream);
   queue_copies(before, queue);
   check(cudaGraphLaunch(static_cast<cudaGraphExec_t>(executable_.get()), queue), "launching a graph");
-  copy_and_wait(after, device_, stream);
 }
 
 }  // namespace ortops

@@ -7,25 +7,30 @@ namespace ortops {
 
 enum class Activation { kNone, kRelu, kGelu, kGeluTanh, kSilu };
 
-// In place, over a range of floats. The choice is made once, outside the loop.
-template <typename Range>
-ORTOPS_ANY_DEVICE void activate(Activation activation, Range&& values) {
+// Calls body(function of a float), unless there is no activation. So the choice is made once, outside its
+// loop.
+template <typename Body>
+ORTOPS_ANY_DEVICE void with_activation(Activation activation, Body body) {
   switch (activation) {
     case Activation::kNone:
-      break;
+      return;
     case Activation::kRelu:
-      for (float& x : values) x = x < 0 ? 0 : x;
-      break;
+      return body([](float x) { return x < 0 ? 0 : x; });
     case Activation::kGelu:
-      for (float& x : values) x *= normal_cdf(x);
-      break;
+      return body([](float x) { return x * normal_cdf(x); });
     case Activation::kGeluTanh:  // (1 + tanh(u)) / 2 = sigmoid(2u)
-      for (float& x : values) x *= sigmoid(1.59576912f * x * (1 + 0.044715f * x * x));
-      break;
+      return body([](float x) { return x * sigmoid(1.59576912f * x * (1 + 0.044715f * x * x)); });
     case Activation::kSilu:
-      for (float& x : values) x *= sigmoid(x);
-      break;
+      return body([](float x) { return x * sigmoid(x); });
   }
+}
+
+// In place, over a range of floats.
+template <typename Range>
+ORTOPS_ANY_DEVICE void activate(Activation activation, Range&& values) {
+  with_activation(activation, [&](auto function) {
+    for (float& x : values) x = function(x);
+  });
 }
 
 // The activation's value at x, and its derivative there.

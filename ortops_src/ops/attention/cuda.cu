@@ -1,6 +1,7 @@
 // Chooses the kernel and its tiles.
 #include "ops/attention/dispatch.cuh"
 #include "ops/attention/sm80.cuh"
+#include "ops/attention/sm90.h"
 
 namespace ortops {
 namespace {
@@ -26,6 +27,16 @@ void choose_tiles(const AttentionParams& p, Context& context) {
   }
 }
 
+void choose_kernel(const AttentionParams& p, Context& context) {
+  if constexpr (ORTOPS_WITH_SM90) {
+    if (uses_sm90_kernels() && p.dtype != DType::kFloat32 && p.keys) return attention_sm90(p, context);
+  }
+  dispatch_float(p.dtype, [&]<typename T>() {
+    dispatch_head_size<32, 64, 96, 128, 192, kMaxHeadSize>(
+        p.head_size, [&]<int kDim>() { choose_tiles<T, kDim>(p, context); });
+  });
+}
+
 }  // namespace
 
 void attention_cuda(const AttentionParams& given, Context& context) {
@@ -33,10 +44,7 @@ void attention_cuda(const AttentionParams& given, Context& context) {
   AttentionParams p = given;
   p.q = copies.of(p.q, p.queries, p.heads), p.y = copies.room_for(p.y, p.queries, p.heads);
   p.k = copies.of(p.k, p.keys, p.kv_heads), p.v = copies.of(p.v, p.keys, p.kv_heads);
-  dispatch_float(p.dtype, [&]<typename T>() {
-    dispatch_head_size<32, 64, 96, 128, 192, kMaxHeadSize>(
-        p.head_size, [&]<int kDim>() { choose_tiles<T, kDim>(p, context); });
-  });
+  choose_kernel(p, context);
   copies.copy(given.y, p.y, p.queries, p.heads);
 }
 

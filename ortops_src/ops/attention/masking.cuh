@@ -1,7 +1,7 @@
 // Which tiles of keys a block visits, and which of their scores count. Sets of keys are words of bits.
 #pragma once
 
-#include "ops/attention/fragment.cuh"
+#include "core/cuda/fragment.cuh"
 #include "ops/attention/schedule.cuh"
 
 namespace ortops::cuda {
@@ -128,8 +128,23 @@ class KeyWalk {
   uint32_t word_ = 0;
 };
 
-// Sets the scores that do not count to -inf. The fragment starts at `query` and `key`.
+// Sets a row's scores to -inf but for those of `counts`, which is shifted to the thread's first column.
 template <int kKeys>
+__device__ __forceinline__ void keep_only(const Bits<kKeys>& counts, int half, Fragment<kKeys>& scores) {
+  scores.for_row(half, [&](float& score, int eight, int odd) {
+    if (!(counts.words[eight / 4] & 1u << (eight % 4 * 8 + odd))) score = -INFINITY;
+  });
+}
+
+// For a tile in which every query sees the same keys.
+template <int kKeys>
+__device__ __forceinline__ void hide_keys(Bits<kKeys> seen, Fragment<kKeys>& scores) {
+  unrolled<seen.kWords>([&](int i) { seen.words[i] >>= fragment_col(); });
+  unrolled<2>([&](int half) { keep_only(seen, half, scores); });
+}
+
+// Sets the scores that do not count to -inf. The fragment starts at `query` and `key`.
+template <bool kMayHaveRows = true, int kKeys>
 __device__ __forceinline__ void apply_masks(const AttentionParams& p, const Sequence& sequence,
                                             const TileKeys& keys, int query, int key, const Bits<kKeys>& seen,
                                             Fragment<kKeys>& scores) {
@@ -140,12 +155,11 @@ __device__ __forceinline__ void apply_masks(const AttentionParams& p, const Sequ
     unrolled<counts.kWords>([&](int i) {
       const int first = key + 32 * i;
       uint32_t bits = seen.words[i] & low_bits(range.end - first) & ~low_bits(range.begin - first);
-      if (keys.rows) bits &= __ldg(keys.rows + int64_t{mine} * keys.words + min(first >> 5, keys.words - 1));
+      if (kMayHaveRows && keys.rows)
+        bits &= __ldg(keys.rows + int64_t{mine} * keys.words + min(first >> 5, keys.words - 1));
       counts.words[i] = bits >> fragment_col();
     });
-    scores.for_row(half, [&](float& score, int eight, int odd) {
-      if (!(counts.words[eight / 4] & 1u << (eight % 4 * 8 + odd))) score = -INFINITY;
-    });
+    keep_only(counts, half, scores);
   });
 }
 

@@ -5,24 +5,30 @@
 namespace ortops::cuda {
 namespace {
 
-constexpr int kThreads = 1024;
+constexpr int kThreads = 256;
 
-struct Verdict : AttentionParams {
-  bool* faulty;
+struct Prepared {
+  unsigned tickets;
+  bool faulty;
 };
 
-__global__ void __launch_bounds__(kThreads) check_packing_kernel(const Verdict p) {
+struct Preparation : AttentionParams {
+  Prepared* result;
+};
+
+__global__ void __launch_bounds__(kThreads) prepare_schedule_kernel(const Preparation p) {
+  take_turn();
   bool faulty = false;
-  for (int index = threadIdx.x; index <= p.batch; index += kThreads)
+  for (int index = threadIdx.x; p.query_starts.data && index <= p.batch; index += kThreads)
     faulty |= packing_fault(p, index) != nullptr;
   faulty = __syncthreads_or(faulty);
-  if (threadIdx.x == 0) *p.faulty = faulty;
+  if (threadIdx.x == 0) *p.result = {0, faulty};
 }
 
 }  // namespace
 
 Schedule::Schedule(const AttentionParams& p, int tile_queries, int element_bytes, Context& context,
-                   Longest longest)
+                   Longest longest, bool with_tickets)
     : longest_(longest) {
   const bool packed = p.query_starts.data;
   const int64_t heads = packed ? p.heads : int64_t{p.batch} * p.heads;
@@ -33,10 +39,11 @@ Schedule::Schedule(const AttentionParams& p, int tile_queries, int element_bytes
   const int64_t fit = p.causal ? device_attribute(cudaDevAttrL2CacheSize) / 3 / head_bytes : 1;
   group_heads_ = std::max<int64_t>(std::min(fit, heads), 1);
 
-  if (packed && p.batch >= 32) {
-    const Verdict verdict{p, static_cast<bool*>(context.scratch(sizeof(bool)))};
-    launch(check_packing_kernel, 1, kThreads, stream_of(context), verdict);
-    faulty_ = verdict.faulty;
+  if (with_tickets || (packed && p.batch >= 32)) {
+    const Preparation work{p, static_cast<Prepared*>(context.scratch(sizeof(Prepared)))};
+    launch(prepare_schedule_kernel, 1, kThreads, stream_of(context), work, 0, Start::kEarly);
+    faulty_ = &work.result->faulty;
+    if (with_tickets) tickets_ = &work.result->tickets;
   }
 }
 

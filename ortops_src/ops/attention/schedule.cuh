@@ -14,6 +14,12 @@ struct QueryTile {
   bool faulty;  // the cumulative lengths are wrong, and all of the result is NaN
 };
 
+template <typename T>
+__device__ __forceinline__ T* head_at(const Tokens& tokens, const AttentionParams& p,
+                                      const Sequence& sequence, int token, int head) {
+  return static_cast<T*>(tokens.data) + offset_in(tokens, p, sequence.index, token, head);
+}
+
 // Causal tiles differ in their work. So heads run in groups whose keys and values stay in L2, and a group
 // starts with its longest tiles.
 class Schedule {
@@ -21,12 +27,32 @@ class Schedule {
   enum class Longest { kLast, kFirst };  // the first are for tiles of keys
 
   Schedule(const AttentionParams& p, int tile_queries, int element_bytes, Context& context,
-           Longest longest = Longest::kLast);
+           Longest longest = Longest::kLast, bool with_tickets = false);
 
-  int64_t blocks() const { return blocks_; }
+  __host__ __device__ int64_t blocks() const { return blocks_; }
 
-  // All lanes of a warp call this together.
+  // A counter that starts at 0, for a kernel whose blocks each take many tiles. Null unless it was asked for.
+  __device__ unsigned* tickets() const { return tickets_; }
+
+  // All lanes of a warp call this together, and so the functions after it.
+  __device__ __forceinline__ bool is_faulty(const AttentionParams& p) const {
+    const int lane = threadIdx.x % 32;
+    return faulty_ ? *faulty_ : __any_sync(~0u, lane <= p.batch && packing_fault(p, lane));
+  }
+
+  // Without the tiles past the last packed sequence, or any at all if the cumulative lengths are wrong.
   template <int kQueries>
+  __device__ __forceinline__ Schedule trimmed(const AttentionParams& p) const {
+    Schedule result = *this;
+    if (p.query_starts.data) {
+      const int tiles = int(p.query_starts[p.batch]) / kQueries + p.batch;
+      result.tiles_ = is_faulty(p) ? 0 : tiles;
+      result.blocks_ = result.tiles_ * heads_;
+    }
+    return result;
+  }
+
+  template <int kQueries, bool kTrimmed = false>
   __device__ __forceinline__ QueryTile tile_of(const AttentionParams& p, unsigned block) const {
     const unsigned first_head = block / (group_heads_ * tiles_) * group_heads_;
     const unsigned step = block - first_head * tiles_, size = min(group_heads_, heads_ - first_head);
@@ -36,7 +62,7 @@ class Schedule {
       return {sequence_at(p, head / p.heads), int(head % p.heads), tile * kQueries, false};
 
     const int lane = threadIdx.x % 32;
-    if (faulty_ ? *faulty_ : __any_sync(~0u, lane <= p.batch && packing_fault(p, lane)))
+    if (!kTrimmed && is_faulty(p))
       return {{0, 0, 0, p.queries, 0, 0}, int(head), min(tile, p.queries / kQueries + 1) * kQueries, true};
 
     const auto first_tile = [&](int index) { return int(p.query_starts[index]) / kQueries + index; };
@@ -55,6 +81,7 @@ class Schedule {
   unsigned tiles_;  // of a head; a packed sequence's start at first_query / tile_queries + index
   unsigned heads_, group_heads_;
   const bool* faulty_ = nullptr;  // the verdict on more packed sequences than a warp checks for itself
+  unsigned* tickets_ = nullptr;
 };
 
 }  // namespace ortops::cuda

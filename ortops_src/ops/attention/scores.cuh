@@ -2,8 +2,8 @@
 // A fragment starts at `query` and `key`.
 #pragma once
 
+#include "core/cuda/fragment.cuh"
 #include "core/cuda/pack.cuh"
-#include "ops/attention/fragment.cuh"
 #include "ops/attention/schedule.cuh"
 
 namespace ortops::cuda {
@@ -51,6 +51,16 @@ __device__ __forceinline__ void scale_products(const AttentionParams& p, Fragmen
   }
 }
 
+template <int kKeys>
+__device__ __forceinline__ void add_alibi(const QueryTile& tile, float slope, int query, int key,
+                                          Fragment<kKeys>& scores) {
+  // The lower row's distances are the upper row's, eight columns on.
+  const float distance = query + fragment_row(0) + tile.sequence.row_offset - key - fragment_col();
+  scores.for_all([&](float& score, int half, int eight, int odd) {
+    score -= slope * fabsf(distance - (8 * (eight - half) + odd));
+  });
+}
+
 // The bias and ALiBi. T is the dtype of q.
 template <typename T, int kKeys>
 __device__ __forceinline__ void add_biases(const AttentionParams& p, const QueryTile& tile, int query,
@@ -59,15 +69,7 @@ __device__ __forceinline__ void add_biases(const AttentionParams& p, const Query
     std::is_same_v<T, float> || p.bias_dtype == DType::kFloat32 ? add_bias<float>(p, tile, query, key, scores)
                                                                 : add_bias<T>(p, tile, query, key, scores);
   }
-  if (p.alibi_slopes) {
-    const float slope = __ldg(p.alibi_slopes + tile.head);
-    unrolled<2>([&](int half) {
-      const float distance = query + fragment_row(half) + tile.sequence.row_offset - key - fragment_col();
-      scores.for_row(half, [&](float& score, int eight, int odd) {
-        score -= slope * fabsf(distance - (8 * eight + odd));
-      });
-    });
-  }
+  if (p.alibi_slopes) add_alibi(tile, __ldg(p.alibi_slopes + tile.head), query, key, scores);
 }
 
 // The softmax so far of a thread's two rows: a level near their maximum, and the sum of weights against it.
@@ -76,43 +78,75 @@ __device__ __forceinline__ void add_biases(const AttentionParams& p, const Query
 template <bool kPlain>
 class RunningSoftmax {
  public:
+  // False only if raise() would change nothing for this thread. It takes half the instructions and no
+  // shuffle: positive floats order as their bits do, and Hopper compares three integers at once.
+  template <int kKeys>
+  __device__ __forceinline__ bool may_rise(const AttentionParams& p, Fragment<kKeys>& scores) const {
+    bool may = false;
+    unrolled<2>([&](int half) {
+      int pair[2] = {};
+      unrolled<kKeys / 8>([&](int eight) {
+        pair[eight % 2] = __vimax3_s32(pair[eight % 2], __float_as_int(scores.at(half, eight, 0)),
+                                       __float_as_int(scores.at(half, eight, 1)));
+      });
+      may |= is_far_above(as_level(p, __int_as_float(max(pair[0], pair[1]))), half);
+    });
+    return may;
+  }
+
+  // Whether may_rise() is true for any scores, as it counts negative ones as 0.
+  __device__ __forceinline__ bool is_low() const { return is_far_above(0, 0) | is_far_above(0, 1); }
+
   // Raises a level to the scores' maximum, if that is far above it. rescale() must then follow.
   template <int kKeys>
   __device__ __forceinline__ bool raise(const AttentionParams& p, Fragment<kKeys>& scores) {
-    constexpr float kSlack = 4;  // weights stay below e^4, and most tiles need no rescaling
     bool rose = false;
     unrolled<2>([&](int half) {
-      float largest = -INFINITY;
-      scores.for_row(half, [&](float score, int, int) { largest = fmaxf(largest, score); });
+      float pair[2] = {scores.at(half, 0, 0), scores.at(half, 0, 1)};  // two chains are shorter than one
+      scores.for_row(half, [&](float score, int eight, int odd) {
+        if (eight) pair[odd] = fmaxf(pair[odd], score);
+      });
+      float largest = fmaxf(pair[0], pair[1]);
       largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, 1));
-      largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, 2));
-      if (kPlain) largest = __fmul_ru(largest, p.scale * kLog2E);  // up, so that huge ones cannot overflow
+      largest = as_level(p, fmaxf(largest, __shfl_xor_sync(~0u, largest, 2)));
       earlier_[half] = level_[half];
-      if (largest - kSlack > level_[half]) level_[half] = largest, rose = true;
+      if (is_far_above(largest, half)) level_[half] = largest, rose = true;
     });
     return rose;
   }
 
-  // Brings the sums to the new levels.
+  // Brings a row's sum to its new level, and gives the factor that its result needs too.
+  __device__ __forceinline__ float shrink(int half) {
+    const float factor = fast_exp2((earlier_[half] - softmax_shift(level_[half])) * (kPlain ? 1 : kLog2E));
+    sum_[half] *= factor;
+    return factor;
+  }
+
   template <int kDim>
   __device__ __forceinline__ void rescale(Fragment<kDim>& result) {
     unrolled<2>([&](int half) {
-      const float shrink = fast_exp2((earlier_[half] - softmax_shift(level_[half])) * (kPlain ? 1 : kLog2E));
-      sum_[half] *= shrink;
-      result.for_row(half, [&](float& value, int, int) { value *= shrink; });
+      const float factor = shrink(half);
+      result.for_row(half, [&](float& value, int, int) { value *= factor; });
     });
   }
 
-  // Turns scores into weights.
+  // What a row's scores count from.
+  __device__ __forceinline__ float shift(int half) const { return softmax_shift(level_[half]); }
+
+  // Turns a row's scores into weights, and gives the thread's sum so far.
+  template <int kKeys>
+  __device__ __forceinline__ float weigh(const AttentionParams& p, int half, float shift,
+                                         Fragment<kKeys>& scores) {
+    scores.for_row(half, [&](float& score, int, int) {
+      score = fast_exp2(kPlain ? fmaf(score, p.scale * kLog2E, -shift) : (score - shift) * kLog2E);
+      sum_[half] += score;
+    });
+    return sum_[half];
+  }
+
   template <int kKeys>
   __device__ __forceinline__ void weigh(const AttentionParams& p, Fragment<kKeys>& scores) {
-    unrolled<2>([&](int half) {
-      const float shift = softmax_shift(level_[half]);
-      scores.for_row(half, [&](float& score, int, int) {
-        score = fast_exp2(kPlain ? fmaf(score, p.scale * kLog2E, -shift) : (score - shift) * kLog2E);
-        sum_[half] += score;
-      });
-    });
+    unrolled<2>([&](int half) { weigh(p, half, shift(half), scores); });
   }
 
   // After the last tile: divides the result by the sum, and writes the log-sum-exp.
@@ -120,20 +154,33 @@ class RunningSoftmax {
   __device__ __forceinline__ void finish(const AttentionParams& p, const QueryTile& tile, int query,
                                          Fragment<kDim>& result) {
     unrolled<2>([&](int half) {
-      float sum = tile.faulty ? NAN : sum_[half];
+      float& sum = sum_[half];
+      if (tile.faulty) sum = NAN;
       sum += __shfl_xor_sync(~0u, sum, 1);
       sum += __shfl_xor_sync(~0u, sum, 2);
-      const float factor = softmax_factor(sum) * p.keep_scale;
+      const float factor = sum == 0 ? 0 : reciprocal(sum) * p.keep_scale;
       result.for_row(half, [&](float& value, int, int) { value *= factor; });
-
+    });
+    if (!p.lse) return;
+    unrolled<2>([&](int half) {
       const int mine = query + fragment_row(half);
-      if (p.lse && fragment_col() == 0 && mine < tile.sequence.queries)
+      if (fragment_col() == 0 && mine < tile.sequence.queries)
         p.lse[row_index(p, tile.sequence, tile.head) + mine] =
-            level_[half] * (kPlain ? 1 / kLog2E : 1) + logf(sum);
+            level_[half] * (kPlain ? 1 / kLog2E : 1) + logf(sum_[half]);
     });
   }
 
  private:
+  // Rounded up, so that huge scores cannot overflow.
+  static __device__ __forceinline__ float as_level(const AttentionParams& p, float score) {
+    return kPlain ? __fmul_ru(score, p.scale * kLog2E) : score;
+  }
+
+  __device__ __forceinline__ bool is_far_above(float level, int half) const {
+    constexpr float kSlack = 4;  // weights stay below e^4, and most tiles need no rescaling
+    return level - kSlack > level_[half];
+  }
+
   float level_[2] = {-INFINITY, -INFINITY}, earlier_[2];
   float sum_[2] = {};  // of this thread's columns only
 };

@@ -32,21 +32,15 @@ struct Products {
     const int lane = threadIdx.x % 32;
     const uint32_t my_v = shared_address(v + lane % 16 * Tile::kPitch + lane / 16 * 8);
     unrolled<Tile::kCols / 16>([&](int step) {
-      // Two adjacent results of one product are the first operand of the next, in the same threads.
       Square a[Tile::kSlices];
-      unrolled<Tile::kSlices>([&](int slice) {
-        unrolled<4>([&](int i) {
-          const float* pair = &weights[slice].at(i % 2, 2 * step + i / 2, 0);
-          a[slice].words[i] = to_pack<T>(Floats<2>{{pair[0], pair[1]}}).words[0];
-        });
-      });
+      unrolled<Tile::kSlices>([&](int slice) { a[slice] = square_of<T>(weights[slice], step); });
       unrolled<kDim / 16>(
           [&](int cols) { multiply_add(a, load_square<true>(my_v, step, cols), result, cols); });
     });
   }
 
  private:
-  using Square = Pack<T, 8>;  // a thread's part of 16 x 16 elements
+  using Square = cuda::Square<T>;
 
   // `row` and `col` count squares.
   template <bool kTransposed>

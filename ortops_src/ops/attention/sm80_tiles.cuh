@@ -29,16 +29,6 @@ struct Tiling {
   }
 };
 
-template <typename T>
-__device__ __forceinline__ T* head_at(const Tokens& tokens, const AttentionParams& p,
-                                      const Sequence& sequence, int token, int head) {
-  return static_cast<T*>(tokens.data) + offset_in(tokens, p, sequence.index, token, head);
-}
-
-__device__ __forceinline__ uint32_t shared_address(const void* pointer) {
-  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
-}
-
 // How kThreads threads cover rows of a tile, 16 bytes each at a time.
 template <typename Tile, int kThreads>
 struct RowCover {

@@ -1,6 +1,7 @@
 #include <span>
 
 #include "core/cpu_numeric.h"
+#include "core/row_count.h"
 #include "ops/matmul/matmul.h"
 
 namespace ortops {
@@ -36,7 +37,12 @@ void multiply(const MatmulParams& p, float* product, Context& context) {
 
 }  // namespace
 
-void matmul_cpu(const MatmulParams& p, Context& context) {
+void matmul_cpu(const MatmulParams& given, Context& context) {
+  MatmulParams p = given;
+  p.m = checked_rows_in_use(p.row_count, p.m);
+  zero_unused_rows(p.y, p.dtype, p.m, given.m, p.y_cols());
+  if (p.m == 0) return;
+
   const bool in_place = p.dtype == DType::kFloat32 && !p.gated;
   float* product = in_place ? static_cast<float*>(p.y) : scratch_floats(context, p.y_rows() * p.n);
   multiply(p, product, context);

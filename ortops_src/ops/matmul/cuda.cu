@@ -4,6 +4,7 @@
 #include "core/cuda/launch.cuh"
 #include "ops/activation/epilogue.cuh"
 #include "ops/matmul/cublaslt.h"
+#include "ops/matmul/sm90.h"
 #include "ops/matmul/small_fp32.cuh"
 
 namespace ortops {
@@ -92,9 +93,20 @@ bool cublaslt_has_activation(const MatmulParams& p) {
   return p.activation == Activation::kNone || p.activation == Activation::kRelu;
 }
 
+// The Hopper kernel's products are about as fast as cuBLASLt's. It wins where it skips rows, or saves the
+// pass for an activation, unless k is so long that the pass hardly counts.
+bool suits_sm90(const MatmulParams& p) {
+  if (p.dtype == DType::kFloat32 || p.trans_a || !p.trans_b || p.gated || !p.batches.empty()) return false;
+  if (p.k == 0 || std::max({p.m, p.n, p.k}) > 1 << 30 || !rows_are_aligned<__half>(p)) return false;
+  return p.row_count || (!cublaslt_has_activation(p) && p.k <= 2048);
+}
+
 }  // namespace
 
 void matmul_cuda(const MatmulParams& p, Context& context) {
+  if constexpr (ORTOPS_WITH_SM90) {
+    if (suits_sm90(p) && uses_sm90_kernels()) return linear_sm90(p, context);
+  }
   if (try_small_fp32(p, stream_of(context))) return;
   dispatch_float(p.dtype, [&]<typename T>() {
     // For unaligned bf16, cuBLASLt would round the product before it adds the bias.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/row_count.h"
 #include "ops/activation/activation.h"
 
 namespace ortops {
@@ -88,6 +89,7 @@ OutputShapes infer_linear(const Call& call) {
   call.require(weight.size() == 2 && weight[1] == x.back(), "weight has shape ", weight, ", expected [N, ",
                x.back(), "] (x has shape ", x, ")");
   call.require_shape("bias", {weight[0]}, "the rows of weight");
+  check_row_count(call);
   const NamedActivation& activation = read_activation(call);
   call.require(!activation.gated || weight[0] % 2 == 0, "weight has shape ", weight,
                ", expected an even number of rows for ", activation.name, " (the gate's, then the up rows)");
@@ -107,6 +109,7 @@ MatmulParams linear_params(const Call& call) {
   params.trans_b = true;
   params.tf32 = call.attribute<bool>("tf32");
   params.activation = activation.activation;
+  params.row_count = row_count_of(call);
   params.gated = activation.gated;
   return params;
 }
@@ -128,7 +131,7 @@ Op matmul_op() {
 Op linear_op() {
   return {
       .name = "Linear",
-      .inputs = {{"x", floats()}, {"weight", like("x")}, {"bias", like("x"), kOptional}},
+      .inputs = {{"x", floats()}, {"weight", like("x")}, {"bias", like("x"), kOptional}, row_count_input()},
       .outputs = {{"y", like("x")}},
       .attributes = {{"activation", std::string("none")}, {"tf32", false}},
       .infer = infer_linear,

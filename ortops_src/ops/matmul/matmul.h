@@ -27,7 +27,8 @@ struct MatmulParams {
   bool tf32;
   std::vector<BatchAxis> batches;  // none with a bias or an activation
   Activation activation;
-  bool gated;  // y = activation(first half of the columns) * second half
+  const int32_t* row_count;  // or null: rows from this one on need no result
+  bool gated;                // y = activation(first half of the columns) * second half
 
   int64_t y_cols() const { return gated ? n / 2 : n; }
 

@@ -1,6 +1,7 @@
 #include <span>
 
 #include "core/cpu_numeric.h"
+#include "core/row_count.h"
 #include "ops/norm/norm.h"
 
 namespace ortops {
@@ -53,7 +54,11 @@ void norm_cpu(const NormParams& p, Context& context) {
     for (float& value : weight) value += 1;
   }
 
-  context.parallel_for(p.rows, p.cols, [&](int64_t begin, int64_t end) {
+  const int64_t rows = checked_rows_in_use(p.row_count, p.rows);
+  for (void* output : {p.y, p.x_plus_residual}) {
+    if (rows < p.rows) zero_unused_rows(output, p.dtype, rows, p.rows, p.cols);
+  }
+  context.parallel_for(rows, p.cols, [&](int64_t begin, int64_t end) {
     std::vector<float> row(p.cols);
     for (int64_t index = begin; index < end; ++index) {
       load_input(p, index * p.cols, row);

@@ -1,7 +1,9 @@
 // The norm kernels. A row is read from memory once, and stays in its threads' registers between passes.
 #pragma once
 
+#include "core/cuda/launch.cuh"
 #include "core/cuda/row.cuh"
+#include "core/row_count.h"
 #include "ops/norm/norm.h"
 
 namespace ortops::cuda {
@@ -89,6 +91,8 @@ __device__ inline float inverse_root_mean(float squares, const NormParams& p) {
 template <typename T, typename W, typename Share>
 __global__ void __launch_bounds__(1024, 1) norm_kernel(const NormParams p) {
   __shared__ ReductionBuffer buffers[2];
+  take_turn();
+  if (p.row_count && int64_t{blockIdx.x} * blockDim.y >= rows_in_use(p.row_count, p.rows)) return;
   const Share share(p.rows, p.cols);
   const ParameterRow<W, Share> weight(p.weight, share), bias(p.bias, share);
   const InputRow<T, Share> input(p, share);
@@ -129,6 +133,7 @@ __global__ void __launch_bounds__(1024, 1) norm_kernel(const NormParams p) {
 template <typename T, typename W, typename Share>
 __global__ void __launch_bounds__(1024, 1) norm_quant_kernel(const NormParams p) {
   __shared__ ReductionBuffer buffers[2];
+  take_turn();
   const Share share(p.rows, p.cols);
   const ParameterRow<W, Share> weight(p.weight, share), bias(p.bias, share);
   const InputRow<T, Share> input(p, share);

@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "core/row_count.h"
+
 namespace ortops {
 namespace {
 
@@ -24,20 +26,26 @@ const Shape& check_norm(const Call& call) {
   return x;
 }
 
-OutputShapes infer_rms_norm(const Call& call) {
+OutputShapes check_residual(const Call& call) {
   const Shape& x = check_norm(call);
   call.require_shape("residual", x, "that of x");
   return {x, shape_if(bool(call.input("residual")), x)};
 }
 
-OutputShapes infer_layer_norm(const Call& call) {
-  OutputShapes shapes = infer_rms_norm(call);
+OutputShapes check_residual_and_bias(const Call& call) {
+  OutputShapes shapes = check_residual(call);
   call.require_shape("bias", call.input("weight").shape, "the last axis of x");
   return shapes;
 }
 
+template <bool kLayerNorm>
+OutputShapes infer_norm(const Call& call) {
+  check_row_count(call);
+  return kLayerNorm ? check_residual_and_bias(call) : check_residual(call);
+}
+
 OutputShapes infer_rms_norm_quant(const Call& call) {
-  const OutputShapes norm = infer_layer_norm(call);
+  const OutputShapes norm = check_residual_and_bias(call);
   const Tensor& scale = call.input("scale");
   const bool sums = call.attribute<bool>("sum_per_token");
   const float low = call.attribute<float>("clamp_min"), high = call.attribute<float>("clamp_max");
@@ -68,6 +76,7 @@ NormParams shared_params(const Call& call, const Tensor& y) {
 
 NormParams rms_norm_params(const Call& call) {
   NormParams params = shared_params(call, call.output("y"));
+  params.row_count = row_count_of(call);
   params.zero_centered = call.attribute<bool>("zero_centered");
   return params;
 }
@@ -148,10 +157,10 @@ Op layer_norm_grad_op() { return grad_op<true>("LayerNormGrad"); }
 Op rms_norm_op() {
   return {
       .name = "RMSNorm",
-      .inputs = {{"x", floats()}, weight_input(), residual_input()},
+      .inputs = {{"x", floats()}, weight_input(), residual_input(), row_count_input()},
       .outputs = {{"y", like("x")}, x_plus_residual_output()},
       .attributes = {{"eps", 0.0f, kRequired}, {"zero_centered", false}},
-      .infer = infer_rms_norm,
+      .infer = infer_norm<false>,
       .cpu = kernel<rms_norm_params, norm_cpu>,
       .cuda = ORTOPS_IF_CUDA(kernel<rms_norm_params, norm_cuda>),
   };
@@ -160,10 +169,10 @@ Op rms_norm_op() {
 Op layer_norm_op() {
   return {
       .name = "LayerNorm",
-      .inputs = {{"x", floats()}, weight_input(), bias_input(), residual_input()},
+      .inputs = {{"x", floats()}, weight_input(), bias_input(), residual_input(), row_count_input()},
       .outputs = {{"y", like("x")}, x_plus_residual_output()},
       .attributes = {{"eps", 0.0f, kRequired}, {"zero_centered", false}},
-      .infer = infer_layer_norm,
+      .infer = infer_norm<true>,
       .cpu = kernel<layer_norm_params, norm_cpu>,
       .cuda = ORTOPS_IF_CUDA(kernel<layer_norm_params, norm_cuda>),
   };

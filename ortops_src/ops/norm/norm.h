@@ -14,12 +14,13 @@ Op layer_norm_grad_op();
 
 // Pointers to what does not apply are null.
 struct NormParams {
-  const void* x;          // [rows, cols] of dtype
-  const void* residual;   // as x
-  const void* weight;     // [cols] of weight_dtype
-  const void* bias;       // as weight
-  void* y;                // [rows, cols] of y_dtype
-  void* x_plus_residual;  // as x
+  const void* x;             // [rows, cols] of dtype
+  const void* residual;      // as x
+  const void* weight;        // [cols] of weight_dtype
+  const void* bias;          // as weight
+  void* y;                   // [rows, cols] of y_dtype
+  void* x_plus_residual;     // as x
+  const int32_t* row_count;  // [1]: rows from this one on need no result
   int64_t rows;
   int cols;
   DType dtype, weight_dtype, y_dtype;

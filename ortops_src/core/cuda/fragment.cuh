@@ -1,5 +1,7 @@
-// The register layout that every attention kernel shares: that of an fp32 result of mma.sync, and of wgmma.
+// The register layout of an fp32 result of mma.sync, and of wgmma.
 #pragma once
+
+#include "core/cuda/pack.cuh"
 
 namespace ortops::cuda {
 
@@ -33,6 +35,22 @@ struct Fragment {
 
 __device__ __forceinline__ int fragment_row(int half) { return threadIdx.x % 32 / 4 + 8 * half; }
 __device__ __forceinline__ int fragment_col() { return threadIdx.x % 4 * 2; }
+
+// A thread's part of 16 x 16 elements of 16 bits: a first operand, and what ldmatrix and stmatrix move.
+template <typename T>
+using Square = Pack<T, 8>;
+
+// The 16 columns from 16 * index on. Two adjacent results are such a part, in the same threads.
+template <typename T, int kCols>
+__device__ __forceinline__ Square<T> square_of(Fragment<kCols>& fragment, int index) {
+  Square<T> square;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const float* pair = &fragment.at(i % 2, 2 * index + i / 2, 0);
+    square.words[i] = to_pack<T>(Floats<2>{{pair[0], pair[1]}}).words[0];
+  }
+  return square;
+}
 
 // Calls body(0) to body(kCount - 1), unrolled, so that they can index registers.
 template <int kCount, typename Body>

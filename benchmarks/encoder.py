@@ -1,0 +1,70 @@
+"""BERT-base as a CUDA graph, against the graph of ONNX Runtime's own fused ops."""
+
+import tempfile
+from collections.abc import Iterator
+
+import torch
+import transformers as hf
+from torch import Tensor
+
+from benchmarks.driver import Row, Run, bound, session_of, stock_nodes
+from ortops.export import export_pretrained
+
+CONFIG = hf.BertConfig()
+# Batch, the longest length and the shortest.
+BATCHES = [(1, 128, 128), (32, 512, 128), (8, 128, 32), (32, 512, 512)]
+
+
+def _stock_layers(lengths: Tensor, longest: int) -> Run:
+    """With random weights, and without the embeddings."""
+
+    def random(*shape: int) -> Tensor:
+        return torch.randn(shape, dtype=torch.float16, device="cuda")
+
+    width, inner, heads = CONFIG.hidden_size, CONFIG.intermediate_size, CONFIG.num_attention_heads
+    inputs = {"x0": random(len(lengths), longest, width), "lengths": lengths.int()}
+    inputs |= {"b": random(width), "b_qkv": random(3 * width), "b_up": random(inner)}
+    inputs["gain"] = torch.ones_like(inputs["b"])
+    shapes = {"qkv": (width, 3 * width), "out": (width, width), "up": (width, inner), "down": (inner, width)}
+    body = ""
+    for i in range(CONFIG.num_hidden_layers):
+        inputs |= {f"{name}{i}": random(*shape) * shape[0] ** -0.5 for name, shape in shapes.items()}
+        body += f"""
+            a{i} = com.microsoft.Attention<num_heads = {heads}>(x{i}, qkv{i}, b_qkv, lengths)
+            o{i} = MatMul(a{i}, out{i})
+            n{i} = com.microsoft.SkipLayerNormalization(o{i}, x{i}, gain, b, b)
+            u{i} = MatMul(n{i}, up{i})
+            h{i} = com.microsoft.BiasGelu(u{i}, b_up)
+            d{i} = MatMul(h{i}, down{i})
+            x{i + 1} = com.microsoft.SkipLayerNormalization(d{i}, n{i}, gain, b, b)"""
+    outputs = {f"x{CONFIG.num_hidden_layers}": torch.empty_like(inputs["x0"])}
+    return stock_nodes(body, inputs, outputs, cuda_graph=True)
+
+
+def _rows_for(folder: str, model: hf.BertModel, batch: int, longest: int, shortest: int) -> Iterator[Row]:
+    lengths = torch.linspace(longest, shortest, batch, device="cuda").long()
+    kept = torch.arange(longest, device="cuda") < lengths[:, None]
+    ids = torch.randint(CONFIG.vocab_size, kept.shape, device="cuda")
+    inputs = {"input_ids": ids, "attention_mask": kept.long(), "token_type_ids": ids % 2}
+    expected = model(**inputs).last_hidden_state
+
+    y = torch.zeros_like(expected, dtype=torch.float16)
+    as_the_peer = bound(session_of(folder, cuda_graph=True), inputs, {"last_hidden_state": y})
+    session = session_of(folder, cuda_graph=True)
+    for _ in range(3):  # the last is a replay
+        as_the_peer()
+    for result in (y, session.run(None, inputs)[0]):
+        assert torch.cosine_similarity(result[kept].float(), expected[kept], dim=1).min() > 0.9999
+
+    name = f"{batch}x{longest}" + f", lengths from {shortest}" * (shortest < longest)
+    peer = {"stock ORT": _stock_layers(lengths, longest)}
+    yield Row(name, as_the_peer, peer, "wall")
+    yield Row(f"{name}, through run()", lambda: session.run(None, inputs), peer, "wall")
+
+
+def rows() -> Iterator[Row]:
+    model = hf.BertModel(CONFIG, add_pooling_layer=False).eval().cuda()
+    with tempfile.TemporaryDirectory() as folder:
+        export_pretrained(model, folder, "fp16")
+        for sizes in BATCHES:
+            yield from _rows_for(folder, model, *sizes)

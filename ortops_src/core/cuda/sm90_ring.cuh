@@ -1,0 +1,65 @@
+// How the warps of a Hopper kernel hand work to each other.
+#pragma once
+
+#include <cutlass/arch/barrier.h>
+#include <cutlass/arch/reg_reconfig.h>
+
+#include "core/cuda/fragment.cuh"
+
+namespace ortops::cuda {
+
+using Barrier = cutlass::arch::ClusterTransactionBarrier;
+
+constexpr int kGroupThreads = 128;  // four warps, which run a wgmma together
+
+// Through a shuffle, so that the compiler knows that a warp's lanes agree.
+__device__ __forceinline__ int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
+
+__device__ __forceinline__ bool is_first_lane() { return threadIdx.x % 32 == 0; }
+
+// Barriers for kStages buffers that a producer fills in turn. Items are numbered from 0, and item n takes the
+// buffer n % kStages. Whole warps read.
+template <unsigned kStages>
+struct Ring {
+  Barrier full[kStages], empty[kStages];
+
+  __device__ void init(int reading_warps) {
+    for (int i = 0; i < kStages; ++i) full[i].init(1), empty[i].init(reading_warps);
+  }
+
+  __device__ __forceinline__ Barrier& full_of(unsigned item) { return full[item % kStages]; }
+  __device__ __forceinline__ Barrier& empty_of(unsigned item) { return empty[item % kStages]; }
+
+  __device__ __forceinline__ void wait_for_room(unsigned item) { empty_of(item).wait(~(item / kStages) % 2); }
+  __device__ __forceinline__ void wait_for_data(unsigned item) { full_of(item).wait(item / kStages % 2); }
+
+  __device__ __forceinline__ void release(unsigned item, bool applies = true) {
+    __syncwarp();
+    if (applies & is_first_lane()) empty_of(item).arrive();
+  }
+};
+
+// The first kGroups groups of a block take a resource in turn. With kThreads = 32, each warp does so only
+// with the same warp of the other groups, whose scheduler it shares. The last pass() needs a wait() too.
+template <int kGroups, int kThreads>
+class Turns {
+ public:
+  __device__ Turns() : mine_(warp_index() / (kThreads / 32)) {
+    if (mine_ + kInGroup >= kTakers) pass();
+  }
+
+  __device__ __forceinline__ void wait() const {
+    if (kGroups > 1) cutlass::arch::NamedBarrier::sync(2 * kThreads, mine_);
+  }
+
+  __device__ __forceinline__ void pass() const {
+    if (kGroups > 1) cutlass::arch::NamedBarrier::arrive(2 * kThreads, (mine_ + kInGroup) % kTakers);
+  }
+
+ private:
+  static constexpr unsigned kInGroup = kGroupThreads / kThreads, kTakers = kGroups * kInGroup;
+  static_assert(kTakers <= 8, "CUTLASS keeps the other barriers");
+  unsigned mine_;
+};
+
+}  // namespace ortops::cuda

@@ -1,0 +1,140 @@
+// Tiles of 16-bit elements in shared memory: the copy engine fills them, and wgmma multiplies them.
+#pragma once
+
+#include <cute/arch/cluster_sm90.hpp>
+#include <cute/arch/copy_sm90.hpp>
+#include <cute/arch/mma_sm90.hpp>
+#include <utility>
+
+#include "core/cuda/sm90_ring.cuh"
+#include "core/cuda/sm90_tensor_map.h"
+
+namespace ortops::cuda {
+
+// kRows rows of 128 bytes. A row's 16-byte packs are swapped about by its index, to spread over the banks.
+template <typename T, int kRows>
+struct alignas(1024) Panel {
+  uint4 packs[kRows][kPanelCols / 8];
+
+  __device__ __forceinline__ uint4& at(int row, int pack) { return packs[row][pack ^ row % 8]; }
+
+  // A warp's 16 rows from `first` on, and the 16 columns from 16 * index on.
+  __device__ __forceinline__ Square<T> read_square(int first, int index) {
+    Square<T> square;
+    uint32_t* w = square.words;
+    cute::SM75_U32x4_LDSM_N::copy(lane_row(first, index), w[0], w[1], w[2], w[3]);
+    return square;
+  }
+
+  __device__ __forceinline__ void write_square(int index, const Square<T>& square) {
+    const uint32_t* w = square.words;
+    cute::SM90_U32x4_STSM_N::copy(w[0], w[1], w[2], w[3], lane_row(0, index));
+  }
+
+ private:
+  __device__ __forceinline__ cute::uint128_t& lane_row(int first, int index) {
+    const unsigned lane = threadIdx.x % 32;
+    return reinterpret_cast<cute::uint128_t&>(packs[first + lane % 16][(2 * index + lane / 16) ^ lane % 8]);
+  }
+};
+
+constexpr auto kNormalEviction = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
+
+// One thread starts the copy of a box, whose bytes `arrival` counts. Outside the tensor it gives zeros.
+template <typename... Coordinates>
+__device__ __forceinline__ void start_box(const TensorMap& map, Barrier& arrival, void* to,
+                                          Coordinates... at) {
+  cute::SM90_TMA_LOAD::copy(&map, reinterpret_cast<uint64_t*>(&arrival), kNormalEviction, to, at...);
+}
+
+// Writes up to `rows` x `cols` of a warp's fragment, 16 bytes at a time, through a panel of the warp's own.
+template <typename T, int kCols>
+__device__ __forceinline__ void store_fragment(Fragment<kCols>& fragment, Panel<T, 16>& staging, T* to,
+                                               int64_t row_stride, int rows, int cols) {
+  constexpr int kWidth = kCols < kPanelCols ? kCols : kPanelCols, kLanes = kWidth / 8, kRowStep = 32 / kLanes;
+  const int row = threadIdx.x % 32 / kLanes, pack = threadIdx.x % kLanes;
+  to += row * row_stride + 8 * pack;
+  unrolled<kCols / kWidth>([&](int panel) {
+    __syncwarp();
+    unrolled<kWidth / 16>(
+        [&](int i) { staging.write_square(i, square_of<T>(fragment, panel * kWidth / 16 + i)); });
+    __syncwarp();
+    unrolled<16 / kRowStep>([&](int i) {
+      const uint4 elements = staging.at(row + i * kRowStep, pack);
+      if (row + i * kRowStep < rows && panel * kWidth + 8 * pack < cols)
+        __stwb(reinterpret_cast<uint4*>(to + i * kRowStep * row_stride + panel * kWidth), elements);
+    });
+  });
+}
+
+// Where wgmma finds an operand in adjacent panels.
+class Operand {
+ public:
+  template <typename T, int kRows>
+  __device__ explicit Operand(const Panel<T, kRows>* first)
+      : low_(shared_address(first) / 16 % (1 << 14) | sizeof(*first) / 16 << 16) {}
+
+  __device__ __forceinline__ Operand moved(int bytes) const {
+    Operand other = *this;
+    other.low_ += bytes / 16;
+    return other;
+  }
+  __device__ __forceinline__ Operand down(int rows) const { return moved(rows * 2 * kPanelCols); }
+
+  // The upper word: eight rows take 1024 bytes, and the swizzle is that of 128.
+  __device__ __forceinline__ uint64_t descriptor() const {
+    return uint64_t{1024 / 16 | 1 << 30} << 32 | low_;
+  }
+
+ private:
+  uint32_t low_;
+};
+
+// A group's products of 64 rows by kCols, over 16 terms. They run in the background, from begin_products()
+// until wait_for_products(). Unless `adds`, a product replaces the sums.
+template <typename T, int kCols>
+class Wgmma {
+  using Element = std::conditional_t<std::is_same_v<T, __half>, cute::half_t, cute::bfloat16_t>;
+  using Shape = cute::Shape<cute::_64, cute::Int<kCols>, cute::_16>;
+  using Major = cute::SM90::GMMA::Major;
+
+  template <typename Atom, size_t... kIndex, typename... Operands>
+  static __device__ __forceinline__ void issue(Fragment<kCols>& sums, bool adds,
+                                               std::index_sequence<kIndex...>, Operands... operands) {
+    Atom::fma(operands..., sums.values[kIndex / 4][kIndex % 4]..., cute::SM90::GMMA::ScaleOut(adds));
+  }
+
+ public:
+  // a [64, 16] x b [kCols, 16]^T
+  static __device__ __forceinline__ void times_transposed(Operand a, Operand b, Fragment<kCols>& sums,
+                                                          bool adds) {
+    using Atom = decltype(cute::SM90::GMMA::ss_op_selector<Element, Element, float, Shape>());
+    issue<Atom>(sums, adds, std::make_index_sequence<kCols / 2>(), a.descriptor(), b.descriptor());
+  }
+
+  // a [64, 16], from registers, x b [16, kCols]
+  static __device__ __forceinline__ void times(const Square<T>& a, Operand b, Fragment<kCols>& sums,
+                                               bool adds) {
+    using Atom =
+        decltype(cute::SM90::GMMA::rs_op_selector<Element, Element, float, Shape, Major::K, Major::MN>());
+    issue<Atom>(sums, adds, std::make_index_sequence<kCols / 2>(), a.words[0], a.words[1], a.words[2],
+                a.words[3], b.descriptor());
+  }
+};
+
+// Keeps the compiler from moving a use of the sums across this point.
+template <int kCols>
+__device__ __forceinline__ void pin(Fragment<kCols>& sums) {
+  sums.for_all([](float& sum, int, int, int) { cute::warpgroup_fence_operand(sum); });
+}
+
+__device__ __forceinline__ void begin_products() { cute::warpgroup_arrive(); }
+__device__ __forceinline__ void end_products() { cute::warpgroup_commit_batch(); }
+
+// For all but the latest kPending batches.
+template <int kPending>
+__device__ __forceinline__ void wait_for_products() {
+  cute::warpgroup_wait<kPending>();
+}
+
+}  // namespace ortops::cuda

@@ -1,0 +1,76 @@
+// The Hopper kernel. Each multiprocessor has one block, which takes tiles of queries until none is left.
+#pragma once
+
+#include "ops/attention/sm90_compute.cuh"
+#include "ops/attention/sm90_feed.cuh"
+
+namespace ortops::cuda::sm90 {
+
+template <typename Tile>
+__global__ void __launch_bounds__(Tile::kThreads, 1) attention_sm90_kernel(const __grid_constant__ Work p) {
+  extern __shared__ __align__(1024) uint4 memory[];
+  auto& shared = *reinterpret_cast<Shared<Tile>*>(memory);
+  const int warp = warp_index();
+  if (threadIdx.x == 0) {
+    for (const TensorMap* map : {&p.q_map, &p.k_map, &p.v_map}) cute::prefetch_tma_descriptor(map);
+    shared.queries.init(Tile::kWarps), shared.keys.init(Tile::kWarps), shared.values.init(Tile::kWarps);
+    for (Barrier& landed : shared.values_landed) landed.init(1);
+    cutlass::arch::fence_barrier_init();
+  }
+  if (threadIdx.x == 32) {  // brings the parameters into the cache, while the kernel before this one runs
+    uint32_t all = 0;
+    unrolled<(sizeof(Work) - 4 * sizeof(TensorMap)) / 64>(
+        [&](int i) { all ^= reinterpret_cast<const uint32_t*>(&p)[16 * i]; });
+    shared.unread = all;
+  }
+  __syncthreads();
+  allow_early_start();
+
+  if (warp >= Tile::kWarps) {
+    cutlass::arch::warpgroup_reg_dealloc<56>();
+    wait_for_earlier_kernel();
+    if (warp == Tile::kWarps) Feeder<Tile>(p, shared).run();
+    if (warp == Tile::kWarps + 1) clear_hidden_values(shared);
+    if (warp >= Tile::kWarps + 2) fill_unpacked_rows<Tile>(p);
+  } else {
+    cutlass::arch::warpgroup_reg_alloc<224>();
+    wait_for_earlier_kernel();
+    Computer<Tile>(p, shared, warp).run();
+  }
+}
+
+template <typename Tile>
+void launch_attention(const AttentionParams& p, Context& context) {
+  static_assert(sizeof(Shared<Tile>) <= 227 << 10);
+  const bool packed = p.query_starts.data;
+  const int multiprocessors = device_attribute(cudaDevAttrMultiProcessorCount);
+  // Equal tiles are dealt out in turn. Others go to whichever block is free, which takes a small launch more.
+  const bool uneven = packed || p.causal || p.key_lengths.data || p.mask.data;
+  const int64_t tiles = (packed ? 1 : int64_t{p.batch}) * p.heads * ceil_div(p.queries, Tile::kRows);
+  Work work{
+      p, prepare_mask(p, Tile::kRows, context),
+      Schedule(p, Tile::kRows, 2, context, Schedule::Longest::kLast, uneven && tiles > multiprocessors)};
+  if (work.schedule.blocks() > INT_MAX)
+    throw RuntimeError(
+        concat("the input has ", work.schedule.blocks(), " tiles, more than the kernel counts"));
+
+  const auto map_of = [&](const Tokens& tokens, int length, int heads, int rows) {
+    return tensor_map(tokens.data, p.head_size,
+                      {{length, tokens.token_stride, rows},
+                       {heads, p.head_size},
+                       {packed ? 1 : p.batch, tokens.batch_stride}});
+  };
+  work.q_map = map_of(p.q, p.queries, p.heads, Tile::kRows);
+  work.k_map = map_of(p.k, p.keys, p.kv_heads, Tile::kKeys);
+  work.v_map = map_of(p.v, p.keys, p.kv_heads, Tile::kKeys);
+  if (const Broadcast& bias = p.bias; Tile::kScores == Scores::kTiledBias) {
+    work.bias_map = tensor_map(bias.data, bias.keys,
+                               {{bias.queries, bias.query_stride, Tile::kRows},
+                                {bias.head_stride ? p.heads : 1, bias.head_stride},
+                                {bias.batch_stride ? p.batch : 1, bias.batch_stride}});
+  }
+  launch(attention_sm90_kernel<Tile>, std::min<int64_t>(work.schedule.blocks(), multiprocessors),
+         Tile::kThreads, stream_of(context), work, sizeof(Shared<Tile>), Start::kEarly);
+}
+
+}  // namespace ortops::cuda::sm90

@@ -1,0 +1,10 @@
+#pragma once
+
+#include "ops/attention/attention.h"
+
+namespace ortops::cuda {
+
+// For 16-bit tensors that start on 16-byte boundaries, with at least one key.
+void attention_sm90(const AttentionParams& params, Context& context);
+
+}  // namespace ortops::cuda

@@ -1,0 +1,209 @@
+// Linear on Hopper, with the bias and the activation applied in registers. One warp starts the copies of x
+// and the weight, 64 terms at a time. Groups take tiles of the result in turn, so that one's activation and
+// stores overlap the other's products.
+#pragma once
+
+#include "core/cuda/launch.cuh"
+#include "core/cuda/sm90_tiles.cuh"
+#include "core/row_count.h"
+#include "ops/matmul/matmul.h"
+
+namespace ortops::cuda::sm90_linear {
+
+// A tile has kSlices x 64 rows.
+template <typename Element, int kSliceCount, int kColCount, int kStageCount, int kGroupCount>
+struct Tiling {
+  using T = Element;
+  static constexpr int kSlices = kSliceCount, kCols = kColCount, kGroups = kGroupCount;
+  static constexpr unsigned kStages = kStageCount;
+  static constexpr int kRows = 64 * kSlices, kWarps = 4 * kGroups;
+  // Two groups need registers from a third, which only a whole group can give.
+  static constexpr int kThreads = kGroups == 1 ? kGroupThreads + 32 : 3 * kGroupThreads;
+};
+
+struct Work {
+  TensorMap x_map, weight_map;
+  const void* bias;
+  void* y;
+  const int32_t* row_count;
+  int m, n, k;
+  Activation activation;
+};
+
+template <typename Tile>
+struct Shared {
+  struct Stage {
+    Panel<typename Tile::T, Tile::kRows> x;
+    Panel<typename Tile::T, Tile::kCols> weight;
+  } stages[Tile::kStages];
+  Panel<typename Tile::T, 16> staging[Tile::kWarps];
+  Ring<Tile::kStages> ring;
+};
+
+// Tiles are numbered down bands of 1024 rows, so that those in work share their operands in L2.
+template <typename Tile>
+class Tiles {
+ public:
+  __device__ explicit Tiles(const Work& p)
+      : rows(rows_in_use(p.row_count, p.m)),
+        steps(ceil_div(p.k, kPanelCols)),
+        down_(ceil_div(rows, Tile::kRows)),
+        across_(ceil_div(p.n, Tile::kCols)) {}
+
+  const int rows;
+  const unsigned steps;  // of each tile
+
+  // `turn` counts a block's own tiles.
+  __device__ bool has(unsigned turn) const { return index_of(turn) < down_ * across_; }
+
+  __device__ int2 corner(unsigned turn) const {
+    const unsigned first = index_of(turn) / (kBand * across_) * kBand,
+                   rest = index_of(turn) - first * across_;
+    const unsigned height = min(kBand, down_ - first);
+    return make_int2(rest / height * Tile::kCols, (first + rest % height) * Tile::kRows);
+  }
+
+ private:
+  static constexpr unsigned kBand = 1024 / Tile::kRows;
+
+  static __device__ unsigned index_of(unsigned turn) { return blockIdx.x + turn * gridDim.x; }
+
+  const unsigned down_, across_;
+};
+
+template <typename Tile>
+__device__ __forceinline__ void feed(const Work& p, Shared<Tile>& shared) {
+  const Tiles<Tile> tiles(p);
+  unsigned item = 0;
+  for (unsigned turn = 0; tiles.has(turn); ++turn) {
+    const auto [col, row] = tiles.corner(turn);
+    for (int term = 0; term < p.k; term += kPanelCols, ++item) {
+      auto& stage = shared.stages[item % Tile::kStages];
+      Barrier& arrival = shared.ring.full_of(item);
+      shared.ring.wait_for_room(item);
+      arrival.arrive_and_expect_tx(sizeof(stage));
+      start_box(p.x_map, arrival, &stage.x, term, row);
+      start_box(p.weight_map, arrival, &stage.weight, term, col);
+    }
+  }
+}
+
+// Within 1e-5 of its value, or 2e-7: enough for a 16-bit result, at 10 instructions where normal_cdf
+// takes 16. The polynomial is a minimax fit to log2 of the normal distribution's tail.
+__device__ __forceinline__ float gelu_for_16_bits(float x) {
+  const float z = fminf(fabsf(x), 6);
+  const float high = 0.00783901289f + z * (-0.00072648807f + z * 3.07017435e-05f);
+  const float power =
+      -1.00001192f + z * (-1.15095878f + z * (-0.459388822f + z * (-0.0528282672f + z * high)));
+  return fmaf(-z, fast_exp2(power), max_or_nan(x, 0));
+}
+
+template <typename Tile>
+__device__ __forceinline__ void compute(const Work& p, Shared<Tile>& shared, int warp) {
+  using T = typename Tile::T;
+  const Tiles<Tile> tiles(p);
+  const Turns<Tile::kGroups, kGroupThreads> turns;
+  unsigned turn = warp / 4;
+  for (; tiles.has(turn); turn += Tile::kGroups) {
+    const auto [col, row] = tiles.corner(turn);
+    Pack<T, 2> bias[Tile::kCols / 8] = {};
+    unrolled<Tile::kCols / 8>([&](int eight) {
+      if (p.bias && col + 8 * eight < p.n)
+        bias[eight] = load<2>(static_cast<const T*>(p.bias) + col + fragment_col() + 8 * eight);
+    });
+
+    Fragment<Tile::kCols> sums[Tile::kSlices] = {};
+    const unsigned first = turn * tiles.steps, end = first + tiles.steps;
+    turns.wait();
+    for (unsigned item = first; item != end; ++item) {
+      const auto& stage = shared.stages[item % Tile::kStages];
+      const Operand x(&stage.x), weight(&stage.weight);
+      shared.ring.wait_for_data(item);
+      unrolled<Tile::kSlices>([&](int slice) { pin(sums[slice]); });
+      begin_products();
+      unrolled<4 * Tile::kSlices>([&](int i) {
+        const int slice = i % Tile::kSlices, bytes = i / Tile::kSlices * 32;
+        Wgmma<T, Tile::kCols>::times_transposed(x.down(64 * slice).moved(bytes), weight.moved(bytes),
+                                                sums[slice], true);
+      });
+      end_products();
+      wait_for_products<1>();
+      if (item != first) shared.ring.release(item - 1);
+    }
+    turns.pass();
+    wait_for_products<0>();
+    shared.ring.release(end - 1);
+
+    unrolled<Tile::kSlices>([&](int slice) {
+      pin(sums[slice]);
+      sums[slice].for_all([&](float& sum, int, int eight, int odd) { sum += to_floats(bias[eight])[odd]; });
+      const auto apply = [&](auto function) {
+        sums[slice].for_all([&](float& sum, int, int, int) { sum = function(sum); });
+      };
+      p.activation == Activation::kGelu ? apply([](float x) { return gelu_for_16_bits(x); })
+                                        : with_activation(p.activation, apply);
+      const int mine = row + 64 * slice + warp % 4 * 16;
+      store_fragment(sums[slice], shared.staging[warp], static_cast<T*>(p.y) + int64_t{mine} * p.n + col, p.n,
+                     tiles.rows - mine, p.n - col);
+    });
+  }
+  if (turn == 0 || tiles.has(turn - 1)) turns.wait();  // for the last pass
+}
+
+// The weight comes from memory while the kernel before this one runs. L2 would follow a later write to it.
+template <typename Tile>
+__device__ __forceinline__ void prefetch_weight(const Work& p) {
+  const unsigned across = ceil_div(p.n, Tile::kCols), steps = ceil_div(p.k, kPanelCols);
+  constexpr unsigned kMostBoxes = (128 << 10) / sizeof(Panel<typename Tile::T, Tile::kCols>);  // of a block
+  const unsigned lane = threadIdx.x % 32, box = blockIdx.x + lane * gridDim.x;
+  if (lane < kMostBoxes && box / across < steps)
+    cute::SM90_TMA_LOAD_2D::PREFETCH::copy(&p.weight_map, box / across * kPanelCols,
+                                           box % across * Tile::kCols);
+}
+
+template <typename Tile>
+__global__ void __launch_bounds__(Tile::kThreads, 1) linear_sm90_kernel(const __grid_constant__ Work p) {
+  extern __shared__ __align__(1024) uint4 memory[];
+  auto& shared = *reinterpret_cast<Shared<Tile>*>(memory);
+  const int warp = warp_index();
+  if (threadIdx.x == 0) {
+    cute::prefetch_tma_descriptor(&p.x_map);
+    shared.ring.init(4);
+    cutlass::arch::fence_barrier_init();
+  }
+  if (warp == 1) prefetch_weight<Tile>(p);
+  __syncthreads();
+  take_turn();
+
+  if (warp >= Tile::kWarps) {
+    if constexpr (Tile::kGroups > 1) cutlass::arch::warpgroup_reg_dealloc<40>();
+    if (warp == Tile::kWarps && cute::elect_one_sync()) feed(p, shared);
+  } else {
+    if constexpr (Tile::kGroups > 1) cutlass::arch::warpgroup_reg_alloc<232>();
+    compute(p, shared, warp);
+  }
+}
+
+template <typename Tile>
+int64_t tiles_of(const MatmulParams& p) {
+  return ceil_div(p.m, Tile::kRows) * ceil_div(p.n, Tile::kCols);
+}
+
+template <typename Tile>
+void launch_linear(const MatmulParams& p, cudaStream_t stream) {
+  static_assert(sizeof(Shared<Tile>) <= 227 << 10);
+  const Work work{tensor_map(p.a, p.k, {{p.m, p.k, Tile::kRows}}),
+                  tensor_map(p.b, p.k, {{p.n, p.k, Tile::kCols}}),
+                  p.bias,
+                  p.y,
+                  p.row_count,
+                  static_cast<int>(p.m),
+                  static_cast<int>(p.n),
+                  static_cast<int>(p.k),
+                  p.activation};
+  const int64_t blocks =
+      std::min<int64_t>(tiles_of<Tile>(p), device_attribute(cudaDevAttrMultiProcessorCount));
+  launch(linear_sm90_kernel<Tile>, blocks, Tile::kThreads, stream, work, sizeof(Shared<Tile>), Start::kEarly);
+}
+
+}  // namespace ortops::cuda::sm90_linear
