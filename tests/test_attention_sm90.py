@@ -1,5 +1,6 @@
 """What the Hopper kernel does differently: many tiles a block, whole-tile copies, and a tiled bias."""
 
+import itertools
 import math
 
 import pytest
@@ -16,10 +17,15 @@ each_half = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], id
 each_size = pytest.mark.parametrize("size", [64, 128, 256])
 
 
-def check(inputs, op="attention", **options):
+def check(inputs, **options):
     inputs = {name: x.cuda() for name, x in inputs.items()}
-    outputs = getattr(functional, op)(**inputs, **options)
-    cases.assert_matches(op, inputs, outputs, **options)
+    outputs = functional.attention(**inputs, **options)
+    batch = len(inputs["q"])
+    for entry in range(batch):  # or the scores in float64 would take gigabytes
+        part = {name: x[entry : entry + 1] if len(x) == batch else x for name, x in inputs.items()}
+        cases.assert_matches(
+            "attention", part, [y[entry : entry + 1] for y in cases.as_list(outputs)], **options
+        )
 
 
 def variants(batch, heads, queries, keys, dtype):
@@ -83,7 +89,9 @@ def test_eager_nan_stays_in_its_packed_sequence(dtype, size):
     qkv = torch.randn(bounds[-1] + 500, 3, 8, size, device="cuda").to(dtype)
     inputs = {"qkv": qkv, "cu_seqlens_q": bounds.cuda()}
     expected = functional.self_attention(**inputs)
-    cases.assert_matches("self_attention", inputs, expected)
+    for first, end in itertools.pairwise(bounds.tolist()):
+        cases.assert_matches("self_attention", {"qkv": qkv[None, first:end]}, expected[None, first:end])
+    assert not expected[bounds[-1] :].any()
 
     spoilt = torch.repeat_interleave(torch.arange(40) % 2 == 1, lengths).nonzero()[:, 0]
     qkv[spoilt] = qkv[bounds[-1] :] = expected[spoilt] = math.nan

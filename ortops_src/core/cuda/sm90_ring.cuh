@@ -8,7 +8,30 @@
 
 namespace ortops::cuda {
 
-using Barrier = cutlass::arch::ClusterTransactionBarrier;
+// CUTLASS's barriers and fences do not tell the compiler that they order ordinary accesses too.
+template <typename Sync>
+__device__ __forceinline__ void in_order(Sync sync) {
+  asm volatile("" ::: "memory");
+  sync();
+  asm volatile("" ::: "memory");
+}
+
+class Barrier {
+ public:
+  __device__ __forceinline__ void init(int arrivals) { state_.init(arrivals); }
+  __device__ __forceinline__ void arrive() {
+    in_order([&] { state_.arrive(); });
+  }
+  __device__ __forceinline__ void arrive_and_expect(int bytes) {
+    in_order([&] { state_.arrive_and_expect_tx(bytes); });
+  }
+  __device__ __forceinline__ void wait(unsigned parity) {
+    in_order([&] { state_.wait(parity); });
+  }
+
+ private:
+  cutlass::arch::ClusterTransactionBarrier state_;
+};
 
 constexpr int kGroupThreads = 128;  // four warps, which run a wgmma together
 
@@ -18,13 +41,13 @@ __device__ __forceinline__ int warp_index() { return __shfl_sync(~0u, threadIdx.
 __device__ __forceinline__ bool is_first_lane() { return threadIdx.x % 32 == 0; }
 
 // Barriers for kStages buffers that a producer fills in turn. Items are numbered from 0, and item n takes the
-// buffer n % kStages. Whole warps read.
+// buffer n % kStages.
 template <unsigned kStages>
 struct Ring {
   Barrier full[kStages], empty[kStages];
 
-  __device__ void init(int reading_warps) {
-    for (int i = 0; i < kStages; ++i) full[i].init(1), empty[i].init(reading_warps);
+  __device__ void init(int releases) {
+    for (int i = 0; i < kStages; ++i) full[i].init(1), empty[i].init(releases);
   }
 
   __device__ __forceinline__ Barrier& full_of(unsigned item) { return full[item % kStages]; }
@@ -33,9 +56,12 @@ struct Ring {
   __device__ __forceinline__ void wait_for_room(unsigned item) { empty_of(item).wait(~(item / kStages) % 2); }
   __device__ __forceinline__ void wait_for_data(unsigned item) { full_of(item).wait(item / kStages % 2); }
 
-  __device__ __forceinline__ void release(unsigned item, bool applies = true) {
-    __syncwarp();
-    if (applies & is_first_lane()) empty_of(item).arrive();
+  // By each thread that has read the item. racecheck cannot follow one lane that speaks for its warp.
+  __device__ __forceinline__ void release(unsigned item) { empty_of(item).arrive(); }
+
+  // Once for each warp, for an item that only wgmma has read.
+  __device__ __forceinline__ void release_operand(unsigned item) {
+    if (is_first_lane()) release(item);
   }
 };
 

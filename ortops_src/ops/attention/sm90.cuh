@@ -13,7 +13,8 @@ __global__ void __launch_bounds__(Tile::kThreads, 1) attention_sm90_kernel(const
   const int warp = warp_index();
   if (threadIdx.x == 0) {
     for (const TensorMap* map : {&p.q_map, &p.k_map, &p.v_map}) cute::prefetch_tma_descriptor(map);
-    shared.queries.init(Tile::kWarps), shared.keys.init(Tile::kWarps), shared.values.init(Tile::kWarps);
+    shared.queries.init(32 * Tile::kWarps), shared.keys.init(32 * Tile::kWarps);
+    shared.values.init(Tile::kWarps + 32);
     for (Barrier& landed : shared.values_landed) landed.init(1);
     cutlass::arch::fence_barrier_init();
   }

@@ -32,17 +32,17 @@ class Computer {
 
       wait_for_products<1>();
       pin(scores);
+      const int key = shared.step(index).key;
       apply_options(shared.task(task), index, flags);
       shared.keys.release(index);
-      shared.queries.release(task, flags & Step::kLast);
+      if (flags & Step::kLast) shared.queries.release(task);
       Softmax finished = softmax;
       if (starts) softmax = {};
       float factors[2] = {1, 1};
       const bool rose = raise_levels(starts, factors);
       weigh_in_turn();
       if (Tile::kScores == Scores::kAny && p.seed)
-        apply_dropout(p, shared.task(task).tile, first_query(shared.task(task)), shared.step(index).key,
-                      scores);
+        apply_dropout(p, shared.task(task).tile, first_query(shared.task(task)), key, scores);
       pin(scores);
       // This loop also keeps ptxas from moving the wait for the products up, to before the softmax.
       next = wait_for_step(index + 1);
@@ -50,7 +50,7 @@ class Computer {
 
       wait_for_products<0>();
       pin(result);
-      shared.values.release(index - 1, index > 0);
+      if (index) shared.values.release_operand(index - 1);
       unrolled<kKeys / 16>([&](int i) { weights[i] = square_of<T>(scores, i); });
       if (starts | rose) {
         if (!starts) {

@@ -106,7 +106,7 @@ class Feeder {
     shared.task(tasks) = {
         tile, keys, result_of<T>(p, tile),
         Tile::kScores == Scores::kAlibi ? __fdividef(p.alibi_slopes[tile.head], p.scale) : 0};
-    arrival.arrive_and_expect_tx(sizeof(q));
+    arrival.arrive_and_expect(sizeof(q));
   }
 
   __device__ __forceinline__ void start_keys(const Step& step, const QueryTile& tile) {
@@ -114,7 +114,7 @@ class Feeder {
     Barrier& arrival = shared.keys.full_of(steps);
     auto& stage = shared.stages[steps % Tile::kStages];
     shared.step(steps) = step;
-    arrival.arrive_and_expect_tx(sizeof(stage));
+    arrival.arrive_and_expect(sizeof(stage));
     unrolled<Tile::kPanels>([&](int i) {
       start_box(p.k_map, arrival, &stage.k[i], i * kPanelCols, step.token, step.head, step.batch);
     });
@@ -131,7 +131,7 @@ class Feeder {
     const Step& step = shared.step(index);
     Barrier& arrival = shared.values_landed[index % Tile::kStages];
     auto& v = shared.v[index % Tile::kStages];
-    arrival.arrive_and_expect_tx(sizeof(v));
+    arrival.arrive_and_expect(sizeof(v));
     unrolled<Tile::kPanels>([&](int i) {
       start_box(p.v_map, arrival, &v[i], i * kPanelCols, step.token, step.head, step.batch);
     });
@@ -159,10 +159,11 @@ __device__ __forceinline__ void clear_hidden_values(Shared<Tile>& shared) {
             panel.packs[32 * word + 4 * i + lane / 8][lane % 8] = {};
         });
       });
-      cutlass::arch::fence_view_async_shared();
+      in_order([] { cutlass::arch::fence_view_async_shared(); });
     }
     __syncwarp();
     if (lane == 0) shared.values.full_of(index).arrive();
+    shared.values.release(index);  // for the step's record
   }
 }
 

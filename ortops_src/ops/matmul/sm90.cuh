@@ -81,7 +81,7 @@ __device__ __forceinline__ void feed(const Work& p, Shared<Tile>& shared) {
       auto& stage = shared.stages[item % Tile::kStages];
       Barrier& arrival = shared.ring.full_of(item);
       shared.ring.wait_for_room(item);
-      arrival.arrive_and_expect_tx(sizeof(stage));
+      arrival.arrive_and_expect(sizeof(stage));
       start_box(p.x_map, arrival, &stage.x, term, row);
       start_box(p.weight_map, arrival, &stage.weight, term, col);
     }
@@ -128,11 +128,11 @@ __device__ __forceinline__ void compute(const Work& p, Shared<Tile>& shared, int
       });
       end_products();
       wait_for_products<1>();
-      if (item != first) shared.ring.release(item - 1);
+      if (item != first) shared.ring.release_operand(item - 1);
     }
     turns.pass();
     wait_for_products<0>();
-    shared.ring.release(end - 1);
+    shared.ring.release_operand(end - 1);
 
     unrolled<Tile::kSlices>([&](int slice) {
       pin(sums[slice]);
