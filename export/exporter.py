@@ -4,14 +4,14 @@ import os
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
 from ortops.export import fusion, parity, tracing, variation
 from ortops.export.fusion import packing
 from ortops.export.models import inference_copy, swap_modules
-from ortops.export.report import Report
+from ortops.export.report import Left, Report
 from ortops.export.saving import Stage, staged
 from ortops.export.translation import translate
 from ortops.progress import step
@@ -80,7 +80,7 @@ def export_to_stage(
     check: bool,
     tolerance: float | None,
     verbose: bool,
-    pack_tokens: bool,
+    pack_tokens: bool | Literal["if possible"],
 ) -> Report:
     """Traces the first example, and checks on all."""
     if pack_tokens and not fused:
@@ -94,7 +94,13 @@ def export_to_stage(
     with step(f"tracing {type(working).__name__}", verbose), tracing.exporting(working):
         program = tracing.trace(swap_modules(working) if fused else working, examples[0], dynamic_shapes)
         program, report.left = fusion.rewrite(program, fused)
-        padding = packing.rewrite(program) if pack_tokens else None
+        try:
+            padding = packing.rewrite(program) if pack_tokens else None
+        except packing.NotPackableError as error:
+            if pack_tokens != "if possible":
+                raise
+            padding = None
+            report.left.append(Left("(the top module)", type(module).__name__, str(error)))
     names = tracing.output_names(program, output_names)
     with step("translating to ONNX", verbose), tracing.exporting(working):
         model = translate(program, dynamic_shapes, input_names, names, opset)

@@ -14,7 +14,6 @@ import ortops
 from ortops import arrays, environment, formats
 from ortops.export.exporter import export_to_stage
 from ortops.export.models import inference_copy
-from ortops.export.ops.attention import takes_heads
 from ortops.export.report import Report
 from ortops.export.saving import staged
 from ortops.progress import step
@@ -67,8 +66,7 @@ def export_pretrained(
         # The second example has other sizes, so that the check finds a size that the trace fixed.
         traced, axes = _example(model, batch=2, length=7)
         examples = [traced, _example(model, batch=3, length=12)[0]]
-        if pack_tokens is None:
-            pack_tokens = fused and _is_safe_to_pack(model)
+        packs_unasked = pack_tokens is None and fused and _is_safe_to_pack(model)
         report = export_to_stage(
             stage,
             model,
@@ -78,7 +76,7 @@ def export_pretrained(
             check=check,
             tolerance=tolerance,
             verbose=verbose,
-            pack_tokens=pack_tokens,
+            pack_tokens="if possible" if packs_unasked else bool(pack_tokens),
         )
 
         model.config.to_json_file(stage.model.with_name("config.json"))
@@ -101,16 +99,19 @@ def export_pretrained(
 
 
 def _is_safe_to_pack(model: Any) -> bool:
-    """A user's own head may read any position."""
-    config = model.config
-    is_stock = all(
-        type(module).__module__.startswith(("transformers.", "torch.")) for module in model.modules()
+    """A user's own head or hook may read any position."""
+    code = (
+        part
+        for module in model.modules()
+        for part in (
+            type(module),
+            module.forward,
+            *module._forward_hooks.values(),
+            *module._forward_pre_hooks.values(),
+        )
     )
-    return (
-        is_stock
-        and config.model_type in _PACKED_MODEL_TYPES
-        and not getattr(config, "is_decoder", False)
-        and takes_heads(config.hidden_size // config.num_attention_heads, model.dtype)
+    return model.config.model_type in _PACKED_MODEL_TYPES and all(
+        str(getattr(part, "__module__", "")).startswith(("transformers.", "torch.")) for part in code
     )
 
 

@@ -89,6 +89,22 @@ def test_what_cannot_be_packed_is_refused(tmp_path):
         export_pretrained(build("bert"), tmp_path, fused=False, pack_tokens=True)
 
 
+def test_packing_by_default_gives_way(tmp_path):
+    causal = hf.BertModel(hf.BertConfig(**SIZES, **TEXT, is_decoder=True))
+    report = export_pretrained(causal, tmp_path, verbose=False)
+    assert "PackTokens" not in report.fused and "no self attention with a" in str(report)
+
+    hooked = build("bert")
+    hooked.encoder.layer[0].register_forward_hook(lambda _module, _inputs, y: y - y.mean(1, keepdim=True))
+    assert "PackTokens" not in export_pretrained(hooked, tmp_path, verbose=False).fused
+
+
+def test_a_model_that_has_run_is_packed(tmp_path):
+    model = build("bert")
+    model(torch.ones(1, 3).long(), output_hidden_states=True)  # transformers then adds hooks of its own
+    assert "PackTokens" in export_pretrained(model, tmp_path, verbose=False).fused
+
+
 class Embedded(nn.Module):
     def __init__(self, combine):
         super().__init__()

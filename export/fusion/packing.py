@@ -26,6 +26,10 @@ _BY_ROW = (LINEAR.overload, LAYER_NORM.overload, RMS_NORM.overload)
 _OBSTACLES = ("k", "bias", "alibi_slopes", "key_lengths", "cu_seqlens_q", "causal", "dropout", "return_lse")
 
 
+class NotPackableError(ValueError):
+    """The program stays as it was."""
+
+
 class Padding(NamedTuple):
     """Where the results of a packed program are unspecified."""
 
@@ -164,13 +168,13 @@ def rewrite(program: ExportedProgram) -> Padding:
     attentions = list(rewriter.nodes(ATTENTION.overload))
     mask = next(filter(None, map(_padding_mask, attentions)), None)
     if mask is None:
-        raise ValueError(
+        raise NotPackableError(
             "pack_tokens: the model has no self attention with a [batch, 1, 1, sequence] mask, "
             "one QKV product, and neither a bias nor causality"
         )
     encoder, inputs, ancestors = _encoder_around(attentions, mask), user_inputs(program), _ancestors(mask)
     if any(node.op != "call_function" and node not in inputs for node in ancestors):
-        raise ValueError("pack_tokens: the padding mask depends on more than the model's inputs")
+        raise NotPackableError("pack_tokens: the padding mask depends on more than the model's inputs")
     for node in sorted(ancestors):
         if node > encoder[0]:
             encoder[0].prepend(node)
