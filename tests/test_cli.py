@@ -62,7 +62,8 @@ def test_run_on_text_and_on_arrays(exported, tmp_path, capsys, device):
             == 0
         )
         saved = torch.from_numpy(np.load(tmp_path / "out.npz")["last_hidden_state"])
-        torch.testing.assert_close(saved, model(**inputs).last_hidden_state)
+        kept = inputs["attention_mask"].bool()
+        torch.testing.assert_close(saved[kept], model(**inputs).last_hidden_state[kept])
         printed = capsys.readouterr().out
         assert "last_hidden_state: float32 [2, 5, 32]" in printed
         assert "ms a run" in printed

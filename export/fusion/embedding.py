@@ -39,7 +39,11 @@ def _repeats_over(lookup: Node, first: Node) -> bool:
     while len(own) > 1 and same_sizes(own[:1], [1]):
         del own[0]
     alike = value(lookup).dtype == value(first).dtype and value(lookup).ndim <= len(full)
-    return alike and same_sizes(own, full[-len(own) :])
+    # Two dynamic sizes are equal if they can be added, though a slice of positions hides that.
+    return alike and all(
+        same_sizes([mine], [theirs]) or not (isinstance(mine, int) or isinstance(theirs, int))
+        for mine, theirs in zip(own, full[-len(own) :], strict=True)
+    )
 
 
 def rewrite(rewriter: Rewriter) -> None:
