@@ -13,18 +13,9 @@ import torch
 from benchmarks.driver import measure
 from tests.harness import gpu_problems
 
-FAMILIES = [
-    "norm",
-    "matmul",
-    "softmax",
-    "attention",
-    "lengths",
-    "encoder",
-    "eagle",
-    "row_grad",
-    "attention_grad",
-    "training",
-]
+# Those with wall times go first: once the profiler has run, every launch takes longer.
+FAMILIES = ["encoder", "lengths", "norm", "matmul", "softmax", "attention", "eagle"]
+FAMILIES += ["row_grad", "attention_grad", "training"]
 PEERS = ["stock ORT", "torch", "torch.compile", "torch flash", "torch efficient", "torch cuDNN", "torch flex"]
 
 
@@ -62,7 +53,7 @@ def main() -> None:
     versions = f"onnxruntime-gpu {onnxruntime.__version__}, torch {torch.__version__}"
     machine = f"{torch.cuda.get_device_name()}, {versions}"
     torch.manual_seed(0)
-    for family in arguments.families:
+    for family in sorted(arguments.families, key=FAMILIES.index):
         results = []
         with torch.cuda.stream(torch.cuda.Stream()), torch.no_grad():
             for row in map(measure, importlib.import_module(f"benchmarks.{family}").rows()):
