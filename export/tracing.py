@@ -15,13 +15,8 @@ from torch.utils import _pytree as pytree
 
 from ortops import _C
 
-_OUR_SUBJECTS = {
-    *_C.OPS,
-    "Mesh",
-    "loss",
-    "module",
-    "pack_tokens",
-}  # errors that start so need no more context
+# Errors that start so need no more context.
+_OUR_SUBJECTS = {*_C.OPS, "Mesh", "loss", "module", "pack_tokens"}
 
 
 class Example(NamedTuple):
