@@ -184,7 +184,9 @@ def test_a_users_own_layer_gets_the_mask_that_it_expects(tmp_path):
 
 def test_a_head_size_without_a_kernel_stays_standard(tmp_path):
     report = export_pretrained(hf.BertModel(hf.BertConfig(**SIZES | {"hidden_size": 48}, **TEXT)), tmp_path)
-    assert ["the head size is 12" in left.reason for left in report.left] == [True, True]
+    *layers, packing = report.left
+    assert ["the head size is 12" in left.reason for left in layers] == [True, True]
+    assert packing.reason.startswith("pack_tokens: the model has no self attention")
 
 
 @pytest.mark.parametrize("case", ["decoder padding", "whole mask", "float mask"])
