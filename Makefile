@@ -16,8 +16,8 @@ test:
 test-gpu:
 	$(MAKE) test ARGS="--require-gpu $(ARGS)"
 
-# Without torch's caching allocator, an access past a tensor's end is also past its allocation's.
-SANITIZER = PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --target-processes all
+# With host backtraces on, memcheck runs out of GPU memory on these tests.
+SANITIZER = compute-sanitizer --error-exitcode 1 --target-processes all --show-backtrace device
 FAMILIES ?= norm matmul softmax alibi attention attention_properties attention_sm90 tokens eagle \
 	norm_grad matmul_grad softmax_grad attention_grad
 KERNEL_TESTS = $(PYTHON) -m pytest -q -n $(JOBS) --maxprocesses 12 --require-gpu -m gpu $(FAMILIES:%=tests/test_%.py)
@@ -25,13 +25,14 @@ KERNEL_TESTS = $(PYTHON) -m pytest -q -n $(JOBS) --maxprocesses 12 --require-gpu
 SMALL = (eager or boundary or unaligned or wrong or fault or garbage) and not (required_self or required_cross)
 sanitize: memcheck racecheck
 
+# Without torch's caching allocator, an access past a tensor's end is also past its allocation's.
 memcheck:
-	$(SANITIZER) --tool memcheck --report-api-errors no $(KERNEL_TESTS) -k "$(SMALL)"
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 $(SANITIZER) --tool memcheck --report-api-errors no $(KERNEL_TESTS) -k "$(SMALL)"
 
-# Covers each kernel of ours that has shared memory. docs/development.md says why it skips 16-bit products.
+# Covers each kernel of ours that has shared memory. docs/development.md says what it skips, and why.
 racecheck:
 	$(SANITIZER) --tool racecheck --kernel-name kns=ortops $(KERNEL_TESTS) \
-		-k "(not (test_matmul or (test_row_count and linear)) or float32) and $(SMALL)"
+		-k "(not (test_matmul or (test_row_count and linear)) or float32) and not (generic and many_tiles) and $(SMALL)"
 
 bench:
 	$(PYTHON) -m benchmarks $(ARGS)
