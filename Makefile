@@ -16,7 +16,7 @@ test:
 test-gpu:
 	$(MAKE) test ARGS="--require-gpu $(ARGS)"
 
-# With host backtraces on, memcheck runs out of GPU memory on these tests.
+# No host backtraces: they are the suspected cause of memcheck running out of GPU memory on these tests.
 SANITIZER = compute-sanitizer --error-exitcode 1 --target-processes all --show-backtrace device
 FAMILIES ?= norm matmul softmax alibi attention attention_properties attention_sm90 tokens eagle \
 	norm_grad matmul_grad softmax_grad attention_grad
