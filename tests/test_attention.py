@@ -136,6 +136,13 @@ def test_every_head_size(backend, dtype, causal):
         op.check(attention_inputs(3, 150, 200, 24, size, dtype, kv_heads=4))
 
 
+@pytest.mark.parametrize("backend", ["cpu", "eager-cpu"])
+def test_wide_heads_with_large_scores_stay_precise(backend):
+    """Scores reach 20, where q.k as one chain of 256 terms rounds by more than the tolerance."""
+    inputs = attention_inputs(4, 300, 300, 4, 256, torch.float32)
+    Exported(backend, "attention", inputs, scale=0.3).check(inputs)
+
+
 @each_backend
 @pytest.mark.parametrize("sizes", [(0, 3, 4, 2), (2, 0, 4, 2), (2, 3, 0, 2), (2, 3, 4, 0)], ids=str)
 def test_empty_tensors(backend, sizes):

@@ -12,10 +12,7 @@ void attend(const AttentionParams& p, const Sequence& sequence, int index, Conte
     const int64_t keys = range.end - range.begin, skipped = int64_t{range.begin} * p.head_size;
     weights.resize(count * keys);
     y.assign(count * p.head_size, 0);
-    if (keys) {
-      context.gemm({head.queries_in(p.q, first, count).data(), &head.k[skipped], weights.data(), count, keys,
-                    p.head_size, false, true});
-    }
+    if (keys) head.multiply_keys(head.queries_in(p.q, first, count), range, weights, context);
     context.parallel_for(count, keys, [&](int64_t from, int64_t to) {
       for (int query = first + from; query < first + to; ++query) {
         const std::span<float> row(weights.data() + (query - first) * keys, keys);

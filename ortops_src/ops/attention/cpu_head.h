@@ -8,6 +8,8 @@
 namespace ortops::cpu {
 
 constexpr int kQueriesPerBlock = 256;
+// A BLAS may add up q.k in one fp32 chain, and a score's absolute error is its weight's relative one.
+constexpr int kTermsPerSum = 128;
 
 inline void check_values(const AttentionParams& p) {
   for (int index = 0; p.query_starts.data && index <= p.batch; ++index) {
@@ -47,6 +49,20 @@ class Head {
   KeyRange keys_of(int first, int count) const {
     const int begin = sequence_.keys_of(p, first).begin;
     return {begin, std::max(sequence_.keys_of(p, first + count - 1).end, begin)};
+  }
+
+  // Writes q.k for `q` [count, head size] and a range that has keys: [count, keys].
+  void multiply_keys(std::span<const float> q, KeyRange range, std::span<float> products,
+                     Context& context) const {
+    const int64_t count = q.size() / p.head_size, keys = range.end - range.begin;
+    const float* seen = &k[int64_t{range.begin} * p.head_size];
+    std::vector<float> part(p.head_size > kTermsPerSum ? products.size() : 0);
+    for (int first = 0; first < p.head_size; first += kTermsPerSum) {
+      const int terms = std::min(kTermsPerSum, p.head_size - first);
+      context.gemm({columns(q.data() + first, count, terms).data(), columns(seen + first, keys, terms).data(),
+                    first ? part.data() : products.data(), count, keys, terms, false, true});
+      if (first) std::ranges::transform(part, products, products.begin(), std::plus<>());
+    }
   }
 
   void scale_products(std::span<float> row) const {
@@ -96,6 +112,14 @@ class Head {
       load_floats(from.data, p.dtype, offset_in(from, p, sequence_.index, first + row, head), p.head_size,
                   &rows[row * p.head_size]);
     }
+    return rows;
+  }
+
+  // [count, width], from rows that are a head size apart.
+  std::vector<float> columns(const float* from, int64_t count, int width) const {
+    std::vector<float> rows(count * width);
+    for (int64_t row = 0; row < count; ++row)
+      std::copy_n(from + row * p.head_size, width, &rows[row * width]);
     return rows;
   }
 

@@ -23,7 +23,7 @@ class HeadGradient {
                                dy = head_.queries_in(p.dy, first, count),
                                y = head_.queries_in(p.y, first, count);
       std::vector<float> weights(count * keys), gradients(count * keys), part(keys * size);
-      context_.gemm({q.data(), &head_.k[skipped], weights.data(), count, keys, size, false, true});
+      head_.multiply_keys(q, range, weights, context_);
       context_.gemm({dy.data(), &head_.v[skipped], gradients.data(), count, keys, size, false, true});
       const auto rows = [&](int64_t from, int64_t to) {
         for (int64_t row = from; row < to; ++row) {
