@@ -2,9 +2,11 @@
 
 from ortops.export.ops.alibi import alibi_bias, alibi_slopes
 from ortops.export.ops.attention import attention, cross_attention, self_attention
+from ortops.export.ops.cached_attention import cached_attention
 from ortops.export.ops.eagle import eagle_draft
 from ortops.export.ops.matmul import linear, matmul
 from ortops.export.ops.norm import layer_norm, rms_norm, rms_norm_quant
+from ortops.export.ops.sampling import sample_tokens
 from ortops.export.ops.softmax import softmax
 from ortops.export.ops.tokens import embed_layer_norm, pack_tokens, take_rows
 
@@ -12,6 +14,7 @@ __all__ = [
     "alibi_bias",
     "alibi_slopes",
     "attention",
+    "cached_attention",
     "cross_attention",
     "eagle_draft",
     "embed_layer_norm",
@@ -21,6 +24,7 @@ __all__ = [
     "pack_tokens",
     "rms_norm",
     "rms_norm_quant",
+    "sample_tokens",
     "self_attention",
     "softmax",
     "take_rows",

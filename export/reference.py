@@ -3,12 +3,14 @@
 from ortops.export.ops.alibi import alibi_bias_reference as alibi_bias
 from ortops.export.ops.alibi import alibi_slopes
 from ortops.export.ops.attention_reference import attention, cross_attention, self_attention
+from ortops.export.ops.cached_attention import cached_attention_reference as cached_attention
 from ortops.export.ops.eagle import eagle_draft_reference as eagle_draft
 from ortops.export.ops.matmul import linear_reference as linear
 from ortops.export.ops.matmul import matmul_reference as matmul
 from ortops.export.ops.norm import layer_norm_reference as layer_norm
 from ortops.export.ops.norm import rms_norm_quant_reference as rms_norm_quant
 from ortops.export.ops.norm import rms_norm_reference as rms_norm
+from ortops.export.ops.sampling import sample_tokens_reference as sample_tokens
 from ortops.export.ops.softmax import softmax_reference as softmax
 from ortops.export.ops.tokens import embed_layer_norm_reference as embed_layer_norm
 from ortops.export.ops.tokens import pack_tokens_reference as pack_tokens
@@ -18,6 +20,7 @@ __all__ = [
     "alibi_bias",
     "alibi_slopes",
     "attention",
+    "cached_attention",
     "cross_attention",
     "eagle_draft",
     "embed_layer_norm",
@@ -27,6 +30,7 @@ __all__ = [
     "pack_tokens",
     "rms_norm",
     "rms_norm_quant",
+    "sample_tokens",
     "self_attention",
     "softmax",
     "take_rows",

@@ -48,6 +48,11 @@ class Platform:
     gpus: list[Gpu]
     gpu_error: str
 
+class DeviceMemory:
+    address: int
+
+    def __init__(self, gpu: int, nbytes: int, /) -> None: ...
+
 class CudaGraph:
     # Captures what `queue_work` puts on the stream. Raises ValueError for work that would not replay.
     def __init__(self, gpu: int, stream: int, queue_work: Callable[[], object], /) -> None: ...

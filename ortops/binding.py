@@ -11,6 +11,12 @@ def _device(gpu: int | None) -> tuple[str, int]:
     return ("cpu", 0) if gpu is None else ("cuda", gpu)
 
 
+def bind(binding: ort.IOBinding, inputs: Mapping[str, Buffer], outputs: Mapping[str, Buffer]) -> None:
+    for bind_one, buffers in ((binding.bind_input, inputs), (binding.bind_output, outputs)):
+        for name, buffer in buffers.items():
+            bind_one(name, *_device(buffer.gpu), buffer.onnx_type, buffer.shape, buffer.address)
+
+
 def run_bound(
     session: ort.InferenceSession,
     inputs: Mapping[str, Buffer],
@@ -20,8 +26,7 @@ def run_bound(
 ) -> list[Buffer]:
     """One run, with outputs that ORT allocates."""
     binding = session.io_binding()
-    for name, buffer in inputs.items():
-        binding.bind_input(name, *_device(buffer.gpu), buffer.onnx_type, buffer.shape, buffer.address)
+    bind(binding, inputs, {})
     distinct_names = list(dict.fromkeys(output_names))
     for name in distinct_names:
         binding.bind_output(name, *_device(output_gpu))

@@ -234,5 +234,37 @@ def node_model(op_type, inputs, outputs, domain=_C.DOMAIN, **attributes):
     return helper.make_model(graph, ir_version=10, opset_imports=opsets)
 
 
+class Direct:
+    """An op on any backend, through a hand-built node, which is much quicker to make than an export."""
+
+    def __init__(self, backend, op, op_type, output_types, **attributes):
+        self.op, self.op_type, self.output_types, self.attributes = op, op_type, output_types, attributes
+        self.form, _, self.device = backend.rpartition("-")
+        self.sessions = {}
+
+    def session_for(self, inputs):
+        types = {e.name: getattr(inputs.get(e.name), "dtype", None) for e in _C.OPS[self.op_type].inputs}
+        key = repr(types)
+        if key not in self.sessions:
+            outputs = dict(
+                zip((e.name for e in _C.OPS[self.op_type].outputs), self.output_types, strict=True)
+            )
+            model = ortops.attach_bodies(node_model(self.op_type, types, outputs, **self.attributes))
+            self.sessions[key] = (open_stock if self.form else open_session)(
+                model.SerializeToString(), self.device
+            )
+        return self.sessions[key]
+
+    def __call__(self, inputs):
+        if self.form == "body":
+            return run_stock(self.session_for(inputs), inputs)
+        inputs = {name: tensor.to(self.device) for name, tensor in inputs.items()}
+        if self.form:
+            outputs = cases.as_list(getattr(functional, self.op)(**inputs, **self.attributes))
+        else:
+            outputs = self.session_for(inputs).run(None, inputs)
+        return [output.cpu() for output in outputs]
+
+
 def op_types(path):
     return [node.op_type for node in onnx.load(path, load_external_data=False).graph.node]

@@ -46,7 +46,26 @@ class EveryOp(nn.Module):
         rows = ops.take_rows(x, packing.sources)
         ids = (x[..., 1] > 0).long()
         embedded = ops.embed_layer_norm(self.up, ids, self.gain, table2=self.down, ids2=ids)
-        return *packing, rows, embedded, y, summed, q, scale, sums, q8, total, weights, lse, *drafts
+        cache, positions = heads[:, :, :1] * 0, (x[..., 0] * 0 + 1).cumsum(1).int() - 1
+        cached = ops.cached_attention(torch.cat([y, x], 2), cache, cache, positions, num_heads=2, window=2)
+        tokens = ops.sample_tokens(y[:, 0], x[:, 0, 0].sigmoid(), temperature=2.0, top_k=3)
+        return (
+            *packing,
+            *cached,
+            tokens,
+            rows,
+            embedded,
+            y,
+            summed,
+            q,
+            scale,
+            sums,
+            q8,
+            total,
+            weights,
+            lse,
+            *drafts,
+        )
 
 
 def assert_like_reference(outputs, x):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 import onnx
 
 from ortops import _C, formats
-from ortops.bodies import alibi, attention, eagle, matmul, norm, softmax, tokens
+from ortops.bodies import alibi, attention, cached_attention, eagle, matmul, norm, sampling, softmax, tokens
 from ortops.bodies.builder import Body
 
 _WITHOUT_BODIES = [name for name in _C.OPS if name.endswith("Grad") or name == "AllReduce"]
@@ -18,6 +18,8 @@ _BUILDERS: dict[str, Callable[[Body], list[str] | None]] = {
     **softmax.BODIES,
     **alibi.BODIES,
     **attention.BODIES,
+    **cached_attention.BODIES,
+    **sampling.BODIES,
     **eagle.BODIES,
     **tokens.BODIES,
     **dict.fromkeys(_WITHOUT_BODIES, lambda _: None),

@@ -16,6 +16,7 @@ Platform describe_platform() { return {}; }
 DeviceGuard::DeviceGuard(int) { refuse(); }
 DeviceGuard::~DeviceGuard() = default;
 void* new_stream(int) { refuse(); }
+DeviceMemory::DeviceMemory(int, size_t) { refuse(); }
 void copy_and_wait(const std::vector<Copy>&, int, void*) { refuse(); }
 CudaGraph::CudaGraph(int, void*, const std::function<void()>&) { refuse(); }
 void CudaGraph::start(const std::vector<Copy>&, void*) const { refuse(); }

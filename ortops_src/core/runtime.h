@@ -1,4 +1,4 @@
-// What sessions need from CUDA without torch: streams, copies and graphs.
+// What sessions need from CUDA without torch: streams, memory, copies and graphs.
 #pragma once
 
 #include <cstddef>
@@ -24,6 +24,16 @@ class ORTOPS_API DeviceGuard {
 
 // A stream that does not wait for the default one. It is never destroyed.
 ORTOPS_API void* new_stream(int device);
+
+// Exactly so many bytes of a GPU's memory, for its own lifetime. An arena would round them up, and keep them.
+class ORTOPS_API DeviceMemory {
+ public:
+  DeviceMemory(int device, size_t bytes);
+  void* data() const { return block_.get(); }
+
+ private:
+  std::shared_ptr<void> block_;
+};
 
 // Between any host or device addresses.
 struct Copy {

@@ -3,10 +3,12 @@
 #include "ops/activation/activation.h"
 #include "ops/alibi/alibi.h"
 #include "ops/attention/attention.h"
+#include "ops/cached_attention/cached_attention.h"
 #include "ops/collective/all_reduce.h"
 #include "ops/eagle/eagle.h"
 #include "ops/matmul/matmul.h"
 #include "ops/norm/norm.h"
+#include "ops/sampling/sampling.h"
 #include "ops/softmax/softmax.h"
 #include "ops/tokens/tokens.h"
 
@@ -23,6 +25,8 @@ const std::vector<Op>& all_ops() {
       softmax_op(),           //
       alibi_bias_op(),        //
       attention_op(),         //
+      cached_attention_op(),  //
+      sample_tokens_op(),     //
       eagle_draft_op(),       //
       activation_op(),        //
       pack_tokens_op(),       //

@@ -109,6 +109,10 @@ void bind_runtime(py::module_& module) {
         copy_and_wait(to_copies(copies), gpu, pointer(stream));
       },
       unlocked);
+  py::class_<DeviceMemory>(module, "DeviceMemory")
+      .def(py::init<int, size_t>())
+      .def_property_readonly(
+          "address", [](const DeviceMemory& memory) { return reinterpret_cast<uintptr_t>(memory.data()); });
   py::class_<CudaGraph>(module, "CudaGraph")
       .def(py::init([](int gpu, uintptr_t stream, const py::function& queue_work) {
         return CudaGraph(gpu, pointer(stream), [&] { queue_work(); });

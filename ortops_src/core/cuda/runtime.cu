@@ -103,6 +103,15 @@ void* new_stream(int device) {
   return stream;
 }
 
+DeviceMemory::DeviceMemory(int device, size_t bytes) {
+  const DeviceGuard guard(device);
+  void* address;
+  const cudaError_t status = cudaMalloc(&address, bytes);
+  if (status != cudaSuccess) cudaGetLastError();  // or a later launch would report it
+  check(status, concat("allocating ", bytes, " bytes on the GPU").c_str());
+  block_.reset(address, cudaFree);
+}
+
 void copy_and_wait(const std::vector<Copy>& copies, int device, void* stream) {
   const DeviceGuard guard(device);
   queue_copies(copies, static_cast<cudaStream_t>(stream));

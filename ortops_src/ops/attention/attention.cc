@@ -1,6 +1,7 @@
 #include "ops/attention/attention.h"
 
 #include "ops/attention/layout.h"
+#include "ops/attention/options.h"
 
 namespace ortops {
 namespace {
@@ -18,17 +19,12 @@ void check_broadcast(const Call& call, const char* name, const AttentionLayout& 
 }
 
 void check_scores(const Call& call) {
-  const float scale = call.attribute<float>("scale"), softcap = call.attribute<float>("softcap");
-  call.require(!std::isinf(scale), "scale is ", scale, ", expected a finite number");
-  call.require(std::isfinite(softcap) && softcap >= 0, "softcap is ", softcap,
-               ", expected a positive number");
-  call.require(!(softcap && call.attribute<bool>("bias_before_scale")),
+  check_scale_and_window(call);
+  call.require(!(call.attribute<float>("softcap") && call.attribute<bool>("bias_before_scale")),
                "softcap came with bias_before_scale, expected the bias after the scale");
-
-  const int64_t window = call.attribute<int64_t>("window"),
-                offset = call.host_integer("row_offset").value_or(0);
-  call.require(window >= 0, "window is ", window, ", expected a positive number");
-  call.require(!window || call.attribute<bool>("causal"), "window came without causal, which it needs");
+  call.require(!call.attribute<int64_t>("window") || call.attribute<bool>("causal"),
+               "window came without causal, which it needs");
+  const int64_t offset = call.host_integer("row_offset").value_or(0);
   call.require(offset >= -kMaxOffset && offset <= kMaxOffset, "row_offset is ", offset, ", expected ",
                -kMaxOffset, " to ", kMaxOffset);
 }
@@ -97,15 +93,12 @@ AttentionParams shared_params(const Call& call, const Tensor& y, const Tensor& l
   p.key_starts = call.input("cu_seqlens_k") ? integers_of(call.input("cu_seqlens_k")) : p.query_starts;
 
   p.causal = call.attribute<bool>("causal");
-  p.window = std::min(call.attribute<int64_t>("window"), 4 * kMaxOffset);  // further than any key lies
   p.has_row_offset = bool(call.input("row_offset"));
   p.row_offset = call.host_integer("row_offset").value_or(0);
   p.key_lengths = integers_of(call.input("key_lengths"));
   p.mask = broadcast_of(call.input("mask"));
 
-  const float scale = call.attribute<float>("scale");
-  p.scale = std::isnan(scale) ? 1 / std::sqrt(static_cast<double>(p.head_size)) : scale;
-  p.softcap = call.attribute<float>("softcap");
+  read_scale_and_window(call, p);
   p.bias = broadcast_of(call.input("bias"));
   p.bias_dtype = call.input("bias").dtype;
   p.bias_scale = call.attribute<bool>("bias_before_scale") ? p.scale : 1;

@@ -56,7 +56,9 @@ class Head {
                      Context& context) const {
     const int64_t count = q.size() / p.head_size, keys = range.end - range.begin;
     const float* seen = &k[int64_t{range.begin} * p.head_size];
-    std::vector<float> part(p.head_size > kTermsPerSum ? products.size() : 0);
+    if (p.head_size <= kTermsPerSum)
+      return context.gemm({q.data(), seen, products.data(), count, keys, p.head_size, false, true});
+    std::vector<float> part(products.size());
     for (int first = 0; first < p.head_size; first += kTermsPerSum) {
       const int terms = std::min(kTermsPerSum, p.head_size - first);
       context.gemm({columns(q.data() + first, count, terms).data(), columns(seen + first, keys, terms).data(),

@@ -1,0 +1,121 @@
+"""CachedAttention: a decoder layer's attention, with its rotary embedding and its cache."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ortops.export.ops import widen
+from ortops.export.ops.torch_op import Output, TorchOp
+
+
+def _outputs(qkv: Tensor, key_cache: Tensor, num_heads: int, **_: Any) -> list[Output]:
+    y = (*qkv.shape[:2], num_heads * key_cache.shape[3])
+    return [(qkv.dtype, shape) for shape in (y, key_cache.shape, key_cache.shape)]
+
+
+CACHED_ATTENTION = TorchOp("cached_attention", "CachedAttention", _outputs)
+
+
+def cached_attention(
+    qkv: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    positions: Tensor,
+    *,
+    num_heads: int,
+    cos: Tensor | None = None,
+    sin: Tensor | None = None,
+    q_norm: Tensor | None = None,
+    k_norm: Tensor | None = None,
+    eps: float = 1e-6,
+    scale: float | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    distance_bias: Tensor | None = None,
+    cache_lengths: Tensor | None = None,
+    ancestors: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The result [B,S,H*D], and the caches [B,slots,Hkv,D] with the keys and values of qkv [B,S,(H+2Hkv)*D].
+
+    `positions` is int32 [B,S], with -1 for padding. A row's tokens take adjacent slots, from `cache_lengths`
+    on, or else from their first position. In torch the caches are copied; a session can update them in place.
+    """
+    for name, value in (("window", window), ("softcap", softcap)):
+        if value is not None and value <= 0:
+            raise ValueError(f"CachedAttention: {name} is {value}, expected a positive number")
+    tensors = (cos, sin, q_norm, k_norm, alibi_slopes, distance_bias, cache_lengths, ancestors)
+    attributes = (num_heads, math.nan if scale is None else scale, window or 0, softcap or 0.0, eps)
+    y, keys, values = CACHED_ATTENTION.overload(qkv, key_cache, value_cache, positions, *tensors, *attributes)
+    return y, keys, values
+
+
+def cached_attention_reference(
+    qkv: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    positions: Tensor,
+    *,
+    num_heads: int,
+    cos: Tensor | None = None,
+    sin: Tensor | None = None,
+    q_norm: Tensor | None = None,
+    k_norm: Tensor | None = None,
+    eps: float = 1e-6,
+    scale: float | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    distance_bias: Tensor | None = None,
+    cache_lengths: Tensor | None = None,
+    ancestors: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Queries and keys are rounded to the caches' dtype before they meet, as in the kernels."""
+    kv_heads, size = key_cache.shape[2:]
+    counts = [num_heads, kv_heads, kv_heads]
+    q, k, v = widen(qkv).unflatten(2, (sum(counts), size)).split(counts, 2)
+
+    def prepared(x: Tensor, gains: Tensor | None) -> Tensor:
+        if gains is not None:
+            x = x * (x.square().mean(-1, keepdim=True) + eps).rsqrt() * gains
+        if cos is not None and sin is not None:
+            (low, high), c, s = x.chunk(2, -1), cos[positions][:, :, None], sin[positions][:, :, None]
+            x = torch.cat([low * c - high * s, high * c + low * s], -1)
+        return x.to(key_cache.dtype)
+
+    y, keys, values = torch.zeros_like(q), key_cache.clone(), value_cache.clone()
+    q, k = prepared(q, q_norm), prepared(k, k_norm)
+    for row, kept in enumerate(positions >= 0):
+        if not kept.any():
+            continue
+        start = int(positions[row, kept][0] if cache_lengths is None else cache_lengths[row])
+        end = start + int(kept.sum())
+        keys[row, start:end], values[row, start:end] = k[row, kept], v[row, kept].to(values.dtype)
+
+        slots = torch.arange(end, device=qkv.device)
+        seen = slots <= slots[start:, None]
+        if ancestors is not None:
+            earlier, own = ancestors[row, kept].split([ancestors.shape[2] - len(kept), len(kept)], 1)
+            tree = torch.cat([earlier, own[:, kept]], 1)[:, -end:]
+            seen[:, -tree.shape[1] :] &= tree
+            seen |= slots == slots[start:, None]
+        distance = seen.sum(1, keepdim=True) - seen.cumsum(1)
+        seen &= distance < (window or math.inf)
+
+        used_keys, used_values = (
+            cache[row, :end].to(y.dtype).where(seen.any(0)[:, None, None], 0) for cache in (keys, values)
+        )
+        grouped = q[row, kept].to(y.dtype).unflatten(1, (kv_heads, -1))
+        scores = torch.einsum("qhgd,khd->hgqk", grouped, used_keys).flatten(0, 1)
+        scores = scores * (size**-0.5 if scale is None else scale)
+        if softcap is not None:
+            scores = softcap * torch.tanh(scores / softcap)
+        if alibi_slopes is not None:
+            scores = scores - alibi_slopes[:, None, None] * distance
+        if distance_bias is not None:
+            scores = scores + distance_bias[:, distance.clamp(max=distance_bias.shape[1] - 1)]
+        weights = scores.masked_fill(~seen, -math.inf).softmax(-1).unflatten(0, (kv_heads, -1))
+        y[row, kept] = torch.einsum("hgqk,khd->qhgd", weights, used_values).flatten(1, 2)
+    return y.flatten(2).to(qkv.dtype), keys, values

@@ -1,0 +1,126 @@
+"""CachedAttention in standard ONNX. It rewrites the whole cache, and holds the scores of all its slots."""
+
+import math
+
+from ortops.bodies.builder import Body
+from ortops.bodies.softmax import weights_and_lse
+
+
+class _Slots:
+    """Each row's run of tokens, and the slots that it takes. All but `live` [B,S] are [B,1] or [C]."""
+
+    def __init__(self, op: Body) -> None:
+        def total(values: str) -> str:
+            return op.reduce_last("ReduceSum", op.int64(values))
+
+        positions, zero = op.int64("positions"), op.integer(0)
+        self.live = op("GreaterOrEqual", positions, zero)
+        self.count = total(self.live)
+        self.first = total(op("Equal", op("CumSum", op.int64(self.live), op.integer(1)), zero))
+        self.tokens = op.count_to(op.size("qkv", 1))
+        self.all = op.count_to(op.size("key_cache", 1))
+        if op.has("cache_lengths"):
+            self.start = op.unsqueeze(op.int64("cache_lengths"), 1)
+        else:
+            self.start = total(op("Where", op("Equal", self.tokens, self.first), positions, zero))
+
+
+def _prepared(op: Body, x: str, gains: str) -> str:
+    """Queries or keys [B,S,heads,D], normalised, rotated and rounded."""
+    if op.has(gains):
+        variance = op.reduce_last("ReduceMean", op("Mul", x, x))
+        x = op("Mul", op("Div", x, op("Sqrt", op("Add", variance, op.number("eps")))), op.fp32(gains))
+    if op.has("cos"):
+        cos, sin = (op.unsqueeze(op("Gather", table, "positions"), 2) for table in ("cos", "sin"))
+        low, high = op.halves(x)
+        x = op(
+            "Concat",
+            op("Sub", op("Mul", low, cos), op("Mul", high, sin)),
+            op("Add", op("Mul", high, cos), op("Mul", low, sin)),
+            axis=3,
+        )
+    return op.fp32(op("CastLike", x, "qkv"))
+
+
+def _written(op: Body, slots: _Slots, cache: str, x: str) -> str:
+    """The cache in fp32, with x [B,S,Hkv,D] in its slots. A spare row lets x be empty."""
+    batch, length, zero = op.size("qkv", 0), op.size("qkv", 1), op.integer(0)
+    offsets = op("Sub", slots.all, slots.start)
+    is_new = op("And", op("GreaterOrEqual", offsets, zero), op("Less", offsets, slots.count))
+    firsts = op("Add", op.unsqueeze(op("Mul", op.count_to(batch), length), 1), slots.first)
+    rows = op.reshape(x, op("Mul", batch, length), op.size(cache, 2), op.size(cache, 3))
+    spare = op("Expand", 0, op("Concat", op.ints(1), op("Shape", cache, start=2), axis=0))
+    new = op(
+        "Gather", op("Concat", rows, spare, axis=0), op("Where", is_new, op("Add", firsts, offsets), zero)
+    )
+    return op("Where", op.unsqueeze(is_new, 2, 3), new, op.fp32(cache))
+
+
+def _visibility(op: Body, slots: _Slots) -> tuple[str, str]:
+    """Whether each token sees each slot, and from how far: [B,S,C]."""
+    zero = op.integer(0)
+    own = op.unsqueeze(op("Add", op("Sub", slots.tokens, slots.first), slots.start), 2)
+    distance = op("Sub", own, slots.all)
+    seen = op("And", op("GreaterOrEqual", distance, zero), op.unsqueeze(slots.live, 2))
+    if op.has("ancestors"):
+        width, offsets = op.size("ancestors", 2), op("Sub", slots.all, slots.start)
+        skipped = op("Where", op("Less", offsets, zero), zero, slots.first)
+        columns = op.unsqueeze(op("Add", op("Add", offsets, skipped), op("Sub", width, op.size("qkv", 1))), 1)
+        inside = op("Max", op("Min", columns, op("Sub", width, op.integer(1))), zero)
+        marks = op("GatherElements", op.fp32("ancestors"), op("Expand", inside, op("Shape", seen)), axis=2)
+        always = op("Or", op("Less", columns, zero), op("Equal", distance, zero))
+        seen = op("And", seen, op("Or", always, op("Greater", marks, 0)))
+        distance = op("CumSum", op.int64(seen), op.integer(2), exclusive=1, reverse=1)
+    if window := op.option("window"):
+        seen = op("And", seen, op("Less", distance, op.integer(window)))
+    return seen, op("Max", distance, zero)
+
+
+def _scores(op: Body, products: str, distance: str) -> str:
+    """From products [B,H,S,C]."""
+    is_default = op.trait("default_scale", math.isnan(op.value_of("scale")))
+    scale = op("Div", 1, op("Sqrt", op.fp32(op.size("key_cache", 3)))) if is_default else op.number("scale")
+    scores = op("Mul", products, scale)
+    if op.trait("softcap", op.value_of("softcap") != 0):
+        scores = op("Mul", op("Tanh", op("Div", scores, op.number("softcap"))), op.number("softcap"))
+    if op.has("alibi_slopes"):
+        slopes = op.unsqueeze("alibi_slopes", 1, 2)
+        scores = op("Sub", scores, op("Mul", slopes, op.unsqueeze(op.fp32(distance), 1)))
+    if op.has("distance_bias"):
+        columns = op("Min", distance, op("Sub", op.size("distance_bias", 1), op.integer(1)))
+        bias = op("Gather", "distance_bias", columns, axis=1)
+        scores = op("Add", scores, op("Transpose", bias, perm=[1, 0, 2, 3]))
+    return scores
+
+
+def cached_attention(op: Body) -> list[str]:
+    batch, length, heads = op.size("qkv", 0), op.size("qkv", 1), op.integer(op.option("num_heads"))
+    kv_heads, size = op.size("key_cache", 2), op.size("key_cache", 3)
+    bounds = [op.integer(0), heads]
+    for _ in "kv":
+        bounds.append(op("Add", bounds[-1], kv_heads))
+    joined = op.reshape(op.fp32("qkv"), batch, length, bounds[-1], size)
+    q, k, v = (
+        op("Slice", joined, op.unsqueeze(bounds[i], 0), op.unsqueeze(bounds[i + 1], 0), op.ints(2))
+        for i in range(3)
+    )
+    slots = _Slots(op)
+    keys = _written(op, slots, "key_cache", _prepared(op, k, "k_norm"))
+    values = _written(op, slots, "value_cache", v)
+    seen, distance = _visibility(op, slots)
+
+    def by_head(cache: str, order: list[int]) -> str:
+        shared = op("Div", op("Mul", op.count_to(heads), kv_heads), heads)
+        return op("Gather", op("Transpose", cache, perm=order), shared, axis=1)
+
+    q = op("Transpose", _prepared(op, q, "q_norm"), perm=[0, 2, 1, 3])
+    scores = _scores(op, op("MatMul", q, by_head(keys, [0, 2, 3, 1])), distance)
+    weights, _ = weights_and_lse(op, op("Where", op.unsqueeze(seen, 1), scores, -math.inf))
+    # Unused slots may hold NaN, which a weight of 0 would not remove.
+    used = op("Greater", op("ReduceSum", op.fp32(op("Transpose", seen, perm=[0, 2, 1])), op.ints(2)), 0)
+    y = op("MatMul", weights, by_head(op("Where", op.unsqueeze(used, 3), values, 0), [0, 2, 1, 3]))
+    y = op.reshape(op("Transpose", y, perm=[0, 2, 1, 3]), batch, length, op("Mul", heads, size))
+    return [op("CastLike", result, "qkv") for result in (y, keys, values)]
+
+
+BODIES = {"CachedAttention": cached_attention}

@@ -1,0 +1,25 @@
+// The attributes that Attention and CachedAttention share.
+#pragma once
+
+#include "ops/attention/attention.h"
+
+namespace ortops {
+
+inline void check_scale_and_window(const Call& call) {
+  const float scale = call.attribute<float>("scale"), softcap = call.attribute<float>("softcap");
+  const int64_t window = call.attribute<int64_t>("window");
+  call.require(!std::isinf(scale), "scale is ", scale, ", expected a finite number");
+  call.require(std::isfinite(softcap) && softcap >= 0, "softcap is ", softcap,
+               ", expected a positive number");
+  call.require(window >= 0, "window is ", window, ", expected a positive number");
+}
+
+// After p.head_size is set.
+inline void read_scale_and_window(const Call& call, AttentionParams& p) {
+  const float scale = call.attribute<float>("scale");
+  p.scale = std::isnan(scale) ? 1 / std::sqrt(static_cast<double>(p.head_size)) : scale;
+  p.softcap = call.attribute<float>("softcap");
+  p.window = std::min<int64_t>(call.attribute<int64_t>("window"), 1 << 30);  // further than any key lies
+}
+
+}  // namespace ortops

@@ -1,0 +1,94 @@
+// What both CUDA paths do before the scores: find a row's run, and normalise and rotate its heads.
+#pragma once
+
+#include "core/cuda/fragment.cuh"
+#include "ops/cached_attention/rules.h"
+
+namespace ortops::cuda {
+
+// A whole warp calls this. The run ends before the first token that is padding, or that has no slot or no row
+// in the rotary table.
+__device__ __forceinline__ Run find_run(const CachedAttentionParams& p, int batch) {
+  const int32_t* positions = p.positions + int64_t{batch} * p.queries;
+  const int length = p.cache_lengths ? p.cache_lengths[batch] : 0;
+  const auto first_where = [&](auto holds) {
+    int found = p.queries;
+#pragma unroll 8
+    for (int token = threadIdx.x % 32; token < p.queries; token += 32)
+      found = min(found, holds(token, positions[token]) ? token : p.queries);
+    return __reduce_min_sync(~0u, found);
+  };
+  const int first = first_where([](int, int position) { return position >= 0; });
+  if (first == p.queries) return {};
+  const int end = first_where([&](int token, int position) {
+    return token >= first && (position < 0 || position >= p.position_limit);
+  });
+  const int slot = p.cache_lengths ? length : positions[first];
+  if (slot < 0 || slot >= p.keys || end == first) return {};
+  return {first, min(end - first, p.keys - slot), slot};
+}
+
+// A thread's part of one head of qkv: four columns, and the four that they rotate with.
+template <typename T, int kDim>
+class HeadPart {
+ public:
+  static constexpr int kLanes = kDim / 8;  // to a head
+
+  // `index` counts the heads of q, then k, then v. A whole warp calls this. Unless `wanted`, all is zero.
+  __device__ __forceinline__ HeadPart(const CachedAttentionParams& p, bool wanted, int batch, int token,
+                                      int index)
+      : half_(p.head_size / 2) {
+    const bool reads = wanted && inside(), is_value = index >= p.heads + p.kv_heads;
+    Floats<4> cos{{1, 1, 1, 1}}, sin{};
+    if (reads) {
+      const T* head = static_cast<const T*>(p.q.data) + offset_in(p.q, p, batch, token, index);
+      low_ = to_floats(load<4>(head + col_)), high_ = to_floats(load<4>(head + half_ + col_));
+      if (p.cos && !is_value) {
+        const int64_t at = int64_t{p.positions[int64_t{batch} * p.queries + token]} * half_ + col_;
+        cos = to_floats(load<4>(p.cos + at)), sin = to_floats(load<4>(p.sin + at));
+      }
+    }
+    if (p.q_norm)
+      normalise(p, reads && !is_value, static_cast<const T*>(index < p.heads ? p.q_norm : p.k_norm));
+    if (!p.cos || is_value) return;
+    unrolled<4>([&](int i) {  // spelt out, so that every kernel rounds alike
+      const float low = low_[i], high = high_[i];
+      low_[i] = fmaf(low, cos[i], -__fmul_rn(high, sin[i])),
+      high_[i] = fmaf(high, cos[i], __fmul_rn(low, sin[i]));
+    });
+  }
+
+  __device__ __forceinline__ void store_to(T* head) const {
+    if (inside()) store(head + col_, to_pack<T>(low_)), store(head + half_ + col_, to_pack<T>(high_));
+  }
+
+  // With zeros up to column kDim.
+  __device__ __forceinline__ void store_padded(T* head) const {
+    inside() ? store_to(head) : store(head + 2 * col_, Pack<T, 8>{});
+  }
+
+ private:
+  __device__ __forceinline__ bool inside() const { return col_ < half_; }
+
+  __device__ __forceinline__ void normalise(const CachedAttentionParams& p, bool applies, const T* weight) {
+    float sum = 0;
+    unrolled<4>([&](int i) { sum = fmaf(low_[i], low_[i], fmaf(high_[i], high_[i], sum)); });
+#pragma unroll
+    for (int offset = kLanes / 2; offset > 0; offset /= 2) sum += __shfl_xor_sync(~0u, sum, offset);
+    if (!applies) return;
+    const float factor = rsqrtf(sum / p.head_size + p.eps);
+    const Floats low = to_floats(load<4>(weight + col_)), high = to_floats(load<4>(weight + half_ + col_));
+    unrolled<4>([&](int i) { low_[i] *= factor * low[i], high_[i] *= factor * high[i]; });
+  }
+
+  const int col_ = threadIdx.x % kLanes * 4, half_;
+  Floats<4> low_{}, high_{};
+};
+
+template <typename T>
+__device__ __forceinline__ T* slot_in(const Tokens& cache, const AttentionParams& p, int batch, int slot,
+                                      int kv_head) {
+  return static_cast<T*>(cache.data) + offset_in(cache, p, batch, slot, kv_head);
+}
+
+}  // namespace ortops::cuda

@@ -1,0 +1,73 @@
+// Which slots the 16 rows of a decoding block see, and from how far.
+#pragma once
+
+#include "core/cuda/fragment.cuh"
+#include "ops/cached_attention/rules.h"
+
+namespace ortops::cuda {
+
+// The ancestor mask of a block's rows, in shared memory. Bit i is for the slot tree_start + i.
+struct TreeBits {
+  static constexpr int kRows = 16, kWords = kMaxTree / 32;
+  uint32_t rows[kRows][kWords];
+  uint32_t any[kWords];
+
+  // The whole block calls this. token_of(row) gives a row's token.
+  template <typename TokenOf>
+  __device__ __forceinline__ void read(const CachedAttentionParams& p, const Run& run, int batch,
+                                       TokenOf token_of) {
+    for (int word = threadIdx.x / 32; word < kWords; word += blockDim.x / 32) {
+      const int key = run.tree_start(p) + 32 * word + threadIdx.x % 32;
+      bool seen[kRows];
+      unrolled<kRows>([&](int row) {
+        seen[row] = run.has(token_of(row)) && run.is_ancestor(p, batch, token_of(row), key);
+      });
+      uint32_t all = 0;
+      unrolled<kRows>([&](int row) {
+        const uint32_t bits = __ballot_sync(~0u, seen[row]);
+        if (threadIdx.x % 32 == 0) rows[row][word] = bits;
+        all |= bits;
+      });
+      if (threadIdx.x % 32 == 0) any[word] = all;
+    }
+  }
+
+  // These take a slot as its index from tree_start, which is negative before the tree and below kMaxTree.
+  __device__ __forceinline__ bool any_row_sees(int index) const {
+    return index < 0 || any[index / 32] >> index % 32 & 1;
+  }
+
+  __device__ __forceinline__ int depth(int row) const {
+    int count = 0;
+    unrolled<kWords>([&](int word) { count += __popc(rows[row][word]); });
+    return count;
+  }
+
+  // Negative for a slot that the row does not see.
+  __device__ __forceinline__ int distance(int row, int index) const {
+    const uint32_t from_it = rows[row][index / 32] >> index % 32;
+    if (!(from_it & 1)) return -1;
+    int count = __popc(from_it) - 1;
+#pragma unroll 1
+    for (int word = index / 32 + 1; word < kWords; ++word) count += __popc(rows[row][word]);
+    return count;
+  }
+};
+
+// One row's view of the cache.
+struct RowView {
+  int row, head;
+  int last;   // the last slot that it may see, or -1
+  int reach;  // the distance of slot 0, were it outside the tree
+
+  // -inf for a slot that the row does not see, whatever the product. `tree` is null without ancestors.
+  __device__ __forceinline__ float score(const CachedAttentionParams& p, const TreeBits* tree, int tree_start,
+                                         int key, float product) const {
+    if (key > last) return -INFINITY;
+    const int distance = tree && key >= tree_start ? tree->distance(row, key - tree_start) : reach - key;
+    if (distance < 0 || (p.window && distance >= p.window)) return -INFINITY;
+    return score_of(p, head, product, distance);
+  }
+};
+
+}  // namespace ortops::cuda
