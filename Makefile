@@ -9,6 +9,7 @@ NATIVE = $(shell find ortops_src tests -name '*.h' -o -name '*.cc' -o -name '*.c
 
 demo:
 	$(PYTHON) examples/demo.py
+	$(PYTHON) examples/generate.py
 
 test:
 	$(PYTHON) -m pytest -q -n $(JOBS) --maxprocesses 12 $(ARGS)

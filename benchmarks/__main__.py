@@ -14,8 +14,8 @@ from benchmarks.driver import measure
 from tests.harness import gpu_problems
 
 # Those with wall times go first: once the profiler has run, every launch takes longer.
-FAMILIES = ["encoder", "lengths", "norm", "matmul", "softmax", "attention", "eagle"]
-FAMILIES += ["row_grad", "attention_grad", "training"]
+FAMILIES = ["encoder", "decode", "lengths", "norm", "matmul", "softmax", "attention", "cached_attention"]
+FAMILIES += ["sampling", "eagle", "row_grad", "attention_grad", "training"]
 PEERS = ["stock ORT", "torch", "torch.compile", "torch flash", "torch efficient", "torch cuDNN", "torch flex"]
 
 

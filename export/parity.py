@@ -24,6 +24,10 @@ class ParityError(RuntimeError):
     """The exported model disagrees with eager torch."""
 
 
+def tolerance_for(dtypes: Iterable[torch.dtype]) -> float:
+    return max((_TOLERANCES.get(dtype, _FP32_TOLERANCE) for dtype in dtypes), default=_FP32_TOLERANCE)
+
+
 def run_eager(module: torch.nn.Module, example: Example) -> Any:
     args, kwargs = example.cloned()
     with plain_inference(), torch.backends.cudnn.flags(enabled=False):  # cuDNN uses TF32 unasked
@@ -78,9 +82,7 @@ def check(
     """
     dtypes = dtypes_in(program)
     if tolerance is None:
-        tolerance = max(
-            (_TOLERANCES.get(dtype, _FP32_TOLERANCE) for dtype in dtypes), default=_FP32_TOLERANCE
-        )
+        tolerance = tolerance_for(dtypes)
     providers = _providers(report)
     report.checked_on = providers[0][0]
     try:

@@ -1,6 +1,7 @@
 """`export_pretrained`: a Hugging Face model as an export folder."""
 
-import inspect
+import dataclasses
+import gc
 import json
 import logging
 import os
@@ -12,10 +13,12 @@ import torch
 
 import ortops
 from ortops import arrays, environment, formats
+from ortops.export.examples import example_inputs
 from ortops.export.exporter import export_to_stage
+from ortops.export.generation import adapter_for, write_for_generation
 from ortops.export.models import inference_copy
 from ortops.export.report import Report
-from ortops.export.saving import staged
+from ortops.export.saving import Stage, staged
 from ortops.progress import step
 
 _DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
@@ -39,16 +42,22 @@ def export_pretrained(
     tolerance: float | None = None,
     verbose: bool = True,
     pack_tokens: bool | None = None,
+    cache: bool | None = None,
+    tp: int = 1,
 ) -> Report:
     """Writes folder/model.onnx, with the model's config and tokenizer. Batch and sequence sizes are dynamic.
 
     `model_or_name` is a transformers model, a hub name or a local folder. `dtype=None` keeps the model's own.
+    A model that generates text is written for `ortops.Generator`, and split over `tp` ranks. With
+    `cache=False` it is written as any other, for one forward pass.
     `pack_tokens=None` packs BERT, RoBERTa and DistilBERT. The other arguments are those of `to_onnx`.
     """
     if quantize is not None:
         raise ValueError(f"quantize is {quantize!r}, and this version of ortops quantises no whole models")
     if dtype is not None and arrays.dtype_name(dtype) not in _DTYPES:
         raise ValueError(f"dtype is {dtype}, expected one of {', '.join(_DTYPES)}")
+    if not isinstance(tp, int) or tp < 1:
+        raise ValueError(f"tp is {tp!r}, expected a positive integer")
     wanted = None if dtype is None else _DTYPES[arrays.dtype_name(dtype)]
     folder = Path(folder)
     earlier = formats.read_manifest(folder)
@@ -59,32 +68,39 @@ def export_pretrained(
         if isinstance(model_or_name, torch.nn.Module):
             if not hasattr(model_or_name, "main_input_name"):
                 raise TypeError(f"{type(model_or_name).__name__} is not a transformers model: use to_onnx")
-            model: Any = inference_copy(model_or_name, wanted)
+            model: Any = model_or_name
         else:
             with step(f"loading {model_or_name}", verbose):
-                model = _load(os.fspath(model_or_name), wanted)
-        # The second example has other sizes, so that the check finds a size that the trace fixed.
-        traced, axes = _example(model, batch=2, length=7)
-        examples = [traced, _example(model, batch=3, length=12)[0]]
-        packs_unasked = pack_tokens is None and fused and _is_safe_to_pack(model)
-        report = export_to_stage(
-            stage,
-            model,
-            examples,
-            axes,
-            fused=fused,
-            check=check,
-            tolerance=tolerance,
-            verbose=verbose,
-            pack_tokens="if possible" if packs_unasked else bool(pack_tokens),
-        )
+                model = _load(os.fspath(model_or_name), wanted, cache)
+        manifest: dict[str, Any] = {
+            "architecture": type(model).__name__,
+            "dtype": arrays.dtype_name(wanted or model.dtype),
+        }
+        options: dict[str, Any] = {"fused": fused, "check": check, "tolerance": tolerance, "verbose": verbose}
+        last_check = None
+        if cached := _needs_cache(type(model), cache):
+            if pack_tokens:
+                raise ValueError("pack_tokens came for a decoder with a cache, and only encoders are packed")
+            report, settings, last_check = write_for_generation(
+                stage, model, wanted or model.dtype, tp, **options
+            )
+            manifest["generation"] = dataclasses.asdict(settings)
+        elif tp > 1:
+            raise ValueError(f"tp is {tp}, and only a decoder with a cache can be split")
+        else:
+            report = _write_forward_pass(stage, inference_copy(model, wanted), pack_tokens, **options)
 
         model.config.to_json_file(stage.model.with_name("config.json"))
-        if tokenizer is None and "input_ids" in traced:
+        if tokenizer is None and (cached or model.main_input_name == "input_ids"):
             tokenizer = _find_tokenizer(model.name_or_path)
         if tokenizer is not None:
             tokenizer.save_pretrained(stage.model.parent)
-        files = _write_manifest(stage.model.parent, model)
+        if last_check:
+            del model  # if it was loaded here, its weights make room for the export's
+            gc.collect()
+            with step("checking against eager torch", verbose):
+                last_check()
+        files = _write_manifest(stage.model.parent, manifest)
         ours = [formats.MANIFEST_FILE, *earlier.get("files", ())] if earlier else []
         if foreign := [name for name in files if (folder / name).exists() and name not in ours]:
             raise FileExistsError(
@@ -96,6 +112,30 @@ def export_pretrained(
     if verbose:
         print(report, file=sys.stderr)
     return report
+
+
+def _needs_cache(kind: Any, cache: bool | None) -> bool:
+    """Refuses a class that needs one, and has no adapter."""
+    if cache is None:
+        cache = kind.can_generate()
+    if cache:
+        adapter_for(kind)
+    return bool(cache)
+
+
+def _write_forward_pass(stage: Stage, model: Any, pack_tokens: bool | None, **options: Any) -> Report:
+    # The second example has other sizes, so that the check finds a size that the trace fixed.
+    traced, axes = example_inputs(model, 2, 7, model.dtype)
+    examples = [traced, example_inputs(model, 3, 12, model.dtype)[0]]
+    packs_unasked = pack_tokens is None and options["fused"] and _is_safe_to_pack(model)
+    return export_to_stage(
+        stage,
+        model,
+        examples,
+        axes,
+        pack_tokens="if possible" if packs_unasked else bool(pack_tokens),
+        **options,
+    )
 
 
 def _is_safe_to_pack(model: Any) -> bool:
@@ -115,20 +155,20 @@ def _is_safe_to_pack(model: Any) -> bool:
     )
 
 
-def _write_manifest(folder: Path, model: Any) -> list[str]:
+def _write_manifest(folder: Path, facts: dict[str, Any]) -> list[str]:
     files = sorted(path.name for path in folder.iterdir())
     manifest = {
         "format_version": formats.VERSION,
         "ortops_version": ortops.__version__,
-        "architecture": type(model).__name__,
-        "dtype": arrays.dtype_name(model.dtype),
+        **facts,
         "files": files,
+        "data_bytes": {name: (folder / name).stat().st_size for name in files if name.endswith(".data")},
     }
     (folder / formats.MANIFEST_FILE).write_text(json.dumps(manifest, indent=2) + "\n")
     return files
 
 
-def _load(name: str, dtype: torch.dtype | None) -> Any:
+def _load(name: str, dtype: torch.dtype | None, cache: bool | None) -> Any:
     """The class that the checkpoint names, but the bare encoder in place of a pretraining head."""
     import transformers
 
@@ -140,6 +180,8 @@ def _load(name: str, dtype: torch.dtype | None) -> Any:
     named = (config.architectures or [""])[0]
     is_known_task = hasattr(transformers, named) and not named.endswith(_PRETRAINING_HEADS)
     loader = getattr(transformers, named) if is_known_task else transformers.AutoModel
+    if is_known_task:
+        _needs_cache(loader, cache)  # before the weights are fetched
     if dtype is None and config.dtype == torch.bfloat16 and environment.cuda_problems():
         _log.warning("ortops: exporting in float32, as bfloat16 needs a GPU; set dtype to keep bfloat16")
         dtype = torch.float32
@@ -169,45 +211,3 @@ def _find_tokenizer(source: str) -> Any:
     if source and any(map(has, ("tokenizer.json", "tokenizer_config.json", "vocab.txt"))):
         return transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
     return None
-
-
-def _example(
-    model: Any, batch: int, length: int
-) -> tuple[dict[str, torch.Tensor], dict[str, dict[int, str]]]:
-    """Random inputs with padding, and their dynamic axes."""
-    config = model.config
-    random = torch.Generator().manual_seed(length)
-    length = min(length, getattr(config, "max_position_embeddings", length))
-
-    def ids(limit: int, count: int) -> torch.Tensor:
-        return torch.randint(limit, (batch, count), generator=random)
-
-    def signal(*shape: int) -> torch.Tensor:
-        return torch.randn(batch, *shape, generator=random).to(model.dtype)
-
-    if model.main_input_name == "input_ids" and hasattr(config, "vocab_size"):
-        mask = torch.arange(length) < length - torch.arange(batch)[:, None]
-        inputs = {"input_ids": ids(config.vocab_size, length), "attention_mask": mask.long()}
-        if (
-            getattr(config, "type_vocab_size", 0) > 1
-            and "token_type_ids" in inspect.signature(model.forward).parameters
-        ):
-            inputs["token_type_ids"] = ids(config.type_vocab_size, length)
-    elif model.main_input_name == "pixel_values" and hasattr(config, "image_size"):
-        size = [config.image_size] * 2 if isinstance(config.image_size, int) else config.image_size
-        inputs = {"pixel_values": signal(config.num_channels, *size)}
-    elif config.model_type == "whisper":
-        inputs = {"input_features": signal(config.num_mel_bins, 2 * config.max_source_positions)}
-    else:
-        raise ValueError(
-            f"export_pretrained cannot make inputs for {type(model).__name__}, "
-            f"which takes {model.main_input_name}: use to_onnx with an example"
-        )
-    axes = {
-        name: {0: "batch", 1: "sequence"} if value.ndim == 2 else {0: "batch"}
-        for name, value in inputs.items()
-    }
-    if config.is_encoder_decoder and "decoder_input_ids" in inspect.signature(model.forward).parameters:
-        inputs["decoder_input_ids"] = ids(config.vocab_size, length - 2)
-        axes["decoder_input_ids"] = {0: "batch", 1: "decoder_sequence"}
-    return {name: value.to(model.device) for name, value in inputs.items()}, axes

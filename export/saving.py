@@ -26,6 +26,10 @@ class Stage(NamedTuple):
     model: Path
     destination: Path
 
+    def beside(self, name: str) -> "Stage":
+        """For another model file of the same export."""
+        return Stage(self.model.with_name(name), self.destination.with_name(name))
+
     def save(self, model: ir.Model, external_data: bool | None, inline: bool) -> onnx.ModelProto:
         """With `inline`, ai.ortops nodes give way to their bodies."""
         weights = [value.const_value for value in model.graph.initializers.values() if value.const_value]

@@ -154,6 +154,12 @@ class Connection:
             timeout,
         )
 
+    def from_first(self, number: int) -> int:
+        shared = [number]
+        with self._waiting_for("answer"):
+            distributed.broadcast_object_list(shared, group=self._groups["tp"], group_src=0)
+        return shared[0]
+
     def close(self, together: bool) -> None:
         try:
             # NCCL's ranks share memory, so none may free its own while another still sums.

@@ -22,7 +22,16 @@ from ortops.binding import run_bound
 _idle_streams: defaultdict[int, list[int]] = defaultdict(list)
 
 
-def _run_options(synchronise: bool) -> ort.RunOptions:
+def claim_stream(owner: object, gpu: int, provider_options: dict[str, Any]) -> int:
+    """The stream in the CUDA provider's options. If they have none, they get one for the life of `owner`."""
+    if not int(provider_options.get("user_compute_stream", 0)):
+        idle = _idle_streams[gpu]
+        provider_options["user_compute_stream"] = idle.pop() if idle else _C.new_stream(gpu)
+        weakref.finalize(owner, idle.append, provider_options["user_compute_stream"])
+    return int(provider_options["user_compute_stream"])
+
+
+def run_options(synchronise: bool) -> ort.RunOptions:
     options = ort.RunOptions()
     options.add_run_config_entry("gpu_graph_id", "-1")  # no capture by ORT
     options.add_run_config_entry("disable_synchronize_execution_providers", "0" if synchronise else "1")
@@ -52,11 +61,7 @@ class CudaGraphs:
         self._worker = ThreadPoolExecutor(1, "ortops-graph")
 
         provider_options["enable_cuda_graph"] = 1  # makes ORT refuse Memcpy and control-flow nodes
-        if not int(provider_options.get("user_compute_stream", 0)):
-            idle = _idle_streams[gpu]
-            provider_options["user_compute_stream"] = idle.pop() if idle else _C.new_stream(gpu)
-            weakref.finalize(self, idle.append, provider_options["user_compute_stream"])
-        self._stream = int(provider_options["user_compute_stream"])
+        self._stream = claim_stream(self, gpu, provider_options)
 
     def __len__(self) -> int:
         return len(self._graphs)
@@ -88,7 +93,7 @@ class CudaGraphs:
                 caller.wait()
                 # A plain run finds the outputs' shapes, and any error, before a capture does.
                 names = [output.name for output in session.get_outputs()]
-                plain = self._worker.submit(run_bound, session, inputs, names, self._gpu, _run_options(True))
+                plain = self._worker.submit(run_bound, session, inputs, names, self._gpu, run_options(True))
                 outputs = dict(zip(names, plain.result(), strict=True))
                 if len(self._graphs) >= self._limit:
                     self._say_past_limit()
@@ -118,7 +123,7 @@ class CudaGraphs:
         }
         try:
             graph = _C.CudaGraph(
-                self._gpu, self._stream, lambda: session.run_with_iobinding(binding, _run_options(False))
+                self._gpu, self._stream, lambda: session.run_with_iobinding(binding, run_options(False))
             )
         except ValueError as error:
             raise ValueError(f"the model cannot run with cuda_graph=True, as {error}") from error

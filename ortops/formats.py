@@ -12,6 +12,19 @@ GRADIENT_SUFFIX = ".grad"  # after an input's name, for the output that is its g
 MODEL_FILE = "model.onnx"
 MANIFEST_FILE = "ortops.json"
 
+# The transformers classes that export with a cache, for `ortops.Generator`.
+GENERATING_ARCHITECTURES = (
+    "LlamaForCausalLM",
+    "MistralForCausalLM",
+    "Qwen2ForCausalLM",
+    "Qwen3ForCausalLM",
+    "Gemma2ForCausalLM",
+    "GPT2LMHeadModel",
+    "BloomForCausalLM",
+    "T5ForConditionalGeneration",
+    "WhisperForConditionalGeneration",
+)
+
 
 def check_version(version: object, source: object) -> None:
     if str(version) not in map(str, range(1, VERSION + 1)):

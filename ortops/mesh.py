@@ -124,6 +124,12 @@ class Mesh:
         atexit.register(self._close, together=False)
         return self
 
+    def from_first(self, number: int) -> int:
+        """The number that the first rank of this tensor-parallel group passes. All of them must call."""
+        if not self._connection:
+            raise RuntimeError(f"{self} is not connected: call connect()")
+        return self._connection.from_first(number) if self.tp > 1 else number
+
     def close(self) -> None:
         """Waits for the other ranks, and releases the groups."""
         self._close(together=True)

@@ -30,7 +30,7 @@ _LOAD_ERRORS = (
 )
 
 
-def _choose_providers(providers: Sequence[Provider] | None, cuda_graph: bool) -> dict[str, dict[str, Any]]:
+def choose_providers(providers: Sequence[Provider] | None, cuda_graph: bool) -> dict[str, dict[str, Any]]:
     if providers is None:
         providers = [CUDA if cuda_graph or environment.defaults_to_cuda() else CPU]
     if isinstance(providers, str) or not providers:
@@ -51,6 +51,12 @@ def _choose_providers(providers: Sequence[Provider] | None, cuda_graph: bool) ->
     return chosen
 
 
+def quiet_options() -> ort.SessionOptions:
+    options = ort.SessionOptions()
+    options.log_severity_level = _FATAL_ONLY  # or ORT prints each error as well as raising it
+    return options
+
+
 class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
     """An `onnxruntime.InferenceSession` with the ai.ortops kernels registered.
 
@@ -58,6 +64,7 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
     CUDA where that works, and else the CPU with a notice. It never leaves a provider that was asked for.
 
     `cuda_graph=True` captures a graph for each set of input shapes, up to `max_graphs` of them.
+    With `kernels=False` the library is not registered, and the nodes' bodies run.
     """
 
     def __init__(
@@ -69,20 +76,22 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
         sess_options: ort.SessionOptions | None = None,
         provider_options: Sequence[Mapping[str, Any]] | None = None,
         max_graphs: int = 16,
+        kernels: bool = True,
     ) -> None:
         if isinstance(providers, ort.SessionOptions):
             raise TypeError("the second argument is providers: pass SessionOptions as sess_options=")
         if provider_options is not None:
             if providers is None or len(providers) != len(provider_options):
                 raise ValueError("provider_options needs one entry for each of providers")
-            providers = [
-                (str(name), options) for name, options in zip(providers, provider_options, strict=True)
-            ]
+            providers = list(zip(map(str, providers), provider_options, strict=True))
         model = path if isinstance(path, bytes) else formats.model_file(Path(path))
-        chosen = _choose_providers(providers, cuda_graph)
+        chosen = choose_providers(providers, cuda_graph)
         self._gpu = int(chosen[CUDA].get("device_id", 0)) if CUDA in chosen else None
         self._graphs = CudaGraphs(self._gpu or 0, max_graphs, chosen[CUDA]) if cuda_graph else None
-        self._load(model, chosen, sess_options)
+        options = sess_options or quiet_options()
+        if kernels:
+            options.register_custom_ops_library(library_path())
+        self._load(model, chosen, options)
         if cuda_graph:
             CudaGraphs.check(self)
 
@@ -96,12 +105,8 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
         )
 
     def _load(
-        self, model: Path | bytes, providers: dict[str, dict[str, Any]], options: ort.SessionOptions | None
+        self, model: Path | bytes, providers: dict[str, dict[str, Any]], options: ort.SessionOptions
     ) -> None:
-        if options is None:
-            options = ort.SessionOptions()
-            options.log_severity_level = _FATAL_ONLY  # or ORT prints each error as well as raising it
-        options.register_custom_ops_library(library_path())
         try:
             options.get_session_config_entry("session.record_ep_graph_assignment_info")
         except RuntimeError:
@@ -155,13 +160,13 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
     ) -> list[Any]:
         """numpy in, numpy out; torch in, torch out, on the GPU if an input is there."""
         self._check_request(output_names or (), input_feed)
-        self._check_groups()
+        self.check_groups()
         try:
             return self._run(output_names, input_feed, run_options)
         finally:
-            self._check_groups()
+            self.check_groups()
 
-    def _check_groups(self) -> None:
+    def check_groups(self) -> None:
         """An all-reduce on a GPU fails after its node has returned, and by itself only leaves NaN."""
         failure = _C.group_failure()
         if failure and any(f"{_C.DOMAIN}::AllReduce" in nodes for nodes in self.placement().values()):

@@ -109,7 +109,7 @@ def assert_attention_stands_alone(path, count):
 def test_families(tmp_path, family, setting):
     device, dtype = setting.split("-")
     model = build(family)
-    report = export_pretrained(model, tmp_path, dtype, verbose=False)
+    report = export_pretrained(model, tmp_path, dtype, verbose=False, cache=False)
     assert model.dtype == torch.float32
     assert FAMILIES[family][1].items() <= report.fused.items()
     assert not [left for left in report.left if family != "gemma2"]  # whose softcap is written out
@@ -157,7 +157,9 @@ def test_an_adapter_refuses_an_option_that_it_does_not_handle(tmp_path, option, 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.parametrize("family", ["t5", "whisper"])
 def test_16_bit_exports_pass_their_check_on_any_machine(tmp_path, family, dtype):
-    assert_attention_stands_alone(export_pretrained(build(family), tmp_path, dtype).path, ADAPTED[family])
+    assert_attention_stands_alone(
+        export_pretrained(build(family), tmp_path, dtype, cache=False).path, ADAPTED[family]
+    )
 
 
 @pytest.mark.parametrize("options", [{"is_decoder": True}, {"attn_implementation": "eager"}], ids=str)
@@ -222,7 +224,7 @@ def assert_same_logits(name, folder, model, inputs):
 def test_t5_small_matches_eager_torch(tmp_path):
     name = "google-t5/t5-small"
     model = pretrained(hf.T5ForConditionalGeneration, name)
-    assert_attention_stands_alone(export_pretrained(name, tmp_path, verbose=False).path, 18)
+    assert_attention_stands_alone(export_pretrained(name, tmp_path, verbose=False, cache=False).path, 18)
     texts = [
         "translate English to German: The house is small.",
         "summarize: " + "A long text has far tokens. " * 25,
@@ -236,7 +238,9 @@ def test_t5_small_matches_eager_torch(tmp_path):
 def test_whisper_tiny_matches_eager_torch(tmp_path):
     name = "openai/whisper-tiny"
     model = pretrained(hf.WhisperForConditionalGeneration, name)
-    assert_attention_stands_alone(export_pretrained(name, tmp_path, check=False, verbose=False).path, 12)
+    assert_attention_stands_alone(
+        export_pretrained(name, tmp_path, check=False, verbose=False, cache=False).path, 12
+    )
     seconds = torch.arange(48000) / 16000
     chirp = torch.sin(2000 * seconds**2) + 0.1 * torch.randn(48000)
     inputs = dict(hf.WhisperFeatureExtractor()(chirp.numpy(), sampling_rate=16000, return_tensors="pt"))

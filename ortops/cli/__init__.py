@@ -8,6 +8,8 @@ from pathlib import Path
 
 import ortops
 
+_DEVICE_HELP = "cuda, cuda:N or cpu (default: CUDA where it works)"
+
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
@@ -24,6 +26,34 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("--no-fuse", action="store_true", help="use standard ONNX ops only")
     export.add_argument("--no-pack", action="store_true", help="let an encoder compute its padding too")
     export.add_argument("--no-check", action="store_true", help="skip the comparison with eager torch")
+    export.add_argument(
+        "--no-cache", action="store_true", help="a decoder's plain forward pass, which cannot generate"
+    )
+    export.add_argument("--tp", type=int, default=1, metavar="N", help="split a decoder over N ranks")
+
+    generate = commands.add_parser("generate", help="generate text from an export folder")
+    generate.add_argument("folder", type=Path, help="what `ortops export` wrote")
+    generate.add_argument("prompts", nargs="+", metavar="PROMPT", help="a text, or for Whisper a WAV file")
+    generate.add_argument("--max-new-tokens", type=int, default=256, metavar="N", help="default: 256")
+    generate.add_argument("--temperature", type=float, default=0.0, help="default: 0, which is greedy")
+    generate.add_argument("--top-k", type=int, metavar="K", help="draw among the K best tokens")
+    generate.add_argument(
+        "--top-p", type=float, default=1.0, metavar="P", help="draw among the best tokens that reach P"
+    )
+    generate.add_argument("--seed", type=int, help="default: a new one each time")
+    generate.add_argument(
+        "--stop", action="append", metavar="TEXT", help="end before this text; may be repeated"
+    )
+    generate.add_argument("--raw", action="store_true", help="do not use the model's chat template")
+    generate.add_argument("--system", metavar="TEXT", help="a system message for the chat template")
+    generate.add_argument("--language", help="for Whisper, such as en (default: detected)")
+    generate.add_argument("--task", help="for Whisper: transcribe or translate")
+    generate.add_argument("--max-length", type=int, metavar="N", help="the most tokens in a prompt's cache")
+    generate.add_argument("--device", help=_DEVICE_HELP)
+    generate.add_argument(
+        "--no-cuda-graph", action="store_true", help="launch each step's kernels one by one"
+    )
+    generate.add_argument("--stock", action="store_true", help="run on ONNX Runtime without the library")
 
     run = commands.add_parser("run", help="run a model on text or on saved arrays")
     run.add_argument("model", type=Path, help="an export folder, or an ONNX file")
@@ -34,7 +64,7 @@ def _parser() -> argparse.ArgumentParser:
         "--input", action="append", default=[], metavar="FILE", help="FILE.npz, or NAME=FILE.npy"
     )
     run.add_argument("--output", type=Path, metavar="FILE.npz", help="where to save the outputs")
-    run.add_argument("--device", help="cuda, cuda:N or cpu (default: CUDA where it works)")
+    run.add_argument("--device", help=_DEVICE_HELP)
     run.add_argument("--cuda-graph", action="store_true", help="run as a CUDA graph")
     run.add_argument("--repeat", type=int, default=0, metavar="N", help="time N further runs")
 

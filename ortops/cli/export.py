@@ -21,4 +21,6 @@ def main(arguments: Namespace) -> None:
         fused=not arguments.no_fuse,
         check=not arguments.no_check,
         pack_tokens=False if arguments.no_pack else None,
+        cache=False if arguments.no_cache else None,
+        tp=arguments.tp,
     )

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import statistics
 import time
 import zipfile
@@ -13,33 +12,23 @@ from typing import Any
 
 import numpy as np
 
-from ortops import arrays, environment
-from ortops.environment import CPU, CUDA
-from ortops.session import InferenceSession, Provider
-
-
-def _providers(device: str | None) -> list[Provider] | None:
-    if device is None or device == "cpu":
-        return [CPU] if device else None
-    if not (match := re.fullmatch(r"cuda(?::(\d+))?", device)):
-        raise ValueError(f"--device is {device!r}, expected cuda, cuda:N or cpu")
-    return [(CUDA, {"device_id": int(match[1] or 0)})]
+from ortops import arrays, formats
+from ortops.cli.devices import providers_for
+from ortops.generation.text import Text
+from ortops.session import InferenceSession
 
 
 def _tokenize(folder: Path, texts: Sequence[str]) -> dict[str, Any]:
-    path = folder / "tokenizer.json"
-    if not path.exists():
-        raise FileNotFoundError(f"--text needs {path}, which does not exist: pass token ids with --input")
-    if not (environment.package_version("tokenizers") or "").startswith("0."):
-        raise RuntimeError("--text needs tokenizers, below version 1: install ortops with its [text] extra")
-    from tokenizers import Tokenizer
-
+    text = Text(folder)
+    if not text.has_tokenizer:
+        raise FileNotFoundError(
+            f"--text needs {folder / 'tokenizer.json'}, which does not exist: pass token ids with --input"
+        )
+    tokenizer = text.tokenizer
     try:
-        tokenizer = Tokenizer.from_file(str(path))
         config = json.loads((folder / "config.json").read_bytes())
-    except Exception as error:  # tokenizers raises the bare class
-        raise ValueError(f"tokenizer.json or config.json in {folder} is damaged: {error}") from error
-    tokenizer.no_truncation()
+    except ValueError as error:
+        raise ValueError(f"config.json in {folder} is damaged: {error}") from error
     tokenizer.enable_padding(pad_id=config.get("pad_token_id") or 0)
     encodings = tokenizer.encode_batch(list(texts))
 
@@ -91,7 +80,12 @@ def _save(path: Path, outputs: dict[str, Any]) -> None:
 def main(arguments: Namespace) -> None:
     if arguments.output and not arguments.output.absolute().parent.is_dir():
         raise FileNotFoundError(f"--output is in {arguments.output.parent}, which is not a folder")
-    session = InferenceSession(arguments.model, _providers(arguments.device), arguments.cuda_graph)
+    if arguments.model.is_dir() and "generation" in (formats.read_manifest(arguments.model) or {}):
+        raise ValueError(
+            f"{arguments.model} holds a decoder with a cache: "
+            "use `ortops generate`, or export it with --no-cache"
+        )
+    session = InferenceSession(arguments.model, providers_for(arguments.device), arguments.cuda_graph)
     types = {entry.name: entry.type for entry in session.get_inputs()}
     feed = {}
     if arguments.text:

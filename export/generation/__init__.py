@@ -1,0 +1,115 @@
+"""Exports a model that generates text. Its decoder is not traced, but built from a description."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from ortops.export import parity
+from ortops.export.examples import example_inputs
+from ortops.export.exporter import export_to_stage
+from ortops.export.generation.check import Check
+from ortops.export.generation.description import Decoder
+from ortops.export.generation.encoder import encoder_of
+from ortops.export.generation.families import adapter_for
+from ortops.export.generation.graph import DecoderGraph, cross_name
+from ortops.export.generation.settings import save_mel_filters, settings_of
+from ortops.export.models import inference_copy
+from ortops.export.ops.attention import takes_heads
+from ortops.export.report import Report
+from ortops.export.saving import Stage
+from ortops.generation.folder import ENCODER_FILE, Settings, decoder_file
+from ortops.mesh import Mesh
+from ortops.progress import step
+
+__all__ = ["Written", "adapter_for", "write_for_generation"]
+
+
+class Written(NamedTuple):
+    report: Report
+    settings: Settings
+    check: Callable[[], None] | None  # which does not hold the model
+
+
+def _describe(model: Any, dtype: torch.dtype, tp: int) -> Decoder:
+    name, decoder = type(model).__name__, adapter_for(type(model))(model)
+    size = decoder.layers[0].attention.head_size
+    if not takes_heads(size, dtype):
+        raise ValueError(
+            f"{name} has the head size {size} in {dtype}, expected a multiple of 8 up to 256, "
+            "in fp32, fp16 or bf16"
+        )
+    if decoder.rotary and decoder.rotary[0].shape[1] != size // 2:
+        raise ValueError(f"{name} rotates a part of each head, expected all of it")
+    if tp > 1 and model.config.is_encoder_decoder:
+        raise ValueError(f"tp is {tp}, and {name} has an encoder: only plain decoders can be split")
+    return decoder
+
+
+def _write_encoder(stage: Stage, model: Any, decoder: Decoder, dtype: torch.dtype, **options: Any) -> Report:
+    examples = [
+        example_inputs(model, batch, length, dtype, encoder_only=True) for batch, length in ((2, 7), (3, 12))
+    ]
+    if model.main_input_name == "input_features":
+        save_mel_filters(model, stage.model.parent)
+    return export_to_stage(
+        stage.beside(ENCODER_FILE),
+        inference_copy(encoder_of(model, decoder), dtype),
+        [inputs for inputs, _ in examples],
+        examples[0][1],
+        output_names=[cross_name(index) for index in range(len(decoder.layers))],
+        pack_tokens=False,
+        **options,
+    )
+
+
+def _prepare_check(model: Any, decoder: Decoder) -> Check:
+    model = inference_copy(model)
+    model.config._attn_implementation = "eager"  # the others leave out Gemma 2's softcap
+    if not model.config.is_encoder_decoder:
+        return Check(model, decoder.max_length, None, {})
+    source, _ = example_inputs(model, 2, 9, model.dtype, encoder_only=True)
+    return Check(model, decoder.max_length, encoder_of(model, decoder), source)
+
+
+def write_for_generation(
+    stage: Stage,
+    model: Any,
+    dtype: torch.dtype,
+    tp: int,
+    *,
+    fused: bool,
+    check: bool,
+    tolerance: float | None,
+    verbose: bool,
+) -> Written:
+    decoder = _describe(model, dtype, tp)
+    meshes = [Mesh(tp=tp, rank=rank) for rank in range(tp)]
+    shards = [decoder.shard(mesh) for mesh in meshes]
+    stages = [stage.beside(decoder_file(rank, tp)) for rank in range(tp)]
+    settings = settings_of(model, decoder, tp)
+    report = Report(stages[0].destination)
+    if model.config.is_encoder_decoder:
+        report = _write_encoder(
+            stage, model, decoder, dtype, fused=fused, check=check, tolerance=tolerance, verbose=verbose
+        )
+        report.path = stage.destination
+        report.errors = {"encoder": max(report.errors.values())} if report.errors else {}
+
+    logit_bias = bool(settings.suppress_tokens or settings.begin_suppress_tokens or settings.language_ids)
+    with step("writing the decoder", verbose):
+        for mesh, shard, place in zip(meshes, shards, stages, strict=True):
+            graph = DecoderGraph(shard, dtype, mesh, logit_bias)
+            proto = place.save(graph.model, external_data=True, inline=not fused)
+            if mesh.rank == 0:
+                report.count_nodes(proto)
+    settings = dataclasses.replace(settings, weight_bytes=graph.weight_bytes)
+    if not check:
+        return Written(report, settings, None)
+
+    with step("running eager torch", verbose):
+        expected = _prepare_check(model, decoder)
+    limit = parity.tolerance_for([dtype, model.dtype]) if tolerance is None else tolerance
+    files = [place.model for place in stages]
+    return Written(report, settings, lambda: expected.run(files, limit, report))

@@ -1,0 +1,87 @@
+"""Writes an ONNX graph node by node. A weight is joined and cast only as it is saved, one at a time."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from torch import Tensor
+
+from ortops import _C, arrays
+
+Axes = Sequence[int | str]
+
+_OPSET, _IR_VERSION = 21, 10
+
+
+def _ir_type(dtype: torch.dtype) -> ir.DataType:
+    return ir.DataType(arrays.onnx_type(dtype) or 0)
+
+
+def _joined(parts: Sequence[Tensor], shape: Sequence[int], dtype: torch.dtype) -> ir.Tensor[Any]:
+    if len(parts) == 1:
+        whole = parts[0].detach().to("cpu", dtype).contiguous()
+    else:
+        whole = torch.empty(math.prod(shape), dtype=dtype, device="cpu")
+        for place, part in zip(whole.split([part.numel() for part in parts]), parts, strict=True):
+            place.view(part.shape).copy_(part.detach())
+    as_bytes = whole.reshape(-1).view(torch.uint8).numpy()
+    return ir.Tensor(as_bytes.view(_ir_type(dtype).numpy()).reshape(shape), _ir_type(dtype))
+
+
+class Builder:
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.dtype = dtype
+        self._graph = ir.Graph([], [], nodes=[], opset_imports={"": _OPSET, _C.DOMAIN: 1}, name="decoder")
+        self._weights: dict[object, ir.Value] = {}
+
+    def model(self) -> ir.Model:
+        return ir.Model(self._graph, ir_version=_IR_VERSION, producer_name="ortops")
+
+    def input(self, name: str, dtype: torch.dtype, axes: Axes) -> ir.Value:
+        value = ir.Value(name=name, type=ir.TensorType(_ir_type(dtype)), shape=ir.Shape(axes))
+        self._graph.inputs.append(value)
+        return value
+
+    def output(self, value: ir.Value, name: str, dtype: torch.dtype, axes: Axes) -> None:
+        value.name, value.dtype, value.shape = name, _ir_type(dtype), ir.Shape(axes)
+        self._graph.outputs.append(value)
+
+    def weight(
+        self, name: str, *parts: Tensor, rank: int | None = None, dtype: torch.dtype | None = None
+    ) -> ir.Value:
+        """The parts end to end, with their first axes merged down to `rank`. Tied weights are stored once."""
+        dtype, first = dtype or self.dtype, parts[0]
+        key = (dtype, *((part.data_ptr(), part.shape, part.stride()) for part in parts))
+        if key not in self._weights:
+            rest = first.shape[first.ndim + 1 - (rank or first.ndim) :]
+            shape = [sum(part.numel() for part in parts) // math.prod(rest), *rest]
+            value = ir.Value(name=name, type=ir.TensorType(_ir_type(dtype)), shape=ir.Shape(shape))
+            value.const_value = ir.LazyTensor(
+                lambda: _joined(parts, shape, dtype), _ir_type(dtype), ir.Shape(shape), name=name
+            )
+            self._graph.register_initializer(value)
+            self._weights[key] = value
+        return self._weights[key]
+
+    def number(self, name: str, value: float) -> ir.Value:
+        return self.weight(name, torch.tensor([value], dtype=torch.float64), dtype=torch.float32)
+
+    def standard(self, op: str, *inputs: ir.Value, **attributes: Any) -> ir.Value:
+        self._graph.append(node := ir.node(op, inputs, attributes))
+        return node.outputs[0]
+
+    def cast(self, value: ir.Value, dtype: torch.dtype) -> ir.Value:
+        """Between the model's dtype and fp32."""
+        return value if self.dtype == torch.float32 else self.standard("Cast", value, to=int(_ir_type(dtype)))
+
+    def ours(self, op: str, outputs: int = 1, /, **arguments: Any) -> Sequence[ir.Value]:
+        """An ai.ortops node, from its inputs and attributes by name. None leaves one out."""
+        inputs = [arguments.pop(argument.name, None) for argument in _C.OPS[op].inputs]
+        while inputs[-1] is None:
+            inputs.pop()
+        kinds = {attribute.name: type(attribute.default) for attribute in _C.OPS[op].attributes}
+        attributes = {name: kinds[name](value) for name, value in arguments.items() if value is not None}
+        self._graph.append(node := ir.node(op, inputs, attributes, domain=_C.DOMAIN, num_outputs=outputs))
+        return node.outputs

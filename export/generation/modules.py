@@ -1,0 +1,77 @@
+"""Reads single Hugging Face modules into the parts of a decoder's description."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ortops.export.generation.description import Linear, Norm
+
+_TANH_FORMS = ("gelu_new", "gelu_fast", "gelu_pytorch_tanh", "gelu_python_tanh", "gelu_accurate")
+_ACTIVATIONS = {"relu": "relu", "gelu": "gelu", "gelu_python": "gelu", "silu": "silu", "swish": "silu"}
+_ACTIVATIONS |= dict.fromkeys(_TANH_FORMS, "gelu_tanh")
+_GATES = {"silu": "swiglu", "gelu": "geglu", "gelu_tanh": "geglu_tanh"}
+
+
+def _activation(name: str, gated: bool) -> str:
+    known = {key: _GATES.get(ours) if gated else ours for key, ours in _ACTIVATIONS.items()}
+    if not (found := known.get(name)):
+        choices = ", ".join(key for key, ours in known.items() if ours)
+        raise ValueError(
+            f"the model's {'gate' if gated else 'activation'} is {name!r}, expected one of {choices}"
+        )
+    return found
+
+
+def _weight_of(layer: Any) -> Tensor:
+    """[outputs, inputs]. By exact class, as a quantised or adapted layer computes something else."""
+    kind = f"{type(layer).__module__}.{type(layer).__name__}"
+    if kind not in ("torch.nn.modules.linear.Linear", "transformers.pytorch_utils.Conv1D"):
+        raise ValueError(
+            f"the model has a {kind}, expected a plain linear layer: merge or dequantise it first"
+        )
+    weight: Tensor = layer.weight.detach()
+    return weight if type(layer) is nn.Linear else weight.t()
+
+
+def linear(*layers: Any, activation: str | None = None) -> Linear:
+    """Layers of one input. With an activation, two are a gate and what it multiplies."""
+    weights = [_weight_of(layer) for layer in layers]
+    biases = [
+        weight.new_zeros(len(weight)) if layer.bias is None else layer.bias.detach()
+        for layer, weight in zip(layers, weights, strict=True)
+    ]
+    return Linear(
+        weights,
+        None if all(layer.bias is None for layer in layers) else biases,
+        _activation(activation, gated=len(layers) == 2) if activation else "none",
+    )
+
+
+def joined_qkv(layer: Any, groups: int) -> Linear:
+    """One layer whose outputs are `groups` times a part of q, of k and of v."""
+
+    def parts(joined: Tensor) -> list[Tensor]:
+        return [part.squeeze(0) for part in joined.unflatten(0, (groups, 3, -1)).unbind(1)]
+
+    return Linear(parts(_weight_of(layer)), parts(layer.bias.detach()))
+
+
+def norm(module: Any, factor: float = 1.0) -> Norm:
+    weight = module.weight.detach()
+    if isinstance(module, nn.LayerNorm):
+        return Norm("LayerNorm", weight, module.bias.detach(), module.eps)
+    eps = module.variance_epsilon if hasattr(module, "variance_epsilon") else module.eps
+    return Norm("RMSNorm", weight, None, eps, type(module).__name__ == "Gemma2RMSNorm", factor)
+
+
+def rotary_tables(module: Any, config: Any) -> tuple[Tensor, Tensor]:
+    """Up to the length from which a scaling would change the frequencies of tokens that are cached."""
+    length, scaling = config.max_position_embeddings, config.rope_parameters
+    if scaling["rope_type"] == "longrope":
+        length = scaling["original_max_position_embeddings"]
+    with torch.device("cpu"):
+        # A new module, as the model's own frequencies may have been rounded to 16 bits.
+        cos, sin = type(module)(config)(torch.zeros((), dtype=torch.float32), torch.arange(length)[None])
+    half = cos.shape[2] // 2
+    return cos[0, :, :half], sin[0, :, :half]

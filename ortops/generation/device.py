@@ -1,0 +1,77 @@
+"""Memory, copies and runs for generation: on the CPU, or in order on one stream of a GPU."""
+
+import ctypes
+import math
+import threading
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime as ort
+
+from ortops import _C
+from ortops.arrays import NUMPY_DTYPES, Buffer, transfers
+from ortops.binding import bind
+from ortops.cuda_graph import claim_stream, run_options
+from ortops.environment import CUDA
+from ortops.session import InferenceSession, Provider, choose_providers, quiet_options
+
+
+class Device:
+    def __init__(self, providers: Sequence[Provider] | None, cuda_graph: bool = False) -> None:
+        """With `cuda_graph`, it must be a GPU."""
+        self._providers = choose_providers(providers, cuda_graph)
+        self.gpu: int | None = None
+        self.stream = 0
+        if (options := self._providers.get(CUDA)) is not None:
+            self.gpu = int(options.get("device_id", 0))
+            self.stream = claim_stream(self, self.gpu, options)
+        # Runs and graphs share the session's arena, so nothing may come between one's kernels.
+        self.lock = threading.RLock()
+        self._unsynchronised = run_options(synchronise=False)
+
+    def open(self, model: Path, kernels: bool) -> InferenceSession:
+        options = quiet_options()
+        options.enable_mem_pattern = False  # which would keep a block for each shape of a prompt
+        # Outside the arena, which rounds up to powers of two.
+        options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
+        return InferenceSession(model, list(self._providers.items()), sess_options=options, kernels=kernels)
+
+    def empty(self, shape: Sequence[int], onnx_type: int) -> Buffer:
+        dtype = NUMPY_DTYPES[onnx_type]
+        if self.gpu is None:
+            return Buffer.of(np.empty(shape, dtype))
+        nbytes = math.prod(shape) * dtype.itemsize
+        memory = _C.DeviceMemory(self.gpu, nbytes)
+        return Buffer(memory, memory.address, nbytes, onnx_type, tuple(shape), self.gpu)
+
+    def copy(self, target: Buffer, source: Buffer) -> None:
+        """After all earlier work. It is done on return."""
+        if self.gpu is None:
+            ctypes.memmove(target.address, source.address, source.nbytes)
+        else:
+            with self.lock:
+                _C.copy(transfers([target], [source]), self.gpu, self.stream)
+
+    def write(self, target: Buffer, values: Any) -> None:
+        self.copy(target, Buffer.of(np.asarray(values, NUMPY_DTYPES[target.onnx_type]).reshape(target.shape)))
+
+    def read(self, source: Buffer) -> Any:
+        target = Buffer.of(np.empty(source.shape, NUMPY_DTYPES[source.onnx_type]))
+        self.copy(target, source)
+        return target.owner
+
+    def queue(self, session: InferenceSession, binding: ort.IOBinding) -> None:
+        """A run that the host does not wait for."""
+        with self.lock:
+            session.run_with_iobinding(binding, self._unsynchronised)
+
+    def run(
+        self, session: InferenceSession, inputs: Mapping[str, Buffer], outputs: Mapping[str, Buffer]
+    ) -> None:
+        with self.lock:
+            binding = session.io_binding()
+            bind(binding, inputs, outputs)
+            binding.synchronize_inputs()
+            session.run_with_iobinding(binding)

@@ -1,0 +1,25 @@
+"""Runs an encoder-decoder's encoder, whose results are the keys and values of each cross attention."""
+
+from pathlib import Path
+
+from ortops import arrays
+from ortops.generation.decoder import Workspace
+from ortops.generation.device import Device
+from ortops.generation.prompts import Batch
+
+
+class Encoder:
+    def __init__(self, device: Device, path: Path, kernels: bool) -> None:
+        self._device, self._session = device, device.open(path, kernels)
+        first = self._session.get_inputs()[0]
+        # A speech model's [mel bins, frames].
+        self.features = (first.shape[1], first.shape[2]) if first.name == "input_features" else None
+
+    def run(self, batch: Batch, space: Workspace) -> None:
+        inputs = {}
+        for end in self._session.get_inputs():
+            dtype = arrays.NUMPY_DTYPES[arrays.declared_onnx_type(end.type) or 0]
+            inputs[end.name] = arrays.Buffer.of(batch.encoder_inputs[end.name].astype(dtype))
+        outputs = {end.name: space.state[end.name] for end in self._session.get_outputs()}
+        self._device.run(self._session, inputs, outputs)
+        space.write("source_lengths", batch.source_lengths)
