@@ -5,6 +5,7 @@ import gc
 import json
 import logging
 import os
+import shutil
 import sys
 from pathlib import Path
 from typing import Any
@@ -95,6 +96,8 @@ def export_pretrained(
             tokenizer = _find_tokenizer(model.name_or_path)
         if tokenizer is not None:
             tokenizer.save_pretrained(stage.model.parent)
+            # An export is a flat list of files, and only the default template is used.
+            shutil.rmtree(stage.model.with_name("additional_chat_templates"), ignore_errors=True)
         if last_check:
             del model  # if it was loaded here, its weights make room for the export's
             gc.collect()

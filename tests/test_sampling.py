@@ -51,8 +51,9 @@ def test_the_best_token_and_ties(backend, dtype):
 @each_float
 def test_draws(backend, dtype):
     op = node(backend)
-    for vocabulary in (1, 50, 2999) if op.form == "body" else (1, 50, 2999, 50257):
+    for vocabulary in (1, 50, 2999, 9001 if op.form == "body" else 50257):
         inputs = draw_inputs((4 * torch.randn(len(SETTINGS), vocabulary) - 3).to(dtype), SETTINGS)
+        inputs["logits"][::2, 1::3] = -math.inf
         assert_drawn(inputs, op(inputs)[0])
 
 

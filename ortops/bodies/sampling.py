@@ -31,7 +31,8 @@ def _drawn(op: Body, logits: str, best: str, temperature: str) -> str:
 
     lowest = op("Constant", value_float=-math.inf)
     if op.has("top_k") or op.has("top_p"):
-        ranked = op("GatherElements", logits, op.top_indices(logits, vocabulary), axis=1)
+        finite = op("Max", logits, -1e38)  # on a GPU, TopK loses -inf
+        ranked = op("GatherElements", logits, op.top_indices(finite, vocabulary), axis=1)
     if op.has("top_k"):
         k = op.int64(_column(op, "top_k"))
         last = op("Sub", op("Where", op("Less", k, one), vocabulary, op("Min", k, vocabulary)), one)
@@ -50,9 +51,9 @@ def sample_tokens(op: Body) -> list[str]:
     if op.has("uniform"):
         temperature = _column(op, "temperature") if op.has("temperature") else op("Constant", value_float=1.0)
         tokens = op("Where", op("Greater", temperature, 0), _drawn(op, logits, best, temperature), tokens)
-    # NaN with a NaN in the row, and where the best is infinite.
+    # At least 1, unless the row has a NaN, or its best is infinite.
     probe = op.reduce_last("ReduceSum", op("Exp", op("Sub", logits, best)))
-    tokens = op("Where", op("IsNaN", probe), op.integer(-1), tokens)
+    tokens = op("Where", op("Greater", probe, 0), tokens, op.integer(-1))
     return [op("Cast", op("Squeeze", tokens, op.ints(1)), to=TensorProto.INT32)]
 
 

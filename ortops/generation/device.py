@@ -3,7 +3,7 @@
 import ctypes
 import math
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,6 @@ import onnxruntime as ort
 
 from ortops import _C
 from ortops.arrays import NUMPY_DTYPES, Buffer, transfers
-from ortops.binding import bind
 from ortops.cuda_graph import claim_stream, run_options
 from ortops.environment import CUDA
 from ortops.session import InferenceSession, Provider, choose_providers, quiet_options
@@ -66,12 +65,3 @@ class Device:
         """A run that the host does not wait for."""
         with self.lock:
             session.run_with_iobinding(binding, self._unsynchronised)
-
-    def run(
-        self, session: InferenceSession, inputs: Mapping[str, Buffer], outputs: Mapping[str, Buffer]
-    ) -> None:
-        with self.lock:
-            binding = session.io_binding()
-            bind(binding, inputs, outputs)
-            binding.synchronize_inputs()
-            session.run_with_iobinding(binding)

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from ortops import arrays
+from ortops.binding import bind
 from ortops.generation.decoder import Workspace
 from ortops.generation.device import Device
 from ortops.generation.prompts import Batch
@@ -18,8 +19,10 @@ class Encoder:
     def run(self, batch: Batch, space: Workspace) -> None:
         inputs = {}
         for end in self._session.get_inputs():
-            dtype = arrays.NUMPY_DTYPES[arrays.declared_onnx_type(end.type) or 0]
-            inputs[end.name] = arrays.Buffer.of(batch.encoder_inputs[end.name].astype(dtype))
-        outputs = {end.name: space.state[end.name] for end in self._session.get_outputs()}
-        self._device.run(self._session, inputs, outputs)
-        space.write("source_lengths", batch.source_lengths)
+            values = batch.encoder_inputs[end.name]
+            inputs[end.name] = self._device.empty(values.shape, arrays.declared_onnx_type(end.type) or 0)
+            self._device.write(inputs[end.name], values)
+        binding = self._session.io_binding()
+        bind(binding, inputs, {end.name: space.state[end.name] for end in self._session.get_outputs()})
+        self._device.queue(self._session, binding)
+        space.write("source_lengths", batch.source_lengths)  # which waits, so the inputs can go

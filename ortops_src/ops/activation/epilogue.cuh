@@ -22,6 +22,7 @@ constexpr int kEpilogueThreads = 256;
 // A pack of y for each thread.
 template <typename T, typename Product, int kWidth>
 __global__ void __launch_bounds__(kEpilogueThreads) epilogue_kernel(const EpilogueParams<T, Product> p) {
+  take_turn();
   // From the end, which the product wrote last, and which is still in L2.
   const int64_t at = (int64_t{gridDim.x - 1 - blockIdx.x} * kEpilogueThreads + threadIdx.x) * kWidth;
   if (at >= p.rows * p.cols) return;
@@ -48,7 +49,7 @@ void launch_epilogue(const EpilogueParams<T, Product>& p, cudaStream_t stream) {
   const bool packed = p.cols % kFullPack<T> == 0 && aligned_to_16(p.product, p.bias, p.y);
   const int64_t threads = p.rows * p.cols / (packed ? kFullPack<T> : 1);
   launch(packed ? epilogue_kernel<T, Product, kFullPack<T>> : epilogue_kernel<T, Product, 1>,
-         ceil_div(threads, kEpilogueThreads), kEpilogueThreads, stream, p);
+         ceil_div(threads, kEpilogueThreads), kEpilogueThreads, stream, p, 0, Start::kEarly);
 }
 
 }  // namespace ortops::cuda

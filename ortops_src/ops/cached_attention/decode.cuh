@@ -222,7 +222,7 @@ __global__ void __launch_bounds__(DecodeTiling<T, kDim>::kThreads)
 template <typename T, int kDim>
 void launch_decode(const CachedAttentionParams& p, Context& context) {
   using Tile = DecodeTiling<T, kDim>;
-  constexpr int kMostSplits = 64, kBlocksEach = 2;  // the latter for a multiprocessor
+  constexpr int kBlocksEach = 2;  // of a multiprocessor
   DecodeWork work{p, p.heads / p.kv_heads};
   work.row_tiles = ceil_div(int64_t{p.queries} * work.group, Tile::kRows);
   const int64_t unsplit = int64_t{p.batch} * p.kv_heads * work.row_tiles;
@@ -238,10 +238,7 @@ void launch_decode(const CachedAttentionParams& p, Context& context) {
   }
   launch(decode_attention_kernel<T, kDim>, unsplit * splits.count, Tile::kThreads, stream_of(context), work,
          sizeof(typename Tile::Shared), Start::kEarly);
-  if (splits.count > 1) {
-    launch(merge_splits_kernel<T>, ceil_div(rows * packs, kMergeThreads), kMergeThreads, stream_of(context),
-           MergeWork{splits, p.y.data, rows, static_cast<int>(packs)}, 0, Start::kEarly);
-  }
+  if (splits.count > 1) launch_merge<T>(splits, p.y.data, rows, packs, stream_of(context));
 }
 
 }  // namespace ortops::cuda

@@ -37,35 +37,42 @@ struct Splits {
   float2* levels_and_sums;  // [rows, count]
 };
 
+constexpr int kMostSplits = 32, kMergeThreads = 256;
+
 struct MergeWork {
   Splits splits;
   void* y;
-  int64_t rows;
-  int packs;  // head_size / 4
+  unsigned rows, packs;  // the latter is head_size / 4
+  unsigned lanes;        // the least power of two that holds the splits
 };
 
-constexpr int kMergeThreads = 64;
-
+// A lane for each split of four columns, so that all loads are in flight at once.
 template <typename T>
 __global__ void __launch_bounds__(kMergeThreads) merge_splits_kernel(const MergeWork p) {
+  const unsigned thread = blockIdx.x * kMergeThreads + threadIdx.x, split = thread % p.lanes;
+  const unsigned index = thread / p.lanes, row = index / p.packs, share = row * p.splits.count + split;
+  const bool exists = row < p.rows && split < p.splits.count;
   take_turn();
-  const int64_t index = int64_t{blockIdx.x} * kMergeThreads + threadIdx.x, row = index / p.packs;
-  if (row >= p.rows) return;
-  const int64_t first = row * p.splits.count;
-  const float4* values = p.splits.values + first * p.packs + (index - row * p.packs);
-  Partial total;
-  constexpr int kAtOnce = 16;  // the time is that of the loads' latency
-  for (int done = 0; done < p.splits.count; done += kAtOnce) {
-    float4 held[kAtOnce];
-    float2 weights[kAtOnce];
-    unrolled<kAtOnce>([&](int i) {
-      const bool exists = done + i < p.splits.count;
-      held[i] = exists ? values[(done + i) * p.packs] : float4{};
-      weights[i] = exists ? p.splits.levels_and_sums[first + done + i] : float2{-INFINITY, 0};
-    });
-    unrolled<kAtOnce>([&](int i) { total.add(held[i], weights[i]); });
+  Partial mine;
+  if (exists) {
+    const float2 level_and_sum = p.splits.levels_and_sums[share];
+    mine = {p.splits.values[share * p.packs + index % p.packs], level_and_sum.x, level_and_sum.y};
   }
-  total.finish(static_cast<T*>(p.y) + 4 * index);
+#pragma unroll 1
+  for (unsigned offset = 1; offset < p.lanes; offset *= 2) {
+    const auto other = [&](float value) { return __shfl_xor_sync(~0u, value, offset); };
+    const float4& values = mine.values;
+    mine.add({other(values.x), other(values.y), other(values.z), other(values.w)},
+             {other(mine.level), other(mine.sum)});
+  }
+  if (exists && split == 0) mine.finish(static_cast<T*>(p.y) + 4 * index);
+}
+
+template <typename T>
+void launch_merge(const Splits& splits, void* y, unsigned rows, unsigned packs, cudaStream_t stream) {
+  const MergeWork work{splits, y, rows, packs, std::bit_ceil<unsigned>(splits.count)};
+  launch(merge_splits_kernel<T>, ceil_div(rows * packs * work.lanes, kMergeThreads), kMergeThreads, stream,
+         work, 0, Start::kEarly);
 }
 
 }  // namespace ortops::cuda

@@ -41,13 +41,19 @@ class Row {
     return token >= 0 && token < vocabulary_ ? float(logits_[token]) : -INFINITY;
   }
 
-  // Calls visit(logit, token) for the thread's tokens, in order. Outside the row the logit is -inf.
+  // Calls visit(logit, token) for the thread's tokens that are not below `lowest`, in order. Outside the row
+  // the logit is -inf.
   template <typename Visit>
-  __device__ __forceinline__ void for_each(Visit visit) const {
+  __device__ __forceinline__ void for_each(float lowest, Visit visit) const {
     const int start = start_of(threadIdx.x / 32), end = min(start + segment_, vocabulary_);
     int first = start + threadIdx.x % 32 * kWidth;
     const auto visit_all = [&](const Floats<kWidth>& logits, int from) {
-      unrolled<kWidth>([&](int i) { visit(logits[i], from + i); });
+      float highest = logits[0];
+      unrolled<kWidth - 1>([&](int i) { highest = fmaxf(highest, logits[i + 1]); });
+      if (highest < lowest) return;  // as most packs are, after top-k
+      unrolled<kWidth>([&](int i) {
+        if (!(logits[i] < lowest)) visit(logits[i], from + i);
+      });
     };
     while (first < end) {
       if (first >= 0 && first + (kAtOnce - 1) * kStep + kWidth <= end) {
@@ -84,10 +90,10 @@ __device__ __forceinline__ uint64_t by_warp(Shared& shared, uint64_t value, Comb
   return shared.of_warp[threadIdx.x % 32];
 }
 
-// The highest score_order at which the weights from the top reach goal_of(their total), which is 1 to that
-// total. for_each(add) calls add(order, weight). 16-bit logits differ within the first two digits.
+// The highest logit at which the weights from the top reach goal_of(their total), which is 1 to that total.
+// for_each(add) calls add(logit, weight). 16-bit logits differ within the first two digits of score_order.
 template <typename T, typename ForEach, typename GoalOf>
-__device__ __forceinline__ uint32_t find_bar(Shared& shared, ForEach for_each, GoalOf goal_of) {
+__device__ __forceinline__ float find_bar(Shared& shared, ForEach for_each, GoalOf goal_of) {
   static_assert(kBins == 2 * kThreads);
   uint32_t prefix = 0, known = 0;
   uint64_t remaining = 0;
@@ -96,7 +102,8 @@ __device__ __forceinline__ uint32_t find_bar(Shared& shared, ForEach for_each, G
     const int shift = max(32 - kDigitBits * (digit + 1), 0), upper = kBins - 1 - 2 * threadIdx.x;
     unrolled<2>([&](int i) { shared.low[upper - i] = shared.high[upper - i] = 0; });
     __syncthreads();
-    for_each([&](uint32_t order, uint32_t weight) {
+    for_each([&](float logit, uint32_t weight) {
+      const uint32_t order = score_order(logit);
       if ((order & known) != prefix || !weight) return;
       const int bin = (order >> shift) % kBins;
       if (atomicAdd(&shared.low[bin], weight) > ~weight) atomicAdd(&shared.high[bin], 1);
@@ -113,26 +120,23 @@ __device__ __forceinline__ uint32_t find_bar(Shared& shared, ForEach for_each, G
     __syncthreads();
     prefix = shared.prefix, remaining = shared.remaining, known = ~0u << shift;
   }
-  return prefix;
+  return __uint_as_float((prefix >> 31 ? prefix ^ 0x80000000 : ~prefix) & known);
 }
 
-// The lowest score_order that top-k and then top-p keep. `own_best` is the best of the thread's logits.
+// The lowest logit that top-k and then top-p keep. `own_best` is the best of the thread's logits.
 template <typename T, typename Weigh>
-__device__ __forceinline__ uint32_t lowest_kept(Shared& shared, const Row<T>& row, const Draw& draw,
-                                                int vocabulary, float own_best, Weigh weigh) {
-  uint32_t bar = 0;
+__device__ __forceinline__ float lowest_kept(Shared& shared, const Row<T>& row, const Draw& draw,
+                                             int vocabulary, float own_best, Weigh weigh) {
+  float bar = -INFINITY;
   const auto above_bar = [&](auto weight_of) {
     return [&, weight_of](auto add) {
-      row.for_each([&](float logit, int) {
-        if (const uint32_t order = score_order(logit); order >= bar) add(order, weight_of(logit));
-      });
+      row.for_each(bar, [&](float logit, int) { add(logit, weight_of(logit)); });
     };
   };
   if (draw.top_k && draw.top_k < vocabulary) {
     const auto count = [&](uint64_t) { return uint64_t(draw.top_k); };
     // The k-th of the threads' bests is a first bar, which spares most of the atomics.
-    if (draw.top_k <= kThreads)
-      bar = find_bar<T>(shared, [&](auto add) { add(score_order(own_best), 1); }, count);
+    if (draw.top_k <= kThreads) bar = find_bar<T>(shared, [&](auto add) { add(own_best, 1); }, count);
     bar = find_bar<T>(shared, above_bar([](float) { return 1u; }), count);
   }
   if (draw.top_p < 1)
@@ -142,10 +146,10 @@ __device__ __forceinline__ uint32_t lowest_kept(Shared& shared, const Row<T>& ro
 
 // Writes the first token at which the weights' running sum passes the draw's share of their total.
 template <typename T, typename Weigh>
-__device__ __forceinline__ void draw_token(Shared& shared, const Row<T>& row, const Draw& draw, Weigh weigh,
-                                           int32_t* token) {
+__device__ __forceinline__ void draw_token(Shared& shared, const Row<T>& row, const Draw& draw, float lowest,
+                                           Weigh weigh, int32_t* token) {
   uint64_t sum = 0;
-  row.for_each([&](float logit, int) { sum += weigh(logit); });
+  row.for_each(lowest, [&](float logit, int) { sum += weigh(logit); });
   sum = by_warp(shared, sum, [](uint64_t a, uint64_t b) { return a + b; });
   uint64_t through = sum;
   unrolled<5>([&](int bit) {
@@ -158,7 +162,8 @@ __device__ __forceinline__ void draw_token(Shared& shared, const Row<T>& row, co
   uint64_t before = __shfl_sync(~0u, through - sum, segment);
   for (int first = row.start_of(segment); before <= target && first < row.start_of(kWarps);
        first += kThreads) {
-    const uint64_t weight = weigh(row.at(first + threadIdx.x));
+    const float logit = row.at(first + threadIdx.x);
+    const uint64_t weight = logit < lowest ? 0 : weigh(logit);
     uint64_t earlier, total;
     Scan(shared.scan).ExclusiveSum(weight, earlier, total);
     if (before + earlier <= target && target < before + earlier + weight) *token = first + threadIdx.x;
@@ -177,7 +182,7 @@ __global__ void __launch_bounds__(kThreads) sample_tokens_kernel(const SamplingP
 
   float own_best = -INFINITY;  // a NaN stays
   int own_token = 0;
-  row.for_each([&](float logit, int index) {
+  row.for_each(-INFINITY, [&](float logit, int index) {
     if (logit > own_best) own_token = index;
     own_best = max_or_nan(own_best, logit);
   });
@@ -194,9 +199,7 @@ __global__ void __launch_bounds__(kThreads) sample_tokens_kernel(const SamplingP
 
   const float best = row.at(token_of(rank)), sharpness = draw.sharpness();
   const auto weigh = [&](float logit) { return token_weight(logit, best, sharpness); };
-  const uint32_t bar = lowest_kept(shared, row, draw, p.vocabulary, own_best, weigh);
-  draw_token(
-      shared, row, draw, [&](float logit) { return score_order(logit) >= bar ? weigh(logit) : 0; }, token);
+  draw_token(shared, row, draw, lowest_kept(shared, row, draw, p.vocabulary, own_best, weigh), weigh, token);
 }
 
 }  // namespace
