@@ -167,6 +167,7 @@ def test_generation_needs_no_torch(model, folder, tmp_path):
     ("prompts", "options", "error", "message"),
     [
         (["a", ""], {}, ValueError, "prompt 2 is empty"),
+        ("caf\udce9", {}, ValueError, "prompt 1 has bytes that are not UTF-8"),
         ([[]], {}, ValueError, "prompt 1 is empty"),
         ("", {"chat": True}, ValueError, "prompt 1 is empty"),
         (["a" * 601], {}, ValueError, "prompt 1 is too long: it has 601 tokens, and the cache holds 600"),

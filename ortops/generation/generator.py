@@ -47,7 +47,7 @@ class Generator:
 
     `providers` is as for `InferenceSession`. On a GPU a step is a CUDA graph, unless `cuda_graph=False`.
     `max_length` limits the tokens in a prompt's cache; by default the model's positions do. Prompts are read
-    `chunk_tokens` at a time, counted over the batch. With `kernels=False` the library is not loaded.
+    `chunk_tokens` at a time, counted over the batch. With `kernels=False` stock ONNX Runtime runs the bodies.
     A sharded folder runs under torchrun, and every rank must make the same calls.
     """
 

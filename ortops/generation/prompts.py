@@ -1,5 +1,6 @@
 """From what a caller passes to the token ids and the encoder inputs of a batch."""
 
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -86,6 +87,8 @@ class PromptReader:
         if isinstance(prompt, str):
             if not prompt:
                 raise ValueError(f"{label} is empty")
+            if re.search("[\ud800-\udfff]", prompt):  # as a command line in another encoding has
+                raise ValueError(f"{label} has bytes that are not UTF-8")
             prompt = [{"role": "user", "content": prompt}] if chat else self._text.encode(prompt)
         elif chat and not _is_conversation(prompt):
             raise TypeError(f"{label} is neither a text nor a list of messages, and chat=True needs one")
