@@ -6,6 +6,14 @@ from typing import Any
 import torch
 
 
+def examples_and_axes(
+    model: Any, dtype: torch.dtype, encoder_only: bool = False
+) -> tuple[list[dict[str, torch.Tensor]], dict[str, dict[int, str]]]:
+    """The second example has other sizes, so that the check finds a size that the trace fixed."""
+    traced, axes = example_inputs(model, 2, 7, dtype, encoder_only)
+    return [traced, example_inputs(model, 3, 12, dtype, encoder_only)[0]], axes
+
+
 def example_inputs(
     model: Any, batch: int, length: int, dtype: torch.dtype, encoder_only: bool = False
 ) -> tuple[dict[str, torch.Tensor], dict[str, dict[int, str]]]:

@@ -14,7 +14,7 @@ import torch
 
 import ortops
 from ortops import arrays, environment, formats
-from ortops.export.examples import example_inputs
+from ortops.export.examples import examples_and_axes
 from ortops.export.exporter import export_to_stage
 from ortops.export.generation import adapter_for, write_for_generation
 from ortops.export.models import inference_copy
@@ -127,9 +127,7 @@ def _needs_cache(kind: Any, cache: bool | None) -> bool:
 
 
 def _write_forward_pass(stage: Stage, model: Any, pack_tokens: bool | None, **options: Any) -> Report:
-    # The second example has other sizes, so that the check finds a size that the trace fixed.
-    traced, axes = example_inputs(model, 2, 7, model.dtype)
-    examples = [traced, example_inputs(model, 3, 12, model.dtype)[0]]
+    examples, axes = examples_and_axes(model, model.dtype)
     packs_unasked = pack_tokens is None and options["fused"] and _is_safe_to_pack(model)
     return export_to_stage(
         stage,

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ortops.export import parity
-from ortops.export.examples import example_inputs
+from ortops.export.examples import example_inputs, examples_and_axes
 from ortops.export.exporter import export_to_stage
 from ortops.export.generation.check import Check
 from ortops.export.generation.description import Decoder
@@ -48,16 +48,14 @@ def _describe(model: Any, dtype: torch.dtype, tp: int) -> Decoder:
 
 
 def _write_encoder(stage: Stage, model: Any, decoder: Decoder, dtype: torch.dtype, **options: Any) -> Report:
-    examples = [
-        example_inputs(model, batch, length, dtype, encoder_only=True) for batch, length in ((2, 7), (3, 12))
-    ]
+    examples, axes = examples_and_axes(model, dtype, encoder_only=True)
     if model.main_input_name == "input_features":
         save_mel_filters(model, stage.model.parent)
     return export_to_stage(
         stage.beside(ENCODER_FILE),
         inference_copy(encoder_of(model, decoder), dtype),
-        [inputs for inputs, _ in examples],
-        examples[0][1],
+        examples,
+        axes,
         output_names=[cross_name(index) for index in range(len(decoder.layers))],
         pack_tokens=False,
         **options,

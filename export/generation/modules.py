@@ -6,15 +6,15 @@ import torch
 from torch import Tensor, nn
 
 from ortops.export.generation.description import Linear, Norm
+from ortops.export.ops.activation import GATED
 
 _TANH_FORMS = ("gelu_new", "gelu_fast", "gelu_pytorch_tanh", "gelu_python_tanh", "gelu_accurate")
 _ACTIVATIONS = {"relu": "relu", "gelu": "gelu", "gelu_python": "gelu", "silu": "silu", "swish": "silu"}
 _ACTIVATIONS |= dict.fromkeys(_TANH_FORMS, "gelu_tanh")
-_GATES = {"silu": "swiglu", "gelu": "geglu", "gelu_tanh": "geglu_tanh"}
 
 
 def _activation(name: str, gated: bool) -> str:
-    known = {key: _GATES.get(ours) if gated else ours for key, ours in _ACTIVATIONS.items()}
+    known = {key: GATED.get(ours) if gated else ours for key, ours in _ACTIVATIONS.items()}
     if not (found := known.get(name)):
         choices = ", ".join(key for key, ours in known.items() if ours)
         raise ValueError(

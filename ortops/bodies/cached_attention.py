@@ -2,6 +2,7 @@
 
 import math
 
+from ortops.bodies.attention import scaled_products
 from ortops.bodies.builder import Body
 from ortops.bodies.softmax import weights_and_lse
 
@@ -78,11 +79,7 @@ def _visibility(op: Body, slots: _Slots) -> tuple[str, str]:
 
 def _scores(op: Body, products: str, distance: str) -> str:
     """From products [B,H,S,C]."""
-    is_default = op.trait("default_scale", math.isnan(op.value_of("scale")))
-    scale = op("Div", 1, op("Sqrt", op.fp32(op.size("key_cache", 3)))) if is_default else op.number("scale")
-    scores = op("Mul", products, scale)
-    if op.trait("softcap", op.value_of("softcap") != 0):
-        scores = op("Mul", op("Tanh", op("Div", scores, op.number("softcap"))), op.number("softcap"))
+    scores, _ = scaled_products(op, products, "key_cache")
     if op.has("alibi_slopes"):
         slopes = op.unsqueeze("alibi_slopes", 1, 2)
         scores = op("Sub", scores, op("Mul", slopes, op.unsqueeze(op.fp32(distance), 1)))

@@ -1,5 +1,7 @@
 #include "ops/attention/layout.h"
 
+#include "ops/attention/options.h"
+
 namespace ortops {
 namespace {
 
@@ -23,8 +25,7 @@ class Reader {
     call_.attribute<int64_t>("num_heads") ? read_merged_heads() : read_head_axes();
     call_.require(found_.kv_heads ? found_.heads % found_.kv_heads == 0 : found_.heads == 0, "k has ",
                   found_.kv_heads, " heads, expected a divisor of q's ", found_.heads);
-    call_.require(found_.head_size % 8 == 0 && found_.head_size > 0 && found_.head_size <= kMaxHeadSize,
-                  "the head size is ", found_.head_size, ", expected a multiple of 8 up to ", kMaxHeadSize);
+    check_head_size(call_, found_.head_size);
     read_lengths();
     locate();
     return found_;

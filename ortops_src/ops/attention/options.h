@@ -1,9 +1,14 @@
-// The attributes that Attention and CachedAttention share.
+// The checks and attributes that Attention and CachedAttention share.
 #pragma once
 
 #include "ops/attention/attention.h"
 
 namespace ortops {
+
+inline void check_head_size(const Call& call, int64_t size) {
+  call.require(size % 8 == 0 && size > 0 && size <= kMaxHeadSize, "the head size is ", size,
+               ", expected a multiple of 8 up to ", kMaxHeadSize);
+}
 
 inline void check_scale_and_window(const Call& call) {
   const float scale = call.attribute<float>("scale"), softcap = call.attribute<float>("softcap");

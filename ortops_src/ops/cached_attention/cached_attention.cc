@@ -1,6 +1,7 @@
 #include "ops/cached_attention/cached_attention.h"
 
 #include "ops/attention/options.h"
+#include "ops/norm/eps.h"
 
 namespace ortops {
 namespace {
@@ -12,8 +13,7 @@ void check_layout(const Call& call) {
   call.require_rank("key_cache", 4, "[batch, slots, kv heads, head size]");
   const Shape &qkv = call.input("qkv").shape, &cache = call.input("key_cache").shape;
   const int64_t heads = call.attribute<int64_t>("num_heads"), kv_heads = cache[2], head_size = cache[3];
-  call.require(head_size % 8 == 0 && head_size > 0 && head_size <= kMaxHeadSize, "the head size is ",
-               head_size, ", expected a multiple of 8 up to ", kMaxHeadSize);
+  check_head_size(call, head_size);
   call.require(heads > 0 && heads <= 1 << 16, "num_heads is ", heads, ", expected 1 to ", 1 << 16);
   call.require(kv_heads > 0 && heads % kv_heads == 0, "key_cache has ", kv_heads,
                " heads, expected a divisor of num_heads, ", heads);
@@ -41,9 +41,7 @@ void check_head_options(const Call& call) {
     call.require_shape("sin", cos.shape, "that of cos");
   }
   for (const char* name : {"q_norm", "k_norm"}) call.require_shape(name, {head_size}, "the head size");
-  const float eps = call.attribute<float>("eps");
-  call.require(std::isfinite(eps) && eps >= 0, "eps is ", eps,
-               ", expected a finite number that is not negative");
+  check_eps(call);
 }
 
 void check_score_options(const Call& call) {

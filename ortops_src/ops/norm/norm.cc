@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "core/row_count.h"
+#include "ops/norm/eps.h"
 
 namespace ortops {
 namespace {
@@ -20,9 +21,7 @@ const Shape& check_norm(const Call& call) {
   const Shape& x = call.input("x").shape;
   call.require(x.back() <= kMaxCols, "x has shape ", x, ", expected a last axis of at most ", kMaxCols);
   call.require_shape("weight", {x.back()}, "the last axis of x");
-  const float eps = call.attribute<float>("eps");
-  call.require(std::isfinite(eps) && eps >= 0, "eps is ", eps,
-               ", expected a finite number that is not negative");
+  check_eps(call);
   return x;
 }
 

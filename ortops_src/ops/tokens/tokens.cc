@@ -1,5 +1,7 @@
 #include "ops/tokens/tokens.h"
 
+#include "ops/norm/eps.h"
+
 namespace ortops {
 namespace {
 
@@ -74,9 +76,7 @@ OutputShapes infer_embed(const Call& call) {
                  ", expected that of ids, ", tokens, ", or its last axes");
   }
   for (const char* name : {"weight", "bias"}) call.require_shape(name, {cols}, "the width of table");
-  const float eps = call.attribute<float>("eps");
-  call.require(std::isfinite(eps) && eps >= 0, "eps is ", eps,
-               ", expected a finite number that is not negative");
+  check_eps(call);
   const Tensor& sources = call.input("sources");
   return {with_cols(sources ? sources.shape : tokens, cols)};
 }
