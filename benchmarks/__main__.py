@@ -15,8 +15,9 @@ from tests.harness import gpu_problems
 
 # Those with wall times go first: once the profiler has run, every launch takes longer.
 FAMILIES = ["encoder", "decode", "lengths", "norm", "matmul", "softmax", "attention", "cached_attention"]
-FAMILIES += ["sampling", "eagle", "row_grad", "attention_grad", "training"]
+FAMILIES += ["few_rows", "sampling", "eagle", "row_grad", "attention_grad", "training"]
 PEERS = ["stock ORT", "torch", "torch.compile", "torch flash", "torch efficient", "torch cuDNN", "torch flex"]
+PEERS += ["cuBLASLt"]
 
 
 def table(results: list[dict[str, Any]]) -> str:

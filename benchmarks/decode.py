@@ -1,90 +1,108 @@
-"""A Llama's decoding step as a CUDA graph, against the graph of ONNX Runtime's own fused ops."""
+"""A Llama's decoding step and its prefill, against ONNX Runtime's own fused ops and torch.compile."""
 
 import os
+import statistics
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 
 import torch
 import transformers as hf
 from torch import Tensor
 
-from benchmarks.driver import Row, Run, stock_nodes
+from benchmarks.driver import Row, device_copy
 from benchmarks.llamas import SHAPES, random_llama
+from benchmarks.static_decoder import StaticDecoder
+from benchmarks.stock_decoder import StockDecoder
 from ortops import Generator
 from ortops.export import export_pretrained
+from ortops.generation.statistics import Traffic
 
-CONTEXT = 1024
-
-
-def _stock_step(config: hf.LlamaConfig) -> Run:
-    """With random weights, and without the embedding and the choice of a token."""
-
-    def random(*shape: int) -> Tensor:
-        return torch.randn(shape, dtype=torch.float16, device="cuda")
-
-    width, inner, size = config.hidden_size, config.intermediate_size, config.head_dim
-    heads, kv_heads, layers = config.num_attention_heads, config.num_key_value_heads, config.num_hidden_layers
-    inputs = {"x0": random(1, 1, width), "d0": random(1, 1, width), "gain": random(width).fill_(1)}
-    inputs |= {name: random(CONTEXT, size // 2) for name in ("cos", "sin")}
-    inputs["last"] = torch.tensor([CONTEXT - 1], dtype=torch.int32, device="cuda")
-    inputs["head"] = random(width, config.vocab_size) * width**-0.5
-    outputs = {"logits": random(1, 1, config.vocab_size)}
-    shapes = {"qkv": (width, (heads + 2 * kv_heads) * size), "out": (heads * size, width)}
-    shapes |= {"gate": (width, inner), "up": (width, inner), "down": (inner, width)}
-
-    norm = "com.microsoft.SkipSimplifiedLayerNormalization"
-    attend = (
-        f"com.microsoft.GroupQueryAttention<num_heads = {heads}, kv_num_heads = {kv_heads}, do_rotary = 1>"
-    )
-    body = f"total = Constant<value = int32 {{{CONTEXT}}}>()"
-    for i in range(layers):
-        inputs |= {f"{name}{i}": random(*shape) * shape[0] ** -0.5 for name, shape in shapes.items()}
-        for cache in "kv":
-            inputs[f"{cache}{i}"] = outputs[f"new_{cache}{i}"] = random(1, kv_heads, CONTEXT, size)
-        body += f"""
-            n{i}, "", "", r{i} = {norm}(x{i}, d{i}, gain)
-            p{i} = MatMul(n{i}, qkv{i})
-            a{i}, new_k{i}, new_v{i} = {attend}(p{i}, "", "", k{i}, v{i}, last, total, cos, sin)
-            o{i} = MatMul(a{i}, out{i})
-            m{i}, "", "", x{i + 1} = {norm}(r{i}, o{i}, gain)
-            g{i} = MatMul(m{i}, gate{i})
-            u{i} = MatMul(m{i}, up{i})
-            s{i} = Sigmoid(g{i})
-            t{i} = Mul(g{i}, s{i})
-            h{i} = Mul(t{i}, u{i})
-            d{i + 1} = MatMul(h{i}, down{i})"""
-    body += f"""
-        final = {norm}(x{layers}, d{layers}, gain)
-        logits = MatMul(final, head)"""
-    return stock_nodes(body, inputs, outputs, cuda_graph=True)
+CONTEXT, PREFILL = 1024, 2048
 
 
-def _rows_for(shape: str, folder: str) -> Iterator[Row]:
-    model = random_llama(shape, "cuda")
-    export_pretrained(model, folder)
-    generator = Generator(folder, cuda_graph=True)
-    prompt = torch.randint(model.config.vocab_size, (CONTEXT - 1,)).tolist()
+def _assert_best(logits: Tensor, tokens: Tensor | list) -> None:
+    """Each token must be eager torch's best, but for fp16's rounding."""
+    chosen = logits.gather(-1, torch.as_tensor(tokens, device="cuda")[..., None])[..., 0]
+    assert (logits.amax(-1) - chosen).max() < 0.05
 
-    # Each token must be eager torch's best, but for fp16's rounding.
-    (tokens,) = generator.generate([prompt], 64, eos_token_ids=[])
-    logits = model(torch.tensor([prompt + tokens], device="cuda")).logits[0, len(prompt) - 1 : -1].float()
-    assert (logits.max(1).values - logits[range(len(tokens)), tokens]).max() < 0.05
-    generator.generate([prompt], 256, eos_token_ids=[])
-    speed = generator.statistics
-    print(
-        f"{shape}: Generator {1e6 / speed.tokens_per_second:.0f} us a token, "
-        f"{speed.bytes_per_second / 1e12:.2f} TB/s; prefill {speed.prefill_seconds * 1e3:.1f} ms",
-        file=sys.stderr,
-    )
 
-    with generator._decoder.workspace(1, CONTEXT) as space:
-        space.step.controls["input_ids"][:], space.step.controls["positions"][:] = tokens[0], len(prompt)
-        assert space.step.run() == tokens[1:2]
-        yield Row(f"{shape}, batch 1", space.step.run, {"stock ORT": _stock_step(model.config)}, "wall")
+class _Contest:
+    def __init__(self, shape: str, folder: str) -> None:
+        self.shape, self.model = shape, random_llama(shape, "cuda")
+        export_pretrained(self.model, folder)
+        self.generator = Generator(folder, cuda_graph=True)
+        self.stock, self.static = StockDecoder(self.model.config), StaticDecoder(self.model)
+
+    def _prompts(self, batch: int, length: int) -> list[list[int]]:
+        return torch.randint(self.model.config.vocab_size, (batch, length)).tolist()
+
+    def _eager(self, prompts: list[list[int]], tokens: list[list[int]]) -> tuple[Tensor, hf.Cache]:
+        """The logits that each of the tokens came from, and the cache."""
+        ids = torch.tensor(
+            [prompt + new[:-1] for prompt, new in zip(prompts, tokens, strict=True)], device="cuda"
+        )
+        result = self.model(ids, logits_to_keep=len(tokens[0]))
+        _assert_best(result.logits, tokens)
+        return result.logits, result.past_key_values
+
+    def step(self, batch: int) -> Iterator[Row]:
+        prompts = self._prompts(batch, CONTEXT - 1)
+        self._eager(prompts, self.generator.generate(prompts, 64 // batch, eos_token_ids=[]))
+        self.generator.close()  # so that the next cache has just the context's slots
+        tokens = self.generator.generate(prompts, 2, eos_token_ids=[])
+        firsts, seconds = map(list, zip(*tokens, strict=True))
+
+        logits, cache = self._eager(prompts, tokens)
+        caches = [[layer.keys.contiguous(), layer.values.contiguous()] for layer in cache.layers]
+        compiled = self.static.step(torch.tensor(firsts, device="cuda"), caches)
+        _assert_best(logits[:, 1], compiled())
+        torch.cuda.empty_cache()
+        peers = {"stock ORT": self.stock.step(batch, 1, CONTEXT), "torch.compile": compiled}
+
+        with self.generator._decoder.workspace(batch, CONTEXT) as space:
+            space.step.controls["input_ids"][:, 0], space.step.controls["positions"][:] = firsts, CONTEXT - 1
+            assert space.step.run() == seconds
+            if batch == 1:
+                peers["copy"] = device_copy(Traffic(self.generator._settings, space).of_step([CONTEXT]))
+            yield Row(f"{self.shape}, batch {batch}", space.step.run, peers, "wall")
+
+    def prefill(self) -> Iterator[Row]:
+        prompts = self._prompts(1, PREFILL)
+        with self.generator._decoder.workspace(1, PREFILL) as space:
+            self._eager(prompts, [space.prefill(prompts, PREFILL, {})])
+            peers = {"stock ORT": self.stock.step(1, PREFILL, PREFILL)}
+            yield Row(f"{self.shape}, prefill", lambda: space.prefill(prompts, PREFILL, {}), peers, "wall")
+
+    def report_generator(self, steps: int = 128, rounds: int = 5) -> None:
+        """Against bare steps at the same positions, the last of the context."""
+        prompts, whole, bare = self._prompts(1, CONTEXT - steps), [], []
+        self.generator.close()
+        for _ in range(rounds):
+            self.generator.generate(prompts, steps + 1, eos_token_ids=[])
+            whole.append(1e6 / self.generator.statistics.tokens_per_second)
+            with self.generator._decoder.workspace(1, CONTEXT) as space:
+                space.step.controls["input_ids"][:], positions = 0, space.step.controls["positions"]
+                start = time.perf_counter()
+                for position in range(CONTEXT - steps, CONTEXT):
+                    positions[0, 0] = position
+                    space.step.run()
+                bare.append(1e6 * (time.perf_counter() - start) / steps)
+        ours, least = statistics.median(whole), statistics.median(bare)
+        print(
+            f"{self.shape}: Generator {ours:.0f} us a token, bare step {least:.0f} us, {ours / least - 1:+.1%}",
+            file=sys.stderr,
+        )
 
 
 def rows() -> Iterator[Row]:
     for shape in os.environ.get("SHAPES", " ".join(SHAPES)).split():
         with tempfile.TemporaryDirectory() as folder:
-            yield from _rows_for(shape, folder)
+            contest = _Contest(shape, folder)
+            contest.report_generator()
+            for batch in (1, 8, 32):
+                yield from contest.step(batch)
+            yield from contest.prefill()
+            del contest  # before the next one takes its memory
+            torch.cuda.empty_cache()

@@ -4,7 +4,7 @@ from ortops.export.ops.alibi import alibi_bias, alibi_slopes
 from ortops.export.ops.attention import attention, cross_attention, self_attention
 from ortops.export.ops.cached_attention import cached_attention
 from ortops.export.ops.eagle import eagle_draft
-from ortops.export.ops.matmul import linear, matmul
+from ortops.export.ops.matmul import fused_linear, linear, matmul
 from ortops.export.ops.norm import layer_norm, rms_norm, rms_norm_quant
 from ortops.export.ops.sampling import sample_tokens
 from ortops.export.ops.softmax import softmax
@@ -18,6 +18,7 @@ __all__ = [
     "cross_attention",
     "eagle_draft",
     "embed_layer_norm",
+    "fused_linear",
     "layer_norm",
     "linear",
     "matmul",

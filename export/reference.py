@@ -5,6 +5,7 @@ from ortops.export.ops.alibi import alibi_slopes
 from ortops.export.ops.attention_reference import attention, cross_attention, self_attention
 from ortops.export.ops.cached_attention import cached_attention_reference as cached_attention
 from ortops.export.ops.eagle import eagle_draft_reference as eagle_draft
+from ortops.export.ops.matmul import fused_linear_reference as fused_linear
 from ortops.export.ops.matmul import linear_reference as linear
 from ortops.export.ops.matmul import matmul_reference as matmul
 from ortops.export.ops.norm import layer_norm_reference as layer_norm
@@ -24,6 +25,7 @@ __all__ = [
     "cross_attention",
     "eagle_draft",
     "embed_layer_norm",
+    "fused_linear",
     "layer_norm",
     "linear",
     "matmul",

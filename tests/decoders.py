@@ -8,6 +8,7 @@ from tests.test_pretrained import T5, TEXT, WHISPER
 
 LLAMA = {"hidden_size": 48, "intermediate_size": 72, "num_hidden_layers": 2, "max_position_embeddings": 256}
 LLAMA |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16, **TEXT}
+WIDE = {"hidden_size": 64, "intermediate_size": 128}  # multiples of 64 take the kernel for few rows
 SLIDING = {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}
 GPT2 = {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 256, **TEXT}
 BLOOM = {"hidden_size": 48, "n_layer": 2, "n_head": 6, **TEXT}  # no power of two, for the slopes
@@ -26,6 +27,7 @@ SCALINGS = {
 # Each model's class, and the settings of its config.
 MODELS = {
     "llama": (hf.LlamaForCausalLM, LLAMA),
+    "llama_wide": (hf.LlamaForCausalLM, LLAMA | WIDE),
     "llama_biased": (
         hf.LlamaForCausalLM,
         LLAMA | {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
@@ -51,6 +53,7 @@ MODELS = {
         },
     ),
     "gpt2": (hf.GPT2LMHeadModel, GPT2),
+    "gpt2_wide": (hf.GPT2LMHeadModel, GPT2 | {"n_embd": 64}),
     "gpt2_by_layer": (
         hf.GPT2LMHeadModel,
         GPT2 | {"scale_attn_by_inverse_layer_idx": True, "activation_function": "relu"},

@@ -13,6 +13,7 @@ from tests.harness import (
     each_eager,
     each_float,
     each_kernel,
+    has_sm90_kernels,
     kernels_of,
 )
 
@@ -67,6 +68,7 @@ def test_options(backend, dtype, case):
 
 @each_eager
 @each_float
+@both_gpu_paths
 @pytest.mark.parametrize("size", [8, 24, 64, 80, 128, 136, 256])
 def test_head_sizes_and_groups(backend, dtype, size):
     for heads, kv_heads, tokens in ((3, 3, 1), (6, 2, 7), (20, 1, 1), (2, 1, 66)):
@@ -77,6 +79,7 @@ def test_head_sizes_and_groups(backend, dtype, size):
 
 
 @each_kernel
+@both_gpu_paths
 @pytest.mark.parametrize(("batch", "slots"), [(1, 9000), (150, 300)], ids=["many splits", "no split"])
 def test_long_caches_and_large_batches(backend, batch, slots):
     runs = [(slots - 1 - row, 0, 1) for row in range(batch)]
@@ -153,6 +156,7 @@ def test_a_bound_cache_is_updated_in_place_and_a_second_run_changes_nothing(devi
 
 
 @each_eager
+@both_gpu_paths
 def test_the_size_of_the_cache_changes_no_bit(backend):
     inputs = cache_inputs([(199, 0, 1)], 1, 8192, torch.float32)
     op = node(backend, torch.float32, num_heads=4)
@@ -244,8 +248,12 @@ def test_mistakes(changes, error, message):
 
 
 @pytest.mark.gpu
-def test_a_prompt_takes_attentions_kernel_and_a_token_the_split_one():
-    for (tokens, slots, runs), kernel in ((PREFILL, "attention_sm"), (DECODE, "merge_splits")):
+def test_a_prompt_takes_attentions_kernel_and_a_token_one_launch_on_hopper(gpu_path):
+    def launches(kernel, tokens, slots, runs):
         inputs = cache_inputs(runs, tokens, slots, torch.float16, device="cuda")
-        names = kernels_of(lambda inputs=inputs: functional.cached_attention(**inputs, num_heads=4))
-        assert any(kernel in name for name in names)
+        return sum(
+            kernel in name for name in kernels_of(lambda: functional.cached_attention(**inputs, num_heads=4))
+        )
+
+    assert launches("attention_sm", *PREFILL) == launches("decode_attention", *DECODE) == 1
+    assert launches("merge_splits", *DECODE) == (gpu_path == "generic" or not has_sm90_kernels())

@@ -34,6 +34,7 @@ class EveryOp(nn.Module):
         ops = self.ops
         hidden = ops.linear(ops.layer_norm(x, self.gain, eps=1), self.up, activation="swiglu")
         y, summed = ops.rms_norm(ops.matmul(hidden, self.down, trans_b=True), self.gain, residual=x)
+        y = ops.fused_linear(y, self.down, norm_weight=self.gain, residual=x, eps=0.5)
         q, scale, sums = ops.rms_norm_quant(y, self.gain, sum_per_token=True, clamp=(-2, 2))
         q8, total = ops.rms_norm_quant(y, self.gain, scale=3, dtype=torch.float8_e4m3fn, residual=x)
 

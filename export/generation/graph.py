@@ -1,11 +1,14 @@
 """A decoder's one graph, for prompts and for single tokens. docs/generation.md lists its inputs."""
 
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
 import onnx_ir as ir
 import torch
 from torch import Tensor
 
 from ortops.export.generation.builder import Builder
-from ortops.export.generation.description import CrossAttention, Decoder, Layer, Linear, Norm, SelfAttention
+from ortops.export.generation.description import Decoder, Layer, Linear, Norm, SelfAttention
 from ortops.generation.folder import NEW_PREFIX
 from ortops.mesh import Mesh
 
@@ -15,15 +18,21 @@ _SAMPLING = {
     "top_k": torch.int32,
     "top_p": torch.float32,
 }
+_NORM_KINDS = {"RMSNorm": "rms", "LayerNorm": "layer"}
 
 
 def cross_name(layer: int) -> str:
     return f"cross.{layer}"
 
 
-class DecoderGraph:
-    """The hidden state is two values, the latest result and the residual. The next norm adds them."""
+class _Hidden(NamedTuple):
+    """The hidden state is x + residual. Where no product could add the two, the next norm does."""
 
+    x: ir.Value
+    residual: ir.Value | None = None
+
+
+class DecoderGraph:
     def __init__(self, decoder: Decoder, dtype: torch.dtype, mesh: Mesh, logit_bias: bool) -> None:
         self._decoder, self._mesh, self._op = decoder, mesh, Builder(dtype)
         self.weight_bytes = 0  # of the products
@@ -35,76 +44,98 @@ class DecoderGraph:
         if decoder.layers[0].cross:
             self._source_lengths = self._op.input("source_lengths", torch.int32, ["batch"])
 
-        x, residual = self._embed(ids)
+        hidden = self._embed(ids)
         for index, layer in enumerate(decoder.layers):
-            x, residual = self._layer(index, layer, x, residual)
-        x, _ = self._norm("final_norm", decoder.final_norm, x, residual, keeps_sum=False)
-        self._choose_tokens(self._op.ours("TakeRows", x=x, indices=rows)[0], sampling, logit_bias)
+            hidden = self._layer(index, layer, hidden)
+        self._choose_tokens(self._head(hidden, rows), sampling, logit_bias)
         self.model = self._op.model()
 
     def _fp32(self, name: str, table: Tensor | None) -> ir.Value | None:
         return None if table is None else self._op.weight(name, table, dtype=torch.float32)
 
-    def _linear(self, name: str, layer: Linear, x: ir.Value) -> ir.Value:
+    def _linear(self, name: str, layer: Linear, x: ir.Value, **folded: Any) -> ir.Value:
+        """`folded` has FusedLinear's further arguments."""
         op = self._op
         self.weight_bytes += sum(part.numel() for part in layer.weights) * op.dtype.itemsize
         weight = op.weight(f"{name}.weight", *layer.weights, rank=2)
         bias = op.weight(f"{name}.bias", *layer.biases, rank=1) if layer.biases else None
-        return op.ours("Linear", x=x, weight=weight, bias=bias, activation=layer.activation)[0]
+        kind = "FusedLinear" if folded else "Linear"
+        return op.ours(kind, x=x, weight=weight, bias=bias, activation=layer.activation, **folded)[0]
 
-    def _norm(
-        self, name: str, norm: Norm, x: ir.Value, residual: ir.Value | None = None, keeps_sum: bool = True
-    ) -> tuple[ir.Value, ir.Value]:
-        """The result, and the next residual."""
-        op = self._op
+    def _norm_weights(self, name: str, norm: Norm) -> tuple[ir.Value | None, ir.Value | None]:
         weight = (
-            op.weight(f"{name}.weight", norm.weight)
+            self._op.weight(f"{name}.weight", norm.weight)
             if norm.factor == 1
             else self._fp32(f"{name}.weight", norm.weight.float() * norm.factor)
         )
-        bias = None if norm.bias is None else op.weight(f"{name}.bias", norm.bias)
-        sums = keeps_sum and residual is not None and not self._decoder.residual_is_normalised
-        options = {"eps": norm.eps, "zero_centered": norm.zero_centered}
-        y, *summed = op.ours(norm.op, 1 + sums, x=x, weight=weight, bias=bias, residual=residual, **options)
-        return y, y if self._decoder.residual_is_normalised else summed[0] if sums else x
+        return weight, None if norm.bias is None else self._op.weight(f"{name}.bias", norm.bias)
 
-    def _embed(self, ids: ir.Value) -> tuple[ir.Value, ir.Value | None]:
+    def _norm(self, name: str, norm: Norm, hidden: _Hidden, outputs: int = 1) -> Sequence[ir.Value]:
+        weight, bias = self._norm_weights(name, norm)
+        options = {"eps": norm.eps, "zero_centered": norm.zero_centered}
+        return self._op.ours(norm.op, outputs, **hidden._asdict(), weight=weight, bias=bias, **options)
+
+    def _folded_norm(self, name: str, norm: Norm) -> dict[str, Any]:
+        weight, bias = self._norm_weights(name, norm)
+        options = {"norm": _NORM_KINDS[norm.op], "eps": norm.eps, "zero_centered": norm.zero_centered}
+        return {"norm_weight": weight, "norm_bias": bias, **options}
+
+    def _first_product(
+        self, norm_name: str, norm: Norm, name: str, layer: Linear, hidden: _Hidden
+    ) -> tuple[ir.Value, ir.Value]:
+        """Of attention or an MLP, from the normalised state. Also gives the residual for its last product."""
+        if self._decoder.residual_is_normalised:
+            x = residual = self._norm(norm_name, norm, hidden)[0]
+        elif hidden.residual is not None:
+            x, residual = self._norm(norm_name, norm, hidden, outputs=2)
+        else:
+            return self._linear(name, layer, hidden.x, **self._folded_norm(norm_name, norm)), hidden.x
+        return self._linear(name, layer, x), residual
+
+    def _last_product(
+        self, name: str, layer: Linear, x: ir.Value, residual: ir.Value, output_norm: Norm | None = None
+    ) -> _Hidden:
+        # An all-reduce with the residual in it would round at the residual's size, once for each rank.
+        if self._mesh.tp == 1 and output_norm is None:
+            return _Hidden(self._linear(name, layer, x, residual=residual))
+        x = self._linear(name, layer, x)
+        if self._mesh.tp > 1:
+            (x,) = self._op.ours("AllReduce", x=x, **self._mesh.place("tp")._asdict())
+        if output_norm:
+            (x,) = self._norm(f"{name}_norm", output_norm, _Hidden(x))
+        return _Hidden(x, residual)
+
+    def _embed(self, ids: ir.Value) -> _Hidden:
         op, decoder = self._op, self._decoder
         (x,) = op.ours("TakeRows", x=op.weight("embedding", decoder.embedding), indices=ids)
         if decoder.embedding_scale != 1:
             scale = op.number("embedding_scale", torch.tensor(decoder.embedding_scale).to(op.dtype).item())
             x = op.cast(op.standard("Mul", op.cast(x, torch.float32), scale), op.dtype)
         if decoder.embedding_norm:
-            x, _ = self._norm("embedding_norm", decoder.embedding_norm, x)
+            (x,) = self._norm("embedding_norm", decoder.embedding_norm, _Hidden(x))
         if decoder.position_table is None:
-            return x, None
+            return _Hidden(x)
         table = op.weight("position_table", decoder.position_table)
-        return x, op.ours("TakeRows", x=table, indices=self._positions)[0]
+        return _Hidden(x, op.ours("TakeRows", x=table, indices=self._positions)[0])
 
-    def _layer(
-        self, index: int, layer: Layer, x: ir.Value, residual: ir.Value | None
-    ) -> tuple[ir.Value, ir.Value]:
-        name = f"layers.{index}"
-
-        def finished(x: ir.Value, part: int) -> ir.Value:
-            if self._mesh.tp > 1:
-                (x,) = self._op.ours("AllReduce", x=x, **self._mesh.place("tp")._asdict())
-            return (
-                self._norm(f"{name}.output_norm{part}", layer.output_norms[part], x)[0]
-                if layer.output_norms
-                else x
+    def _layer(self, index: int, layer: Layer, hidden: _Hidden) -> _Hidden:
+        name, attention = f"layers.{index}", layer.attention
+        after_attention, after_mlp = layer.output_norms or (None, None)
+        x, residual = self._first_product(
+            f"{name}.attention_norm", layer.attention_norm, f"{name}.qkv", attention.qkv, hidden
+        )
+        x = self._self_attention(index, attention, x)
+        hidden = self._last_product(f"{name}.out", attention.out, x, residual, after_attention)
+        if cross := layer.cross:
+            x, residual = self._first_product(
+                f"{name}.cross_norm", cross.norm, f"{name}.cross_q", cross.q, hidden
             )
+            x = self._cross_attention(index, attention, x)
+            hidden = self._last_product(f"{name}.cross_out", cross.out, x, residual)
+        x, residual = self._first_product(f"{name}.mlp_norm", layer.mlp_norm, f"{name}.up", layer.up, hidden)
+        return self._last_product(f"{name}.down", layer.down, x, residual, after_mlp)
 
-        x, residual = self._norm(f"{name}.attention_norm", layer.attention_norm, x, residual)
-        x = finished(self._self_attention(index, layer.attention, x), 0)
-        if layer.cross:
-            x, residual = self._norm(f"{name}.cross_norm", layer.cross.norm, x, residual)
-            x = self._cross_attention(index, layer.cross, layer.attention, x)
-        x, residual = self._norm(f"{name}.mlp_norm", layer.mlp_norm, x, residual)
-        x = self._linear(f"{name}.down", layer.down, self._linear(f"{name}.up", layer.up, x))
-        return finished(x, 1), residual
-
-    def _self_attention(self, index: int, attention: SelfAttention, x: ir.Value) -> ir.Value:
+    def _self_attention(self, index: int, attention: SelfAttention, qkv: ir.Value) -> ir.Value:
         op, decoder, name = self._op, self._decoder, f"layers.{index}"
         axes: list[int | str] = ["batch", "slots", attention.kv_heads, attention.head_size]
         caches = {kind: op.input(f"{kind}.{index}", op.dtype, axes) for kind in ("key_cache", "value_cache")}
@@ -113,7 +144,7 @@ class DecoderGraph:
         y, *written = op.ours(
             "CachedAttention",
             3,
-            qkv=self._linear(f"{name}.qkv", attention.qkv, x),
+            qkv=qkv,
             **caches,
             positions=self._positions,
             cos=self._fp32("rotary_cos", cos),
@@ -130,22 +161,28 @@ class DecoderGraph:
         )
         for cache, new in zip(caches.values(), written, strict=True):
             op.output(new, f"{NEW_PREFIX}{cache.name}", op.dtype, axes)
-        return self._linear(f"{name}.out", attention.out, y)
+        return y
 
-    def _cross_attention(
-        self, index: int, cross: CrossAttention, like: SelfAttention, x: ir.Value
-    ) -> ir.Value:
+    def _cross_attention(self, index: int, like: SelfAttention, q: ir.Value) -> ir.Value:
         op = self._op
         kv = op.input(cross_name(index), op.dtype, ["batch", "source", 2 * like.heads * like.head_size])
-        q = self._linear(f"layers.{index}.cross_q", cross.q, x)
-        (y,) = op.ours(
+        return op.ours(
             "Attention", q=q, k=kv, key_lengths=self._source_lengths, num_heads=like.heads, scale=like.scale
-        )
-        return self._linear(f"layers.{index}.cross_out", cross.out, y)
+        )[0]
 
-    def _choose_tokens(self, x: ir.Value, sampling: dict[str, ir.Value], logit_bias: bool) -> None:
+    def _head(self, hidden: _Hidden, rows: ir.Value) -> ir.Value:
+        x, norm, folded = hidden.x, self._decoder.final_norm, {}
+        if hidden.residual is None:
+            folded = self._folded_norm("final_norm", norm)
+        else:
+            (x,) = self._norm("final_norm", norm, hidden)
+        return self._linear(
+            "head", self._decoder.head, self._op.ours("TakeRows", x=x, indices=rows)[0], **folded
+        )
+
+    def _choose_tokens(self, logits: ir.Value, sampling: dict[str, ir.Value], logit_bias: bool) -> None:
         op, vocabulary = self._op, len(self._decoder.head.weights[0])
-        scores = logits = self._linear("head", self._decoder.head, x)
+        scores = logits
         if softcap := self._decoder.logit_softcap:
             cap = op.number("logit_softcap", softcap)
             scores = op.standard("Div", op.cast(logits, torch.float32), cap)

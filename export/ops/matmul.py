@@ -1,4 +1,4 @@
-"""MatMul and Linear."""
+"""MatMul, Linear and FusedLinear."""
 
 import functools
 from collections.abc import Callable
@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 from ortops.export.ops import widen
 from ortops.export.ops.activation import ACTIVATION, ACTIVATION_GRAD, GATED, activated_width
+from ortops.export.ops.norm import layer_norm_reference, rms_norm_reference
 from ortops.export.ops.torch_op import Gradient, Named, Output, TorchOp, keep_arguments
 
 
@@ -81,6 +82,7 @@ LINEAR = TorchOp(
     gradient=Gradient(keep_arguments, _linear_gradients, _linear_then_activation),
     late_inputs=["row_count"],
 )
+FUSED_LINEAR = TorchOp("fused_linear", "FusedLinear", _linear_outputs)
 
 
 def matmul(
@@ -111,6 +113,31 @@ def linear(
     """
     y: Tensor = LINEAR.overload(
         x, weight, bias, "none" if activation is None else activation, tf32, row_count
+    )
+    return y
+
+
+def fused_linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    norm_weight: Tensor | None = None,
+    norm_bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    norm: str = "rms",
+    eps: float = 1e-6,
+    zero_centered: bool = False,
+    activation: str | None = None,
+    tf32: bool = False,
+) -> Tensor:
+    """linear(norm(x)) + residual, for inference. For a few rows on Hopper it is one kernel.
+
+    With `norm_weight`, x goes through `rms_norm`, or through `layer_norm` if `norm` is "layer".
+    """
+    inputs = x, weight, bias, norm_weight, norm_bias, residual
+    y: Tensor = FUSED_LINEAR.overload(
+        *inputs, norm, eps, zero_centered, "none" if activation is None else activation, tf32
     )
     return y
 
@@ -149,3 +176,29 @@ def linear_reference(
             f"Linear: activation is {activation!r}, expected one of {[*_ACTIVATIONS, *GATED.values()]}"
         )
     return _ACTIVATIONS[activation](y).to(x.dtype)
+
+
+def fused_linear_reference(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    norm_weight: Tensor | None = None,
+    norm_bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    norm: str = "rms",
+    eps: float = 1e-6,
+    zero_centered: bool = False,
+    activation: str | None = None,
+    tf32: bool = False,
+) -> Tensor:
+    if norm not in ("rms", "layer"):
+        raise ValueError(f"FusedLinear: norm is {norm!r}, expected rms or layer")
+    if norm_bias is not None and (norm_weight is None or norm == "rms"):
+        raise ValueError("FusedLinear: norm_bias needs norm_weight, and the norm layer")
+    if norm_weight is not None and norm == "rms":
+        x = rms_norm_reference(x, norm_weight, eps, zero_centered=zero_centered)
+    elif norm_weight is not None:
+        x = layer_norm_reference(x, norm_weight, norm_bias, eps, zero_centered=zero_centered)
+    y = linear_reference(widen(x), weight, bias, activation=activation)
+    return (y if residual is None else y + widen(residual)).to(x.dtype)

@@ -1,8 +1,9 @@
-"""MatMul, Linear and Activation in standard ONNX."""
+"""MatMul, Linear, FusedLinear and Activation in standard ONNX."""
 
 import math
 
 from ortops.bodies.builder import Body
+from ortops.bodies.norm import normalised
 
 
 def matmul(op: Body) -> list[str]:
@@ -42,7 +43,7 @@ _ACTIVATIONS = {
 _GATES = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh"}
 
 
-def _activated(op: Body, op_type: str, x: str) -> list[str]:
+def _activated(op: Body, op_type: str, x: str) -> str:
     name = op.option("activation")
     if name in _GATES:
         gate, up = op.halves(x)
@@ -53,16 +54,31 @@ def _activated(op: Body, op_type: str, x: str) -> list[str]:
         raise ValueError(
             f"{op_type}: activation is {name!r}, expected one of {', '.join([*_ACTIVATIONS, *_GATES])}"
         )
-    return [op("CastLike", y, "x")]
+    return y
+
+
+def _linear(op: Body, op_type: str, x: str) -> str:
+    y = op("MatMul", op.fp32(x), op("Transpose", op.fp32("weight"), perm=[1, 0]))
+    return _activated(op, op_type, op("Add", y, op.fp32("bias")) if op.has("bias") else y)
 
 
 def linear(op: Body) -> list[str]:
-    y = op("MatMul", op.fp32("x"), op("Transpose", op.fp32("weight"), perm=[1, 0]))
-    return _activated(op, "Linear", op("Add", y, op.fp32("bias")) if op.has("bias") else y)
+    return [op("CastLike", _linear(op, "Linear", "x"), "x")]
+
+
+def fused_linear(op: Body) -> list[str]:
+    if (kind := op.option("norm")) not in ("rms", "layer"):
+        raise ValueError(f"FusedLinear: norm is {kind!r}, expected rms or layer")
+    x = "x"
+    if op.has("norm_weight"):
+        options = {"subtract_mean": kind == "layer", "zero_centered": op.option("zero_centered")}
+        x = op("CastLike", normalised(op, op.fp32(x), **options, prefix="norm_"), "x")
+    y = _linear(op, "FusedLinear", x)
+    return [op("CastLike", op("Add", y, op.fp32("residual")) if op.has("residual") else y, "x")]
 
 
 def activation(op: Body) -> list[str]:
-    return _activated(op, "Activation", op.fp32("x"))
+    return [op("CastLike", _activated(op, "Activation", op.fp32("x")), "x")]
 
 
-BODIES = {"MatMul": matmul, "Linear": linear, "Activation": activation}
+BODIES = {"MatMul": matmul, "Linear": linear, "FusedLinear": fused_linear, "Activation": activation}

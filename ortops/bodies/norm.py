@@ -7,14 +7,15 @@ from onnx import TensorProto
 from ortops.bodies.builder import Body
 
 
-def normalised(op: Body, x: str, *, subtract_mean: bool, zero_centered: bool) -> str:
-    """From fp32 to fp32, with the node's weight, bias and eps."""
+def normalised(op: Body, x: str, *, subtract_mean: bool, zero_centered: bool, prefix: str = "") -> str:
+    """From fp32 to fp32, with the node's eps, and its weight and bias, whose names follow `prefix`."""
+    weight, bias = op.fp32(f"{prefix}weight"), f"{prefix}bias"
     if subtract_mean:
         x = op("Sub", x, op.reduce_last("ReduceMean", x))
     variance = op.reduce_last("ReduceMean", op("Mul", x, x))
-    weight = op("Add", op.fp32("weight"), 1) if zero_centered else op.fp32("weight")
+    weight = op("Add", weight, 1) if zero_centered else weight
     y = op("Mul", op("Div", x, op("Sqrt", op("Add", variance, op.number("eps")))), weight)
-    return op("Add", y, op.fp32("bias")) if op.has("bias") else y
+    return op("Add", y, op.fp32(bias)) if op.has(bias) else y
 
 
 def _normalise(op: Body, *, subtract_mean: bool, zero_centered: bool) -> tuple[str, str]:

@@ -34,6 +34,7 @@ DType Call::output_dtype(size_t index) const {
 void Call::check_input(const Argument& argument, const Tensor& tensor) const {
   if (!tensor) return require(argument.optional, "the input ", argument.name, " is missing");
   const Types& types = argument.types;
+  if (types.like) require(bool(input(types.like)), argument.name, " came without ", types.like);
   const DType followed = types.like ? input(types.like).dtype : DType::kNone;
   if (tensor.dtype == followed || std::count(types.listed.begin(), types.listed.end(), tensor.dtype)) return;
 

@@ -77,6 +77,7 @@ struct Tensor {
   void* data = nullptr;  // null if the tensor is omitted, and perhaps if it is empty
   DType dtype = DType::kNone;
   Shape shape;
+  bool is_constant = false;  // no work on any stream writes it, so a kernel may read it before its turn
 
   // False for an optional argument that was omitted.
   explicit operator bool() const { return dtype != DType::kNone; }

@@ -6,6 +6,7 @@
 #include "ops/cached_attention/cached_attention.h"
 #include "ops/collective/all_reduce.h"
 #include "ops/eagle/eagle.h"
+#include "ops/matmul/fused_linear.h"
 #include "ops/matmul/matmul.h"
 #include "ops/norm/norm.h"
 #include "ops/sampling/sampling.h"
@@ -22,6 +23,7 @@ const std::vector<Op>& all_ops() {
       rms_norm_quant_op(),    //
       matmul_op(),            //
       linear_op(),            //
+      fused_linear_op(),      //
       softmax_op(),           //
       alibi_bias_op(),        //
       attention_op(),         //

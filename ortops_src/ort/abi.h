@@ -106,7 +106,9 @@ struct CustomOp {
   X(215, ReleaseOp, void(OrtOp*)) \
   X(217, CopyKernelInfo, Status(const OrtKernelInfo*, OrtKernelInfo**)) \
   X(218, ReleaseKernelInfo, void(OrtKernelInfo*)) \
+  X(230, KernelInfo_GetInputCount, Status(const OrtKernelInfo*, size_t*)) \
   X(237, HasSessionConfigEntry, Status(const OrtSessionOptions*, const char*, int*)) \
+  X(249, KernelInfoGetConstantInput_tensor, Status(const OrtKernelInfo*, size_t, int*, const OrtValue**)) \
   X(253, KernelContext_GetAllocator, Status(const OrtKernelContext*, const OrtMemoryInfo*, OrtAllocator**)) \
   X(274, KernelContext_ParallelFor, Status(const OrtKernelContext*, void (*)(void*, size_t), size_t, size_t, void*)) \
   X(277, KernelContext_GetScratchBuffer, Status(const OrtKernelContext*, const OrtMemoryInfo*, size_t, void**))

@@ -45,17 +45,28 @@ Tensor view_of(const OrtValue* value) {
           static_cast<DType>(get<ElementType>(api.GetTensorElementType, info.get())), std::move(shape)};
 }
 
+// True for an initializer that no run can override.
+bool is_constant(const OrtKernelInfo* info, size_t input) {
+  int answer = 0;
+  get<const OrtValue*>(api.KernelInfoGetConstantInput_tensor, info, input, &answer);
+  return answer;
+}
+
 }  // namespace
 
 Node::Node(const Op& op, Device device, const OrtKernelInfo* info) : op_(op), device_(device) {
   for (const Attribute& attribute : op.attributes) attributes_.push_back(read_attribute(op, attribute, info));
+  is_constant_.resize(get<size_t>(api.KernelInfo_GetInputCount, info));
+  for (size_t i = 0; i < is_constant_.size(); ++i) is_constant_[i] = is_constant(info, i);
   if (device == Device::kCpu) gemm_ = std::make_unique<BorrowedGemm>(info);
 }
 
 void Node::compute(OrtKernelContext* context) const {
   std::vector<Tensor> inputs(get<size_t>(api.KernelContext_GetInputCount, context));
-  for (size_t i = 0; i < inputs.size(); ++i)
+  for (size_t i = 0; i < inputs.size(); ++i) {
     inputs[i] = view_of(get<const OrtValue*>(api.KernelContext_GetInput, context, i));
+    inputs[i].is_constant = is_constant_.at(i);
+  }
   Call call(op_, std::move(inputs), attributes_);
 
   std::vector<Tensor>& outputs = call.plan();

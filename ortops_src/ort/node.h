@@ -15,6 +15,7 @@ class Node {
   const Op& op_;
   Device device_;
   std::vector<Value> attributes_;
+  std::vector<bool> is_constant_;  // for each input
   std::unique_ptr<BorrowedGemm> gemm_;
 };
 

@@ -34,15 +34,17 @@ inline int device_attribute(cudaDeviceAttr attribute) {
   return value;
 }
 
-// With ORTOPS_GENERIC_KERNELS=1 a GPU runs the kernels of the smallest one, so that they can be tested on
-// any.
-inline bool forces_generic_kernels() {
-  const char* given = std::getenv("ORTOPS_GENERIC_KERNELS");
-  const std::string_view setting = given && *given ? given : "0";
+inline bool read_switch(const char* variable, bool unset) {
+  const char* given = std::getenv(variable);
+  if (!given || !*given) return unset;
+  const std::string_view setting = given;
   if (setting != "0" && setting != "1")
-    throw ValueError(concat("ORTOPS_GENERIC_KERNELS is '", setting, "', expected 0 or 1"));
+    throw ValueError(concat(variable, " is '", setting, "', expected 0 or 1"));
   return setting == "1";
 }
+
+// Any GPU then runs the kernels of the smallest one, so that they can be tested there.
+inline bool forces_generic_kernels() { return read_switch("ORTOPS_GENERIC_KERNELS", false); }
 
 // The kernels in sm90*.cu are built only with the architecture 90a, and run on no other.
 inline bool uses_sm90_kernels() {
@@ -80,27 +82,52 @@ __device__ __forceinline__ void take_turn() {
 }
 
 template <typename Params>
+cudaFuncAttributes attributes_of(void (*kernel)(Params)) {
+  cudaFuncAttributes compiled;
+  check(cudaFuncGetAttributes(&compiled, kernel), "querying the kernel");
+  return compiled;
+}
+
+// The limit belongs to the kernel, and threads launch it with different sizes. So it is always the highest.
+template <typename Params>
+void allow_all_shared_memory(void (*kernel)(Params)) {
+  const int most =
+      device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) - attributes_of(kernel).sharedSizeBytes;
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most),
+        "reserving shared memory");
+}
+
+// An early kernel can join the one before it on a multiprocessor only if both divide its memory alike.
+template <typename Params>
+void prefer_shared_memory_to_l1(void (*kernel)(Params)) {
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                             cudaSharedmemCarveoutMaxShared),
+        "reserving shared memory");
+}
+
+// With `cluster` above 1, that many adjacent blocks run at once, and reach each other's shared memory.
+template <typename Params>
 void launch(void (*kernel)(Params), int64_t blocks, dim3 threads, cudaStream_t stream, const Params& params,
-            int shared_bytes = 0, Start start = Start::kInTurn) {
+            int shared_bytes = 0, Start start = Start::kInTurn, unsigned cluster = 1) {
   if (blocks > INT_MAX)
     throw RuntimeError(concat("the input needs ", blocks, " blocks, more than a grid holds"));
-  // The limit belongs to the kernel, not to the launch. So above 48 KiB, a kernel always asks for the same.
-  if (shared_bytes > 48 << 10) {
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
-          "reserving shared memory");
-  }
+  if (shared_bytes > 32 << 10) allow_all_shared_memory(kernel);  // 48 KiB need no leave, with the static part
   cudaLaunchConfig_t config{};
   config.gridDim = static_cast<unsigned>(blocks);
   config.blockDim = threads;
   config.dynamicSmemBytes = shared_bytes;
   config.stream = stream;
-  cudaLaunchAttribute early{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
-  if (start == Start::kEarly) {
-    cudaFuncAttributes compiled;
-    check(cudaFuncGetAttributes(&compiled, kernel), "querying the kernel");
-    early.val.programmaticStreamSerializationAllowed = 1;
-    config.attrs = &early;
-    config.numAttrs = compiled.ptxVersion >= 90;  // older code has no wait, whatever GPU it runs on
+  cudaLaunchAttribute attributes[2]{};
+  config.attrs = attributes;
+  // Code for older GPUs has no wait, whatever GPU it runs on.
+  if (start == Start::kEarly && read_switch("ORTOPS_DEPENDENT_LAUNCH", true) &&
+      attributes_of(kernel).ptxVersion >= 90) {
+    attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (cluster > 1) {
+    attributes[config.numAttrs].id = cudaLaunchAttributeClusterDimension;
+    attributes[config.numAttrs++].val.clusterDim = {cluster, 1, 1};
   }
   check(cudaLaunchKernelEx(&config, kernel, params), "the kernel launch");
 }

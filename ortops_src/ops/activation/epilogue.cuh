@@ -1,4 +1,4 @@
-// A bias and an activation as a pass of their own: the Activation op, and what cuBLASLt's epilogue lacks.
+// A bias, an activation and a residual as a pass of their own: the Activation op, and what cuBLASLt lacks.
 #pragma once
 
 #include "core/cuda/launch.cuh"
@@ -15,6 +15,7 @@ struct EpilogueParams {
   int64_t rows, cols;
   Activation activation;
   bool gated;
+  const T* residual = nullptr;  // as y
 };
 
 constexpr int kEpilogueThreads = 256;
@@ -41,12 +42,13 @@ __global__ void __launch_bounds__(kEpilogueThreads) epilogue_kernel(const Epilog
   const Floats<kWidth> up = p.gated ? read(p.cols + col) : Floats<kWidth>{};
   activate(p.activation, y.values);
   if (p.gated) y *= up;
+  if (p.residual) y += to_floats(load<kWidth>(p.residual + at));
   store(p.y + at, to_pack<T>(y));
 }
 
 template <typename T, typename Product>
 void launch_epilogue(const EpilogueParams<T, Product>& p, cudaStream_t stream) {
-  const bool packed = p.cols % kFullPack<T> == 0 && aligned_to_16(p.product, p.bias, p.y);
+  const bool packed = p.cols % kFullPack<T> == 0 && aligned_to_16(p.product, p.bias, p.y, p.residual);
   const int64_t threads = p.rows * p.cols / (packed ? kFullPack<T> : 1);
   launch(packed ? epilogue_kernel<T, Product, kFullPack<T>> : epilogue_kernel<T, Product, 1>,
          ceil_div(threads, kEpilogueThreads), kEpilogueThreads, stream, p, 0, Start::kEarly);

@@ -11,11 +11,14 @@ namespace ortops::cuda {
 __device__ __forceinline__ Run find_run(const CachedAttentionParams& p, int batch) {
   const int32_t* positions = p.positions + int64_t{batch} * p.queries;
   const int length = p.cache_lengths ? p.cache_lengths[batch] : 0;
+  const int lane = threadIdx.x % 32, leading = lane < p.queries ? positions[lane] : -1;
   const auto first_where = [&](auto holds) {
-    int found = p.queries;
+    int found = holds(lane, leading) ? min(lane, p.queries) : p.queries;
+    if (__builtin_expect(p.queries > 32, false)) {
 #pragma unroll 8
-    for (int token = threadIdx.x % 32; token < p.queries; token += 32)
-      found = min(found, holds(token, positions[token]) ? token : p.queries);
+      for (int token = 32 + lane; token < p.queries; token += 32)
+        found = min(found, holds(token, positions[token]) ? token : p.queries);
+    }
     return __reduce_min_sync(~0u, found);
   };
   const int first = first_where([](int, int position) { return position >= 0; });

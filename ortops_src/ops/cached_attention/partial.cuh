@@ -22,6 +22,15 @@ struct Partial {
     level = raised;
   }
 
+  // A whole warp calls this. The first of each `lanes` adjacent lanes gets their total.
+  __device__ __forceinline__ void add_lanes(unsigned lanes) {
+#pragma unroll 1
+    for (unsigned offset = 1; offset < lanes; offset *= 2) {
+      const auto other = [&](float value) { return __shfl_xor_sync(~0u, value, offset); };
+      add({other(values.x), other(values.y), other(values.z), other(values.w)}, {other(level), other(sum)});
+    }
+  }
+
   template <typename T>
   __device__ __forceinline__ void finish(T* y) const {
     const float factor = softmax_factor(sum);
@@ -30,9 +39,9 @@ struct Partial {
   }
 };
 
-// Each block's share. A row is one head of one token, in y's order.
+// Each block's share, where blocks form no clusters. A row is one head of one token, in y's order.
 struct Splits {
-  int count;
+  unsigned count;           // a power of two
   float4* values;           // [rows, count, head_size / 4]
   float2* levels_and_sums;  // [rows, count]
 };
@@ -43,35 +52,28 @@ struct MergeWork {
   Splits splits;
   void* y;
   unsigned rows, packs;  // the latter is head_size / 4
-  unsigned lanes;        // the least power of two that holds the splits
 };
 
 // A lane for each split of four columns, so that all loads are in flight at once.
 template <typename T>
 __global__ void __launch_bounds__(kMergeThreads) merge_splits_kernel(const MergeWork p) {
-  const unsigned thread = blockIdx.x * kMergeThreads + threadIdx.x, split = thread % p.lanes;
-  const unsigned index = thread / p.lanes, row = index / p.packs, share = row * p.splits.count + split;
-  const bool exists = row < p.rows && split < p.splits.count;
+  const unsigned thread = blockIdx.x * kMergeThreads + threadIdx.x, split = thread % p.splits.count;
+  const unsigned index = thread / p.splits.count, row = index / p.packs, share = row * p.splits.count + split;
+  const bool exists = row < p.rows;
   take_turn();
   Partial mine;
   if (exists) {
     const float2 level_and_sum = p.splits.levels_and_sums[share];
     mine = {p.splits.values[share * p.packs + index % p.packs], level_and_sum.x, level_and_sum.y};
   }
-#pragma unroll 1
-  for (unsigned offset = 1; offset < p.lanes; offset *= 2) {
-    const auto other = [&](float value) { return __shfl_xor_sync(~0u, value, offset); };
-    const float4& values = mine.values;
-    mine.add({other(values.x), other(values.y), other(values.z), other(values.w)},
-             {other(mine.level), other(mine.sum)});
-  }
+  mine.add_lanes(p.splits.count);
   if (exists && split == 0) mine.finish(static_cast<T*>(p.y) + 4 * index);
 }
 
 template <typename T>
 void launch_merge(const Splits& splits, void* y, unsigned rows, unsigned packs, cudaStream_t stream) {
-  const MergeWork work{splits, y, rows, packs, std::bit_ceil<unsigned>(splits.count)};
-  launch(merge_splits_kernel<T>, ceil_div(rows * packs * work.lanes, kMergeThreads), kMergeThreads, stream,
+  const MergeWork work{splits, y, rows, packs};
+  launch(merge_splits_kernel<T>, ceil_div(rows * packs * splits.count, kMergeThreads), kMergeThreads, stream,
          work, 0, Start::kEarly);
 }
 

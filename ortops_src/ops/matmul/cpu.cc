@@ -46,16 +46,18 @@ void matmul_cpu(const MatmulParams& given, Context& context) {
   const bool in_place = p.dtype == DType::kFloat32 && !p.gated;
   float* product = in_place ? static_cast<float*>(p.y) : scratch_floats(context, p.y_rows() * p.n);
   multiply(p, product, context);
-  if (in_place && !p.bias && p.activation == Activation::kNone) return;
+  if (in_place && !p.bias && !p.residual && p.activation == Activation::kNone) return;
 
   const float* bias = p.bias ? as_floats(p.bias, p.dtype, p.n, context) : nullptr;
   const int64_t cols = p.y_cols();
+  const float* residual = p.residual ? as_floats(p.residual, p.dtype, p.m * cols, context) : nullptr;
   context.parallel_for(p.y_rows(), p.n, [&](int64_t begin, int64_t end) {
     for (int64_t index = begin; index < end; ++index) {
       float* row = product + index * p.n;
       if (bias) std::transform(row, row + p.n, bias, row, std::plus<>());
       activate(p.activation, std::span(row, cols));
       if (p.gated) std::transform(row, row + cols, row + cols, row, std::multiplies<>());
+      if (residual) std::transform(row, row + cols, residual + index * cols, row, std::plus<>());
       if (!in_place) cpu::store_floats(row, cols, p.y, p.dtype, index * cols);
     }
   });

@@ -104,7 +104,7 @@ cublasLtMatmulPreferenceOpaque_t preference(const MatmulParams& p) {
   prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment(p.b));
   prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment(p.a));
   // The bias has no key of its own.
-  const uint32_t output_alignment = std::min(alignment(p.y), alignment(p.bias));
+  const uint32_t output_alignment = std::min({alignment(p.y), alignment(p.bias), alignment(p.residual)});
   prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, output_alignment);
   prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, output_alignment);
   return preference;
@@ -134,8 +134,9 @@ void cublaslt_matmul(const MatmulParams& p, const BatchAxis& batch, DType y_dtyp
 
   void* workspace = choice.workspaceSize ? context.scratch(choice.workspaceSize) : nullptr;
   const float one = 1, zero = 0;
-  check(lt().matmul(library, &product, &one, p.b, &b, p.a, &a, &zero, p.y, &y, p.y, &y, &choice.algo,
-                    workspace, choice.workspaceSize, stream_of(context)),
+  check(lt().matmul(library, &product, &one, p.b, &b, p.a, &a, p.residual ? &one : &zero,
+                    p.residual ? p.residual : p.y, &y, p.y, &y, &choice.algo, workspace, choice.workspaceSize,
+                    stream_of(context)),
         "to run the product");
 }
 

@@ -6,7 +6,7 @@
 namespace ortops::cuda {
 
 // Computes `params` but for its batch axes, along the one axis `batch`. cuBLASLt applies the bias, and
-// kRelu or kGeluTanh; it has no other activation, and no gate. k is not 0. y has the
+// either the residual or kRelu or kGeluTanh; it has no other activation, and no gate. k is not 0. y has the
 // operands' dtype, or fp32.
 void cublaslt_matmul(const MatmulParams& params, const BatchAxis& batch, DType y_dtype, Context& context);
 

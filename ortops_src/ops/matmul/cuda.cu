@@ -4,6 +4,7 @@
 #include "core/cuda/launch.cuh"
 #include "ops/activation/epilogue.cuh"
 #include "ops/matmul/cublaslt.h"
+#include "ops/matmul/fused_linear.h"
 #include "ops/matmul/sm90.h"
 #include "ops/matmul/small_fp32.cuh"
 
@@ -16,14 +17,14 @@ using namespace cuda;
 template <typename T>
 bool rows_are_aligned(const MatmulParams& p) {
   const int64_t lengths = (p.trans_a ? p.m : p.k) | (p.trans_b ? p.k : p.n) | p.n;
-  return lengths % kFullPack<T> == 0 && aligned_to_16(p.a, p.b, p.bias, p.y);
+  return lengths % kFullPack<T> == 0 && aligned_to_16(p.a, p.b, p.bias, p.y, p.residual);
 }
 
 // The kernel wins where its blocks fit on the GPU at once, and k is too short to pay for a second launch.
 // With few blocks for its k it leaves too much of the GPU idle. The limits are measured on an H100.
 bool try_small_fp32(const MatmulParams& p, cudaStream_t stream) {
   using namespace small_fp32;
-  if (p.dtype != DType::kFloat32 || p.tf32 || p.gated || !p.batches.empty()) return false;
+  if (p.dtype != DType::kFloat32 || p.tf32 || p.gated || p.residual || !p.batches.empty()) return false;
   if (p.k == 0 || p.k % kChunk != 0 || !rows_are_aligned<float>(p)) return false;
   const int64_t blocks = ceil_div(p.m, kTile) * ceil_div(p.n, kTile);
   const bool cublaslt_splits_well = p.k > 768 && (!p.trans_b || p.m < 16);
@@ -67,6 +68,7 @@ template <typename T, typename Product>
 void multiply_then_epilogue(const MatmulParams& p, bool cublaslt_adds_bias, Context& context) {
   MatmulParams product = p;
   product.activation = Activation::kNone;
+  product.residual = nullptr;
   if (!cublaslt_adds_bias) product.bias = nullptr;
   const size_t bytes = p.y_rows() * p.n * sizeof(Product);
   if (p.gated || !std::is_same_v<T, Product>) product.y = context.scratch(bytes);
@@ -82,12 +84,14 @@ void multiply_then_epilogue(const MatmulParams& p, bool cublaslt_adds_bias, Cont
                                           p.y_rows(),
                                           p.y_cols(),
                                           p.activation,
-                                          p.gated};
+                                          p.gated,
+                                          static_cast<const T*>(p.residual)};
   launch_epilogue(params, stream_of(context));
 }
 
 bool cublaslt_has_activation(const MatmulParams& p) {
   if (p.gated) return false;
+  if (p.residual) return p.activation == Activation::kNone;  // it would add the residual first
   // Its GELU uses the hardware's tanh, which is too coarse for fp32.
   if (p.activation == Activation::kGeluTanh) return p.dtype != DType::kFloat32;
   return p.activation == Activation::kNone || p.activation == Activation::kRelu;
@@ -96,7 +100,8 @@ bool cublaslt_has_activation(const MatmulParams& p) {
 // The Hopper kernel's products are about as fast as cuBLASLt's. It wins where it skips rows, or saves the
 // pass for an activation, unless k is so long that the pass hardly counts.
 bool suits_sm90(const MatmulParams& p) {
-  if (p.dtype == DType::kFloat32 || p.trans_a || !p.trans_b || p.gated || !p.batches.empty()) return false;
+  if (p.dtype == DType::kFloat32 || p.trans_a || !p.trans_b || p.gated || p.residual || !p.batches.empty())
+    return false;
   if (p.k == 0 || std::max({p.m, p.n, p.k}) > 1 << 30 || !rows_are_aligned<__half>(p)) return false;
   return p.row_count || (!cublaslt_has_activation(p) && p.k <= 2048);
 }
@@ -105,16 +110,25 @@ bool suits_sm90(const MatmulParams& p) {
 
 void matmul_cuda(const MatmulParams& p, Context& context) {
   if constexpr (ORTOPS_WITH_SM90) {
+    if (try_few_rows_sm90({p}, context)) return;
     if (suits_sm90(p) && uses_sm90_kernels()) return linear_sm90(p, context);
   }
   if (try_small_fp32(p, stream_of(context))) return;
   dispatch_float(p.dtype, [&]<typename T>() {
-    // For unaligned bf16, cuBLASLt would round the product before it adds the bias.
-    const bool rounds_early = p.dtype == DType::kBFloat16 && p.bias && !rows_are_aligned<T>(p);
+    // For unaligned bf16, cuBLASLt would round the product before it adds to it.
+    const bool rounds_early =
+        p.dtype == DType::kBFloat16 && (p.bias || p.residual) && !rows_are_aligned<T>(p);
     if (p.k == 0 || rounds_early) return multiply_then_epilogue<T, float>(p, false, context);
     if (!cublaslt_has_activation(p)) return multiply_then_epilogue<T, T>(p, true, context);
     multiply<T, T>(p, context);
   });
+}
+
+void fused_linear_cuda(const FusedLinearParams& p, Context& context) {
+  if constexpr (ORTOPS_WITH_SM90) {
+    if (p.norm && try_few_rows_sm90(p, context)) return;
+  }
+  matmul_cuda(p.after_norm(norm_cuda, context), context);
 }
 
 }  // namespace ortops

@@ -84,24 +84,37 @@ MatmulParams matmul_params(const Call& call) {
 }
 
 OutputShapes infer_linear(const Call& call) {
+  check_row_count(call);
+  return {check_linear(call)};
+}
+
+MatmulParams linear_params(const Call& call) {
+  MatmulParams params = linear_product(call);
+  params.row_count = row_count_of(call);
+  return params;
+}
+
+}  // namespace
+
+Shape check_linear(const Call& call) {
   call.require_rank_at_least("x", 1);
   const Shape &x = call.input("x").shape, &weight = call.input("weight").shape;
   call.require(weight.size() == 2 && weight[1] == x.back(), "weight has shape ", weight, ", expected [N, ",
                x.back(), "] (x has shape ", x, ")");
   call.require_shape("bias", {weight[0]}, "the rows of weight");
-  check_row_count(call);
   const NamedActivation& activation = read_activation(call);
   call.require(!activation.gated || weight[0] % 2 == 0, "weight has shape ", weight,
                ", expected an even number of rows for ", activation.name, " (the gate's, then the up rows)");
-  return {x.with_last(activation.gated ? weight[0] / 2 : weight[0])};
+  return x.with_last(activation.gated ? weight[0] / 2 : weight[0]);
 }
 
-MatmulParams linear_params(const Call& call) {
+MatmulParams linear_product(const Call& call) {
   const Tensor &x = call.input("x"), &weight = call.input("weight");
   const NamedActivation& activation = read_activation(call);
   MatmulParams params{};
   params.a = x.data;
   params.b = weight.data;
+  params.b_is_constant = weight.is_constant;
   params.bias = call.input("bias").data;
   params.y = call.output("y").data;
   params.dtype = x.dtype;
@@ -109,12 +122,9 @@ MatmulParams linear_params(const Call& call) {
   params.trans_b = true;
   params.tf32 = call.attribute<bool>("tf32");
   params.activation = activation.activation;
-  params.row_count = row_count_of(call);
   params.gated = activation.gated;
   return params;
 }
-
-}  // namespace
 
 Op matmul_op() {
   return {

@@ -15,7 +15,8 @@ struct BatchAxis {
   int64_t a_stride = 0, b_stride = 0, y_stride = 0;
 };
 
-// y = activation(op(a) [m,k] x op(b) [k,n] + bias), for each batch. All tensors are dense and row-major.
+// y = activation(op(a) [m,k] x op(b) [k,n] + bias) + residual, for each batch. All tensors are dense and
+// row-major.
 struct MatmulParams {
   const void* a;
   const void* b;
@@ -25,10 +26,12 @@ struct MatmulParams {
   int64_t m, n, k;  // only k can be 0
   bool trans_a, trans_b;
   bool tf32;
-  std::vector<BatchAxis> batches;  // none with a bias or an activation
+  std::vector<BatchAxis> batches;  // none with a bias, an activation or a residual
   Activation activation;
   const int32_t* row_count;  // or null: rows from this one on need no result
   bool gated;                // y = activation(first half of the columns) * second half
+  const void* residual;      // as y, or null
+  bool b_is_constant;
 
   int64_t y_cols() const { return gated ? n / 2 : n; }
 
@@ -50,6 +53,10 @@ void for_each_batch(const std::vector<BatchAxis>& axes, Body body, size_t depth 
                    y + i * axis.y_stride);
   }
 }
+
+// What Linear and FusedLinear share: x, weight, bias, activation and tf32. The first gives y's shape.
+Shape check_linear(const Call& call);
+MatmulParams linear_product(const Call& call);
 
 void matmul_cpu(const MatmulParams& params, Context& context);
 void matmul_cuda(const MatmulParams& params, Context& context);

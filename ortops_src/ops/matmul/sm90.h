@@ -1,11 +1,14 @@
 #pragma once
 
-#include "ops/matmul/matmul.h"
+#include "ops/matmul/fused_linear.h"
 
 namespace ortops::cuda {
 
 // For one 16-bit product with b transposed and no gate. Every row starts on a 16-byte boundary, and each size
 // is from 1 to 2^30.
 void linear_sm90(const MatmulParams& params, Context& context);
+
+// One kernel for up to 64 rows. False, with nothing launched, where it does not apply or would be slower.
+bool try_few_rows_sm90(const FusedLinearParams& params, Context& context);
 
 }  // namespace ortops::cuda

@@ -12,6 +12,8 @@ Op rms_norm_quant_op();
 Op rms_norm_grad_op();
 Op layer_norm_grad_op();
 
+constexpr int64_t kMaxNormCols = 1 << 30;  // columns are indexed with int
+
 // Pointers to what does not apply are null.
 struct NormParams {
   const void* x;             // [rows, cols] of dtype

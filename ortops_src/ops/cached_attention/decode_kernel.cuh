@@ -1,0 +1,342 @@
+// Few tokens. A block takes one kv head, 16 of the rows that share it (a row is one head of one token), and a
+// split of the slots. It writes the new tokens in its split, and each warp then streams its own tiles of
+// keys. Blocks of other rows may write the same slots meanwhile, with the same bits.
+#pragma once
+
+#include "core/cuda/cluster.cuh"
+#include "core/cuda/shared_memory.cuh"
+#include "ops/attention/scores.cuh"
+#include "ops/attention/sm80_products.cuh"
+#include "ops/cached_attention/heads.cuh"
+#include "ops/cached_attention/partial.cuh"
+#include "ops/cached_attention/visibility.cuh"
+
+namespace ortops::cuda {
+
+struct DecodeWork : CachedAttentionParams {
+  int group;      // query heads to a kv head
+  int row_tiles;  // of a kv head
+  int stages;     // of a warp
+  Splits splits;
+  int short_shift, long_shift;  // log2 of the splits that have keys: up to kShortSlots in use, and beyond
+  bool in_cluster;              // the splits are one cluster, which adds them up itself
+  int prefetch_bytes;           // of each cache, for each block
+  bool evicts_first;            // what it has read, from L2
+};
+
+constexpr int kShortSlots = 4096;
+
+template <typename T, int kDim>
+struct DecodeTiling {
+  static constexpr int kRowBytes = kDim * sizeof(T), kKeys = 16, kRows = 16, kMostStages = 3;
+  static constexpr int kWarps = kRowBytes <= 256 ? 4 : kRowBytes <= 512 ? 2 : 1, kThreads = 32 * kWarps;
+  static constexpr int kRound = kWarps * kKeys;  // a split's length is a multiple of this
+  static constexpr int kPacks = kDim / 4;        // of a row's result
+  using Warp = Tiling<T, kDim, 1, 1, kKeys, 1, 1>;
+
+  union Stage {
+    struct {
+      T k[kKeys][Warp::kPitch], v[kKeys][Warp::kPitch];
+    };
+    float result[kRows][kDim + 8];  // a warp's share, in its first stage
+  };
+
+  // After this come the stages, [stages, kWarps], and then a cluster's shares.
+  struct alignas(16) Shared {
+    T q[kRows][Warp::kPitch];
+    float2 levels_and_sums[kWarps][kRows];
+    int tokens[kRows], heads[kRows];
+    Inbox inbox;
+    TreeBits tree;
+  };
+
+  // A block adds up the shares of every splits-th pack.
+  static __host__ __device__ int received_shares(int rows) { return rows * kPacks; }
+
+  static constexpr int shared_bytes(int stages, int shares) {
+    return sizeof(Shared) + stages * kWarps * sizeof(Stage) + shares * (sizeof(float4) + sizeof(float2));
+  }
+  static_assert(shared_bytes(2, 0) <= kPortableSharedBytes);
+};
+
+// Without kExtras there is no tree, no soft cap and no bias.
+template <typename T, int kDim, bool kExtras>
+class DecodeBlock {
+  using Tile = DecodeTiling<T, kDim>;
+  using Warp = typename Tile::Warp;
+  using Part = HeadPart<T, kDim>;
+  static constexpr int kKeys = Tile::kKeys, kRows = Tile::kRows, kPacks = Tile::kPacks;
+
+ public:
+  __device__ DecodeBlock(const DecodeWork& p, typename Tile::Shared& shared) : p(p), shared(shared) {
+    unsigned index = blockIdx.x;
+    split = index % p.splits.count, index /= p.splits.count;
+    kv_head = index % p.kv_heads, index /= p.kv_heads;
+    first_row = index % p.row_tiles * kRows, batch = index / p.row_tiles;
+    rows = pinned(min(kRows, p.queries * p.group - first_row));
+    batch = pinned(batch), kv_head = pinned(kv_head), split = pinned(split);
+    keys = pinned(slot_in<T>(p.k, p, batch, 0, kv_head)),
+    values = pinned(slot_in<T>(p.v, p, batch, 0, kv_head));
+  }
+
+  // What needs no input. A prefetch to L2 does no harm, whatever the earlier kernel writes.
+  __device__ __forceinline__ void prepare() const {
+    if (threadIdx.x < kRows) {
+      shared.tokens[threadIdx.x] = (first_row + threadIdx.x) / p.group;
+      shared.heads[threadIdx.x] = kv_head * p.group + (first_row + threadIdx.x) % p.group;
+    }
+    const int64_t start = int64_t{p.prefetch_bytes} * blockIdx.x;
+    const int bytes = min(int64_t{p.prefetch_bytes}, p.batch * p.k.batch_stride * int64_t{sizeof(T)} - start);
+#if __CUDA_ARCH__ >= 900
+    if (threadIdx.x < 2 && bytes > 0)
+      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(
+                       static_cast<char*>((threadIdx.x ? p.v : p.k).data) + start),
+                   "r"(bytes));
+#endif
+    for (int at = rows * Warp::kPitch + threadIdx.x * kFullPack<T>; at < kRows * Warp::kPitch;
+         at += Tile::kThreads * kFullPack<T>)
+      store(shared.q[0] + at, Pack<T, kFullPack<T>>{});
+    if (p.in_cluster) shared.inbox.open(Tile::received_shares(rows) * (sizeof(float4) + sizeof(float2)));
+    __syncthreads();
+  }
+
+  __device__ __forceinline__ void compute() {
+    run = find_run(p, batch);
+    choose_slots();
+    if (has_tree()) {
+      shared.tree.read(p, run, batch, [&](int row) { return token_of(row); });
+      __syncthreads();
+    }
+#pragma unroll 1
+    for (int stage = 0; stage < p.stages; ++stage) fetch(first_key() + stage * Tile::kRound, stage);
+    if (begin < end) place_heads();
+    __syncthreads();
+    attend();
+    __syncthreads();
+    combine_warps();
+    if (p.in_cluster) combine_cluster();
+  }
+
+ private:
+  __device__ __forceinline__ auto& stage_of(int of_warp, int stage) const {
+    return reinterpret_cast<typename Tile::Stage*>(&shared + 1)[stage * Tile::kWarps + of_warp];
+  }
+  __device__ __forceinline__ float4* received_values() const {
+    return reinterpret_cast<float4*>(&stage_of(0, p.stages));
+  }
+  __device__ __forceinline__ float2* received_levels_and_sums() const {
+    return reinterpret_cast<float2*>(received_values() + Tile::received_shares(rows));
+  }
+  __device__ __forceinline__ int64_t y_row(int row) const {
+    return (int64_t{batch} * p.queries + token_of(row)) * p.heads + head_of(row);
+  }
+  __device__ __forceinline__ T* y_at(int row, int pack) const {
+    return static_cast<T*>(p.y.data) + y_row(row) * p.head_size + 4 * pack;
+  }
+  __device__ __forceinline__ int token_of(int row) const { return shared.tokens[row]; }
+  __device__ __forceinline__ int head_of(int row) const { return shared.heads[row]; }
+  __device__ __forceinline__ bool has_tree() const { return kExtras && p.ancestors; }
+  __device__ __forceinline__ int first_key() const { return begin + warp * kKeys; }
+
+  // The split depends on the slots in use, and not on the cache's size, and so does the result.
+  __device__ __forceinline__ void choose_slots() {
+    const int first = max(token_of(0), run.first), last = min(token_of(kRows - 1), run.first + run.count - 1);
+    if (first > last) return;
+    const int all_end = run.slot_of(last) + 1;
+    const int all_begin =
+        p.window ? max((has_tree() ? run.tree_start(p) : run.slot_of(first)) + 1 - p.window, 0) : 0;
+    const int last_round = unsigned(all_end - all_begin - 1) / Tile::kRound;
+    const int span =
+        ((last_round >> (all_end - all_begin <= kShortSlots ? p.short_shift : p.long_shift)) + 1) *
+        Tile::kRound;
+    begin = all_begin + split * span, end = min(begin + span, all_end);
+  }
+
+  // The queries go to shared memory, and the split's new keys and values to the cache. The first fetches did
+  // not wait for those, so they also replace what these brought.
+  __device__ __forceinline__ void place_heads() const {
+    const int first_new = max(begin, run.slot), parts = rows + 2 * max(end - first_new, 0);
+#pragma unroll 1
+    for (int done = 0; done < parts; done += Tile::kThreads / Part::kLanes) {
+      const int mine = done + threadIdx.x / Part::kLanes, is_value = (mine - rows) % 2;
+      const int slot = first_new + (mine - rows) / 2;
+      const bool is_query = mine < rows;
+      const Part part(p, is_query ? run.has(token_of(mine)) : mine < parts, batch,
+                      is_query ? token_of(mine) : run.first + slot - run.slot,
+                      is_query ? head_of(mine) : p.heads + is_value * p.kv_heads + kv_head);
+      if (done == 0 && parts > rows && first_new - begin < p.stages * Tile::kRound) {
+        asm volatile("cp.async.wait_all;" ::: "memory");
+        __syncthreads();
+      }
+      if (is_query) part.store_padded(shared.q[mine]);
+      if (is_query || mine >= parts) continue;
+      part.store_to((is_value ? values : keys) + slot * p.k.token_stride);
+      const int place = slot - begin;
+      if (place >= p.stages * Tile::kRound) continue;
+      if (has_tree() && !shared.tree.any_row_sees(slot - run.tree_start(p))) continue;
+      auto& tiles = stage_of(place / kKeys % Tile::kWarps, place / Tile::kRound);
+      part.store_to((is_value ? tiles.v : tiles.k)[place % kKeys]);
+    }
+  }
+
+  __device__ __forceinline__ void wait_for_oldest_fetch() const {
+    static_assert(Tile::kMostStages == 3);
+    if (p.stages == 1) asm volatile("cp.async.wait_group 0;" ::: "memory");
+    if (p.stages == 2) asm volatile("cp.async.wait_group 1;" ::: "memory");
+    if (p.stages == 3) asm volatile("cp.async.wait_group 2;" ::: "memory");
+    __syncwarp();
+  }
+
+  // Only what is seen: other slots may hold NaN, which a weight of 0 would not remove.
+  __device__ __forceinline__ void fetch(int key, int stage) const {
+    if (key < end) {
+      Bits wanted = Bits<kKeys>::below(end - key);
+      if (const int mine = key + threadIdx.x % 32; has_tree())
+        wanted.words[0] =
+            __ballot_sync(~0u, mine < end && shared.tree.any_row_sees(mine - run.tree_start(p)));
+      auto& tiles = stage_of(warp, stage);
+      const RowCover<Warp, 32> cover;
+      const uint32_t to = shared_address(tiles.k[cover.row] + cover.col);
+      const int64_t from = (key + cover.row) * p.k.token_stride + cover.col;
+      uint64_t policy;
+      if (p.evicts_first) {
+        asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+      } else {
+        asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+      }
+      unrolled<2 * kKeys / cover.kRowStep>([&](int i) {
+        const int row = i * cover.kRowStep;  // of the keys' tile and the values' together
+        unrolled<kDim / cover.kColStep>([&](int part) {
+          const int col = part * cover.kColStep;
+          const uint32_t reads =
+              cover.col + col < p.head_size ? wanted.words[0] >> cover.row & 1 << row % kKeys : 0;
+          asm volatile(
+              "{ .reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async.cg.shared.global.L2::cache_hint.L2::128B "
+              "[%0], [%1], 16, skip, %3; }" ::"r"(to + uint32_t((row * Warp::kPitch + col) * sizeof(T))),
+              "l"((row < kKeys ? keys : values) + from + row % kKeys * p.k.token_stride + col), "r"(reads),
+              "l"(policy));
+        });
+      });
+    }
+    asm volatile("cp.async.commit_group;" ::: "memory");
+  }
+
+  __device__ __forceinline__ RowView view_of(int row) const {
+    const int slot = run.slot_of(token_of(row));
+    return {row, head_of(row), run.has(token_of(row)) ? min(slot, end - 1) : -1,
+            has_tree() ? run.tree_start(p) - 1 + shared.tree.depth(row) : slot};
+  }
+
+  // Leaves the warp's share in the memory of its stages.
+  __device__ __forceinline__ void attend() const {
+    const RowView views[2] = {view_of(fragment_row(0)), view_of(fragment_row(1))};
+    Fragment<kDim> result[1] = {};
+    RunningSoftmax<false> softmax;
+    float sums[2] = {};
+    const int window = p.window ? p.window : INT_MAX;
+    for (int key = first_key(), stage = 0; key < end;
+         key += Tile::kRound, stage = stage + 1 == p.stages ? 0 : stage + 1) {
+      wait_for_oldest_fetch();
+      Fragment<kKeys> scores[1] = {};
+      Products<Warp>::add_scores(shared.q[0], stage_of(warp, stage).k[0], scores);
+      const auto rescore = [&](auto score_of) {
+        scores[0].for_all([&](float& score, int half, int eight, int odd) {
+          score = score_of(views[half], key + 8 * eight + fragment_col() + odd, score);
+        });
+      };
+      if constexpr (!kExtras) {
+        rescore([&](const RowView& view, int slot, float product) {
+          return (slot <= view.last) & (view.reach - slot < window) ? product * p.scale : -INFINITY;
+        });
+      } else {
+        rescore([&](const RowView& view, int slot, float product) {
+          return view.score(p, has_tree() ? &shared.tree : nullptr, run.tree_start(p), slot, product);
+        });
+      }
+      if (__any_sync(~0u, softmax.raise(p, scores[0]))) softmax.rescale(result[0]);
+      unrolled<2>([&](int half) { sums[half] = softmax.weigh(p, half, softmax.shift(half), scores[0]); });
+      Products<Warp>::add_values(scores, stage_of(warp, stage).v[0], result);
+      __syncwarp();
+      fetch(key + p.stages * Tile::kRound, stage);
+    }
+
+    unrolled<2>([&](int half) {
+      float sum = sums[half];
+      sum += __shfl_xor_sync(~0u, sum, 1);
+      sum += __shfl_xor_sync(~0u, sum, 2);
+      const int row = fragment_row(half);
+      if (fragment_col() == 0)
+        shared.levels_and_sums[warp][row] = {sum == 0 ? -INFINITY : softmax.shift(half), sum};
+      unrolled<kDim / 8>([&](int eight) {
+        *reinterpret_cast<float2*>(&stage_of(warp, 0).result[row][Products<Warp>::result_col(eight)]) = {
+            result[0].at(half, eight, 0), result[0].at(half, eight, 1)};
+      });
+    });
+  }
+
+  __device__ __forceinline__ void combine_warps() const {
+    const int packs = p.head_size / 4;
+    for (unsigned index = threadIdx.x; index < rows * kPacks; index += Tile::kThreads) {
+      const int row = index / kPacks, pack = index % kPacks;
+      Partial total;
+      if (run.has(token_of(row))) {  // or a NaN in another row's values would reach this one
+        unrolled<Tile::kWarps>([&](int each) {
+          total.add(reinterpret_cast<const float4*>(stage_of(each, 0).result[row])[pack],
+                    shared.levels_and_sums[each][row]);
+        });
+      }
+      if (p.in_cluster) {
+        const unsigned owner = index & (p.splits.count - 1), place = index - owner + split;
+        shared.inbox.send(owner, received_values() + place, total.values);
+        shared.inbox.send(owner, received_levels_and_sums() + place, float2{total.level, total.sum});
+      } else if (pack >= packs) {
+        continue;
+      } else if (p.splits.count == 1) {
+        total.finish(y_at(row, pack));
+      } else {
+        const int64_t share = y_row(row) * p.splits.count + split;
+        p.splits.values[share * packs + pack] = total.values;
+        if (pack == 0) p.splits.levels_and_sums[share] = {total.level, total.sum};
+      }
+    }
+  }
+
+  // A lane for each split of the block's packs.
+  __device__ __forceinline__ void combine_cluster() const {
+    shared.inbox.wait();
+    const unsigned sender = threadIdx.x & (p.splits.count - 1);
+    for (unsigned place = threadIdx.x; place - threadIdx.x % 32 < rows * kPacks; place += Tile::kThreads) {
+      const unsigned index = place - sender + split, row = index / kPacks, pack = index % kPacks;
+      const bool exists = row < rows && pack < p.head_size / 4;
+      Partial total;
+      if (exists) {
+        const float2 level_and_sum = received_levels_and_sums()[place];
+        total = {received_values()[place], level_and_sum.x, level_and_sum.y};
+      }
+      total.add_lanes(p.splits.count);
+      if (exists && sender == 0) total.finish(y_at(row, pack));
+    }
+  }
+
+  const DecodeWork& p;
+  typename Tile::Shared& shared;
+  const int warp = threadIdx.x / 32;
+  int batch, kv_head, first_row, rows, split;
+  T *keys, *values;  // of the kv head's first slot
+  Run run;
+  int begin = 0, end = 0;  // of the block's slots
+};
+
+template <typename T, int kDim, bool kExtras>
+__global__ void __launch_bounds__(DecodeTiling<T, kDim>::kThreads)
+    decode_attention_kernel(const __grid_constant__ DecodeWork p) {
+  extern __shared__ uint4 decode_memory[];
+  DecodeBlock<T, kDim, kExtras> block(
+      p, *reinterpret_cast<typename DecodeTiling<T, kDim>::Shared*>(decode_memory));
+  allow_early_start();
+  block.prepare();
+  wait_for_earlier_kernel();
+  block.compute();
+}
+
+}  // namespace ortops::cuda

@@ -1,0 +1,71 @@
+#include "ops/matmul/fused_linear.h"
+
+#include "ops/norm/eps.h"
+
+namespace ortops {
+namespace {
+
+OutputShapes infer(const Call& call) {
+  const Shape y = check_linear(call);
+  const Shape& x = call.input("x").shape;
+  const std::string& norm = call.attribute<std::string>("norm");
+  call.require(norm == "rms" || norm == "layer", "norm is '", norm, "', expected rms or layer");
+  call.require(norm == "layer" || !call.input("norm_bias"),
+               "norm_bias came with the norm rms, expected layer");
+  call.require(x.back() <= kMaxNormCols, "x has shape ", x, ", expected a last axis of at most ",
+               kMaxNormCols);
+  for (const char* name : {"norm_weight", "norm_bias"})
+    call.require_shape(name, {x.back()}, "the last axis of x");
+  call.require_shape("residual", y, "that of y");
+  check_eps(call);
+  return {y};
+}
+
+FusedLinearParams params_of(const Call& call) {
+  FusedLinearParams params{linear_product(call), std::nullopt};
+  params.product.residual = call.input("residual").data;
+  const Tensor &weight = call.input("norm_weight"), &bias = call.input("norm_bias");
+  if (!weight) return params;
+  NormParams& norm = params.norm.emplace();
+  norm.x = params.product.a;
+  norm.weight = weight.data;
+  norm.bias = bias.data;
+  norm.rows = params.product.m;
+  norm.cols = static_cast<int>(params.product.k);
+  norm.dtype = norm.y_dtype = params.product.dtype;
+  norm.weight_dtype = weight.dtype;
+  norm.eps = call.attribute<float>("eps");
+  norm.subtract_mean = call.attribute<std::string>("norm") == "layer";
+  norm.zero_centered = call.attribute<bool>("zero_centered");
+  params.norm_is_constant = weight.is_constant && (!bias || bias.is_constant);
+  return params;
+}
+
+void fused_linear_cpu(const FusedLinearParams& p, Context& context) {
+  matmul_cpu(p.after_norm(norm_cpu, context), context);
+}
+
+}  // namespace
+
+Op fused_linear_op() {
+  return {
+      .name = "FusedLinear",
+      .inputs = {{"x", floats()},
+                 {"weight", like("x")},
+                 {"bias", like("x"), kOptional},
+                 {"norm_weight", like("x", {DType::kFloat32}), kOptional},
+                 {"norm_bias", like("norm_weight"), kOptional},
+                 {"residual", like("x"), kOptional}},
+      .outputs = {{"y", like("x")}},
+      .attributes = {{"norm", std::string("rms")},
+                     {"eps", 1e-6f},
+                     {"zero_centered", false},
+                     {"activation", std::string("none")},
+                     {"tf32", false}},
+      .infer = infer,
+      .cpu = kernel<params_of, fused_linear_cpu>,
+      .cuda = ORTOPS_IF_CUDA(kernel<params_of, fused_linear_cuda>),
+  };
+}
+
+}  // namespace ortops

@@ -1,0 +1,29 @@
+// FusedLinear: a norm, Linear and a residual as one op, which for few rows is one kernel.
+#pragma once
+
+#include "ops/matmul/matmul.h"
+#include "ops/norm/norm.h"
+
+namespace ortops {
+
+Op fused_linear_op();
+
+struct FusedLinearParams {
+  MatmulParams product;
+  std::optional<NormParams> norm;  // of product.a, without a y
+  bool norm_is_constant = false;   // its weight and bias
+
+  // The product that is left once `normalise` has put the norm's result in scratch memory.
+  MatmulParams after_norm(void (*normalise)(const NormParams&, Context&), Context& context) const {
+    MatmulParams rest = product;
+    if (!norm || rest.k == 0) return rest;
+    NormParams first = *norm;
+    rest.a = first.y = context.scratch(rest.m * rest.k * float_bytes(rest.dtype));
+    normalise(first, context);
+    return rest;
+  }
+};
+
+void fused_linear_cuda(const FusedLinearParams& params, Context& context);
+
+}  // namespace ortops
