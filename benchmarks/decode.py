@@ -90,10 +90,7 @@ class _Contest:
                     space.step.run()
                 bare.append(1e6 * (time.perf_counter() - start) / steps)
         ours, least = statistics.median(whole), statistics.median(bare)
-        print(
-            f"{self.shape}: Generator {ours:.0f} us a token, bare step {least:.0f} us, {ours / least - 1:+.1%}",
-            file=sys.stderr,
-        )
+        print(f"{self.shape}: Generator {ours:.0f} us a token, bare step {least:.0f} us", file=sys.stderr)
 
 
 def rows() -> Iterator[Row]:

@@ -17,7 +17,7 @@ def _joined(*layers: nn.Linear) -> Tensor:
 
 
 class StaticDecoder:
-    """On the model's weights. Every layer runs the same compiled function, which saves minutes of compiling."""
+    """On the model's weights. All layers run one compiled function, which saves minutes of compiling."""
 
     def __init__(self, model: hf.LlamaForCausalLM) -> None:
         self._model, self._config = model, model.config

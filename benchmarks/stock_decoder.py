@@ -1,4 +1,4 @@
-"""A Llama as a CUDA graph of ONNX Runtime's own fused ops, without the embedding and the choice of a token."""
+"""A Llama as a CUDA graph of ONNX Runtime's fused ops, without the embedding and the choice of a token."""
 
 import torch
 import transformers as hf
@@ -6,6 +6,7 @@ from torch import Tensor
 
 from benchmarks.driver import Run, stock_nodes
 
+_ATTENTION = "com.microsoft.GroupQueryAttention"
 _NORM = "com.microsoft.SkipSimplifiedLayerNormalization"
 
 
@@ -36,7 +37,7 @@ class StockDecoder:
         inputs["last"] = torch.full((batch,), context - 1, dtype=torch.int32, device="cuda")
         outputs = {"logits": _random(batch, 1, config.vocab_size)}
 
-        attend = f"com.microsoft.GroupQueryAttention<num_heads = {heads}, kv_num_heads = {kv_heads}, do_rotary = 1>"
+        attend = f"{_ATTENTION}<num_heads = {heads}, kv_num_heads = {kv_heads}, do_rotary = 1>"
         body = f"total = Constant<value = int32 {{{context}}}>()"
         for i in range(layers):
             for cache in "kv":
