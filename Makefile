@@ -31,9 +31,10 @@ memcheck:
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 $(SANITIZER) --tool memcheck --report-api-errors no $(KERNEL_TESTS) -k "$(SMALL)"
 
 # Covers each kernel of ours that has shared memory. docs/development.md says what it skips, and why.
+PRODUCTS = test_matmul or test_fused_linear or (test_row_count and linear)
 racecheck:
 	$(SANITIZER) --tool racecheck --kernel-name kns=ortops $(KERNEL_TESTS) \
-		-k "(not (test_matmul or (test_row_count and linear)) or float32) and not (generic and many_tiles) and $(SMALL)"
+		-k "(not ($(PRODUCTS)) or float32 or few_rows) and not (generic and many_tiles) and $(SMALL)"
 
 bench:
 	$(PYTHON) -m benchmarks $(ARGS)

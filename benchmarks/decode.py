@@ -19,7 +19,7 @@ from ortops import Generator
 from ortops.export import export_pretrained
 from ortops.generation.statistics import Traffic
 
-CONTEXT, PREFILL = 1024, 2048
+CONTEXT, CHUNK = 1024, 2048
 
 
 def _assert_best(logits: Tensor, tokens: Tensor | list) -> None:
@@ -68,12 +68,18 @@ class _Contest:
                 peers["copy"] = device_copy(Traffic(self.generator._settings, space).of_step([CONTEXT]))
             yield Row(f"{self.shape}, batch {batch}", space.step.run, peers, "wall")
 
-    def prefill(self) -> Iterator[Row]:
-        prompts = self._prompts(1, PREFILL)
-        with self.generator._decoder.workspace(1, PREFILL) as space:
-            self._eager(prompts, [space.prefill(prompts, PREFILL, {})])
-            peers = {"stock ORT": self.stock.step(1, PREFILL, PREFILL)}
-            yield Row(f"{self.shape}, prefill", lambda: space.prefill(prompts, PREFILL, {}), peers, "wall")
+    def prefill(self, length: int) -> Iterator[Row]:
+        """A whole chunk is a CUDA graph from its second use on. Other lengths are none, on either side."""
+        prompts = self._prompts(1, length)
+        with self.generator._decoder.workspace(1, length) as space:
+
+            def ours() -> list[int]:
+                return space.prefill(prompts, CHUNK, {})
+
+            for _ in range(2):
+                self._eager(prompts, [ours()])
+            stock = self.stock.step(1, length, length, cuda_graph=length == CHUNK)
+            yield Row(f"{self.shape}, prefill of {length}", ours, {"stock ORT": stock}, "wall")
 
     def report_generator(self, steps: int = 128, rounds: int = 5) -> None:
         """Against bare steps at the same positions, the last of the context."""
@@ -100,6 +106,7 @@ def rows() -> Iterator[Row]:
             contest.report_generator()
             for batch in (1, 8, 32):
                 yield from contest.step(batch)
-            yield from contest.prefill()
+            for length in (CHUNK, 2000):
+                yield from contest.prefill(length)
             del contest  # before the next one takes its memory
             torch.cuda.empty_cache()

@@ -28,7 +28,7 @@ class StockDecoder:
         self._weights = {name: _random(*shape) * shape[0] ** -0.5 for name, shape in shapes.items()}
         self._weights["gain"] = _random(width).fill_(1)
 
-    def step(self, batch: int, tokens: int, context: int) -> Run:
+    def step(self, batch: int, tokens: int, context: int, cuda_graph: bool = True) -> Run:
         """Reads the last `tokens` of a context, and gives the last one's logits."""
         config, layers = self._config, self._config.num_hidden_layers
         heads, kv_heads, size = config.num_attention_heads, config.num_key_value_heads, config.head_dim
@@ -60,4 +60,4 @@ class StockDecoder:
                 row = Constant<value = int64[1] {{{tokens - 1}}}>()
                 kept = Gather<axis = 1>(final, row)"""
         body += f"\n logits = MatMul({'kept' if tokens > 1 else 'final'}, head)"
-        return stock_nodes(body, inputs, outputs, cuda_graph=True)
+        return stock_nodes(body, inputs, outputs, cuda_graph)

@@ -42,10 +42,11 @@ def test_families(tmp_path, name, setting):
             error = (torch.from_numpy(actual) - wanted).norm() / wanted.norm()
             assert error < TOLERANCES[dtype]
 
-    generator.chunk_tokens = 2048
+    generator.chunk_tokens = 3 * 70  # a whole chunk, which the second call replays as a graph, and a part
     tokens = generator.generate(prompts, 20)
     if device == "cuda":
-        assert Generator(tmp_path, providers, cuda_graph=False).generate(prompts, 20) == tokens
+        assert generator.generate(prompts, 20) == tokens
+        assert Generator(tmp_path, providers, False, chunk_tokens=3 * 70).generate(prompts, 20) == tokens
     if dtype == "float32":
         assert tokens == [eager_tokens(model, prompt, 20) for prompt in prompts]
         stock = Generator(tmp_path, providers, kernels=False)

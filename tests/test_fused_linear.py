@@ -78,15 +78,34 @@ def test_an_export_with_the_norms_weights_in_fp32(backend, dtype):
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
 @pytest.mark.parametrize("rows", [1, 2, 7, 8, 9, 16, 17, 32, 33, 64])
-def test_eager_sums_of_small_integers_are_exact(dtype, rows):
+def test_eager_few_rows_of_small_integers_are_exact(dtype, rows):
     """From one step of one block, to many passes through a ring that wraps around."""
-    for outputs, inner in [(1, 64), (1057, 576), (7, 21504), (3001, 2112), (5000, 1024), (40001, 192)]:
+    shapes = [(1, 64), (1057, 576), (3001, 2112), (5000, 1024), (40001, 192)]
+    for outputs, inner in shapes + [(500, 16448)] * (rows <= 8):
         x, weight, residual = (
             torch.randint(-1, 2, shape, device="cuda").to(dtype)
             for shape in ((rows, inner), (outputs, inner), (rows, outputs))
         )
         expected = (x.double() @ weight.double().T + residual).to(dtype)
         assert torch.equal(functional.fused_linear(x, weight, residual=residual), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [1, 3, 20])
+def test_eager_few_rows_with_everything(rows):
+    options = FORMS["all"][1]
+    inputs = fused_linear_inputs((rows, 1088), 4400, torch.float16, EVERYTHING, device="cuda", **options)
+    assert_fused_linear(inputs, functional.fused_linear(**inputs, **options), **options)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [1, 16, 32, 64])
+def test_no_copy_replaces_a_stage_that_is_still_read(rows):
+    """With the weight in L2, the next copy is soonest."""
+    inputs = fused_linear_inputs((rows, 4096), 4096, torch.float16, "", device="cuda")
+    first = functional.fused_linear(**inputs)
+    assert_fused_linear(inputs, first)
+    assert sum((functional.fused_linear(**inputs) != first).any() for _ in range(5000)) == 0
 
 
 @pytest.mark.gpu
@@ -164,6 +183,13 @@ def test_a_few_rows_take_one_kernel_on_hopper():
         inputs = fused_linear_inputs((rows, 768), 2048, torch.float16, names, device="cuda", **options)
         (name,) = kernels_of(lambda given=inputs | options: functional.fused_linear(**given))
         assert "few_rows" in name
+
+
+@pytest.mark.gpu
+def test_a_narrow_weight_with_a_long_k_goes_to_cublaslt():
+    inputs = fused_linear_inputs((32, 8192), 256, torch.float16, "bias residual", device="cuda")
+    assert not any("few_rows" in name for name in kernels_of(lambda: functional.fused_linear(**inputs)))
+    assert_fused_linear(inputs, functional.fused_linear(**inputs))
 
 
 def test_the_reference_is_torchs_norm_and_linear():

@@ -154,6 +154,15 @@ def test_a_step_is_one_replay_between_two_small_copies(folder, monkeypatch):
     assert not any("DtoD" in name for name in work)  # the caches stay in place
 
 
+@pytest.mark.gpu
+def test_a_whole_chunk_is_a_replay_from_its_second_use_on(model, folder, monkeypatch):
+    generator = Generator(folder, chunk_tokens=64)
+    generator.generate(token_lists(128), 2, 1.0)
+    monkeypatch.setattr(generator.session, "run_with_iobinding", None)
+    (prompt,) = token_lists(192)
+    assert generator.generate([prompt], 5) == [eager_tokens(model, prompt, 5)]
+
+
 def test_generation_needs_no_torch(model, folder, tmp_path):
     script = "import sys; sys.modules.update(torch=None, transformers=None); import ortops; "
     script += f"print(ascii(ortops.Generator({str(folder)!r}, [{CPU!r}]).generate('Hi', 9, chat=True)))"

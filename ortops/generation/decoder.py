@@ -67,10 +67,10 @@ class Step:
         for (name, shape), (start, end) in zip(shapes.items(), itertools.pairwise(starts), strict=True):
             kind = model.inputs[name].onnx_type
             self.controls[name] = self._host.owner[start:end].view(arrays.NUMPY_DTYPES[kind]).reshape(shape)
-            self.controls[name][...] = _CONTROLS[name]
             self._inputs[name] = self._block._replace(
                 address=self._block.address + 4 * start, nbytes=4 * (end - start), onnx_type=kind, shape=shape
             )
+        self.clear()
 
         self._results = {
             name: self._device.empty(model.outputs[name].shape(sizes), model.outputs[name].onnx_type)
@@ -81,11 +81,16 @@ class Step:
         bind(self._binding, state, self._results | {NEW_PREFIX + name: state[name] for name in model.caches})
         self._graph: _C.CudaGraph | None = None
 
+    def clear(self) -> None:
+        for name, value in _CONTROLS.items():
+            self.controls[name][...] = value
+
     def capture(self) -> None:
-        """Before the controls are set: a plain run comes first, to warm the arena and the libraries."""
+        """Once, and only after a plain run, which has warmed the arena and the libraries."""
+        if self._graph or not self._model.cuda_graph:
+            return
         assert self._device.gpu is not None
         with self._device.lock:
-            self.run()
             self._graph = _C.CudaGraph(
                 self._device.gpu,
                 self._device.stream,
@@ -135,7 +140,9 @@ class Workspace:
             self.write("source_lengths", [0] * sizes["batch"])
         self.step = self._step_of(tokens=1, rows=sizes["batch"])
         if model.cuda_graph:
+            self.step.run()
             self.step.capture()
+        self._whole_chunk: Step | None = None  # one that has run
         self.step.controls["logit_rows"][:] = np.arange(sizes["batch"])
 
     def write(self, name: str, values: Any) -> None:
@@ -159,14 +166,21 @@ class Workspace:
         step = None
         for first in range(0, longest, width):
             count = min(width, longest - first)
-            if step is None or count < width:
+            # The one shape that recurs in prompts. A small model's chunk is faster than its launches.
+            recurs, kept = count == width and not all_logits, self._whole_chunk
+            if recurs and kept and kept.controls["positions"].shape[1] == width:
+                step = kept
+                step.capture()
+            elif step is None or count < width:
                 step = self._step_of(count, len(prompts) * (count if all_logits else 1), all_logits)
+            step.clear()
             ids, positions = step.controls["input_ids"], step.controls["positions"]
-            ids[:] = positions[:] = -1
             for row, prompt in enumerate(prompts):
                 part = prompt[first : first + count]
                 ids[row, : len(part)], positions[row, : len(part)] = part, np.arange(first, first + len(part))
             yield first, step
+            if recurs:
+                self._whole_chunk = step
 
     def prefill(
         self, prompts: Sequence[Sequence[int]], chunk_tokens: int, sampling: Mapping[str, Any]

@@ -126,7 +126,7 @@ class Generator:
             return space.logits(batch.prompts, self.chunk_tokens)
 
     def close(self) -> None:
-        """Frees the cache and the CUDA graph that are kept for the next call."""
+        """Frees the cache and the CUDA graphs that are kept for the next call."""
         self._decoder.release()
 
     def __enter__(self) -> Self:

@@ -16,6 +16,12 @@ __device__ __forceinline__ void in_order(Sync sync) {
   asm volatile("" ::: "memory");
 }
 
+// Between a thread's loads from a buffer and its release to the copy engine. A barrier's arrival can overtake
+// loads that are still queued, and the next copy would then replace what they read.
+__device__ __forceinline__ void finish_shared_loads() {
+  in_order([] { cutlass::arch::fence_view_async_shared(); });
+}
+
 class Barrier {
  public:
   __device__ __forceinline__ void init(int arrivals) { state_.init(arrivals); }

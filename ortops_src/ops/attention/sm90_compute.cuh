@@ -134,6 +134,7 @@ class Computer {
     } else {
       add([&](float& score, float bias) { score = fmaf(score, p.scale, bias * p.bias_scale); });
     }
+    finish_shared_loads();
   }
 
   // Whether the result needs the factors. Plain scores seldom raise a level, so a cheaper test comes first.

@@ -115,9 +115,9 @@ void matmul_cuda(const MatmulParams& p, Context& context) {
   }
   if (try_small_fp32(p, stream_of(context))) return;
   dispatch_float(p.dtype, [&]<typename T>() {
-    // For unaligned bf16, cuBLASLt would round the product before it adds to it.
-    const bool rounds_early =
-        p.dtype == DType::kBFloat16 && (p.bias || p.residual) && !rows_are_aligned<T>(p);
+    // Without aligned rows, cuBLASLt would round a 16-bit product before it has added these.
+    const bool adds = p.residual || (p.bias && p.dtype == DType::kBFloat16);
+    const bool rounds_early = adds && p.dtype != DType::kFloat32 && !rows_are_aligned<T>(p);
     if (p.k == 0 || rounds_early) return multiply_then_epilogue<T, float>(p, false, context);
     if (!cublaslt_has_activation(p)) return multiply_then_epilogue<T, T>(p, true, context);
     multiply<T, T>(p, context);

@@ -20,6 +20,10 @@ bool applies(const MatmulParams& p) {
          p.k > 0 && p.k % kPanelCols == 0 && std::max(p.n, p.k) <= 1 << 24 && aligned_to_16(p.a, p.b);
 }
 
+// A block has at least 16 rows of the weight, and reads all of x. So a narrow weight with a long k leaves
+// most of the GPU idle, where cuBLASLt would split k. The limit is measured on an H100.
+bool beats_cublaslt(const MatmulParams& p) { return p.k * (34 * (16 + p.m) - p.n) <= 6'000'000; }
+
 Work work_of(const FusedLinearParams& given) {
   const MatmulParams& p = given.product;
   Work work{};
@@ -103,7 +107,7 @@ auto launcher_for(int rows, bool holds_x) {
 
 bool try_few_rows_sm90(const FusedLinearParams& given, Context& context) {
   const MatmulParams& p = given.product;
-  if (!applies(p) || !uses_sm90_kernels()) return false;
+  if (!applies(p) || !beats_cublaslt(p) || !uses_sm90_kernels()) return false;
   const auto& norm = given.norm;
   if (norm && !(p.m <= 8 && norm_fits(p.m, p.k) && aligned_to_16(norm->weight, norm->bias))) return false;
   const bool holds_x = norm || (p.m <= 8 && 2 * p.m * p.k <= kMostHeldBytes);

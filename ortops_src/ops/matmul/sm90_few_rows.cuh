@@ -92,7 +92,10 @@ class Multiplier {
       unrolled<kDepth>([&](int i) {
         multiply(my_weights[i] + offset, my_x[i] + (Form::kHoldsX ? step * x_step : offset), sums);
       });
-      if (steps_left > p.stages) shared_at<Signals>(signals).empty[stage].arrive();
+      if (steps_left > p.stages) {
+        finish_shared_loads();
+        shared_at<Signals>(signals).empty[stage].arrive();
+      }
       if (++stage == p.stages) stage = 0, parity ^= 1;
     }
     unrolled<kGroups>([&](int group) { total[group] = sums[0][group]; });
