@@ -101,11 +101,15 @@ def test_eager_few_rows_with_everything(rows):
 @pytest.mark.gpu
 @pytest.mark.parametrize("rows", [1, 16, 32, 64])
 def test_no_copy_replaces_a_stage_that_is_still_read(rows):
-    """With the weight in L2, the next copy is soonest."""
-    inputs = fused_linear_inputs((rows, 4096), 4096, torch.float16, "", device="cuda")
+    """Copies are soonest from a weight just written, and a cold residual holds the stage's loads up."""
+    inputs = fused_linear_inputs((rows, 4096), 4096, torch.float16, "residual", device="cuda")
     first = functional.fused_linear(**inputs)
     assert_fused_linear(inputs, first)
-    assert sum((functional.fused_linear(**inputs) != first).any() for _ in range(5000)) == 0
+    larger_than_l2 = torch.empty(1 << 28, dtype=torch.uint8, device="cuda")
+    for _ in range(200):
+        larger_than_l2.bitwise_not_()
+        written = {name: inputs[name].clone() for name in ("weight", "x")}
+        assert torch.equal(functional.fused_linear(**inputs | written), first)
 
 
 @pytest.mark.gpu
@@ -187,7 +191,7 @@ def test_a_few_rows_take_one_kernel_on_hopper():
 
 @pytest.mark.gpu
 def test_a_narrow_weight_with_a_long_k_goes_to_cublaslt():
-    inputs = fused_linear_inputs((32, 8192), 256, torch.float16, "bias residual", device="cuda")
+    inputs = fused_linear_inputs((64, 8192), 256, torch.float16, "bias residual", device="cuda")
     assert not any("few_rows" in name for name in kernels_of(lambda: functional.fused_linear(**inputs)))
     assert_fused_linear(inputs, functional.fused_linear(**inputs))
 

@@ -21,8 +21,10 @@ bool applies(const MatmulParams& p) {
 }
 
 // A block has at least 16 rows of the weight, and reads all of x. So a narrow weight with a long k leaves
-// most of the GPU idle, where cuBLASLt would split k. The limit is measured on an H100.
-bool beats_cublaslt(const MatmulParams& p) { return p.k * (34 * (16 + p.m) - p.n) <= 6'000'000; }
+// most of the GPU idle, where cuBLASLt would split k. The limits are measured on an H100.
+bool beats_cublaslt(const MatmulParams& p) {
+  return p.k * (34 * (16 + p.m) - p.n) <= (p.m <= 32 ? 13'000'000 : 6'000'000);
+}
 
 Work work_of(const FusedLinearParams& given) {
   const MatmulParams& p = given.product;
