@@ -1,23 +1,17 @@
 #include "ops/matmul/fused_linear.h"
 
-#include "ops/norm/eps.h"
-
 namespace ortops {
 namespace {
 
 OutputShapes infer(const Call& call) {
   const Shape y = check_linear(call);
-  const Shape& x = call.input("x").shape;
   const std::string& norm = call.attribute<std::string>("norm");
   call.require(norm == "rms" || norm == "layer", "norm is '", norm, "', expected rms or layer");
   call.require(norm == "layer" || !call.input("norm_bias"),
                "norm_bias came with the norm rms, expected layer");
-  call.require(x.back() <= kMaxNormCols, "x has shape ", x, ", expected a last axis of at most ",
-               kMaxNormCols);
-  for (const char* name : {"norm_weight", "norm_bias"})
-    call.require_shape(name, {x.back()}, "the last axis of x");
+  const Shape& x = check_norm(call, "norm_weight");
+  call.require_shape("norm_bias", {x.back()}, "the last axis of x");
   call.require_shape("residual", y, "that of y");
-  check_eps(call);
   return {y};
 }
 

@@ -8,21 +8,12 @@
 namespace ortops {
 namespace {
 
+constexpr int64_t kMaxCols = 1 << 30;  // columns are indexed with int
+
 Argument weight_input() { return {"weight", like("x", {DType::kFloat32})}; }
 Argument bias_input() { return {"bias", like("weight"), kOptional}; }
 Argument residual_input() { return {"residual", like("x"), kOptional}; }
 Argument x_plus_residual_output() { return {"x_plus_residual", like("x"), kOptional}; }
-
-// Gives the shape of x.
-const Shape& check_norm(const Call& call) {
-  call.require_rank_at_least("x", 1);
-  const Shape& x = call.input("x").shape;
-  call.require(x.back() <= kMaxNormCols, "x has shape ", x, ", expected a last axis of at most ",
-               kMaxNormCols);
-  call.require_shape("weight", {x.back()}, "the last axis of x");
-  check_eps(call);
-  return x;
-}
 
 OutputShapes check_residual(const Call& call) {
   const Shape& x = check_norm(call);
@@ -148,6 +139,15 @@ Op grad_op(const char* name) {
 }
 
 }  // namespace
+
+const Shape& check_norm(const Call& call, const char* weight) {
+  call.require_rank_at_least("x", 1);
+  const Shape& x = call.input("x").shape;
+  call.require(x.back() <= kMaxCols, "x has shape ", x, ", expected a last axis of at most ", kMaxCols);
+  call.require_shape(weight, {x.back()}, "the last axis of x");
+  check_eps(call);
+  return x;
+}
 
 Op rms_norm_grad_op() { return grad_op<false>("RMSNormGrad"); }
 Op layer_norm_grad_op() { return grad_op<true>("LayerNormGrad"); }

@@ -12,7 +12,8 @@ Op rms_norm_quant_op();
 Op rms_norm_grad_op();
 Op layer_norm_grad_op();
 
-constexpr int64_t kMaxNormCols = 1 << 30;  // columns are indexed with int
+// What every op with a norm checks: x's last axis, the weight of that name, and eps. Gives x's shape.
+const Shape& check_norm(const Call& call, const char* weight = "weight");
 
 // Pointers to what does not apply are null.
 struct NormParams {
