@@ -32,5 +32,5 @@ def _row(batch: int, slots: int) -> Row:
 
 
 def rows() -> Iterator[Row]:
-    for batch, slots in ((1, 1024), (1, 32768), (32, 4096)):
+    for batch, slots in ((1, 1024), (1, 32768), (4, 4096), (4, 16384), (32, 4096), (64, 8192)):
         yield _row(batch, slots)

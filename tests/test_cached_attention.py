@@ -80,7 +80,9 @@ def test_head_sizes_and_groups(backend, dtype, size):
 
 @each_kernel
 @both_gpu_paths
-@pytest.mark.parametrize(("batch", "slots"), [(1, 9000), (150, 300)], ids=["many splits", "no split"])
+@pytest.mark.parametrize(
+    ("batch", "slots"), [(1, 9000), (20, 4200), (150, 300)], ids=["many splits", "few splits", "no split"]
+)
 def test_long_caches_and_large_batches(backend, batch, slots):
     runs = [(slots - 1 - row, 0, 1) for row in range(batch)]
     check(node(backend, torch.float16, num_heads=4), cache_inputs(runs, 1, slots, torch.float16, size=64))
@@ -157,10 +159,11 @@ def test_a_bound_cache_is_updated_in_place_and_a_second_run_changes_nothing(devi
 
 @each_eager
 @both_gpu_paths
-def test_the_size_of_the_cache_changes_no_bit(backend):
-    inputs = cache_inputs([(199, 0, 1)], 1, 8192, torch.float32)
+@pytest.mark.parametrize("batch", [1, 16, 32, 64])
+def test_the_size_of_the_cache_changes_no_bit(backend, batch):
+    inputs = cache_inputs([(599, 0, 1)] * batch, 1, 8192, torch.float32)
     op = node(backend, torch.float32, num_heads=4)
-    short = inputs | {name: inputs[name][:, :200] for name in ("key_cache", "value_cache")}
+    short = inputs | {name: inputs[name][:, :600] for name in ("key_cache", "value_cache")}
     assert torch.equal(op(inputs)[0], op(short)[0])
 
 

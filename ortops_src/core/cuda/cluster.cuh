@@ -24,10 +24,13 @@ class Inbox {
   // Every thread of the cluster calls this. Then all of its blocks run, and may send.
   __device__ __forceinline__ void open(int bytes) {
 #if __CUDA_ARCH__ >= 900
+    const uint32_t barrier = shared_address(this);
+    if (threadIdx.x == 0) asm volatile("mbarrier.init.shared.b64 [%0], 1;" ::"r"(barrier) : "memory");
+    __syncthreads();  // the init is a whole warp's instruction, which racecheck takes for a race without this
     if (threadIdx.x == 0) {
       asm volatile(
-          "mbarrier.init.shared.b64 [%0], 1; mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;"
-          "fence.mbarrier_init.release.cluster;" ::"r"(shared_address(this)),
+          "mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1; fence.mbarrier_init.release.cluster;" ::"r"(
+              barrier),
           "r"(bytes)
           : "memory");
     }

@@ -1,5 +1,5 @@
 // Few tokens: how the slots are split among blocks, and who adds the splits up. The limits are measured on an
-// H100.
+// H100 and an H200.
 #pragma once
 
 #include <bit>
@@ -8,9 +8,8 @@
 
 namespace ortops::cuda {
 
-// A cluster stays in one part of the GPU, and few of them do not reach its whole bandwidth. So long caches in
-// a small batch take more splits than a cluster has, and a kernel that merges them. `cluster` is 1 without
-// clusters.
+// A cluster stays in one part of the GPU, and those of more than two blocks do not reach its whole bandwidth.
+// So long caches in a small batch take a kernel that merges their splits. `cluster` is 1 without clusters.
 inline void choose_splits(DecodeWork& work, int64_t unsplit_blocks, int64_t slots, int64_t rounds,
                           int cluster) {
   const int multiprocessors = device_attribute(cudaDevAttrMultiProcessorCount);
@@ -21,16 +20,18 @@ inline void choose_splits(DecodeWork& work, int64_t unsplit_blocks, int64_t slot
   const unsigned when_long = splits_for(2, kMostSplits),
                  when_short = cluster > 1 ? splits_for(1, cluster) : when_long;
   work.short_shift = std::countr_zero(when_short), work.long_shift = std::countr_zero(when_long);
-  work.splits.count = slots <= kShortSlots ? when_short : when_long;
-  work.in_cluster = work.splits.count > 1 && work.splits.count <= cluster;
+  const bool is_short = slots <= kShortSlots;
+  work.splits.count = is_short ? when_short : when_long;
+  work.in_cluster = work.splits.count > 1 && work.splits.count <= (is_short ? cluster : std::min(cluster, 2));
 }
 
-// Small caches come to L2 whole, before the kernel's turn. Those of about its size would only displace what
-// is there.
+// Small caches come to L2 whole, before the kernel's turn. Larger ones would only displace what is there, so
+// their lines leave first. The largest stream fastest if that holds for a part of their lines, not all or
+// none.
 inline void choose_use_of_l2(DecodeWork& work, int64_t blocks) {
   const int64_t bytes = work.cache_bytes();
   if (bytes <= 4 << 20) work.prefetch_bytes = ceil_div(bytes, blocks * 128) * 128;
-  work.evicts_first = !work.prefetch_bytes && bytes <= 128 << 20;
+  work.evicted_first = work.prefetch_bytes ? 0 : bytes <= 128 << 20 ? 1 : 0.25f;
 }
 
 template <typename T, int kDim>

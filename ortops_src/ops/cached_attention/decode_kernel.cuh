@@ -21,7 +21,7 @@ struct DecodeWork : CachedAttentionParams {
   int short_shift, long_shift;  // log2 of the splits that have keys: up to kShortSlots in use, and beyond
   bool in_cluster;              // the splits are one cluster, which adds them up itself
   int prefetch_bytes;           // of each cache, for each block
-  bool evicts_first;            // what it has read, from L2
+  float evicted_first;          // from L2, as a share of what it has read
 };
 
 constexpr int kShortSlots = 4096;
@@ -199,8 +199,8 @@ class DecodeBlock {
       const uint32_t to = shared_address(tiles.k[cover.row] + cover.col);
       const int64_t from = (key + cover.row) * p.k.token_stride + cover.col;
       uint64_t policy;
-      if (p.evicts_first) {
-        asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+      if (p.evicted_first > 0) {
+        asm("createpolicy.fractional.L2::evict_first.b64 %0, %1;" : "=l"(policy) : "f"(p.evicted_first));
       } else {
         asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
       }
