@@ -117,7 +117,7 @@ void launch(void (*kernel)(Params), int64_t blocks, dim3 threads, cudaStream_t s
   config.blockDim = threads;
   config.dynamicSmemBytes = shared_bytes;
   config.stream = stream;
-  cudaLaunchAttribute attributes[2]{};
+  cudaLaunchAttribute attributes[3]{};
   config.attrs = attributes;
   // Code for older GPUs has no wait, whatever GPU it runs on.
   if (start == Start::kEarly && read_switch("ORTOPS_DEPENDENT_LAUNCH", true) &&
@@ -128,6 +128,10 @@ void launch(void (*kernel)(Params), int64_t blocks, dim3 threads, cudaStream_t s
   if (cluster > 1) {
     attributes[config.numAttrs].id = cudaLaunchAttributeClusterDimension;
     attributes[config.numAttrs++].val.clusterDim = {cluster, 1, 1};
+    // Faster than the default placement, where the clusters fill the GPU.
+    attributes[config.numAttrs].id = cudaLaunchAttributeClusterSchedulingPolicyPreference;
+    attributes[config.numAttrs++].val.clusterSchedulingPolicyPreference =
+        cudaClusterSchedulingPolicyLoadBalancing;
   }
   check(cudaLaunchKernelEx(&config, kernel, params), "the kernel launch");
 }

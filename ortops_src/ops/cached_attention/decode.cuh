@@ -8,7 +8,7 @@
 
 namespace ortops::cuda {
 
-// A cluster stays in one part of the GPU, and those of more than two blocks do not reach its whole bandwidth.
+// A cluster stays in one part of the GPU, and those of more than two blocks fall short of its bandwidth.
 // So long caches in a small batch take a kernel that merges their splits. `cluster` is 1 without clusters.
 inline void choose_splits(DecodeWork& work, int64_t unsplit_blocks, int64_t slots, int64_t rounds,
                           int cluster) {
