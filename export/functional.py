@@ -5,7 +5,9 @@ from ortops.export.ops.attention import attention, cross_attention, self_attenti
 from ortops.export.ops.cached_attention import cached_attention
 from ortops.export.ops.eagle import eagle_draft
 from ortops.export.ops.matmul import fused_linear, linear, matmul
-from ortops.export.ops.norm import layer_norm, rms_norm, rms_norm_quant
+from ortops.export.ops.norm import layer_norm, layer_norm_quant, rms_norm, rms_norm_quant
+from ortops.export.ops.quant_linear import fused_quant_linear, quant_linear
+from ortops.export.ops.quantize import quantize
 from ortops.export.ops.sampling import sample_tokens
 from ortops.export.ops.softmax import softmax
 from ortops.export.ops.tokens import embed_layer_norm, pack_tokens, take_rows
@@ -19,10 +21,14 @@ __all__ = [
     "eagle_draft",
     "embed_layer_norm",
     "fused_linear",
+    "fused_quant_linear",
     "layer_norm",
+    "layer_norm_quant",
     "linear",
     "matmul",
     "pack_tokens",
+    "quant_linear",
+    "quantize",
     "rms_norm",
     "rms_norm_quant",
     "sample_tokens",

@@ -8,9 +8,13 @@ from ortops.export.ops.eagle import eagle_draft_reference as eagle_draft
 from ortops.export.ops.matmul import fused_linear_reference as fused_linear
 from ortops.export.ops.matmul import linear_reference as linear
 from ortops.export.ops.matmul import matmul_reference as matmul
+from ortops.export.ops.norm import layer_norm_quant_reference as layer_norm_quant
 from ortops.export.ops.norm import layer_norm_reference as layer_norm
 from ortops.export.ops.norm import rms_norm_quant_reference as rms_norm_quant
 from ortops.export.ops.norm import rms_norm_reference as rms_norm
+from ortops.export.ops.quant_linear import fused_quant_linear_reference as fused_quant_linear
+from ortops.export.ops.quant_linear import quant_linear_reference as quant_linear
+from ortops.export.ops.quantize import quantize_reference as quantize
 from ortops.export.ops.sampling import sample_tokens_reference as sample_tokens
 from ortops.export.ops.softmax import softmax_reference as softmax
 from ortops.export.ops.tokens import embed_layer_norm_reference as embed_layer_norm
@@ -26,10 +30,14 @@ __all__ = [
     "eagle_draft",
     "embed_layer_norm",
     "fused_linear",
+    "fused_quant_linear",
     "layer_norm",
+    "layer_norm_quant",
     "linear",
     "matmul",
     "pack_tokens",
+    "quant_linear",
+    "quantize",
     "rms_norm",
     "rms_norm_quant",
     "sample_tokens",

@@ -237,7 +237,8 @@ def node_model(op_type, inputs, outputs, domain=_C.DOMAIN, **attributes):
 class Direct:
     """An op on any backend, through a hand-built node, which is much quicker to make than an export."""
 
-    def __init__(self, backend, op, op_type, output_types, **attributes):
+    def __init__(self, backend, op, op_type, output_types, target_type=None, **attributes):
+        self.target_type = target_type
         self.op, self.op_type, self.output_types, self.attributes = op, op_type, output_types, attributes
         self.form, _, self.device = backend.rpartition("-")
         self.sessions = {}
@@ -256,11 +257,14 @@ class Direct:
         return self.sessions[key]
 
     def __call__(self, inputs):
+        options = {"dtype": self.target_type} if self.target_type else {}
+        if options and self.form != "eager":
+            inputs = inputs | {"target_type": torch.zeros((), dtype=self.target_type)}
         if self.form == "body":
             return run_stock(self.session_for(inputs), inputs)
         inputs = {name: tensor.to(self.device) for name, tensor in inputs.items()}
         if self.form:
-            outputs = cases.as_list(getattr(functional, self.op)(**inputs, **self.attributes))
+            outputs = cases.as_list(getattr(functional, self.op)(**inputs, **self.attributes, **options))
         else:
             outputs = self.session_for(inputs).run(None, inputs)
         return [output.cpu() for output in outputs]

@@ -1,8 +1,11 @@
 """Linear's activations as an op of their own, which training uses."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
+from torch.nn import functional as F
 
 from ortops.export.ops.torch_op import Gradient, Named, Output, TorchOp, keep_arguments, outputs_like
 
@@ -24,3 +27,23 @@ def _gradients(kept: Named, upstream: Named, _: set[str]) -> Named:
 
 ACTIVATION = TorchOp("activation", "Activation", _outputs, gradient=Gradient(keep_arguments, _gradients))
 ACTIVATION_GRAD = TorchOp("activation_grad", "ActivationGrad", outputs_like("x"))
+
+_FUNCTIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
+    None: lambda y: y,
+    "relu": F.relu,
+    "gelu": F.gelu,
+    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
+    "silu": F.silu,
+}
+
+
+def activation_reference(op: str, x: Tensor, activation: str | None) -> Tensor:
+    for gate, gated in GATED.items():
+        if activation == gated:
+            half = x.shape[-1] // 2
+            return _FUNCTIONS[gate](x[..., :half]) * x[..., half:]
+    if activation not in _FUNCTIONS:
+        raise ValueError(
+            f"{op}: activation is {activation!r}, expected one of {[*_FUNCTIONS, *GATED.values()]}"
+        )
+    return _FUNCTIONS[activation](x)

@@ -1,7 +1,6 @@
 """MatMul, Linear and FusedLinear."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ortops.export.ops import widen
-from ortops.export.ops.activation import ACTIVATION, ACTIVATION_GRAD, GATED, activated_width
+from ortops.export.ops.activation import ACTIVATION, ACTIVATION_GRAD, activated_width, activation_reference
 from ortops.export.ops.norm import layer_norm_reference, rms_norm_reference
 from ortops.export.ops.torch_op import Gradient, Named, Output, TorchOp, keep_arguments
 
@@ -148,15 +147,6 @@ def matmul_reference(
     return (widen(a.mT if trans_a else a) @ widen(b.mT if trans_b else b)).to(a.dtype)
 
 
-_ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
-    None: lambda y: y,
-    "relu": F.relu,
-    "gelu": F.gelu,
-    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
-    "silu": F.silu,
-}
-
-
 def linear_reference(
     x: Tensor,
     weight: Tensor,
@@ -167,15 +157,7 @@ def linear_reference(
     row_count: Tensor | None = None,
 ) -> Tensor:
     y = F.linear(widen(x), widen(weight), None if bias is None else widen(bias))
-    for gate, gated in GATED.items():
-        if activation == gated:
-            half = weight.shape[0] // 2
-            return (_ACTIVATIONS[gate](y[..., :half]) * y[..., half:]).to(x.dtype)
-    if activation not in _ACTIVATIONS:
-        raise ValueError(
-            f"Linear: activation is {activation!r}, expected one of {[*_ACTIVATIONS, *GATED.values()]}"
-        )
-    return _ACTIVATIONS[activation](y).to(x.dtype)
+    return activation_reference("Linear", y, activation).to(x.dtype)
 
 
 def fused_linear_reference(

@@ -1,4 +1,4 @@
-"""RMSNorm, LayerNorm and RMSNormQuant. All work over the last axis."""
+"""RMSNorm and LayerNorm, plain and quantised. All work over the last axis."""
 
 import math
 from typing import Any
@@ -7,30 +7,27 @@ import torch
 from torch import Tensor
 
 from ortops.export.ops import widen
+from ortops.export.ops.quantize import (
+    checked_code_type,
+    quantised_outputs,
+    quantised_reference,
+    static_scale,
+    those_that_apply,
+)
 from ortops.export.ops.torch_op import Gradient, Named, Output, TorchOp
-
-_Q_MAX = {torch.int8: 127.0, torch.float8_e4m3fn: 448.0}
 
 
 def _norm_outputs(x: Tensor, residual: Tensor | None, **_: Any) -> list[Output]:
     return [(x.dtype, x.shape), (x.dtype, None if residual is None else x.shape)]
 
 
-def _quant_outputs(
-    x: Tensor,
-    target_type: torch.dtype,
-    scale: Tensor | None,
-    residual: Tensor | None,
-    sum_per_token: bool,
-    **_: Any,
-) -> list[Output]:
-    per_row = (*x.shape[:-1], 1)
-    return [
-        (target_type, x.shape),
-        (torch.float32, per_row if scale is None else None),
-        (torch.float32, per_row if sum_per_token else None),
-        (x.dtype, None if residual is None else x.shape),
-    ]
+def _rms_quant_outputs(x: Tensor, residual: Tensor | None, **others: Any) -> list[Output]:
+    return [*quantised_outputs(x.shape, **others), _norm_outputs(x, residual)[1]]
+
+
+def _layer_quant_outputs(x: Tensor, return_y: bool, **others: Any) -> list[Output]:
+    *quantised, summed = _rms_quant_outputs(x, **others)
+    return [*quantised, (x.dtype, x.shape if return_y else None), summed]
 
 
 def _rms_grad_outputs(x: Tensor, weight: Tensor, weight_grad: bool, **_: Any) -> list[Output]:
@@ -69,13 +66,16 @@ RMS_NORM = TorchOp(
 LAYER_NORM = TorchOp(
     "layer_norm", "LayerNorm", _norm_outputs, gradient=_gradient(LAYER_NORM_GRAD), late_inputs=["row_count"]
 )
-RMS_NORM_QUANT = TorchOp("rms_norm_quant", "RMSNormQuant", _quant_outputs, type_inputs=["target_type"])
+RMS_NORM_QUANT = TorchOp("rms_norm_quant", "RMSNormQuant", _rms_quant_outputs, type_inputs=["target_type"])
+LAYER_NORM_QUANT = TorchOp(
+    "layer_norm_quant", "LayerNormQuant", _layer_quant_outputs, type_inputs=["target_type"]
+)
 
 
-def _wanted(*outputs: tuple[Any, bool]) -> Any:
-    """The outputs that apply: a tensor if there is one, else a tuple."""
-    kept = tuple(value for value, applies in outputs if applies)
-    return kept[0] if len(kept) == 1 else kept
+def _bounds(op: str, clamp: tuple[float, float] | None) -> tuple[float, float]:
+    if clamp is not None and not (isinstance(clamp, tuple | list) and len(clamp) == 2):
+        raise ValueError(f"{op}: clamp is {clamp!r}, expected a lower and then an upper bound")
+    return clamp or (-math.inf, math.inf)
 
 
 def rms_norm(
@@ -129,19 +129,35 @@ def rms_norm_quant(
     range, and the result is (q, row_scale), where y is about q * row_scale. The rows' sums of y follow with
     `sum_per_token`, and x + residual comes last.
     """
-    if dtype not in _Q_MAX:
-        raise TypeError(f"RMSNormQuant: dtype is {dtype}, expected torch.int8 or torch.float8_e4m3fn")
-    if clamp is not None and not (isinstance(clamp, tuple | list) and len(clamp) == 2):
-        raise ValueError(f"RMSNormQuant: clamp is {clamp!r}, expected a lower and then an upper bound")
-    if scale is not None and not isinstance(scale, Tensor):
-        scale = torch.full((1,), scale, dtype=torch.float32, device=x.device)
-    low, high = clamp or (-math.inf, math.inf)
-    q, row_scale, row_sum, summed = RMS_NORM_QUANT.overload(
-        x, weight, dtype, bias, scale, residual, eps, low, high, sum_per_token
-    )
-    return _wanted(
-        (q, True), (row_scale, scale is None), (row_sum, sum_per_token), (summed, residual is not None)
-    )
+    inputs = x, weight, checked_code_type("RMSNormQuant", dtype), bias, static_scale(scale, x), residual
+    outputs = RMS_NORM_QUANT.overload(*inputs, eps, *_bounds("RMSNormQuant", clamp), sum_per_token)
+    return those_that_apply(outputs, True, scale is None, sum_per_token, residual is not None)
+
+
+def layer_norm_quant(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    scale: Tensor | float | None = None,
+    clamp: tuple[float, float] | None = None,
+    sum_per_token: bool = False,
+    dtype: torch.dtype = torch.int8,
+    residual: Tensor | None = None,
+    smoothing: Tensor | None = None,
+    return_y: bool = False,
+    row_count: Tensor | None = None,
+) -> Any:
+    """As `rms_norm_quant` of x - mean(x).
+
+    `smoothing`, an fp32 factor for each column, multiplies y before it is quantised and summed. With
+    `return_y`, the y from before that comes too, in x's dtype and ahead of x + residual.
+    """
+    inputs = x, weight, checked_code_type("LayerNormQuant", dtype), bias, static_scale(scale, x), residual
+    attributes = eps, *_bounds("LayerNormQuant", clamp), sum_per_token, return_y
+    outputs = LAYER_NORM_QUANT.overload(*inputs, smoothing, row_count, *attributes)
+    return those_that_apply(outputs, True, scale is None, sum_per_token, return_y, residual is not None)
 
 
 def _normalise(
@@ -192,19 +208,29 @@ def rms_norm_quant_reference(
     dtype: torch.dtype = torch.int8,
     residual: Tensor | None = None,
 ) -> Any:
-    if sum_per_token and scale is not None:
-        raise ValueError(
-            "RMSNormQuant: sum_per_token came with a static scale, expected dynamic scaling (no scale)"
-        )
     x = x if residual is None else x + residual
-    y = _normalise(widen(x), weight, bias, eps)
-    y = y if clamp is None else y.clamp(*clamp)
-    q_max, row_scale = _Q_MAX[dtype], None
-    if scale is None:
-        largest = (y.abs().amax(-1, keepdim=True) if y.shape[-1] else y.sum(-1, keepdim=True)).clamp(min=1e-6)
-        scaled, row_scale = y * (q_max / largest), (largest / q_max).float()
-    else:
-        scaled = y * (scale.reshape(()) if isinstance(scale, Tensor) else scale)
-    q = (scaled.round().clamp(-128, 127) if dtype == torch.int8 else scaled.clamp(-q_max, q_max)).to(dtype)
-    row_sum = y.sum(-1, keepdim=True).float() if sum_per_token else None
-    return _wanted((q, True), (row_scale, scale is None), (row_sum, sum_per_token), (x, residual is not None))
+    y = _normalise(widen(x), weight, bias, eps).clamp(*_bounds("RMSNormQuant", clamp))
+    outputs = *quantised_reference("RMSNormQuant", y, scale, sum_per_token, dtype), x
+    return those_that_apply(outputs, True, scale is None, sum_per_token, residual is not None)
+
+
+def layer_norm_quant_reference(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    scale: Tensor | float | None = None,
+    clamp: tuple[float, float] | None = None,
+    sum_per_token: bool = False,
+    dtype: torch.dtype = torch.int8,
+    residual: Tensor | None = None,
+    smoothing: Tensor | None = None,
+    return_y: bool = False,
+    row_count: Tensor | None = None,
+) -> Any:
+    x = x if residual is None else x + residual
+    y = layer_norm_reference(widen(x), weight, bias, eps).clamp(*_bounds("LayerNormQuant", clamp))
+    smoothed = y if smoothing is None else y * smoothing
+    outputs = *quantised_reference("LayerNormQuant", smoothed, scale, sum_per_token, dtype), y.to(x.dtype), x
+    return those_that_apply(outputs, True, scale is None, sum_per_token, return_y, residual is not None)

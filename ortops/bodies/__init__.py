@@ -6,7 +6,18 @@ from collections.abc import Callable, Iterable, Iterator
 import onnx
 
 from ortops import _C, formats
-from ortops.bodies import alibi, attention, cached_attention, eagle, matmul, norm, sampling, softmax, tokens
+from ortops.bodies import (
+    alibi,
+    attention,
+    cached_attention,
+    eagle,
+    matmul,
+    norm,
+    quantize,
+    sampling,
+    softmax,
+    tokens,
+)
 from ortops.bodies.builder import Body
 
 _WITHOUT_BODIES = [name for name in _C.OPS if name.endswith("Grad") or name == "AllReduce"]
@@ -15,6 +26,7 @@ _WITHOUT_BODIES = [name for name in _C.OPS if name.endswith("Grad") or name == "
 _BUILDERS: dict[str, Callable[[Body], list[str] | None]] = {
     **norm.BODIES,
     **matmul.BODIES,
+    **quantize.BODIES,
     **softmax.BODIES,
     **alibi.BODIES,
     **attention.BODIES,

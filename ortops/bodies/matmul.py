@@ -43,7 +43,7 @@ _ACTIVATIONS = {
 _GATES = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh"}
 
 
-def _activated(op: Body, op_type: str, x: str) -> str:
+def activated(op: Body, op_type: str, x: str) -> str:
     name = op.option("activation")
     if name in _GATES:
         gate, up = op.halves(x)
@@ -59,26 +59,30 @@ def _activated(op: Body, op_type: str, x: str) -> str:
 
 def _linear(op: Body, op_type: str, x: str) -> str:
     y = op("MatMul", op.fp32(x), op("Transpose", op.fp32("weight"), perm=[1, 0]))
-    return _activated(op, op_type, op("Add", y, op.fp32("bias")) if op.has("bias") else y)
+    return activated(op, op_type, op("Add", y, op.fp32("bias")) if op.has("bias") else y)
 
 
 def linear(op: Body) -> list[str]:
     return [op("CastLike", _linear(op, "Linear", "x"), "x")]
 
 
-def fused_linear(op: Body) -> list[str]:
+def is_layer_norm(op: Body, op_type: str) -> bool:
     if (kind := op.option("norm")) not in ("rms", "layer"):
-        raise ValueError(f"FusedLinear: norm is {kind!r}, expected rms or layer")
-    x = "x"
+        raise ValueError(f"{op_type}: norm is {kind!r}, expected rms or layer")
+    return bool(kind == "layer")
+
+
+def fused_linear(op: Body) -> list[str]:
+    x, subtract_mean = "x", is_layer_norm(op, "FusedLinear")
     if op.has("norm_weight"):
-        options = {"subtract_mean": kind == "layer", "zero_centered": op.option("zero_centered")}
+        options = {"subtract_mean": subtract_mean, "zero_centered": op.option("zero_centered")}
         x = op("CastLike", normalised(op, op.fp32(x), **options, prefix="norm_"), "x")
     y = _linear(op, "FusedLinear", x)
     return [op("CastLike", op("Add", y, op.fp32("residual")) if op.has("residual") else y, "x")]
 
 
 def activation(op: Body) -> list[str]:
-    return [op("CastLike", _activated(op, "Activation", op.fp32("x")), "x")]
+    return [op("CastLike", activated(op, "Activation", op.fp32("x")), "x")]
 
 
 BODIES = {"MatMul": matmul, "Linear": linear, "FusedLinear": fused_linear, "Activation": activation}

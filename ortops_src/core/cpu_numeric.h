@@ -61,6 +61,12 @@ inline uint8_t to_float8_e4m3(float value) {
   return std::signbit(value) << 7 | round_magnitude<3, 7>(std::min(std::fabs(value), 448.0f));
 }
 
+inline float from_float8_e4m3(uint8_t code) {
+  // The product moves the exponent's bias from 7 to 127, and normalises subnormals.
+  const float magnitude = (code & 0x7f) == 0x7f ? NAN : std::bit_cast<float>((code & 0x7f) << 20) * 0x1p120f;
+  return code & 0x80 ? -magnitude : magnitude;
+}
+
 inline int8_t to_int8(float value) {
   return std::isnan(value) ? 0 : static_cast<int8_t>(std::nearbyint(std::clamp(value, -128.0f, 127.0f)));
 }

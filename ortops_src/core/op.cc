@@ -22,6 +22,10 @@ std::optional<int64_t> Call::host_integer(std::string_view name) const {
   return *static_cast<const int64_t*>(tensor.data);
 }
 
+bool Call::are_constant(std::initializer_list<std::string_view> inputs) const {
+  return std::ranges::all_of(inputs, [&](auto name) { return !input(name) || input(name).is_constant; });
+}
+
 const Value& Call::attribute_value(std::string_view name) const {
   return attributes_[index_of(op_.attributes, name)];
 }

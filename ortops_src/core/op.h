@@ -105,6 +105,9 @@ class ORTOPS_API Call {
   const Tensor& output(std::string_view name) const;
   std::optional<int64_t> host_integer(std::string_view name) const;
 
+  // True for inputs that are omitted, too.
+  bool are_constant(std::initializer_list<std::string_view> inputs) const;
+
   template <typename T>
   const T& attribute(std::string_view name) const {
     return std::get<T>(attribute_value(name));

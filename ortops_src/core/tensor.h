@@ -79,6 +79,8 @@ struct Tensor {
   Shape shape;
   bool is_constant = false;  // no work on any stream writes it, so a kernel may read it before its turn
 
+  float* floats() const { return static_cast<float*>(data); }
+
   // False for an optional argument that was omitted.
   explicit operator bool() const { return dtype != DType::kNone; }
 };

@@ -1,4 +1,4 @@
-// The register layout of an fp32 result of mma.sync, and of wgmma.
+// The register layout of a 32-bit result of mma.sync, and of wgmma.
 #pragma once
 
 #include "core/cuda/pack.cuh"
@@ -6,13 +6,13 @@
 namespace ortops::cuda {
 
 // A warp's 16 rows of kCols. A thread has two of the rows, and of each eight columns an adjacent pair.
-template <int kCols>
+template <int kCols, typename Sum = float>
 struct Fragment {
   static constexpr int kEights = kCols / 8;
-  float values[kEights][4];
+  Sum values[kEights][4];
 
   // `half` is 0 for the upper of the thread's rows, and 1 for the lower.
-  __device__ __forceinline__ float& at(int half, int eight, int odd) { return values[eight][2 * half + odd]; }
+  __device__ __forceinline__ Sum& at(int half, int eight, int odd) { return values[eight][2 * half + odd]; }
 
   // Calls visit(value, eight, odd) for one of the rows.
   template <typename Visit>
@@ -29,7 +29,7 @@ struct Fragment {
   __device__ __forceinline__ void for_all(Visit visit) {
 #pragma unroll
     for (int half = 0; half < 2; ++half)
-      for_row(half, [&](float& value, int eight, int odd) { visit(value, half, eight, odd); });
+      for_row(half, [&](Sum& value, int eight, int odd) { visit(value, half, eight, odd); });
   }
 };
 

@@ -88,6 +88,9 @@ cudaFuncAttributes attributes_of(void (*kernel)(Params)) {
   return compiled;
 }
 
+// The most shared memory that every GPU from sm_80 on gives a block.
+constexpr int kPortableSharedBytes = 99 << 10;
+
 // The limit belongs to the kernel, and threads launch it with different sizes. So it is always the highest.
 template <typename Params>
 void allow_all_shared_memory(void (*kernel)(Params)) {

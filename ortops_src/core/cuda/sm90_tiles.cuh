@@ -1,4 +1,4 @@
-// Tiles of 16-bit elements in shared memory: the copy engine fills them, and wgmma multiplies them.
+// Tiles of 16-bit or 8-bit elements in shared memory: the copy engine fills them, and wgmma multiplies them.
 #pragma once
 
 #include <cute/arch/cluster_sm90.hpp>
@@ -6,6 +6,7 @@
 #include <cute/arch/mma_sm90.hpp>
 #include <utility>
 
+#include "core/cuda/eight_bit.cuh"
 #include "core/cuda/sm90_ring.cuh"
 #include "core/cuda/sm90_tensor_map.h"
 
@@ -39,6 +40,7 @@ struct alignas(1024) Panel {
 };
 
 constexpr auto kNormalEviction = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
+constexpr auto kEarlyEviction = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_FIRST);
 
 // One thread starts the copy of a box, whose bytes `arrival` counts. Outside the tensor it gives zeros.
 template <typename... Coordinates>
@@ -90,25 +92,28 @@ class Operand {
   uint32_t low_;
 };
 
-// A group's products of 64 rows by kCols, over 16 terms. They run in the background, from begin_products()
-// until wait_for_products(). Unless `adds`, a product replaces the sums.
+// A group's products of 64 rows by kCols, over 32 bytes of terms. They run in the background, from
+// begin_products() until wait_for_products(). Unless `adds`, a product replaces the sums.
 template <typename T, int kCols>
 class Wgmma {
-  using Element = std::conditional_t<std::is_same_v<T, __half>, cute::half_t, cute::bfloat16_t>;
-  using Shape = cute::Shape<cute::_64, cute::Int<kCols>, cute::_16>;
+  using Wide = std::conditional_t<std::is_same_v<T, __half>, cute::half_t, cute::bfloat16_t>;
+  using Code = std::conditional_t<std::is_same_v<T, int8_t>, int8_t, cute::float_e4m3_t>;
+  using Element = std::conditional_t<sizeof(T) == 2, Wide, Code>;
+  using Accumulator = std::conditional_t<std::is_same_v<T, int8_t>, int32_t, float>;
+  using Sums = Fragment<kCols, SumOf<T>>;
+  using Shape = cute::Shape<cute::_64, cute::Int<kCols>, cute::Int<32 / sizeof(T)>>;
   using Major = cute::SM90::GMMA::Major;
 
   template <typename Atom, size_t... kIndex, typename... Operands>
-  static __device__ __forceinline__ void issue(Fragment<kCols>& sums, bool adds,
-                                               std::index_sequence<kIndex...>, Operands... operands) {
+  static __device__ __forceinline__ void issue(Sums& sums, bool adds, std::index_sequence<kIndex...>,
+                                               Operands... operands) {
     Atom::fma(operands..., sums.values[kIndex / 4][kIndex % 4]..., cute::SM90::GMMA::ScaleOut(adds));
   }
 
  public:
-  // a [64, 16] x b [kCols, 16]^T
-  static __device__ __forceinline__ void times_transposed(Operand a, Operand b, Fragment<kCols>& sums,
-                                                          bool adds) {
-    using Atom = decltype(cute::SM90::GMMA::ss_op_selector<Element, Element, float, Shape>());
+  // a [64, terms] x b [kCols, terms]^T
+  static __device__ __forceinline__ void times_transposed(Operand a, Operand b, Sums& sums, bool adds) {
+    using Atom = decltype(cute::SM90::GMMA::ss_op_selector<Element, Element, Accumulator, Shape>());
     issue<Atom>(sums, adds, std::make_index_sequence<kCols / 2>(), a.descriptor(), b.descriptor());
   }
 
@@ -123,9 +128,9 @@ class Wgmma {
 };
 
 // Keeps the compiler from moving a use of the sums across this point.
-template <int kCols>
-__device__ __forceinline__ void pin(Fragment<kCols>& sums) {
-  sums.for_all([](float& sum, int, int, int) { cute::warpgroup_fence_operand(sum); });
+template <int kCols, typename Sum>
+__device__ __forceinline__ void pin(Fragment<kCols, Sum>& sums) {
+  sums.for_all([](Sum& sum, int, int, int) { cute::warpgroup_fence_operand(sum); });
 }
 
 __device__ __forceinline__ void begin_products() { cute::warpgroup_arrive(); }

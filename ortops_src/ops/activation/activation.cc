@@ -10,17 +10,8 @@ constexpr NamedActivation kActivations[] = {
     {"geglu", Activation::kGelu, true}, {"geglu_tanh", Activation::kGeluTanh, true},
 };
 
-Shape y_shape(const Call& call) {
-  call.require_rank_at_least("x", 1);
-  const Shape& x = call.input("x").shape;
-  const NamedActivation& activation = read_activation(call);
-  call.require(!activation.gated || x.back() % 2 == 0, "x has shape ", x, ", expected an even last axis for ",
-               activation.name, " (the gate's columns, then the up columns)");
-  return x.with_last(activation.gated ? x.back() / 2 : x.back());
-}
-
 OutputShapes infer_grad(const Call& call) {
-  call.require_shape("dy", y_shape(call), "that of the activation's result");
+  call.require_shape("dy", activated_shape(call), "that of the activation's result");
   return {call.input("x").shape};
 }
 
@@ -50,13 +41,22 @@ const NamedActivation& read_activation(const Call& call) {
   throw ValueError(concat(call.op_name(), ": activation is '", name, "', expected one of ", names));
 }
 
+Shape activated_shape(const Call& call) {
+  call.require_rank_at_least("x", 1);
+  const Shape& x = call.input("x").shape;
+  const NamedActivation& activation = read_activation(call);
+  call.require(!activation.gated || x.back() % 2 == 0, "x has shape ", x, ", expected an even last axis for ",
+               activation.name, " (the gate's columns, then the up columns)");
+  return x.with_last(activation.gated ? x.back() / 2 : x.back());
+}
+
 Op activation_op() {
   return {
       .name = "Activation",
       .inputs = {{"x", floats()}},
       .outputs = {{"y", like("x")}},
       .attributes = {{"activation", std::string(), kRequired}},
-      .infer = [](const Call& call) -> OutputShapes { return {y_shape(call)}; },
+      .infer = [](const Call& call) -> OutputShapes { return {activated_shape(call)}; },
       .cpu = kernel<params_of<false>, activation_cpu>,
       .cuda = ORTOPS_IF_CUDA(kernel<params_of<false>, activation_cuda>),
   };

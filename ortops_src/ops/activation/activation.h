@@ -1,6 +1,8 @@
 // Linear's activations as an op of their own, and their gradient. Training keeps the product between the two.
 #pragma once
 
+#include <span>
+
 #include "core/op.h"
 #include "ops/activation/functions.h"
 
@@ -17,6 +19,12 @@ struct NamedActivation {
 
 // From the attribute `activation`.
 const NamedActivation& read_activation(const Call& call);
+
+// Checks the input x, and gives the shape of the activation's result.
+Shape activated_shape(const Call& call);
+
+// In place, on the CPU. Gives the part of the row that has the result: with a gate, its first half.
+std::span<float> activate_row(Activation activation, bool gated, std::span<float> row);
 
 struct ActivationParams {
   const void* x;   // [rows, cols], or [rows, 2 * cols] if gated

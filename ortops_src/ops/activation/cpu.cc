@@ -19,10 +19,16 @@ void for_each_row(const ActivationParams& p, Context& context, Body body) {
 
 }  // namespace
 
+std::span<float> activate_row(Activation activation, bool gated, std::span<float> row) {
+  const std::span result = row.first(gated ? row.size() / 2 : row.size());
+  activate(activation, result);
+  for (size_t col = 0; gated && col < result.size(); ++col) row[col] *= row[result.size() + col];
+  return result;
+}
+
 void activation_cpu(const ActivationParams& p, Context& context) {
   for_each_row(p, context, [&](int64_t index, std::span<float> row) {
-    activate(p.activation, row.first(p.cols));
-    for (int64_t col = 0; p.gated && col < p.cols; ++col) row[col] *= row[p.cols + col];
+    activate_row(p.activation, p.gated, row);
     cpu::store_floats(row.data(), p.cols, p.result, p.dtype, index * p.cols);
   });
 }

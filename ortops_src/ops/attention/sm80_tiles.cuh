@@ -1,13 +1,11 @@
 // The generic kernels' tiles in shared memory, and the copies that fill and empty them.
 #pragma once
 
+#include "core/cuda/launch.cuh"
 #include "core/cuda/pack.cuh"
 #include "ops/attention/masking.cuh"
 
 namespace ortops::cuda {
-
-// The most shared memory that every GPU from sm_80 on gives a block.
-constexpr int kPortableSharedBytes = 99 << 10;
 
 // A block has kWarps warps, each with kSlices fragments of 16 rows, and takes kCols columns of the scores at
 // a time. Rows are queries and columns are keys, except in the kernel for the gradients of k and v. Heads are

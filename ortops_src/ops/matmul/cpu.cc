@@ -2,6 +2,7 @@
 
 #include "core/cpu_numeric.h"
 #include "core/row_count.h"
+#include "ops/activation/activation.h"
 #include "ops/matmul/matmul.h"
 
 namespace ortops {
@@ -55,8 +56,7 @@ void matmul_cpu(const MatmulParams& given, Context& context) {
     for (int64_t index = begin; index < end; ++index) {
       float* row = product + index * p.n;
       if (bias) std::transform(row, row + p.n, bias, row, std::plus<>());
-      activate(p.activation, std::span(row, cols));
-      if (p.gated) std::transform(row, row + cols, row + cols, row, std::multiplies<>());
+      activate_row(p.activation, p.gated, std::span(row, p.n));
       if (residual) std::transform(row, row + cols, residual + index * cols, row, std::plus<>());
       if (!in_place) cpu::store_floats(row, cols, p.y, p.dtype, index * cols);
     }

@@ -6,32 +6,18 @@ namespace {
 OutputShapes infer(const Call& call) {
   const Shape y = check_linear(call);
   const std::string& norm = call.attribute<std::string>("norm");
-  call.require(norm == "rms" || norm == "layer", "norm is '", norm, "', expected rms or layer");
+  check_folded_norm(call);
   call.require(norm == "layer" || !call.input("norm_bias"),
                "norm_bias came with the norm rms, expected layer");
-  const Shape& x = check_norm(call, "norm_weight");
-  call.require_shape("norm_bias", {x.back()}, "the last axis of x");
   call.require_shape("residual", y, "that of y");
   return {y};
 }
 
 FusedLinearParams params_of(const Call& call) {
-  FusedLinearParams params{linear_product(call), std::nullopt};
+  FusedLinearParams params{linear_product(call), folded_norm_of(call)};
   params.product.residual = call.input("residual").data;
-  const Tensor &weight = call.input("norm_weight"), &bias = call.input("norm_bias");
-  if (!weight) return params;
-  NormParams& norm = params.norm.emplace();
-  norm.x = params.product.a;
-  norm.weight = weight.data;
-  norm.bias = bias.data;
-  norm.rows = params.product.m;
-  norm.cols = static_cast<int>(params.product.k);
-  norm.dtype = norm.y_dtype = params.product.dtype;
-  norm.weight_dtype = weight.dtype;
-  norm.eps = call.attribute<float>("eps");
-  norm.subtract_mean = call.attribute<std::string>("norm") == "layer";
-  norm.zero_centered = call.attribute<bool>("zero_centered");
-  params.norm_is_constant = weight.is_constant && (!bias || bias.is_constant);
+  if (params.norm) params.norm->zero_centered = call.attribute<bool>("zero_centered");
+  params.norm_is_constant = call.are_constant({"norm_weight", "norm_bias"});
   return params;
 }
 
@@ -40,6 +26,28 @@ void fused_linear_cpu(const FusedLinearParams& p, Context& context) {
 }
 
 }  // namespace
+
+void check_folded_norm(const Call& call) {
+  const std::string& norm = call.attribute<std::string>("norm");
+  call.require(norm == "rms" || norm == "layer", "norm is '", norm, "', expected rms or layer");
+  call.require_shape("norm_bias", {check_norm(call, "norm_weight").back()}, "the last axis of x");
+}
+
+std::optional<NormParams> folded_norm_of(const Call& call) {
+  const Tensor &x = call.input("x"), &weight = call.input("norm_weight");
+  if (!weight) return std::nullopt;
+  NormParams norm{};
+  norm.x = x.data;
+  norm.weight = weight.data;
+  norm.bias = call.input("norm_bias").data;
+  norm.rows = x.shape.without_last().numel();
+  norm.cols = static_cast<int>(x.shape.back());
+  norm.dtype = x.dtype;
+  norm.weight_dtype = weight.dtype;
+  norm.eps = call.attribute<float>("eps");
+  norm.subtract_mean = call.attribute<std::string>("norm") == "layer";
+  return norm;
+}
 
 Op fused_linear_op() {
   return {

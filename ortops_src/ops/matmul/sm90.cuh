@@ -5,7 +5,9 @@
 
 #include "core/cuda/launch.cuh"
 #include "core/cuda/sm90_tiles.cuh"
+#include "core/cuda/tile_order.cuh"
 #include "core/row_count.h"
+#include "ops/activation/for_16_bits.cuh"
 #include "ops/matmul/matmul.h"
 
 namespace ortops::cuda::sm90_linear {
@@ -40,35 +42,29 @@ struct Shared {
   Ring<Tile::kStages> ring;
 };
 
-// Tiles are numbered down bands of 1024 rows, so that those in work share their operands in L2.
 template <typename Tile>
 class Tiles {
  public:
   __device__ explicit Tiles(const Work& p)
       : rows(rows_in_use(p.row_count, p.m)),
         steps(ceil_div(p.k, kPanelCols)),
-        down_(ceil_div(rows, Tile::kRows)),
-        across_(ceil_div(p.n, Tile::kCols)) {}
+        order_(rows, ceil_div(p.n, Tile::kCols)) {}
 
   const int rows;
   const unsigned steps;  // of each tile
 
   // `turn` counts a block's own tiles.
-  __device__ bool has(unsigned turn) const { return index_of(turn) < down_ * across_; }
+  __device__ bool has(unsigned turn) const { return index_of(turn) < order_.count(); }
 
   __device__ int2 corner(unsigned turn) const {
-    const unsigned first = index_of(turn) / (kBand * across_) * kBand,
-                   rest = index_of(turn) - first * across_;
-    const unsigned height = min(kBand, down_ - first);
-    return make_int2(rest / height * Tile::kCols, (first + rest % height) * Tile::kRows);
+    const uint2 place = order_.place(index_of(turn));
+    return make_int2(place.x * Tile::kCols, place.y * Tile::kRows);
   }
 
  private:
-  static constexpr unsigned kBand = 1024 / Tile::kRows;
-
   static __device__ unsigned index_of(unsigned turn) { return blockIdx.x + turn * gridDim.x; }
 
-  const unsigned down_, across_;
+  const TileOrder<Tile::kRows> order_;
 };
 
 template <typename Tile>
@@ -86,16 +82,6 @@ __device__ __forceinline__ void feed(const Work& p, Shared<Tile>& shared) {
       start_box(p.weight_map, arrival, &stage.weight, term, col);
     }
   }
-}
-
-// Within 1e-5 of its value, or 2e-7: enough for a 16-bit result, at 10 instructions where normal_cdf
-// takes 16. The polynomial is a minimax fit to log2 of the normal distribution's tail.
-__device__ __forceinline__ float gelu_for_16_bits(float x) {
-  const float z = fminf(fabsf(x), 6);
-  const float high = 0.00783901289f + z * (-0.00072648807f + z * 3.07017435e-05f);
-  const float power =
-      -1.00001192f + z * (-1.15095878f + z * (-0.459388822f + z * (-0.0528282672f + z * high)));
-  return fmaf(-z, fast_exp2(power), max_or_nan(x, 0));
 }
 
 template <typename Tile>
@@ -137,11 +123,9 @@ __device__ __forceinline__ void compute(const Work& p, Shared<Tile>& shared, int
     unrolled<Tile::kSlices>([&](int slice) {
       pin(sums[slice]);
       sums[slice].for_all([&](float& sum, int, int eight, int odd) { sum += to_floats(bias[eight])[odd]; });
-      const auto apply = [&](auto function) {
+      with_16_bit_activation(p.activation, [&](auto function) {
         sums[slice].for_all([&](float& sum, int, int, int) { sum = function(sum); });
-      };
-      p.activation == Activation::kGelu ? apply([](float x) { return gelu_for_16_bits(x); })
-                                        : with_activation(p.activation, apply);
+      });
       const int mine = row + 64 * slice + warp % 4 * 16;
       store_fragment(sums[slice], shared.staging[warp], static_cast<T*>(p.y) + int64_t{mine} * p.n + col, p.n,
                      tiles.rows - mine, p.n - col);

@@ -24,17 +24,28 @@ struct Cursor {
 // One thread starts every copy.
 template <typename Form>
 __device__ __forceinline__ void feed(const Work& p, Signals& signals, char* memory, int total) {
+  // Calls copy(panel of the step, first column, first panel).
+  const auto for_copies = [&](const Cursor& at, auto copy) {
+    const int first = at.step * p.step_panels;
+    if (!copies_by_panel<Form>(p)) return copy(0, 0, first);
+#pragma unroll 1
+    for (int i = 0; i < p.step_panels; ++i) copy(i, (first + i) * kPanelCols, 0);
+  };
   // The weight is read once, and should not push the activations and small caches out of L2.
-  constexpr auto kPolicy = uint64_t(cute::TMA::CacheHintSm90::EVICT_FIRST);
   const auto start_weights = [&](const Cursor& at) {
     signals.full[at.stage].arrive_and_expect(p.copied_bytes);
-    cute::SM90_TMA_LOAD::copy(&p.weights, reinterpret_cast<uint64_t*>(&signals.full[at.stage]), kPolicy,
-                              memory + at.stage * p.stage_bytes, 0, at.pass * p.pass_cols, 0,
-                              at.step * p.step_panels);
+    for_copies(at, [&](int i, int col, int panel) {
+      cute::SM90_TMA_LOAD::copy(&p.weights, reinterpret_cast<uint64_t*>(&signals.full[at.stage]),
+                                kEarlyEviction,
+                                memory + at.stage * p.stage_bytes + i * 2 * p.half_rows * kLineBytes, col,
+                                at.pass * p.pass_cols, 0, panel);
+    });
   };
   const auto start_x = [&](const Cursor& at) {
-    start_box(p.inputs, signals.full[at.stage], memory + at.stage * p.stage_bytes + p.x_offset, 0, 0,
-              at.step * p.step_panels);
+    for_copies(at, [&](int i, int col, int panel) {
+      const int offset = at.stage * p.stage_bytes + p.x_offset + i * 8 * Form::kGroups * kLineBytes;
+      start_box(p.inputs, signals.full[at.stage], memory + offset, col, 0, panel);
+    });
   };
 
   const int first = min(total, p.stages);
@@ -83,8 +94,8 @@ class Multiplier {
   }
 
   // `steps_left` counts down over the block's passes.
-  __device__ __forceinline__ void take_pass(Sums<kGroups>& total, int& steps_left) {
-    Sums<kGroups> sums[kChains] = {};
+  __device__ __forceinline__ void take_pass(Sums<Form>& total, int& steps_left) {
+    Sums<Form> sums[kChains] = {};
 #pragma unroll 1
     for (int step = 0; step < p.steps; ++step, --steps_left) {
       shared_at<Signals>(signals).full[stage].wait(parity);
@@ -98,8 +109,8 @@ class Multiplier {
       }
       if (++stage == p.stages) stage = 0, parity ^= 1;
     }
-    unrolled<kGroups>([&](int group) { total[group] = sums[0][group]; });
-    if constexpr (kChains == 2) total[0] += sums[1][0];
+    unrolled<4 * kGroups>([&](int i) { total[i / 4][i % 4] = sums[0][i / 4][i % 4]; });
+    if constexpr (kChains == 2) unrolled<4>([&](int i) { total[0][i] += sums[1][0][i]; });
   }
 
  private:
@@ -112,7 +123,7 @@ class Multiplier {
 
   // One panel. The addresses are the lane's rows for ldmatrix.
   static __device__ __forceinline__ void multiply(uint32_t weights_at, uint32_t x_at,
-                                                  Sums<kGroups> (&sums)[kChains]) {
+                                                  Sums<Form> (&sums)[kChains]) {
     Square<T> weights[4];
     unrolled<4>([&](int i) { weights[i] = read_square(weights_at ^ 32 * i); });
     unrolled<2 * kGroups>([&](int index) {
@@ -120,8 +131,12 @@ class Multiplier {
       const Square<T> x = read_square((x_at ^ 64 * half) + group * 8 * kLineBytes);
       unrolled<2>([&](int i) {
         const uint32_t *a = weights[2 * half + i].words, *b = x.words + 2 * i;
-        Floats<4>& s = sums[i % kChains][group];
-        Mma::fma(s[0], s[1], s[2], s[3], a[0], a[1], a[2], a[3], b[0], b[1], s[0], s[1], s[2], s[3]);
+        auto& s = sums[i % kChains][group];
+        if constexpr (sizeof(typename Form::Q) == 1) {
+          multiply_codes(s, a, b);
+        } else {
+          Mma::fma(s[0], s[1], s[2], s[3], a[0], a[1], a[2], a[3], b[0], b[1], s[0], s[1], s[2], s[3]);
+        }
       });
     });
   }
@@ -154,28 +169,29 @@ __global__ void __maxnreg__(kRegisters<Form>) few_rows_kernel(const __grid_const
     return;
   }
 
-  using T = typename Form::T;
   const uint32_t memory = shared_address(few_rows_memory);
   const int k_warp = pinned(warp_index() / p.row_warps), row_warp = warp_index() % p.row_warps;
   Multiplier<Form> multiplier(p, memory, row_warp, k_warp);
-  Output<T, Form::kGroups> output(p, memory, row_warp, k_warp);
+  Output<Form> output(p, memory, row_warp, k_warp);
   allow_early_start();
   const auto wait = [&] {
     wait_for_earlier_kernel();
+    output.read_row_scales();
     output.read_addends();
   };
   if constexpr (Form::kHoldsX) {
-    HeldInput<T> input(p, memory);
+    HeldInput<typename Form::T, typename Form::Q> input(p, memory);
     if (!p.starts_early) wait_for_earlier_kernel();
     input.read_norm_weight();
     wait();
     input.read();
+    output.take_held_row_scales();
   } else {
     wait();
   }
   if (k_warp >= p.k_warps) return;
   while (true) {
-    Sums<Form::kGroups> sums;
+    Sums<Form> sums;
     multiplier.take_pass(sums, steps_left);
     output.write(sums, steps_left == 0);
     if (steps_left == 0) break;

@@ -1,4 +1,4 @@
-// From the warps' sums to y: their total, the bias, the activation and the residual.
+// From the warps' sums to y: their total, the scales, the bias, the activation and the residual.
 #pragma once
 
 #include "ops/matmul/sm90_few_rows_work.cuh"
@@ -6,12 +6,16 @@
 namespace ortops::cuda::few_rows {
 
 // For each group, a thread has one row of the first half against two rows of x, and then one of the second.
-template <int kGroups>
-using Sums = Floats<4>[kGroups];
+template <typename Form>
+using Sums = SumOf<typename Form::Q>[Form::kGroups][4];
 
 // The warps that are first along k write y.
-template <typename T, int kGroups>
+template <typename Form>
 class Output {
+  using T = typename Form::T;
+  using Sum = SumOf<typename Form::Q>;
+  static constexpr int kGroups = Form::kGroups;
+  static constexpr bool kIsScaled = sizeof(typename Form::Q) == 1;
   static constexpr int kShareBytes = kGroups * 32 * sizeof(float4);  // of a warp
 
  public:
@@ -23,6 +27,27 @@ class Output {
     my_share = pinned(memory + p.shares_offset + share * kShareBytes + lane * sizeof(float4));
     unrolled<2>([&](int half) {
       if (p.bias && has_sum(half)) prefetch_to_l2(bias_at(half));
+      if (kIsScaled && has_sum(half)) prefetch_to_l2(p.weight_scale + weight_row(half));
+    });
+    if constexpr (kIsScaled)
+      held_scales = pinned(memory + p.signals_offset + offsetof(Signals, row_scales) + 4 * fragment_col());
+  }
+
+  __device__ __forceinline__ void read_row_scales() {
+    if (!kIsScaled || !is_writer) return;
+    unrolled<2 * kGroups>([&](int i) {
+      const int row = i / 2 * 8 + i % 2;
+      row_scales[i / 2][i % 2] = 1;
+      read_if(p.static_scale || (p.row_scale && row < rows_left), row_scales[i / 2][i % 2],
+              p.static_scale ? p.static_scale : p.row_scale + fragment_col() + row);
+    });
+  }
+
+  // Once the block has quantised x.
+  __device__ __forceinline__ void take_held_row_scales() {
+    if (!kIsScaled || !p.quantises || p.static_scale) return;
+    unrolled<2>([&](int row) {
+      if (row < rows_left) row_scales[0][row] = shared_at<float>(held_scales + 4 * row);
     });
   }
 
@@ -30,6 +55,9 @@ class Output {
   __device__ __forceinline__ void read_addends() {
     if (!is_writer) return;
     if (p.bias) unrolled<2>([&](int half) { read_if(has_sum(half), bias[half], bias_at(half)); });
+    if (kIsScaled)
+      unrolled<2>(
+          [&](int half) { read_if(has_sum(half), weight_scales[half], p.weight_scale + weight_row(half)); });
     if (!p.residual) return;
     for_results([&](bool exists, int group, int i, unsigned offset) {
       read_if(exists, residual[group][i], static_cast<const T*>(p.residual) + offset);
@@ -37,19 +65,28 @@ class Output {
   }
 
   // All of the warps that multiply call this at a pass's end.
-  __device__ __forceinline__ void write(Sums<kGroups>& sums, bool is_last) {
+  __device__ __forceinline__ void write(Sums<Form>& shares, bool is_last) {
     const int warps = p.row_warps * p.k_warps;
     if (!is_writer)
       unrolled<kGroups>([&](int group) {
-        shared_at<float4>(share_at(0, group)) = {sums[group][0], sums[group][1], sums[group][2],
-                                                 sums[group][3]};
+        const auto bits = [&](int i) { return std::bit_cast<uint32_t>(shares[group][i]); };
+        shared_at<uint4>(share_at(0, group)) = {bits(0), bits(1), bits(2), bits(3)};
       });
     sync_warps<2>(warps);
-    if (is_writer) add_shares(sums);
+    if (is_writer) add_shares(shares);
     if (!is_last) sync_warps<2>(warps);
     if (!is_writer) return;
 
-    unrolled<4 * kGroups>([&](int i) { sums[i / 4][i % 4] += to_float(bias[i % 4 / 2]); });
+    Floats<4> sums[kGroups];
+    unrolled<4 * kGroups>([&](int i) {
+      const int group = i / 4, half = i % 4 / 2;
+      float sum = value_of_sum(shares[group][i % 4]);
+      if constexpr (kIsScaled) {
+        const float scale = row_scales[group][i % 2];
+        sum = sum * (p.static_scale ? reciprocal(scale) : scale) * weight_scales[half];
+      }
+      sums[group][i % 4] = sum + to_float(bias[half]);
+    });
     if (p.activation != Activation::kNone) apply_activation(sums);
     for_results([&](bool exists, int group, int i, unsigned offset) {
       const auto value = to_pack<T>(Floats<1>{{sums[group][i] + to_float(residual[group][i])}});
@@ -66,6 +103,11 @@ class Output {
                  : "+h"(bits)
                  : "l"(from), "r"(uint32_t{exists}));
   }
+  static __device__ __forceinline__ void read_if(bool exists, float& value, const float* from) {
+    asm volatile("{ .reg .pred on; setp.ne.u32 on, %2, 0; @on ld.global.cg.f32 %0, [%1]; }"
+                 : "+f"(value)
+                 : "l"(from), "r"(uint32_t{exists}));
+  }
   static __device__ __forceinline__ float to_float(uint16_t bits) {
     return float(reinterpret_cast<T&>(bits));
   }
@@ -76,29 +118,32 @@ class Output {
   __device__ __forceinline__ bool has_sum(int half) const {
     return (p.gated ? col : col_of(half)) < p.y_cols;
   }
+  __device__ __forceinline__ int weight_row(int half) const {
+    return p.gated ? col + half * p.y_cols : col_of(half);
+  }
   __device__ __forceinline__ const T* bias_at(int half) const {
-    return static_cast<const T*>(p.bias) + (p.gated ? col + half * p.y_cols : col_of(half));
+    return static_cast<const T*>(p.bias) + weight_row(half);
   }
   __device__ __forceinline__ uint32_t share_at(int other, int group) const {
     return my_share + other * kShareBytes + group * 32 * sizeof(float4);
   }
 
   // Always in the same order.
-  __device__ __forceinline__ void add_shares(Sums<kGroups>& sums) const {
+  __device__ __forceinline__ void add_shares(Sums<Form>& sums) const {
 #pragma unroll(kGroups == 1 ? kWarps - 1 : 1)
     for (int other = 0; other < (kGroups == 1 ? kWarps : p.k_warps) - 1; ++other) {
       unrolled<kGroups>([&](int group) {
-        Floats<4> more{};
-        asm volatile("{ .reg .pred on; setp.lt.s32 on, %5, %6; @on ld.shared.v4.f32 {%0, %1, %2, %3}, [%4]; }"
-                     : "+f"(more[0]), "+f"(more[1]), "+f"(more[2]), "+f"(more[3])
+        uint32_t more[4] = {};
+        asm volatile("{ .reg .pred on; setp.lt.s32 on, %5, %6; @on ld.shared.v4.b32 {%0, %1, %2, %3}, [%4]; }"
+                     : "+r"(more[0]), "+r"(more[1]), "+r"(more[2]), "+r"(more[3])
                      : "r"(share_at(other, group)), "r"(other + 1), "r"(p.k_warps)
                      : "memory");
-        sums[group] += more;
+        unrolled<4>([&](int i) { sums[group][i] += std::bit_cast<Sum>(more[i]); });
       });
     }
   }
 
-  __device__ __forceinline__ void apply_activation(Sums<kGroups>& sums) const {
+  __device__ __forceinline__ void apply_activation(Floats<4> (&sums)[kGroups]) const {
     with_activation(p.activation, [&](auto function) {
       unrolled<2 * kGroups>([&](int i) {
         float &first = sums[i / 2][i % 2], &second = sums[i / 2][2 + i % 2];
@@ -124,6 +169,8 @@ class Output {
   int rows_left, first_row_offset;
   uint32_t my_share;  // a writer's is the first that it adds
   uint16_t bias[2] = {}, residual[kGroups][4] = {};
+  float weight_scales[2] = {}, row_scales[kGroups][2];  // a static scale is kept as it comes, a multiplier
+  uint32_t held_scales;
 };
 
 }  // namespace ortops::cuda::few_rows

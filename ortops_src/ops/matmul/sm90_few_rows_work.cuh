@@ -17,9 +17,10 @@ constexpr int kLineBytes = 2 * kPanelCols;  // one row of a panel
 
 // x's rows count in groups of eight. With one group it may be held whole, for the life of the block.
 // Otherwise each step brings its panels of x.
-template <typename Element, int kGroupCount, bool kHolds>
+template <typename Element, typename Code, int kGroupCount, bool kHolds>
 struct Form {
-  using T = Element;
+  using T = Element;  // of y
+  using Q = Code;     // of the operands: T, or 8 bits
   static constexpr int kGroups = kGroupCount;
   static constexpr bool kHoldsX = kHolds;
   static constexpr int kDepth = kHolds ? 2 : 1;  // a warp's panels in a step
@@ -30,13 +31,17 @@ struct Work {
   TensorMap inputs;  // unless x is held
   const void *x, *bias, *residual;
   void* y;
-  int rows, y_cols, k;
+  int rows, y_cols;
+  int x_pairs, weight_pairs;  // of bytes, in a row of each
   Activation activation;
   bool gated;
   bool starts_early;  // all weights are constant
 
-  const void *norm_weight, *norm_bias;  // or null
-  bool norm_is_fp32, subtract_mean, zero_centered;
+  const float *weight_scale, *row_scale, *static_scale;  // as in QuantLinear
+  bool quantises;                                        // x comes as T, for operands of 8 bits
+
+  const void *norm_weight, *norm_bias;  // or null; the first is the smoothing, unless x is normalised
+  bool normalises, norm_is_fp32, subtract_mean, zero_centered;
   float eps;
 
   int half_rows, pass_cols;  // the latter are y's
@@ -53,8 +58,15 @@ struct Work {
 
 struct Signals {
   Barrier full[kMostStages], empty[kMostStages];
-  alignas(16) float sums[2][kWarps];  // of the norm's two reductions
+  alignas(16) float sums[3][kWarps];  // of the norm's two reductions, and the largest magnitudes
+  float row_scales[8];                // of an x that is quantised here
 };
+
+// A tensor map can count in panels only if they are whole. Otherwise each is a copy of its own.
+template <typename Form>
+__host__ __device__ __forceinline__ bool copies_by_panel(const Work& p) {
+  return sizeof(typename Form::Q) == 1 && p.weight_pairs % kPanelCols != 0;
+}
 
 // Where a line has its 16-byte pack: they are swapped about by `turn`, as in Panel.
 __device__ __forceinline__ unsigned pack_offset(unsigned line, unsigned pack, unsigned turn) {

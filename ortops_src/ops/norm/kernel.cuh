@@ -5,6 +5,7 @@
 #include "core/cuda/row.cuh"
 #include "core/row_count.h"
 #include "ops/norm/norm.h"
+#include "ops/quantize/rows.cuh"
 
 namespace ortops::cuda {
 
@@ -88,16 +89,14 @@ __device__ inline float inverse_root_mean(float squares, const NormParams& p) {
   return rsqrtf(__fdividef(squares, max(p.cols, 1)) + p.eps);
 }
 
-template <typename T, typename W, typename Share>
-__global__ void __launch_bounds__(1024, 1) norm_kernel(const NormParams p) {
-  __shared__ ReductionBuffer buffers[2];
-  take_turn();
-  if (p.row_count && int64_t{blockIdx.x} * blockDim.y >= rows_in_use(p.row_count, p.rows)) return;
-  const Share share(p.rows, p.cols);
-  const ParameterRow<W, Share> weight(p.weight, share), bias(p.bias, share);
-  const InputRow<T, Share> input(p, share);
+struct Moments {
+  float mean, inverse_std;
+};
 
-  // The mean first and then the variance about it: E[x^2] - E[x]^2 would cancel.
+// The mean first and then the variance about it: E[x^2] - E[x]^2 would cancel.
+template <typename T, typename Share>
+__device__ __forceinline__ Moments moments_of(const NormParams& p, const Share& share,
+                                              const InputRow<T, Share>& input, ReductionBuffer* buffers) {
   float mean = 0;
   if (p.subtract_mean) {
     share.for_each([&](auto place) {
@@ -105,7 +104,7 @@ __global__ void __launch_bounds__(1024, 1) norm_kernel(const NormParams p) {
 #pragma unroll
       for (int i = 0; i < place.kWidth; ++i) mean += x[i];
     });
-    mean = sum_row(mean, buffers[0]) / p.cols;
+    mean = sum_row(mean, buffers[0]) / max(p.cols, 1);
   }
   float squares = 0;
   share.for_each([&](auto place) {
@@ -114,14 +113,31 @@ __global__ void __launch_bounds__(1024, 1) norm_kernel(const NormParams p) {
 #pragma unroll
     for (int i = 0; i < place.kWidth; ++i) squares += (x[i] - centre) * (x[i] - centre);
   });
-  const float inverse_std = inverse_root_mean(sum_row(squares, buffers[1]), p);
+  return {mean, inverse_root_mean(sum_row(squares, buffers[1]), p)};
+}
+
+template <int N>
+__device__ __forceinline__ void clamp(Floats<N>& y, const NormParams& p) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) y[i] = min_or_nan(max_or_nan(y[i], p.clamp_min), p.clamp_max);
+}
+
+template <typename T, typename W, typename Share>
+__global__ void __launch_bounds__(1024, 1) norm_kernel(const NormParams p) {
+  __shared__ ReductionBuffer buffers[2];
+  take_turn();
+  if (p.row_count && int64_t{blockIdx.x} * blockDim.y >= rows_in_use(p.row_count, p.rows)) return;
+  const Share share(p.rows, p.cols);
+  const ParameterRow<W, Share> weight(p.weight, share), bias(p.bias, share);
+  const InputRow<T, Share> input(p, share);
+  const Moments moments = moments_of(p, share, input, buffers);
 
   share.for_each([&](auto place) {
     Floats y = input.at(place);
     const Floats w = weight.at(place);
-    const float unit = p.zero_centered ? inverse_std : 0;
+    const float unit = p.zero_centered ? moments.inverse_std : 0;
 #pragma unroll
-    for (int i = 0; i < place.kWidth; ++i) y[i] = (y[i] - mean) * (w[i] * inverse_std + unit);
+    for (int i = 0; i < place.kWidth; ++i) y[i] = (y[i] - moments.mean) * (w[i] * moments.inverse_std + unit);
     if (p.bias) y += bias.at(place);
     store(static_cast<T*>(p.y) + share.offset, place, to_pack<T>(y));
   });
@@ -158,14 +174,10 @@ __global__ void __launch_bounds__(1024, 1) norm_quant_kernel(const NormParams p)
     const Floats b = p.bias ? bias.at(place) : decltype(values){};
 #pragma unroll
     for (int i = 0; i < place.kWidth; ++i) values[i] = values[i] * inverse_std + b[i];
-    if (p.clamp && place.inside) {
-#pragma unroll
-      for (int i = 0; i < place.kWidth; ++i)
-        values[i] = min_or_nan(max_or_nan(values[i], p.clamp_min), p.clamp_max);
-    }
+    if (p.clamp && place.inside) clamp(values, p);
     return values;
   };
-  const bool forms_y = p.bias || p.clamp || p.row_sum;
+  const bool forms_y = p.bias || p.clamp || p.quantised.row_sum;
   const auto current = [&](auto place) {
     if constexpr (Share::kHeld > 0) return to_floats(kept[place]);
     return forms_y ? to_y(weighted(place), place) : weighted(place);
@@ -179,29 +191,12 @@ __global__ void __launch_bounds__(1024, 1) norm_quant_kernel(const NormParams p)
 #pragma unroll
       for (int i = 0; i < place.kWidth; ++i) y = {y.sum + values[i], max_or_nan(y.max, fabsf(values[i]))};
     });
-    if (!p.static_scale) y = reduce_row(y, buffers[1]);
+    if (!p.quantised.static_scale) y = reduce_row(y, buffers[1]);
   }
 
-  const float largest = max_or_nan(y.max, kSmallestRowMax);
-  if (threadIdx.x == 0 && share.row < p.rows) {
-    if (p.row_scale) p.row_scale[share.row] = __fdividef(largest, p.q_max);
-    if (p.row_sum) p.row_sum[share.row] = y.sum;
-  }
-  const float scale = p.static_scale ? *p.static_scale : __fdividef(p.q_max, largest);
-  const float multiplier = forms_y ? scale : scale * inverse_std;
-  const auto write = [&]<typename Q>(Q* q) {
-    share.for_each([&](auto place) {
-      Floats values = current(place);
-#pragma unroll
-      for (int i = 0; i < place.kWidth; ++i) values[i] *= multiplier;
-      store(q + share.offset, place, to_pack<Q>(values));
-    });
-  };
-  if (p.y_dtype == DType::kInt8) {
-    write(static_cast<int8_t*>(p.y));
-  } else {
-    write(static_cast<__nv_fp8_e4m3*>(p.y));
-  }
+  write_quantised(p.quantised, share, p.rows, y, current, forms_y ? 1 : inverse_std);
 }
+
+void launch_layer_norm_quant(const NormParams& p, bool aligned, cudaStream_t stream);
 
 }  // namespace ortops::cuda

@@ -33,38 +33,39 @@ OutputShapes infer_norm(const Call& call) {
   return kLayerNorm ? check_residual_and_bias(call) : check_residual(call);
 }
 
-OutputShapes infer_rms_norm_quant(const Call& call) {
+template <bool kLayerNorm>
+OutputShapes infer_quant(const Call& call) {
   const OutputShapes norm = check_residual_and_bias(call);
-  const Tensor& scale = call.input("scale");
-  const bool sums = call.attribute<bool>("sum_per_token");
+  OutputShapes shapes = check_quantisation(call, *norm[0]);
   const float low = call.attribute<float>("clamp_min"), high = call.attribute<float>("clamp_max");
-  call.require(!scale || scale.shape.numel() == 1, "scale has shape ", scale.shape, ", expected one value");
-  call.require(!(scale && sums),
-               "sum_per_token came with a static scale, expected dynamic scaling (no scale)");
   call.require(low <= high, "clamp is (", low, ", ", high, "), expected a lower and then an upper bound");
-  const Shape per_row = norm[0]->with_last(1);
-  return {norm[0], shape_if(!scale, per_row), shape_if(sums, per_row), norm[1]};
+  if (kLayerNorm) {
+    call.require_shape("smoothing", call.input("weight").shape, "the last axis of x");
+    check_row_count(call);
+    shapes.push_back(shape_if(call.attribute<bool>("return_y"), *norm[0]));
+  }
+  shapes.push_back(norm[1]);
+  return shapes;
 }
 
-NormParams shared_params(const Call& call, const Tensor& y) {
+NormParams shared_params(const Call& call) {
   const Tensor &x = call.input("x"), &weight = call.input("weight");
   NormParams params{};
   params.x = x.data;
   params.residual = call.input("residual").data;
   params.weight = weight.data;
-  params.y = y.data;
   params.x_plus_residual = call.output("x_plus_residual").data;
   params.rows = x.shape.without_last().numel();
   params.cols = static_cast<int>(x.shape.back());
   params.dtype = x.dtype;
   params.weight_dtype = weight.dtype;
-  params.y_dtype = y.dtype;
   params.eps = call.attribute<float>("eps");
   return params;
 }
 
 NormParams rms_norm_params(const Call& call) {
-  NormParams params = shared_params(call, call.output("y"));
+  NormParams params = shared_params(call);
+  params.y = call.output("y").data;
   params.row_count = row_count_of(call);
   params.zero_centered = call.attribute<bool>("zero_centered");
   return params;
@@ -78,15 +79,21 @@ NormParams layer_norm_params(const Call& call) {
 }
 
 NormParams rms_norm_quant_params(const Call& call) {
-  NormParams params = shared_params(call, call.output("q"));
+  NormParams params = shared_params(call);
   params.bias = call.input("bias").data;
-  params.static_scale = static_cast<const float*>(call.input("scale").data);
-  params.row_scale = static_cast<float*>(call.output("row_scale").data);
-  params.row_sum = static_cast<float*>(call.output("row_sum").data);
+  params.quantised = quantisation_of(call);
   params.clamp_min = call.attribute<float>("clamp_min");
   params.clamp_max = call.attribute<float>("clamp_max");
   params.clamp = params.clamp_min != -INFINITY || params.clamp_max != INFINITY;
-  params.q_max = params.y_dtype == DType::kInt8 ? 127.0f : 448.0f;
+  return params;
+}
+
+NormParams layer_norm_quant_params(const Call& call) {
+  NormParams params = rms_norm_quant_params(call);
+  params.y = call.output("y").data;
+  params.quantised.smoothing = call.input("smoothing").floats();
+  params.row_count = row_count_of(call);
+  params.subtract_mean = true;
   return params;
 }
 
@@ -177,28 +184,38 @@ Op layer_norm_op() {
 }
 
 Op rms_norm_quant_op() {
-  const Types fp32 = one_of({DType::kFloat32});
   return {
       .name = "RMSNormQuant",
-      // ORT takes output types from input types, never from attributes: only target_type's dtype is read.
       .inputs = {{"x", floats()},
                  weight_input(),
-                 {"target_type", one_of({DType::kInt8, DType::kFloat8E4M3})},
+                 target_type_input(),
                  bias_input(),
-                 {"scale", fp32, kOptional},
+                 optional_fp32("scale"),
                  residual_input()},
       .outputs = {{"q", like("target_type")},
-                  {"row_scale", fp32, kOptional},
-                  {"row_sum", fp32, kOptional},
+                  optional_fp32("row_scale"),
+                  optional_fp32("row_sum"),
                   x_plus_residual_output()},
       .attributes = {{"eps", 0.0f, kRequired},
                      {"clamp_min", -INFINITY},
                      {"clamp_max", INFINITY},
                      {"sum_per_token", false}},
-      .infer = infer_rms_norm_quant,
+      .infer = infer_quant<false>,
       .cpu = kernel<rms_norm_quant_params, norm_cpu>,
       .cuda = ORTOPS_IF_CUDA(kernel<rms_norm_quant_params, norm_cuda>),
   };
+}
+
+Op layer_norm_quant_op() {
+  Op op = rms_norm_quant_op();
+  op.name = "LayerNormQuant";
+  op.inputs.insert(op.inputs.end(), {optional_fp32("smoothing"), row_count_input()});
+  op.outputs.insert(op.outputs.end() - 1, {"y", like("x"), kOptional});
+  op.attributes.push_back({"return_y", false});
+  op.infer = infer_quant<true>;
+  op.cpu = kernel<layer_norm_quant_params, norm_cpu>;
+  op.cuda = ORTOPS_IF_CUDA(kernel<layer_norm_quant_params, norm_cuda>);
+  return op;
 }
 
 }  // namespace ortops

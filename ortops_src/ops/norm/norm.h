@@ -1,14 +1,16 @@
-// RMSNorm, LayerNorm and RMSNormQuant: one computation with three sets of options. And the first two's
+// RMSNorm and LayerNorm, plain and quantised: one computation with four sets of options. And the plain ones'
 // gradients.
 #pragma once
 
 #include "core/op.h"
+#include "ops/quantize/quantisation.h"
 
 namespace ortops {
 
 Op rms_norm_op();
 Op layer_norm_op();
 Op rms_norm_quant_op();
+Op layer_norm_quant_op();
 Op rms_norm_grad_op();
 Op layer_norm_grad_op();
 
@@ -21,28 +23,24 @@ struct NormParams {
   const void* residual;      // as x
   const void* weight;        // [cols] of weight_dtype
   const void* bias;          // as weight
-  void* y;                   // [rows, cols] of y_dtype
+  void* y;                   // as x
   void* x_plus_residual;     // as x
   const int32_t* row_count;  // [1]: rows from this one on need no result
   int64_t rows;
   int cols;
-  DType dtype, weight_dtype, y_dtype;
+  DType dtype, weight_dtype;
   float eps;
   bool subtract_mean;
   bool zero_centered;
   int rows_ahead;  // the CUDA kernels' prefetch distance, which their launcher sets
 
-  // Only where y_dtype has 8 bits.
-  const float* static_scale;  // [1]
-  float* row_scale;           // [rows]
-  float* row_sum;             // [rows]
+  // For a result of 8 bits, which is never zero_centered. Only LayerNorm's has smoothing, or y beside it.
+  Quantisation quantised;
   bool clamp;
   float clamp_min, clamp_max;
-  float q_max;  // 127 or 448; 0 without quantisation
-};
 
-// A dynamic scale treats a row's largest magnitude as at least this, so that a zero row has a scale.
-constexpr float kSmallestRowMax = 1e-6f;
+  bool quantises() const { return quantised.dtype != DType::kNone; }
+};
 
 void norm_cpu(const NormParams& params, Context& context);
 void norm_cuda(const NormParams& params, Context& context);

@@ -67,7 +67,7 @@ void embed_cpu(const EmbedParams& p, Context& context) {
     NormParams norm{};
     norm.x = norm.y = p.y, norm.weight = p.weight, norm.bias = p.bias;
     norm.rows = p.rows, norm.cols = p.cols;
-    norm.dtype = norm.y_dtype = p.dtype, norm.weight_dtype = p.weight_dtype;
+    norm.dtype = p.dtype, norm.weight_dtype = p.weight_dtype;
     norm.eps = p.eps, norm.subtract_mean = true;
     norm_cpu(norm, context);
     for (int64_t row = 0; p.sources && row < p.rows; ++row) {

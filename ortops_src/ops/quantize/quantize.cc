@@ -1,0 +1,53 @@
+#include "ops/quantize/quantize.h"
+
+#include "core/row_count.h"
+
+namespace ortops {
+namespace {
+
+constexpr int64_t kMaxCols = 1 << 30;  // columns are indexed with int
+
+OutputShapes infer(const Call& call) {
+  const Shape q = activated_shape(call);
+  const Shape& x = call.input("x").shape;
+  call.require(x.back() <= kMaxCols, "x has shape ", x, ", expected a last axis of at most ", kMaxCols);
+  call.require_shape("smoothing", {q.back()}, "the last axis of q");
+  check_row_count(call);
+  return check_quantisation(call, q);
+}
+
+QuantizeParams params_of(const Call& call) {
+  const Tensor& x = call.input("x");
+  const NamedActivation& named = read_activation(call);
+  QuantizeParams params{.x = x.data,
+                        .rows = x.shape.without_last().numel(),
+                        .cols = static_cast<int>(activated_shape(call).back()),
+                        .dtype = x.dtype,
+                        .activation = named.activation,
+                        .gated = named.gated,
+                        .row_count = row_count_of(call),
+                        .quantised = quantisation_of(call),
+                        .rows_ahead = 0};
+  params.quantised.smoothing = call.input("smoothing").floats();
+  return params;
+}
+
+}  // namespace
+
+Op quantize_op() {
+  return {
+      .name = "Quantize",
+      .inputs = {{"x", floats()},
+                 target_type_input(),
+                 optional_fp32("scale"),
+                 optional_fp32("smoothing"),
+                 row_count_input()},
+      .outputs = {{"q", like("target_type")}, optional_fp32("row_scale"), optional_fp32("row_sum")},
+      .attributes = {{"activation", std::string("none")}, {"sum_per_token", false}},
+      .infer = infer,
+      .cpu = kernel<params_of, quantize_cpu>,
+      .cuda = ORTOPS_IF_CUDA(kernel<params_of, quantize_cuda>),
+  };
+}
+
+}  // namespace ortops
