@@ -28,10 +28,6 @@ class Barrier {
   __device__ __forceinline__ void arrive() {
     in_order([&] { state_.arrive(); });
   }
-  // At the same place in a block of the cluster.
-  __device__ __forceinline__ void arrive_in_block(unsigned rank) {
-    in_order([&] { state_.arrive(rank); });
-  }
   __device__ __forceinline__ void arrive_and_expect(int bytes) {
     in_order([&] { state_.arrive_and_expect_tx(bytes); });
   }

@@ -148,9 +148,10 @@ class Multiplier {
 
 // Few enough that the next kernel's block fits beside this one's, where their shared memory allows.
 template <typename Form>
-constexpr int kRegisters = Form::kGroups <= 2   ? 80
-                           : Form::kGroups == 4 ? 96
-                                                : 168;
+constexpr int kRegisters = sizeof(typename Form::Q) == 1 && Form::kHoldsX ? 96
+                           : Form::kGroups <= 2                           ? 80
+                           : Form::kGroups == 4                           ? 96
+                                                                          : 168;
 
 template <typename Form>
 __global__ void __maxnreg__(kRegisters<Form>) few_rows_kernel(const __grid_constant__ Work p) {

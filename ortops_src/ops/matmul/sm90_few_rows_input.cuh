@@ -92,30 +92,43 @@ class HeldInput {
     asm volatile("cp.async.wait_all;" ::: "memory");
   }
 
-  // Combines term(element) over a row. 0 must be neutral.
-  template <int kReduction, typename Term, typename Combine>
-  __device__ __forceinline__ float over_row(const Floats<8> (&x)[kNormPacks], Term term,
-                                            Combine combine) const {
-    float parts[4] = {};
-    const auto of_parts = [&] { return combine(combine(parts[0], parts[1]), combine(parts[2], parts[3])); };
-    for_elements([&](int i, int j) { parts[j % 4] = combine(parts[j % 4], term(x[i][j])); });
-    float mine = of_parts();
-    unrolled<5>([&](int bit) { mine = combine(mine, __shfl_xor_sync(~0u, mine, 1 << bit)); });
+  // After a barrier, over the warps of this thread's row. 0 must be neutral.
+  template <int kReduction, typename Combine>
+  __device__ __forceinline__ float of_team(Combine combine) const {
     constexpr int kOffset = kReduction * sizeof(Signals::sums[0]);
-    if (is_first_lane()) shared_at<float>(my_sum + kOffset) = mine;
-    sync_warps<1>(kWarps);
     const float4 low = shared_at<float4>(all_sums + kOffset),
                  high = shared_at<float4>(all_sums + kOffset + 16);
     const float sums[kWarps] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+    float parts[4];
     unrolled<4>([&](int i) {
       parts[i] = combine(my_team >> i & 1 ? sums[i] : 0, my_team >> (i + 4) & 1 ? sums[i + 4] : 0);
     });
-    return of_parts();
+    return combine(combine(parts[0], parts[1]), combine(parts[2], parts[3]));
+  }
+
+  template <int kReduction>
+  __device__ __forceinline__ void publish(float of_warp) const {
+    if (is_first_lane()) shared_at<float>(my_sum + kReduction * sizeof(Signals::sums[0])) = of_warp;
+  }
+
+  static __device__ __forceinline__ float sum_of_warp(const float (&parts)[4]) {
+    float sum = (parts[0] + parts[1]) + (parts[2] + parts[3]);
+    unrolled<5>([&](int bit) { sum += __shfl_xor_sync(~0u, sum, 1 << bit); });
+    return sum;
+  }
+
+  template <int kReduction>
+  __device__ __forceinline__ float mean_of_team() const {
+    return of_team<kReduction>([](float a, float b) { return a + b; }) * inverse_k;
   }
 
   template <int kReduction, typename Term>
   __device__ __forceinline__ float row_mean(const Floats<8> (&x)[kNormPacks], Term term) const {
-    return over_row<kReduction>(x, term, [](float a, float b) { return a + b; }) * inverse_k;
+    float parts[4] = {};
+    for_elements([&](int i, int j) { parts[j % 4] += term(x[i][j]); });
+    publish<kReduction>(sum_of_warp(parts));
+    sync_warps<1>(kWarps);
+    return mean_of_team<kReduction>();
   }
 
   __device__ __forceinline__ void normalise(Floats<8> (&x)[kNormPacks]) const {
@@ -128,31 +141,46 @@ class HeldInput {
     if (p.norm_bias) unrolled<kNormPacks>([&](int i) { add_parameter(x[i], p.norm_bias, i); });
   }
 
-  // What takes the row to the codes' range.
-  __device__ __forceinline__ float dynamic_multiplier(const Floats<8> (&x)[kNormPacks]) const {
-    const float q_max = largest_code(std::is_same_v<Q, int8_t> ? DType::kInt8 : DType::kFloat8E4M3);
+  // Gives what takes x to its codes. A plain RMSNorm needs no pass of its own: the squares are summed beside
+  // the largest of x * weight, and its factor joins the result.
+  __device__ __forceinline__ float prepare_codes(Floats<8> (&x)[kNormPacks]) const {
+    const float given = p.static_scale ? __ldcg(p.static_scale) : 0;
+    const bool is_plain = !p.subtract_mean && !p.norm_bias;
+    if (!is_plain) normalise(x);
     const auto larger = [](float a, float b) { return max_or_nan(a, b); };
-    const float largest =
-        larger(over_row<2>(x, [](float value) { return fabsf(value); }, larger), kSmallestRowMax);
+    float squares[4] = {}, most[2] = {};
+    unrolled<kNormPacks>([&](int i) {
+      if (!has(i)) return;
+      unrolled<8>([&](int j) { squares[j % 4] += x[i][j] * x[i][j]; });
+      if (is_plain && p.norm_weight) x[i] *= weights[i];
+      unrolled<8>([&](int j) { most[j % 2] = larger(most[j % 2], fabsf(x[i][j])); });
+    });
+    // Such floats order as their bits do.
+    publish<2>(__uint_as_float(__reduce_max_sync(~0u, __float_as_uint(larger(most[0], most[1])))));
+    const bool divides = is_plain && p.normalises;
+    if (divides) publish<1>(sum_of_warp(squares));
+    sync_warps<1>(kWarps);
+
+    const float inverse_std = divides ? rsqrtf(mean_of_team<1>() + p.eps) : 1;
+    const float largest = larger(of_team<2>(larger) * inverse_std, kSmallestRowMax);
+    const float q_max = largest_code(std::is_same_v<Q, int8_t> ? DType::kInt8 : DType::kFloat8E4M3);
     if (my_scale) shared_at<float>(my_scale) = __fdividef(largest, q_max);
-    return __fdividef(q_max, largest);
+    return (p.static_scale ? given : __fdividef(q_max, largest)) * inverse_std;
   }
 
   __device__ __forceinline__ void prepare() const {
     Floats<8> x[kNormPacks];
     unrolled<kNormPacks>([&](int i) { x[i] = to_floats(read_pack(from + i * col_step, has(i))); });
-    const float given = kHasCodes && p.static_scale ? __ldcg(p.static_scale) : 0;
-    if (!kHasCodes || p.normalises) {
-      normalise(x);
-    } else if (p.norm_weight) {
-      unrolled<kNormPacks>([&](int i) { x[i] *= weights[i]; });
-    }
+    float multiplier = 1;
     if constexpr (kHasCodes) {
-      const float multiplier = p.static_scale ? given : dynamic_multiplier(x);
-      for_elements([&](int i, int j) { x[i][j] *= multiplier; });
+      multiplier = prepare_codes(x);
+    } else {
+      normalise(x);
     }
     unrolled<kNormPacks>([&](int i) {
-      if (has(i)) shared_at<Pack<Q, 8>>(to + i * to_step) = to_pack<Q>(x[i]);
+      if (!has(i)) return;
+      if constexpr (kHasCodes) unrolled<8>([&](int j) { x[i][j] *= multiplier; });
+      shared_at<Pack<Q, 8>>(to + i * to_step) = to_pack<Q>(x[i]);
     });
   }
 

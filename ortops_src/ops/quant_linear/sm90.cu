@@ -1,4 +1,6 @@
 // Chooses the tiles of QuantLinear's Hopper kernel.
+#include <array>
+
 #include "ops/quant_linear/sm90.cuh"
 #include "ops/quant_linear/sm90.h"
 
@@ -7,11 +9,12 @@ namespace {
 
 using namespace quant_linear::sm90;
 
-// In cycles. A step waits for its products, or for its operands from L2.
+// In cycles, fitted on an H100. A step waits for its products, or for its operands from L2.
 template <typename Tile>
 int64_t time_of(const QuantLinearParams& p) {
+  if (Tile::kGroups > 1 && p.m <= 64) return INT64_MAX;
   const int64_t rounds = ceil_div(tiles_of<Tile>(p), device_attribute(cudaDevAttrMultiProcessorCount));
-  const int64_t lines = std::min<int64_t>(p.m, Tile::kRows) + Tile::kCols / Tile::kCluster;
+  const int64_t lines = std::min<int64_t>(p.m, Tile::kRows) + Tile::kCols;
   const int64_t step = std::max<int64_t>(Tile::kRows * Tile::kCols / 32, 3 * lines);
   return rounds * (ceil_div(p.k, kStepTerms) * step + 1000 + Tile::kRows * Tile::kCols / 8);
 }
@@ -20,15 +23,13 @@ template <typename... Tiles>
 void launch_fastest(const QuantLinearParams& p, cudaStream_t stream) {
   const int64_t times[] = {time_of<Tiles>(p)...};
   const std::array launchers{launch_tiles<Tiles>...};
-  if (const char* forced = std::getenv("TUNE_TILE"); forced && *forced)
-    return launchers[atoi(forced)](p, stream);  // TUNE
   launchers[std::ranges::min_element(times) - times](p, stream);
 }
 
 template <typename Q>
 void choose_tiles(const QuantLinearParams& p, cudaStream_t stream) {
   launch_fastest<Tiling<Q, 1, 16, 16>, Tiling<Q, 1, 32, 12>, Tiling<Q, 1, 64, 8>, Tiling<Q, 2, 64, 6>,
-                 Tiling<Q, 2, 128, 4>, Tiling<Q, 2, 128, 4, 2>>(p, stream);
+                 Tiling<Q, 2, 128, 4>>(p, stream);
 }
 
 }  // namespace

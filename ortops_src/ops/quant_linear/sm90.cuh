@@ -1,6 +1,6 @@
 // QuantLinear on Hopper. One warp starts the copies of x and the weight, 128 terms at a time, and each group
-// multiplies 64 rows of the tile. CUTLASS's own epilogues cannot gate, and fix the result's dtype in the
-// build.
+// multiplies 64 rows of the tile. It uses CUTLASS's instructions but not its GEMM templates, whose epilogues
+// cannot gate. Sharing the weight's copies within a cluster gains nothing.
 #pragma once
 
 #include "core/cuda/sm90_tiles.cuh"
@@ -10,11 +10,10 @@
 
 namespace ortops::cuda::quant_linear::sm90 {
 
-// With kCluster = 2, blocks take tiles one below the other, and each copies one half of the weight for both.
-template <typename Code, int kGroupCount, int kHalfCols, int kStageCount, int kBlocks = 1>
+template <typename Code, int kGroupCount, int kHalfCols, int kStageCount>
 struct Tiling {
   using Q = Code;
-  static constexpr int kGroups = kGroupCount, kHalf = kHalfCols, kCluster = kBlocks;
+  static constexpr int kGroups = kGroupCount, kHalf = kHalfCols;
   static constexpr unsigned kStages = kStageCount;
   static constexpr int kRows = 64 * kGroups, kCols = 2 * kHalf, kWarps = 4 * kGroups;
   // Two groups need registers from a third, which only a whole group can give.
@@ -46,21 +45,14 @@ struct Shared {
   Ring<Tile::kStages> ring;
 };
 
-struct Corner {
-  int row;
-  Halves halves;
-};
-
-// Calls visit(corner) for each of the block's tiles. One may lie below the rows, for its partner's sake.
+// Calls visit(first row, halves) for each of the block's tiles.
 template <typename Tile, typename Visit>
 __device__ __forceinline__ void for_tiles(const Product& p, int rows, Visit visit) {
-  const TileOrder<Tile::kCluster * Tile::kRows> order(rows, p.across);
+  const TileOrder<Tile::kRows> order(rows, p.across);
 #pragma unroll 1
-  for (unsigned index = blockIdx.x / Tile::kCluster; index < order.count();
-       index += gridDim.x / Tile::kCluster) {
+  for (unsigned index = blockIdx.x; index < order.count(); index += gridDim.x) {
     const uint2 place = order.place(index);
-    const int row = (place.y * Tile::kCluster + blockIdx.x % Tile::kCluster) * Tile::kRows;
-    visit(Corner{row, p.halves_of(place.x, Tile::kHalf)});
+    visit(int(place.y * Tile::kRows), p.halves_of(place.x, Tile::kHalf));
   }
 }
 
@@ -71,15 +63,9 @@ __device__ __forceinline__ void start_weight(const Work& work, Shared<Tile>& sha
   shared.ring.wait_for_room(item);
   shared.ring.full_of(item).arrive_and_expect(sizeof(stage.halves) + work.x_box_rows * kStepTerms);
   auto* arrival = reinterpret_cast<uint64_t*>(&shared.ring.full_of(item));
-  unrolled<2 / Tile::kCluster>([&](int i) {
-    const int half = i + blockIdx.x % Tile::kCluster, row = half ? halves.second : halves.first;
-    if constexpr (Tile::kCluster == 1) {
-      cute::SM90_TMA_LOAD_2D::copy(&work.weight_map, arrival, work.weight_policy, &stage.halves[half],
-                                   step * kPanelCols, row);
-    } else {
-      cute::SM90_TMA_LOAD_MULTICAST_2D::copy(&work.weight_map, arrival, 0b11, work.weight_policy,
-                                             &stage.halves[half], step * kPanelCols, row);
-    }
+  unrolled<2>([&](int half) {
+    cute::SM90_TMA_LOAD_2D::copy(&work.weight_map, arrival, work.weight_policy, &stage.halves[half],
+                                 step * kPanelCols, half ? halves.second : halves.first);
   });
 }
 
@@ -88,35 +74,21 @@ template <typename Tile>
 __device__ __forceinline__ void feed(const Work& work, Shared<Tile>& shared) {
   const Product& p = work.product;
   const unsigned early = p.weight_is_constant && !p.row_count ? min(work.steps, Tile::kStages) : 0;
-  const uint2 first =
-      TileOrder<Tile::kCluster * Tile::kRows>(p.m, p.across).place(blockIdx.x / Tile::kCluster);
+  const uint2 first = TileOrder<Tile::kRows>(p.m, p.across).place(blockIdx.x);
 #pragma unroll 1
   for (unsigned item = 0; item < early; ++item)
     start_weight(work, shared, item, item, p.halves_of(first.x, Tile::kHalf));
   take_turn();
 
   unsigned item = 0;
-  for_tiles<Tile>(p, rows_in_use(p.row_count, p.m), [&](Corner corner) {
+  for_tiles<Tile>(p, rows_in_use(p.row_count, p.m), [&](int row, Halves halves) {
 #pragma unroll 1
     for (unsigned step = 0; step < work.steps; ++step, ++item) {
-      if (item >= early) start_weight(work, shared, item, step, corner.halves);
+      if (item >= early) start_weight(work, shared, item, step, halves);
       start_box(work.x_map, shared.ring.full_of(item), &shared.stages[item % Tile::kStages].x,
-                int(step * kPanelCols), corner.row);
+                int(step * kPanelCols), row);
     }
   });
-  // The block must outlast its partner's arrivals.
-  if constexpr (Tile::kCluster > 1)
-    unrolled<Tile::kStages>([&](int i) { shared.ring.wait_for_room(item + i); });
-}
-
-template <typename Tile>
-__device__ __forceinline__ void release(Shared<Tile>& shared, unsigned item) {
-  const unsigned lane = threadIdx.x % 32;
-  if constexpr (Tile::kCluster == 1) {
-    shared.ring.release_operand(item);
-  } else if (lane < Tile::kCluster) {
-    shared.ring.empty_of(item).arrive_in_block(lane);
-  }
 }
 
 // A step's products, in the background.
@@ -146,14 +118,14 @@ __device__ __forceinline__ void multiply(Shared<Tile>& shared, int group, unsign
     if constexpr (kIsExact) {
       start_products<Q>(x, weight, sums, true);
       wait_for_products<1>();
-      if (item != first) release(shared, item - 1);
+      if (item != first) shared.ring.release_operand(item - 1);
     } else {
       // fp8 tensor cores keep about 14 bits of a sum, so each step's joins the total outside them.
       unrolled<Tile::kCols / kPart>([&](int i) {
         start_products<Q>(x, weight.down(i * kPart), part, false);
         wait_for_products<0>();
         pin(part);
-        if ((i + 1) * kPart == Tile::kCols) release(shared, item);
+        if ((i + 1) * kPart == Tile::kCols) shared.ring.release_operand(item);
         part.for_all([&](float value, int half, int eight, int odd) {
           sums.at(half, i * kPart / 8 + eight, odd) += value;
         });
@@ -163,7 +135,7 @@ __device__ __forceinline__ void multiply(Shared<Tile>& shared, int group, unsign
   if constexpr (kIsExact) {
     wait_for_products<0>();
     pin(sums);
-    release(shared, end - 1);
+    shared.ring.release_operand(end - 1);
   }
 }
 
@@ -173,12 +145,12 @@ __device__ __forceinline__ void take_tiles(const Work& work, Shared<Tile>& share
   const Product& p = work.product;
   const int rows = rows_in_use(p.row_count, p.m);
   unsigned item = 0;
-  for_tiles<Tile>(p, rows, [&](Corner corner) {
-    const int top = corner.row + 16 * warp;
-    p.prefetch<Tile::kHalf>(top, corner.halves);
+  for_tiles<Tile>(p, rows, [&](int row, Halves halves) {
+    const int top = row + 16 * warp;
+    p.prefetch<Tile::kHalf>(top, halves);
     Fragment<Tile::kCols, SumOf<typename Tile::Q>> sums = {};
     if constexpr (!kReadsAhead) multiply(shared, warp / 4, item, item + work.steps, sums);
-    Result result(p, top, rows, corner.halves);
+    Result result(p, top, rows, halves);
     if constexpr (kReadsAhead) multiply(shared, warp / 4, item, item + work.steps, sums);
     write(result, sums);
     item += work.steps;
@@ -211,11 +183,10 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
   if (threadIdx.x == 0) {
     cute::prefetch_tma_descriptor(&work.weight_map);
     cute::prefetch_tma_descriptor(&work.x_map);
-    shared.ring.init(Tile::kWarps * Tile::kCluster);
+    shared.ring.init(Tile::kWarps);
     cutlass::arch::fence_barrier_init();
   }
   __syncthreads();
-  if constexpr (Tile::kCluster > 1) cute::cluster_arrive_relaxed(), cute::cluster_wait();
 
   if (warp >= Tile::kWarps) {
     if constexpr (Tile::kGroups > 1) cutlass::arch::warpgroup_reg_dealloc<24>();
@@ -226,10 +197,9 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
   }
 }
 
-// In whole clusters.
 template <typename Tile>
 int64_t tiles_of(const QuantLinearParams& p) {
-  return ceil_div(p.m, Tile::kCluster * Tile::kRows) * Tile::kCluster * ceil_div(p.n, Tile::kCols);
+  return ceil_div(p.m, Tile::kRows) * ceil_div(p.n, Tile::kCols);
 }
 
 template <typename Tile>
@@ -246,9 +216,9 @@ void launch_tiles(const QuantLinearParams& p, cudaStream_t stream) {
                   x_box_rows,
                   static_cast<unsigned>(ceil_div(p.k, kStepTerms)),
                   p.m <= Tile::kRows ? kEarlyEviction : kNormalEviction};
-  const int64_t resident = device_attribute(cudaDevAttrMultiProcessorCount) / Tile::kCluster * Tile::kCluster;
+  const int64_t resident = device_attribute(cudaDevAttrMultiProcessorCount);
   launch(quant_linear_sm90_kernel<Tile>, std::min(tiles_of<Tile>(p), resident), Tile::kThreads, stream, work,
-         sizeof(Shared<Tile>), Start::kEarly, Tile::kCluster);
+         sizeof(Shared<Tile>), Start::kEarly);
 }
 
 }  // namespace ortops::cuda::quant_linear::sm90

@@ -8,7 +8,6 @@ namespace {
 using namespace few_rows;
 
 bool applies(const QuantLinearParams& p) {
-  if (const char* forced = std::getenv("TUNE_TILE"); forced && *forced) return false;  // TUNE
   const int most_rows = p.operand_dtype == DType::kInt8 ? kMostRows<int8_t> : kMostRows<__nv_fp8_e4m3>;
   return p.dtype != DType::kFloat32 && !p.zero_point && p.m <= most_rows && p.k > 0 && p.k % 16 == 0 &&
          std::max(p.n, p.k) <= 1 << 24 && aligned_to_16(p.x, p.weight) && uses_sm90_kernels();
@@ -44,7 +43,6 @@ bool try_few_rows_sm90(const QuantLinearParams& p, Context& context) {
 
 bool try_few_rows_sm90(const FusedQuantLinearParams& given, Context& context) {
   const QuantLinearParams& p = given.product;
-  if (const char* forced = std::getenv("TUNE_APART"); forced && *forced) return false;  // TUNE
   if (!applies(p)) return false;
   Work work = work_of(p);
   work.x_pairs = p.k, work.quantises = true;
