@@ -14,10 +14,12 @@ from benchmarks.driver import measure
 from tests.harness import gpu_problems
 
 # Those with wall times go first: once the profiler has run, every launch takes longer.
-FAMILIES = ["encoder", "decode", "lengths", "norm", "matmul", "softmax", "attention", "cached_attention"]
-FAMILIES += ["few_rows", "sampling", "eagle", "row_grad", "attention_grad", "training"]
+FAMILIES = ["encoder", "decode", "quant_decode", "lengths", "norm", "matmul", "softmax", "attention"]
+FAMILIES += ["cached_attention", "few_rows", "quant", "sampling", "eagle", "row_grad", "attention_grad"]
+FAMILIES += ["training"]
 PEERS = ["stock ORT", "torch", "torch.compile", "torch flash", "torch efficient", "torch cuDNN", "torch flex"]
-PEERS += ["cuBLASLt"]
+PEERS += ["torch, fast sums", "cuBLASLt", "ortops fp8", "ortops fp16"]
+PEERS += ["NBits 8", "NBits 8 fpA_intB", "NBits 4", "NBits 4 fpA_intB"]
 
 
 def table(results: list[dict[str, Any]]) -> str:

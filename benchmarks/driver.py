@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -15,6 +15,7 @@ import ortops
 from ortops import arrays
 from ortops.environment import CUDA
 from ortops.export import functional
+from ortops.session import quiet_options
 from tests import cases
 from tests.harness import node_model
 
@@ -38,15 +39,18 @@ class Row:
     kernels: dict[str, list[str]] = field(default_factory=dict)
 
 
-def session_of(model: bytes | str, cuda_graph: bool = False) -> ortops.InferenceSession:
+def session_of(
+    model: bytes | str, cuda_graph: bool = False, entries: Mapping[str, str] = {}
+) -> ortops.InferenceSession:
     stream = {"user_compute_stream": torch.cuda.current_stream().cuda_stream}
-    return ortops.InferenceSession(model, [(CUDA, stream)], cuda_graph)
+    options = quiet_options()
+    for entry in entries.items():
+        options.add_session_config_entry(*entry)
+    return ortops.InferenceSession(model, [(CUDA, stream)], cuda_graph, sess_options=options)
 
 
-def _bound_session(
-    model: onnx.ModelProto, inputs: Tensors, outputs: Tensors, cuda_graph: bool = False
-) -> Run:
-    session = session_of(model.SerializeToString(), cuda_graph)
+def _bound_session(model: onnx.ModelProto, inputs: Tensors, outputs: Tensors, **settings: Any) -> Run:
+    session = session_of(model.SerializeToString(), **settings)
     assert list(session.placement()) == [CUDA]
     return bound(session, inputs, outputs)
 
@@ -107,8 +111,10 @@ def stock_graph(body: str, op: str, inputs: Tensors, options: Mapping[str, Any])
     return stock_nodes(body, inputs, _outputs_like(op, inputs, options))
 
 
-def stock_nodes(body: str, inputs: Tensors, outputs: Tensors, cuda_graph: bool = False) -> Run:
-    """`body` is in ONNX's text form."""
+def stock_nodes(
+    body: str, inputs: Tensors, outputs: Tensors, constants: Sequence[onnx.TensorProto] = (), **settings: Any
+) -> Run:
+    """`body` is in ONNX's text form. `settings` are those of `session_of`."""
 
     def declared(tensors: Tensors) -> str:
         types = {
@@ -121,7 +127,8 @@ def stock_nodes(body: str, inputs: Tensors, outputs: Tensors, cuda_graph: bool =
     model = onnx.parser.parse_model(
         f"{header} stock ({declared(inputs)}) => ({declared(outputs)}) {{ {body} }}"
     )
-    return _bound_session(model, inputs, outputs, cuda_graph)
+    model.graph.initializer.extend(constants)
+    return _bound_session(model, inputs, outputs, **settings)
 
 
 def torch_backward(function: Callable[..., torch.Tensor], inputs: Tensors, upstream: torch.Tensor) -> Run:

@@ -41,7 +41,9 @@ def _stock_layers(lengths: Tensor, longest: int) -> Run:
     return stock_nodes(body, inputs, outputs, cuda_graph=True)
 
 
-def _rows_for(folder: str, model: hf.BertModel, batch: int, longest: int, shortest: int) -> Iterator[Row]:
+def _rows_for(
+    folder: str, quantised: dict[str, str], model: hf.BertModel, batch: int, longest: int, shortest: int
+) -> Iterator[Row]:
     lengths = torch.linspace(longest, shortest, batch, device="cuda").long()
     kept = torch.arange(longest, device="cuda") < lengths[:, None]
     ids = torch.randint(CONFIG.vocab_size, kept.shape, device="cuda")
@@ -59,6 +61,12 @@ def _rows_for(folder: str, model: hf.BertModel, batch: int, longest: int, shorte
     name = f"{batch}x{longest}" + f", lengths from {shortest}" * (shortest < longest)
     peer = {"stock ORT": _stock_layers(lengths, longest)}
     yield Row(name, as_the_peer, peer, "wall")
+    for kind, path in quantised.items():
+        in_8_bits = bound(session_of(path, cuda_graph=True), inputs, {"last_hidden_state": y})
+        for _ in range(3):
+            in_8_bits()
+        assert torch.cosine_similarity(y[kept].float(), expected[kept], dim=1).min() > 0.98
+        yield Row(f"{name}, {kind}", in_8_bits, peer | {"ortops fp16": as_the_peer}, "wall")
     yield Row(f"{name}, through run()", lambda: session.run(None, inputs), peer, "wall")
 
 
@@ -66,5 +74,9 @@ def rows() -> Iterator[Row]:
     model = hf.BertModel(CONFIG, add_pooling_layer=False).eval().cuda()
     with tempfile.TemporaryDirectory() as folder:
         export_pretrained(model, folder, "fp16")
+        quantised = {kind: f"{folder}/{kind}" for kind in ("int8", "fp8")}
+        for kind, path in quantised.items():
+            calibration = {"input_ids": torch.randint(CONFIG.vocab_size, (5, 512))}
+            export_pretrained(model, path, "fp16", kind, calibration=calibration)
         for sizes in BATCHES:
-            yield from _rows_for(folder, model, *sizes)
+            yield from _rows_for(folder, quantised, model, *sizes)

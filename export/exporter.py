@@ -1,8 +1,8 @@
-"""`to_onnx`: trace, fuse, translate, save, check."""
+"""`to_onnx`: trace, fuse, quantise, translate, save, check."""
 
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,6 +11,10 @@ import torch
 from ortops.export import fusion, parity, tracing, variation
 from ortops.export.fusion import packing
 from ortops.export.models import inference_copy, swap_modules
+from ortops.export.quantization.program import rewrite as quantise_program
+from ortops.export.quantization.quality import OutputErrors
+from ortops.export.quantization.samples import Samples, listed_examples
+from ortops.export.quantization.settings import TOLERANCE, Quantization, require_quantised
 from ortops.export.report import Left, Report
 from ortops.export.saving import Stage, staged
 from ortops.export.translation import translate
@@ -33,6 +37,11 @@ def to_onnx(
     tolerance: float | None = None,
     verbose: bool = True,
     pack_tokens: bool = False,
+    quantize: str | None = None,
+    calibration: Iterable[Any] | None = None,
+    alpha: float | None = None,
+    static_scales: bool = False,
+    keep: str | Sequence[str] = (),
 ) -> Report:
     """Exports a module, in eval mode, onto the ortops ops. The module stays as it was.
 
@@ -44,12 +53,25 @@ def to_onnx(
     and padding. It is written only if its relative error against eager torch is within `tolerance`, which by
     default suits the model's dtype. Weights go to a second file if they are over 2 GB, or with
     `external_data=True`. The opset is 21, or 22 for a bf16 model.
+
+    `quantize`, "int8" or "fp8", rounds the linear layers and their inputs, but for those that `keep` names.
+    `calibration` has examples like `args`; by default it is `args` and `check_args`. `alpha`, 0.5 unless set,
+    is how much of the inputs' unevenness moves into the weights. `static_scales` takes one scale for a
+    layer's input, in place of one for each token.
     """
+    examples = [args, *check_args]
+    quantization = None
+    if settings := Quantization.of(quantize, calibration, alpha, static_scales, keep):
+        settings.require_possible(inference_copy(module), fused, check)
+        quantization = (
+            settings,
+            Samples.split(examples if calibration is None else listed_examples(calibration)),
+        )
     with staged(Path(path)) as stage:
         report = export_to_stage(
             stage,
             module,
-            [args, *check_args],
+            examples,
             dynamic_shapes,
             input_names=input_names,
             output_names=output_names,
@@ -60,7 +82,10 @@ def to_onnx(
             tolerance=tolerance,
             verbose=verbose,
             pack_tokens=pack_tokens,
+            quantization=quantization,
         )
+        if quantization:
+            require_quantised(report)
     if verbose:
         print(report, file=sys.stderr)
     return report
@@ -81,6 +106,7 @@ def export_to_stage(
     tolerance: float | None,
     verbose: bool,
     pack_tokens: bool | Literal["if possible"],
+    quantization: tuple[Quantization, Samples] | None = None,
 ) -> Report:
     """Traces the first example, and checks on all."""
     if pack_tokens and not fused:
@@ -102,6 +128,16 @@ def export_to_stage(
             padding = None
             report.left.append(Left("(the top module)", type(module).__name__, str(error)))
     names = tracing.output_names(program, output_names)
+    quality = None
+    if quantization:
+        settings, samples = quantization
+        tolerance = TOLERANCE if tolerance is None else tolerance
+        with step("calibrating and quantising", verbose), tracing.plain_inference():
+            if check:
+                quality = OutputErrors(inference_copy(module), program, samples, names, padding)
+            report.left += quantise_program(
+                program, settings, [tracing.Example.of(working, x) for x in samples.calibration]
+            )
     with step("translating to ONNX", verbose), tracing.exporting(working):
         model = translate(program, dynamic_shapes, input_names, names, opset)
     with step("writing", verbose):
@@ -110,4 +146,6 @@ def export_to_stage(
         with step("checking against eager torch", verbose):
             cases = variation.cases(program, examples, lambda x: parity.run_eager(inference_copy(module), x))
             parity.check(stage.model, program, cases, names, tolerance, report, padding=padding)
+            if quality:
+                quality.measure(parity.runner(stage.model, program, report), report)
     return report

@@ -56,11 +56,30 @@ def _providers(report: Report) -> list[Any]:
     return [(environment.CPU if environment.cuda_problems() else environment.CUDA, {})]
 
 
-def _run_session(session: InferenceSession, fed: Sequence[Any]) -> list[torch.Tensor]:
-    feed = {
-        entry.name: torch.as_tensor(leaf).cpu() for entry, leaf in zip(session.get_inputs(), fed, strict=True)
-    }
-    return [torch.as_tensor(output) for output in session.run(None, feed)]
+def runner(
+    path: Path, program: ExportedProgram, report: Report, stored_inputs: int = 0
+) -> Callable[[Example], list[torch.Tensor]]:
+    """Opens the file, and tells the report where it runs."""
+    providers = _providers(report)
+    report.checked_on = providers[0][0]
+    try:
+        session = InferenceSession(path, providers)
+    except NotImplementedError:
+        if report.checked_on != environment.CPU or torch.bfloat16 not in dtypes_in(program):
+            raise
+        report.checked_on = "the rewritten torch graph, not the file (ONNX Runtime needs a GPU for bf16)"
+        return lambda example: tensors_in(run_eager(program.module(), example))
+
+    def run(example: Example) -> list[torch.Tensor]:
+        fed = graph_inputs(program, example.leaves())
+        names = (entry.name for entry in session.get_inputs())
+        feed = {
+            name: torch.as_tensor(leaf).cpu()
+            for name, leaf in zip(names, fed[: len(fed) - stored_inputs], strict=True)
+        }
+        return [torch.as_tensor(output) for output in session.run(None, feed)]
+
+    return run
 
 
 def check(
@@ -80,28 +99,13 @@ def check(
     The last `stored_inputs` are not fed, so that the file's own values for them are checked.
     Results at `padding` do not count.
     """
-    dtypes = dtypes_in(program)
     if tolerance is None:
-        tolerance = tolerance_for(dtypes)
-    providers = _providers(report)
-    report.checked_on = providers[0][0]
-    try:
-        session = InferenceSession(path, providers)
-    except NotImplementedError:
-        if report.checked_on != environment.CPU or torch.bfloat16 not in dtypes:
-            raise
-        session = None
-        report.checked_on = "the rewritten torch graph, not the file (ONNX Runtime needs a GPU for bf16)"
-
+        tolerance = tolerance_for(dtypes_in(program))
+    run = runner(path, program, report, stored_inputs)
     for example, eager in cases:
         shapes = [list(tensor.shape) for tensor in tensors_in(tuple(example))]
-        fed = graph_inputs(program, example.leaves())
         try:
-            actual = (
-                _run_session(session, fed[: len(fed) - stored_inputs])
-                if session
-                else tensors_in(run_eager(program.module(), example))
-            )
+            actual = run(example)
         except Exception as failure:
             raise ParityError(
                 f"the export fails on inputs of the shapes {shapes}, and nothing was written: {failure}"

@@ -7,6 +7,7 @@ import logging
 import os
 import shutil
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,8 @@ from ortops.export.examples import examples_and_axes
 from ortops.export.exporter import export_to_stage
 from ortops.export.generation import adapter_for, write_for_generation
 from ortops.export.models import inference_copy
+from ortops.export.quantization import samples
+from ortops.export.quantization.settings import Quantization, require_quantised
 from ortops.export.report import Report
 from ortops.export.saving import Stage, staged
 from ortops.progress import step
@@ -45,16 +48,22 @@ def export_pretrained(
     pack_tokens: bool | None = None,
     cache: bool | None = None,
     tp: int = 1,
+    calibration: Any = None,
+    alpha: float | None = None,
+    static_scales: bool = False,
+    keep: str | Sequence[str] = (),
 ) -> Report:
     """Writes folder/model.onnx, with the model's config and tokenizer. Batch and sequence sizes are dynamic.
 
     `model_or_name` is a transformers model, a hub name or a local folder. `dtype=None` keeps the model's own.
     A model that generates text is written for `ortops.Generator`, and split over `tp` ranks. With
     `cache=False` it is written as any other, for one forward pass.
-    `pack_tokens=None` packs BERT, RoBERTa and DistilBERT. The other arguments are those of `to_onnx`.
+    `pack_tokens=None` packs BERT, RoBERTa and DistilBERT. With `quantize`, `calibration` is a .txt or .jsonl
+    file, a list of texts, or a list of the model's inputs by name; the default is a built-in text.
+    The other arguments are those of `to_onnx`.
     """
-    if quantize is not None:
-        raise ValueError(f"quantize is {quantize!r}, and this version of ortops quantises no whole models")
+    quantization = Quantization.of(quantize, calibration, alpha, static_scales, keep)
+    calibration = samples.load(calibration) if quantization else None
     if dtype is not None and arrays.dtype_name(dtype) not in _DTYPES:
         raise ValueError(f"dtype is {dtype}, expected one of {', '.join(_DTYPES)}")
     if not isinstance(tp, int) or tp < 1:
@@ -78,8 +87,18 @@ def export_pretrained(
             "dtype": arrays.dtype_name(wanted or model.dtype),
         }
         options: dict[str, Any] = {"fused": fused, "check": check, "tolerance": tolerance, "verbose": verbose}
-        last_check = None
-        if cached := _needs_cache(type(model), cache):
+        last_check, cached = None, _needs_cache(type(model), cache)
+        if tokenizer is None and (cached or model.main_input_name == "input_ids"):
+            tokenizer = _find_tokenizer(model.name_or_path)
+        if quantization:
+            quantization.require_possible(model, fused, check)
+            if cached and model is not model_or_name:
+                _move_to_gpu_if_it_fits(model)
+            if (wanted or model.dtype) == torch.float32:
+                _log.warning("ortops: all but the products stays float32; on a GPU, the dtype fp16 is faster")
+            manifest["quantize"] = quantize
+            options["quantization"] = quantization, samples.samples_for(model, tokenizer, calibration)
+        if cached:
             if pack_tokens:
                 raise ValueError("pack_tokens came for a decoder with a cache, and only encoders are packed")
             report, settings, last_check = write_for_generation(
@@ -90,10 +109,10 @@ def export_pretrained(
             raise ValueError(f"tp is {tp}, and only a decoder with a cache can be split")
         else:
             report = _write_forward_pass(stage, inference_copy(model, wanted), pack_tokens, **options)
+        if quantization:
+            require_quantised(report)
 
         model.config.to_json_file(stage.model.with_name("config.json"))
-        if tokenizer is None and (cached or model.main_input_name == "input_ids"):
-            tokenizer = _find_tokenizer(model.name_or_path)
         if tokenizer is not None:
             tokenizer.save_pretrained(stage.model.parent)
             # An export is a flat list of files, and only the default template is used.
@@ -101,6 +120,7 @@ def export_pretrained(
         if last_check:
             del model  # if it was loaded here, its weights make room for the export's
             gc.collect()
+            torch.cuda.empty_cache()
             with step("checking against eager torch", verbose):
                 last_check()
         files = _write_manifest(stage.model.parent, manifest)
@@ -126,8 +146,18 @@ def _needs_cache(kind: Any, cache: bool | None) -> bool:
     return bool(cache)
 
 
+def _move_to_gpu_if_it_fits(model: Any) -> None:
+    """Calibrating and rounding a large decoder take minutes on a CPU."""
+    needed = 1.2 * sum(weight.nbytes for weight in model.parameters()) + 8e9
+    if torch.cuda.is_available() and needed < torch.cuda.mem_get_info()[0]:
+        model.to("cuda")
+
+
 def _write_forward_pass(stage: Stage, model: Any, pack_tokens: bool | None, **options: Any) -> Report:
     examples, axes = examples_and_axes(model, model.dtype)
+    if "quantization" in options:
+        settings, given = options["quantization"]
+        options["quantization"] = settings, given.like(examples[0])
     packs_unasked = pack_tokens is None and options["fused"] and _is_safe_to_pack(model)
     return export_to_stage(
         stage,

@@ -13,11 +13,18 @@ from ortops.formats import GRADIENT_SUFFIX
 
 
 class Left(NamedTuple):
-    """A layer that stayed standard ONNX."""
+    """A layer that stayed standard ONNX, or was not quantised."""
 
     module: str
     kind: str
     reason: str
+
+
+class Change(NamedTuple):
+    """What quantisation did to a measure."""
+
+    before: float
+    after: float
 
 
 @dataclass
@@ -29,6 +36,8 @@ class Report:
     checked_on: str | None = None
     errors: dict[str, float] = field(default_factory=dict)  # for each output, |ours - eager| / |eager|
     checked_examples: int = 0
+    quality: dict[str, Change] = field(default_factory=dict)  # "perplexity", or "error of " each output
+    quality_sample: str = ""  # what that was measured on
 
     def count_nodes(self, model: onnx.ModelProto) -> None:
         for node in walk_nodes(model.graph.node):
@@ -63,4 +72,11 @@ class Report:
         examples = f"{self.checked_examples} example{'s' * (self.checked_examples != 1)}"
         checked = f"on {self.checked_on}, {examples}; relative error: {errors}"
         lines.append(f"checked   {checked if self.checked_on else 'no'}")
+        for name, (before, after) in self.quality.items():
+            figures = (
+                f"{before:.3f} before, {after:.3f} after ({after / before - 1:+.1%})"
+                if name == "perplexity"
+                else f"{before:.1e} before, {after:.1e} after"
+            )
+            lines.append(f"quality   {name}: {figures}, on {self.quality_sample}")
         return "\n".join(lines)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.export import ExportedProgram
-from torch.export.graph_signature import ConstantArgument, InputKind
+from torch.export.graph_signature import ConstantArgument, InputKind, InputSpec
 from torch.fx.experimental import _config as shape_config
 from torch.utils import _pytree as pytree
 
@@ -125,10 +125,29 @@ def dtypes_in(program: ExportedProgram) -> set[torch.dtype]:
     return {tensor.dtype for node in program.graph.nodes for tensor in tensors_in(node.meta.get("val"))}
 
 
+def _placeholders(program: ExportedProgram) -> Iterator[tuple[torch.fx.Node, InputSpec]]:
+    nodes = (node for node in program.graph.nodes if node.op == "placeholder")
+    return zip(nodes, program.graph_signature.input_specs, strict=True)
+
+
 def user_inputs(program: ExportedProgram) -> list[torch.fx.Node]:
     """One node for each of the module's arguments."""
-    nodes = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True)
-    return [node for node, spec in nodes if spec.kind == InputKind.USER_INPUT]
+    return [node for node, spec in _placeholders(program) if spec.kind == InputKind.USER_INPUT]
+
+
+class Stored(NamedTuple):
+    name: str
+    tensor: Any
+
+
+def stored_inputs(program: ExportedProgram) -> dict[torch.fx.Node, Stored]:
+    """The parameters, buffers and constants."""
+    tensors = {**program.constants, **program.state_dict}
+    return {
+        node: Stored(spec.target, tensors[spec.target])
+        for node, spec in _placeholders(program)
+        if spec.target
+    }
 
 
 def graph_inputs(program: ExportedProgram, leaves: Sequence[Any]) -> list[Any]:

@@ -3,7 +3,7 @@ import os
 import pytest
 import torch
 
-from tests.harness import gpu_problems
+from tests.harness import gpu_problems, has_fp8_products
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
@@ -45,3 +45,11 @@ def seeded():
 def gpu_path(request, monkeypatch):
     monkeypatch.setenv("ORTOPS_GENERIC_KERNELS", str(int(request.param == "generic")))
     return request.param
+
+
+@pytest.fixture
+def fp8_products(request):
+    """Skips the GPU cases that have fp8 in their names, where it cannot be multiplied."""
+    in_fp8 = "fp8" in request.node.name or "float8" in request.node.name
+    if in_fp8 and request.node.get_closest_marker("gpu") and not has_fp8_products():
+        pytest.skip("needs fp8 products")

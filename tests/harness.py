@@ -1,5 +1,6 @@
 """Exports an op once, with dynamic shapes, and runs it in each of its forms."""
 
+import re
 import tempfile
 from pathlib import Path
 
@@ -50,6 +51,13 @@ def kernels_of(run):
 
 def has_sm90_kernels():
     return torch.cuda.get_device_capability() == (9, 0) and "90a" in _C.describe_platform().architectures
+
+
+def has_fp8_products():
+    """The GPU has them, and so does the code that was built for it."""
+    major, minor = torch.cuda.get_device_capability()
+    built = map(int, re.findall(r"\d+", _C.describe_platform().architectures))
+    return any(89 <= architecture <= 10 * major + minor for architecture in built)
 
 
 class Call(torch.nn.Module):

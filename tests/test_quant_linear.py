@@ -14,6 +14,7 @@ from tests.harness import (
     each_eager,
     each_float,
     each_kernel,
+    has_fp8_products,
     has_sm90_kernels,
     kernels_of,
     node_model,
@@ -21,6 +22,8 @@ from tests.harness import (
 )
 from tests.quant_cases import assert_fused_product, assert_product, fused_inputs, product_inputs
 from tests.test_quantize import each_code, slack_of
+
+pytestmark = pytest.mark.usefixtures("fp8_products")
 
 EVERYTHING = "row_scale bias residual zero_point row_sum"
 FORMS = {
@@ -137,7 +140,7 @@ def test_eager_integers_are_exact_in_every_tile(code, rows):
 @both_gpu_paths
 @pytest.mark.parametrize("rows", [1, 40, 1024])
 def test_long_fp8_sums_do_not_drift(rows):
-    """Left to the tensor cores, a sum of 16384 positive terms comes out about 1% short."""
+    """Left to the tensor cores, a long sum of positive terms would come out short."""
     x, weight = (
         (1 + torch.rand(count, 16384, device="cuda")).to(torch.float8_e4m3fn) for count in (rows, 4096)
     )
@@ -233,6 +236,15 @@ def test_a_few_rows_take_one_kernel_on_hopper(code):
         inputs = fused_inputs((8, 576), 2048, torch.float16, code, names, device="cuda", **options)
         (name,) = kernels_of(lambda given=inputs | options: functional.fused_quant_linear(**given))
         assert "few_rows" in name
+
+
+@pytest.mark.gpu
+def test_eager_codes_that_the_gpu_cannot_multiply_are_refused():
+    if has_fp8_products():
+        pytest.skip("needs a GPU, or a build, without fp8 products")
+    inputs = fused_inputs((3, 64), 8, torch.float16, torch.float8_e4m3fn, "", device="cuda")
+    with pytest.raises(RuntimeError, match=r"FusedQuantLinear: .*(need sm_89 or later|has no fp8 products)"):
+        functional.fused_quant_linear(**inputs)
 
 
 def test_the_reference_is_linear_on_what_the_codes_stand_for():

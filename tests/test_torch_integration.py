@@ -37,6 +37,12 @@ class EveryOp(nn.Module):
         y = ops.fused_linear(y, self.down, norm_weight=self.gain, residual=x, eps=0.5)
         q, scale, sums = ops.rms_norm_quant(y, self.gain, sum_per_token=True, clamp=(-2, 2))
         q8, total = ops.rms_norm_quant(y, self.gain, scale=3, dtype=torch.float8_e4m3fn, residual=x)
+        weight, weight_scale = ops.quantize(self.up, activation="relu")
+        codes, row_scale, normalised = ops.layer_norm_quant(x, self.gain, return_y=True)
+        product = ops.quant_linear(
+            codes, weight, weight_scale[:, 0], row_scale=row_scale, activation="swiglu"
+        )
+        fused = ops.fused_quant_linear(x, weight, weight_scale[:, 0], norm_weight=self.gain, scale=20.0)
 
         heads = y.unflatten(2, (2, 8))
         bias = ops.alibi_bias(self.slopes, x.shape[1])
@@ -51,6 +57,9 @@ class EveryOp(nn.Module):
         cached = ops.cached_attention(torch.cat([y, x], 2), cache, cache, positions, num_heads=2, window=2)
         tokens = ops.sample_tokens(y[:, 0], x[:, 0, 0].sigmoid(), temperature=2.0, top_k=3)
         return (
+            normalised,
+            product,
+            fused,
             *packing,
             *cached,
             tokens,

@@ -1,12 +1,13 @@
 """Reading and editing an exported FX graph."""
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch._guards import detect_fake_mode
 from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, InputSpec, TensorArgument
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.fx.node import map_arg
@@ -15,6 +16,7 @@ from ortops.export.ops.torch_op import TorchOp
 from ortops.export.report import Left
 
 aten = torch.ops.aten
+_WEIGHT_KINDS = (InputKind.PARAMETER, InputKind.BUFFER)  # which come first among a graph's inputs
 
 
 def is_op(node: Any, *targets: Any) -> bool:
@@ -55,6 +57,24 @@ def both_orders(node: Any, target: Any) -> list[tuple[Any, Any]]:
         return []
     first, second = node.args[:2]
     return [(first, second), (second, first)]
+
+
+def ancestors(node: Node) -> set[Node]:
+    """With the node itself."""
+    found, waiting = set(), [node]
+    while waiting:
+        if (source := waiting.pop()) not in found:
+            found.add(source)
+            waiting += source.all_input_nodes
+    return found
+
+
+def evaluate(node: Any, given: Mapping[Node, Any]) -> Any:
+    """From the values of its ancestors that are placeholders."""
+    if node in given:
+        return given[node]
+    args, kwargs = map_arg((node.args, node.kwargs), lambda source: evaluate(source, given))
+    return node.target(*args, **kwargs)
 
 
 def module_of(node: Node) -> tuple[str, str]:
@@ -104,6 +124,22 @@ class Rewriter:
         if known is None or known._erased or not known < before:
             known = self._inserted[key] = self.insert(before, target, *args, **kwargs)
         return known
+
+    def store(self, user: Node, name: str, tensor: torch.Tensor | None) -> Node | None:
+        """A new buffer of the program, on the device of `user`'s first input."""
+        if tensor is None:
+            return None
+        tensor = tensor.detach().to(value(user.args[0]).device)
+        specs = self._program.graph_signature.input_specs
+        index = next((i for i, spec in enumerate(specs) if spec.kind not in _WEIGHT_KINDS), len(specs))
+        with self._graph.inserting_before(list(self._graph.nodes)[index]):
+            node: Node = self._graph.placeholder(f"ortops_{name}_{len(specs)}")
+        node.meta["val"] = self._fake_mode.from_tensor(tensor, static_shapes=True)
+        specs.insert(
+            index, InputSpec(InputKind.BUFFER, TensorArgument(node.name), node.name, persistent=True)
+        )
+        self._program.state_dict[node.name] = tensor
+        return node
 
     def update(self, node: Node, **changes: Any) -> None:
         """Changes arguments that have no bearing on the result's shape."""

@@ -11,10 +11,19 @@ from typing import Any, NamedTuple
 import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
-from torch.fx.node import map_arg
 
 from ortops.export.fusion import views
-from ortops.export.fusion.graph import Rewriter, arguments, aten, is_op, is_tensor, same_sizes, value
+from ortops.export.fusion.graph import (
+    Rewriter,
+    ancestors,
+    arguments,
+    aten,
+    evaluate,
+    is_op,
+    is_tensor,
+    same_sizes,
+    value,
+)
 from ortops.export.ops.attention import ATTENTION
 from ortops.export.ops.matmul import LINEAR
 from ortops.export.ops.norm import LAYER_NORM, RMS_NORM
@@ -39,14 +48,7 @@ class Padding(NamedTuple):
 
     def cleared(self, outputs: Sequence[torch.Tensor], inputs: Sequence[Any]) -> list[torch.Tensor]:
         """The outputs for these inputs, with zeros at padding."""
-        given = dict(zip(self.inputs, inputs, strict=True))
-
-        def evaluate(node: Any) -> Any:
-            if node in given:
-                return given[node]
-            return node.target(*map_arg(node.args, evaluate), **map_arg(node.kwargs, evaluate))
-
-        hidden = evaluate(self.mask).cpu() == 0
+        hidden = evaluate(self.mask, dict(zip(self.inputs, inputs, strict=True))).cpu() == 0
         return [
             y.cpu().index_put((hidden,), y.new_zeros((), device="cpu"))
             if by_token and y.shape[:2] == hidden.shape
@@ -115,15 +117,6 @@ def _encoder_around(attentions: Sequence[Node], mask: Node) -> list[Node]:
     return sorted(found)
 
 
-def _ancestors(node: Node) -> set[Node]:
-    found, waiting = set(), [node]
-    while waiting:
-        if (source := waiting.pop()) not in found:
-            found.add(source)
-            waiting += source.all_input_nodes
-    return found
-
-
 def _pack(rewriter: Rewriter, encoder: list[Node], mask: Node) -> None:
     outputs = rewriter.insert(encoder[0], PACK_TOKENS.overload, mask)
     layout = {
@@ -172,10 +165,10 @@ def rewrite(program: ExportedProgram) -> Padding:
             "pack_tokens: the model has no self attention with a [batch, 1, 1, sequence] mask, "
             "one QKV product, and neither a bias nor causality"
         )
-    encoder, inputs, ancestors = _encoder_around(attentions, mask), user_inputs(program), _ancestors(mask)
-    if any(node.op != "call_function" and node not in inputs for node in ancestors):
+    encoder, inputs, sources = _encoder_around(attentions, mask), user_inputs(program), ancestors(mask)
+    if any(node.op != "call_function" and node not in inputs for node in sources):
         raise NotPackableError("pack_tokens: the padding mask depends on more than the model's inputs")
-    for node in sorted(ancestors):
+    for node in sorted(sources):
         if node > encoder[0]:
             encoder[0].prepend(node)
 

@@ -1,7 +1,8 @@
 """Exports a model that generates text. Its decoder is not traced, but built from a description."""
 
 import dataclasses
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +10,8 @@ import torch
 from ortops.export import parity
 from ortops.export.examples import example_inputs, examples_and_axes
 from ortops.export.exporter import export_to_stage
-from ortops.export.generation.check import Check
+from ortops.export.generation import calibration
+from ortops.export.generation.check import Case, predicted_tokens, random_case, run_check, sample_case
 from ortops.export.generation.description import Decoder
 from ortops.export.generation.encoder import encoder_of
 from ortops.export.generation.families import adapter_for
@@ -17,13 +19,21 @@ from ortops.export.generation.graph import DecoderGraph, cross_name
 from ortops.export.generation.settings import save_mel_filters, settings_of
 from ortops.export.models import inference_copy
 from ortops.export.ops.attention import takes_heads
-from ortops.export.report import Report
+from ortops.export.quantization.samples import Inputs, Samples
+from ortops.export.quantization.settings import TOLERANCE, Quantization
+from ortops.export.report import Left, Report
 from ortops.export.saving import Stage
 from ortops.generation.folder import ENCODER_FILE, Settings, decoder_file
 from ortops.mesh import Mesh
 from ortops.progress import step
 
 __all__ = ["Written", "adapter_for", "write_for_generation"]
+
+_MOST_CASES = 8
+_WORRYING_RISE = 1.1
+_ADVICE = "try scales for each token, another alpha, keeping some layers, or text like the model's own"
+
+_log = logging.getLogger("ortops")
 
 
 class Written(NamedTuple):
@@ -47,8 +57,20 @@ def _describe(model: Any, dtype: torch.dtype, tp: int) -> Decoder:
     return decoder
 
 
-def _write_encoder(stage: Stage, model: Any, decoder: Decoder, dtype: torch.dtype, **options: Any) -> Report:
+def _write_encoder(
+    stage: Stage,
+    model: Any,
+    decoder: Decoder,
+    dtype: torch.dtype,
+    quantization: tuple[Quantization, Samples] | None,
+    **options: Any,
+) -> Report:
     examples, axes = examples_and_axes(model, dtype, encoder_only=True)
+    if quantization:
+        options["quantization"] = (
+            calibration.for_encoder(model, decoder, quantization[0]),
+            quantization[1].like(examples[0]),
+        )
     if model.main_input_name == "input_features":
         save_mel_filters(model, stage.model.parent)
     return export_to_stage(
@@ -62,13 +84,21 @@ def _write_encoder(stage: Stage, model: Any, decoder: Decoder, dtype: torch.dtyp
     )
 
 
-def _prepare_check(model: Any, decoder: Decoder) -> Check:
+def _cases(model: Any, decoder: Decoder, held_out: Sequence[Inputs] | None) -> list[Case]:
+    """A quantised model is checked on inputs like those of its calibration."""
     model = inference_copy(model)
     model.config._attn_implementation = "eager"  # the others leave out Gemma 2's softcap
+    encoder = encoder_of(model, decoder) if model.config.is_encoder_decoder else None
+    if held_out:
+        return [sample_case(model, encoder, inputs) for inputs in held_out[:_MOST_CASES]]
+    source = example_inputs(model, 2, 9, model.dtype, encoder_only=True)[0] if encoder else {}
+    return [random_case(model, decoder.max_length, encoder, source)]
+
+
+def _inputs_of_generation(model: Any, samples: Samples) -> Samples:
     if not model.config.is_encoder_decoder:
-        return Check(model, decoder.max_length, None, {})
-    source, _ = example_inputs(model, 2, 9, model.dtype, encoder_only=True)
-    return Check(model, decoder.max_length, encoder_of(model, decoder), source)
+        return samples.like({"input_ids": torch.zeros((), dtype=torch.int64)})
+    return samples.like(example_inputs(model, 1, 4, model.dtype)[0])
 
 
 def write_for_generation(
@@ -81,8 +111,15 @@ def write_for_generation(
     check: bool,
     tolerance: float | None,
     verbose: bool,
+    quantization: tuple[Quantization, Samples] | None = None,
 ) -> Written:
     decoder = _describe(model, dtype, tp)
+    samples, kept = None, list[Left]()
+    if quantization:
+        samples = _inputs_of_generation(model, quantization[1])
+        tolerance = TOLERANCE if tolerance is None else tolerance
+        with step("calibrating", verbose):
+            decoder, kept = calibration.calibrate(model, decoder, quantization[0], samples.calibration)
     meshes = [Mesh(tp=tp, rank=rank) for rank in range(tp)]
     shards = [decoder.shard(mesh) for mesh in meshes]
     stages = [stage.beside(decoder_file(rank, tp)) for rank in range(tp)]
@@ -90,10 +127,20 @@ def write_for_generation(
     report = Report(stages[0].destination)
     if model.config.is_encoder_decoder:
         report = _write_encoder(
-            stage, model, decoder, dtype, fused=fused, check=check, tolerance=tolerance, verbose=verbose
+            stage,
+            model,
+            decoder,
+            dtype,
+            quantization,
+            fused=fused,
+            check=check,
+            tolerance=tolerance,
+            verbose=verbose,
         )
         report.path = stage.destination
         report.errors = {"encoder": max(report.errors.values())} if report.errors else {}
+        report.quality = {}
+    report.left += kept
 
     logit_bias = bool(settings.suppress_tokens or settings.begin_suppress_tokens or settings.language_ids)
     with step("writing the decoder", verbose):
@@ -102,12 +149,23 @@ def write_for_generation(
             proto = place.save(graph.model, external_data=True, inline=not fused)
             if mesh.rank == 0:
                 report.count_nodes(proto)
-    settings = dataclasses.replace(settings, weight_bytes=graph.weight_bytes)
+    settings = dataclasses.replace(settings, weight_bytes=graph.products.weight_bytes)
     if not check:
         return Written(report, settings, None)
 
     with step("running eager torch", verbose):
-        expected = _prepare_check(model, decoder)
+        expected = _cases(model, decoder, samples.held_out if samples else None)
     limit = parity.tolerance_for([dtype, model.dtype]) if tolerance is None else tolerance
     files = [place.model for place in stages]
-    return Written(report, settings, lambda: expected.run(files, limit, report))
+
+    def last_check() -> None:
+        perplexity = run_check(files, expected, limit, report)
+        if samples:
+            report.quality["perplexity"] = perplexity
+            if perplexity.after > _WORRYING_RISE * perplexity.before:
+                _log.warning(
+                    "ortops: quantising raised the perplexity from %.3g to %.3g: %s", *perplexity, _ADVICE
+                )
+            report.quality_sample = samples.describe(predicted_tokens(expected), "token")
+
+    return Written(report, settings, last_check)

@@ -1,7 +1,7 @@
 """Writes an ONNX graph node by node. A weight is joined and cast only as it is saved, one at a time."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -19,15 +19,13 @@ def _ir_type(dtype: torch.dtype) -> ir.DataType:
     return ir.DataType(arrays.onnx_type(dtype) or 0)
 
 
-def _joined(parts: Sequence[Tensor], shape: Sequence[int], dtype: torch.dtype) -> ir.Tensor[Any]:
+def _joined(parts: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
     if len(parts) == 1:
-        whole = parts[0].detach().to("cpu", dtype).contiguous()
-    else:
-        whole = torch.empty(math.prod(shape), dtype=dtype, device="cpu")
-        for place, part in zip(whole.split([part.numel() for part in parts]), parts, strict=True):
-            place.view(part.shape).copy_(part.detach())
-    as_bytes = whole.reshape(-1).view(torch.uint8).numpy()
-    return ir.Tensor(as_bytes.view(_ir_type(dtype).numpy()).reshape(shape), _ir_type(dtype))
+        return parts[0].detach().to("cpu", dtype).contiguous()
+    whole = torch.empty(sum(part.numel() for part in parts), dtype=dtype, device="cpu")
+    for place, part in zip(whole.split([part.numel() for part in parts]), parts, strict=True):
+        place.view(part.shape).copy_(part.detach())
+    return whole
 
 
 class Builder:
@@ -57,13 +55,32 @@ class Builder:
         if key not in self._weights:
             rest = first.shape[first.ndim + 1 - (rank or first.ndim) :]
             shape = [sum(part.numel() for part in parts) // math.prod(rest), *rest]
-            value = ir.Value(name=name, type=ir.TensorType(_ir_type(dtype)), shape=ir.Shape(shape))
-            value.const_value = ir.LazyTensor(
-                lambda: _joined(parts, shape, dtype), _ir_type(dtype), ir.Shape(shape), name=name
-            )
-            self._graph.register_initializer(value)
-            self._weights[key] = value
+            self._weights[key] = self.computed(name, lambda: _joined(parts, dtype), shape, dtype)
         return self._weights[key]
+
+    def computed(
+        self, name: str, compute: Callable[[], Tensor], shape: Sequence[int], dtype: torch.dtype
+    ) -> ir.Value:
+        kind = _ir_type(dtype)
+
+        def tensor() -> ir.Tensor[Any]:
+            as_bytes = compute().reshape(-1).view(torch.uint8).numpy()
+            return ir.Tensor(as_bytes.view(kind.numpy()).reshape(shape), kind)
+
+        value = ir.Value(name=name, type=ir.TensorType(kind), shape=ir.Shape(shape))
+        value.const_value = ir.LazyTensor(tensor, kind, ir.Shape(shape), name=name)
+        self._graph.register_initializer(value)
+        return value
+
+    def fp32(self, name: str, table: Tensor | None) -> ir.Value | None:
+        return None if table is None else self.weight(name, table, dtype=torch.float32)
+
+    def type_constant(self, dtype: torch.dtype) -> ir.Value:
+        """For an input of which only the type is read."""
+        name = f"type.{arrays.dtype_name(dtype)}"
+        return self._graph.initializers.get(name) or self.computed(
+            name, lambda: torch.zeros(1, dtype=dtype), [1], dtype
+        )
 
     def number(self, name: str, value: float) -> ir.Value:
         return self.weight(name, torch.tensor([value], dtype=torch.float64), dtype=torch.float32)

@@ -7,12 +7,14 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 import torch
+from torch.nn import functional as F
+from torch.nn.utils.rnn import pad_sequence
 
 from ortops import environment
 from ortops.bodies import attach_bodies
 from ortops.export import parity
 from ortops.export.generation.graph import cross_name
-from ortops.export.report import Report
+from ortops.export.report import Change, Report
 from ortops.export.tracing import Example
 from ortops.generation.decoder import Model, Workspace
 from ortops.generation.device import Device
@@ -20,6 +22,8 @@ from ortops.generation.folder import NEW_PREFIX
 
 _LENGTHS = (25, 10)
 _CHUNK = 12  # tokens of each prompt at a time, so that the last step has one
+_SAMPLE_CHUNK = 256
+_COMPARED = 64  # of a prompt's tokens, whose logits are kept
 
 
 def _all_ranks_in_one(files: Sequence[Path]) -> onnx.ModelProto:
@@ -63,16 +67,26 @@ def _all_ranks_in_one(files: Sequence[Path]) -> onnx.ModelProto:
     return attach_bodies(ir.to_proto(first))
 
 
-class Check:
+def _loss(logits: Sequence[torch.Tensor], prompts: Sequence[list[int]]) -> float:
+    """Summed over each token but a prompt's first."""
+    pairs = zip(logits, prompts, strict=True)
+    return sum(
+        float(
+            F.cross_entropy(
+                rows[:-1].float().cpu(), torch.tensor(ids[1:], dtype=torch.int64), reduction="sum"
+            )
+        )
+        for rows, ids in pairs
+    )
+
+
+class Case:
     """Keeps eager torch's results, and not the model, which can then go before the files are opened."""
 
     def __init__(
-        self, model: Any, max_length: int | None, encoder: Any, source: dict[str, torch.Tensor]
+        self, model: Any, encoder: Any, source: dict[str, torch.Tensor], prompts: list[list[int]], chunk: int
     ) -> None:
-        random = torch.Generator().manual_seed(0)
-        lengths = [min(length, max_length or length) for length in _LENGTHS]
-        ids = torch.randint(model.config.vocab_size, (len(lengths), max(lengths)), generator=random)
-        self._prompts = [row[:length].tolist() for row, length in zip(ids, lengths, strict=True)]
+        self.prompts, self._chunk = prompts, chunk
         self._state: dict[str, torch.Tensor] = {}
         self._source = 0
         if encoder is not None:  # whose file has a check of its own
@@ -83,33 +97,72 @@ class Check:
             self._state["source_lengths"] = mask.sum(1).cpu()
 
         # Padding on the right changes nothing before it.
-        inputs = {**source, "input_ids" if encoder is None else "decoder_input_ids": ids.to(model.device)}
-        logits = parity.run_eager(model, Example((), inputs)).logits
-        self._expected = torch.cat([row[:length] for row, length in zip(logits, lengths, strict=True)]).cpu()
+        ids = pad_sequence([torch.tensor(prompt) for prompt in prompts], batch_first=True).to(model.device)
+        inputs = {**source, "input_ids" if encoder is None else "decoder_input_ids": ids}
+        padded = parity.run_eager(model, Example((), inputs)).logits
+        logits = [rows[: len(prompt)] for rows, prompt in zip(padded, prompts, strict=True)]
+        self.expected = torch.cat([rows[:_COMPARED] for rows in logits]).cpu()
+        self.loss = _loss(logits, prompts)
 
-    def run(self, files: Sequence[Path], tolerance: float, report: Report) -> None:
-        """Several ranks' files run on the CPU, as together they may not fit a GPU."""
-        on_cpu = len(files) > 1 or environment.cuda_problems()
-        report.checked_on = environment.CPU if on_cpu else environment.CUDA
-        joined = files[0].with_name("all-ranks.onnx")
-        try:
-            if len(files) > 1:
-                onnx.save(_all_ranks_in_one(files), joined)
-            model = Model(Device([report.checked_on]), joined if len(files) > 1 else files[0], False, True)
-        finally:
-            joined.unlink(missing_ok=True)
-        space = Workspace(
-            model, {"batch": len(self._prompts), "slots": max(_LENGTHS), "source": self._source}
-        )
+    def logits(self, model: Model) -> list[torch.Tensor]:
+        sizes = {"batch": len(self.prompts), "slots": max(map(len, self.prompts)), "source": self._source}
+        space = Workspace(model, sizes)
         for name, values in self._state.items():
             space.write(name, values.numpy())
-        found = space.logits(self._prompts, _CHUNK * len(self._prompts))
-        error = parity.relative_error(
-            torch.cat([torch.from_numpy(logits) for logits in found]), self._expected
+        return [
+            torch.from_numpy(rows) for rows in space.logits(self.prompts, self._chunk * len(self.prompts))
+        ]
+
+
+def random_case(model: Any, max_length: int | None, encoder: Any, source: dict[str, torch.Tensor]) -> Case:
+    random = torch.Generator().manual_seed(0)
+    lengths = [min(length, max_length or length) for length in _LENGTHS]
+    ids = torch.randint(model.config.vocab_size, (len(lengths), max(lengths)), generator=random)
+    return Case(
+        model,
+        encoder,
+        source,
+        [row[:length].tolist() for row, length in zip(ids, lengths, strict=True)],
+        _CHUNK,
+    )
+
+
+def sample_case(model: Any, encoder: Any, inputs: dict[str, torch.Tensor]) -> Case:
+    source = dict(inputs)
+    prompts = source.pop("input_ids" if encoder is None else "decoder_input_ids").tolist()
+    return Case(model, encoder, source, prompts, _SAMPLE_CHUNK)
+
+
+def _open(files: Sequence[Path], report: Report) -> Model:
+    """Several ranks' files run on the CPU, as together they may not fit a GPU."""
+    on_cpu = len(files) > 1 or environment.cuda_problems()
+    report.checked_on = environment.CPU if on_cpu else environment.CUDA
+    joined = files[0].with_name("all-ranks.onnx")
+    try:
+        if len(files) > 1:
+            onnx.save(_all_ranks_in_one(files), joined)
+        return Model(Device([report.checked_on]), joined if len(files) > 1 else files[0], False, True)
+    finally:
+        joined.unlink(missing_ok=True)
+
+
+def run_check(files: Sequence[Path], cases: Sequence[Case], tolerance: float, report: Report) -> Change:
+    """Gives the perplexity of eager torch, and that of the files."""
+    model, compared, loss = _open(files, report), [], 0.0
+    for case in cases:
+        logits = case.logits(model)
+        compared += [rows[:_COMPARED].clone() for rows in logits]
+        loss += _loss(logits, case.prompts)
+    error = parity.relative_error(torch.cat(compared), torch.cat([case.expected for case in cases]))
+    if error > tolerance:
+        raise parity.ParityError(
+            f"the export's logits differ from eager torch's by {error:.2g} (relative), and the tolerance "
+            f"is {tolerance:g}; nothing was written"
         )
-        if error > tolerance:
-            raise parity.ParityError(
-                f"the export's logits differ from eager torch's by {error:.2g} (relative), and the tolerance "
-                f"is {tolerance:g}; nothing was written"
-            )
-        report.errors["logits"], report.checked_examples = error, len(self._prompts)
+    report.errors["logits"], report.checked_examples = error, len(compared)
+    losses = torch.tensor([sum(case.loss for case in cases), loss], dtype=torch.float64)
+    return Change(*(losses / predicted_tokens(cases)).exp().tolist())
+
+
+def predicted_tokens(cases: Sequence[Case]) -> int:
+    return sum(len(prompt) - 1 for case in cases for prompt in case.prompts)

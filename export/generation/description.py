@@ -1,10 +1,20 @@
 """One description of a decoder, which every family's adapter fills with views of the model's weights."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from ortops.export.quantization.activations import Activations
+from ortops.export.quantization.settings import Quantization
 from ortops.mesh import Mesh
+
+
+class Calibrated(NamedTuple):
+    seen: Activations
+    settings: Quantization
+    gives_logits: bool
 
 
 @dataclass(frozen=True)
@@ -13,7 +23,9 @@ class Linear:
 
     weights: list[Tensor]
     biases: list[Tensor] | None
+    modules: tuple[Any, ...]  # that it stands for
     activation: str = "none"
+    calibrated: Calibrated | None = None  # if it is to be quantised
 
     def columns_of(self, mesh: Mesh) -> "Linear":
         """A rank's share of each part's outputs."""
@@ -25,7 +37,12 @@ class Linear:
     def rows_of(self, mesh: Mesh) -> "Linear":
         """A rank's share of the inputs. The ranks' results add up, so only the first has the bias."""
         weights = [mesh.shard(weight, tp=-1) for weight in self.weights]
-        return replace(self, weights=weights, biases=None if mesh.tp_rank else self.biases)
+        calibrated = self.calibrated and self.calibrated._replace(
+            seen=self.calibrated.seen.of_channels(lambda x: mesh.shard(x, tp=-1))
+        )
+        return replace(
+            self, weights=weights, biases=None if mesh.tp_rank else self.biases, calibrated=calibrated
+        )
 
 
 @dataclass(frozen=True)
@@ -69,6 +86,12 @@ class Layer:
     cross: CrossAttention | None = None
     output_norms: tuple[Norm, Norm] | None = None  # of attention's result and the MLP's, before the residual
 
+    def with_products(self, change: Callable[[Linear], Linear]) -> "Layer":
+        """Those of the decoder's graph."""
+        attention = replace(self.attention, qkv=change(self.attention.qkv), out=change(self.attention.out))
+        cross = self.cross and replace(self.cross, q=change(self.cross.q), out=change(self.cross.out))
+        return replace(self, attention=attention, cross=cross, up=change(self.up), down=change(self.down))
+
     def shard(self, mesh: Mesh) -> "Layer":
         whole = self.attention
         attention = replace(
@@ -100,6 +123,11 @@ class Decoder:
     rotary: tuple[Tensor, Tensor] | None = None  # cos and sin, [max_length, head size / 2]
     alibi_slopes: Tensor | None = None  # [heads]
     distance_bias: Tensor | None = None  # [heads, distances]
+
+    def with_products(self, change: Callable[[Linear], Linear]) -> "Decoder":
+        return replace(
+            self, layers=[layer.with_products(change) for layer in self.layers], head=change(self.head)
+        )
 
     def shard(self, mesh: Mesh) -> "Decoder":
         """A rank's heads and MLP columns. Every rank has the embedding and the head."""

@@ -1,14 +1,11 @@
 """A decoder's one graph, for prompts and for single tokens. docs/generation.md lists its inputs."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
-
 import onnx_ir as ir
 import torch
-from torch import Tensor
 
 from ortops.export.generation.builder import Builder
 from ortops.export.generation.description import Decoder, Layer, Linear, Norm, SelfAttention
+from ortops.export.generation.products import Hidden, NamedNorm, Products
 from ortops.generation.folder import NEW_PREFIX
 from ortops.mesh import Mesh
 
@@ -18,24 +15,16 @@ _SAMPLING = {
     "top_k": torch.int32,
     "top_p": torch.float32,
 }
-_NORM_KINDS = {"RMSNorm": "rms", "LayerNorm": "layer"}
 
 
 def cross_name(layer: int) -> str:
     return f"cross.{layer}"
 
 
-class _Hidden(NamedTuple):
-    """The hidden state is x + residual. Where no product could add the two, the next norm does."""
-
-    x: ir.Value
-    residual: ir.Value | None = None
-
-
 class DecoderGraph:
     def __init__(self, decoder: Decoder, dtype: torch.dtype, mesh: Mesh, logit_bias: bool) -> None:
         self._decoder, self._mesh, self._op = decoder, mesh, Builder(dtype)
-        self.weight_bytes = 0  # of the products
+        self.products = Products(self._op)
         ids, self._positions = (
             self._op.input(name, torch.int32, ["batch", "tokens"]) for name in ("input_ids", "positions")
         )
@@ -50,75 +39,45 @@ class DecoderGraph:
         self._choose_tokens(self._head(hidden, rows), sampling, logit_bias)
         self.model = self._op.model()
 
-    def _fp32(self, name: str, table: Tensor | None) -> ir.Value | None:
-        return None if table is None else self._op.weight(name, table, dtype=torch.float32)
-
-    def _linear(self, name: str, layer: Linear, x: ir.Value, **folded: Any) -> ir.Value:
-        """`folded` has FusedLinear's further arguments."""
-        op = self._op
-        self.weight_bytes += sum(part.numel() for part in layer.weights) * op.dtype.itemsize
-        weight = op.weight(f"{name}.weight", *layer.weights, rank=2)
-        bias = op.weight(f"{name}.bias", *layer.biases, rank=1) if layer.biases else None
-        kind = "FusedLinear" if folded else "Linear"
-        return op.ours(kind, x=x, weight=weight, bias=bias, activation=layer.activation, **folded)[0]
-
-    def _norm_weights(self, name: str, norm: Norm) -> tuple[ir.Value | None, ir.Value | None]:
-        weight = (
-            self._op.weight(f"{name}.weight", norm.weight)
-            if norm.factor == 1
-            else self._fp32(f"{name}.weight", norm.weight.float() * norm.factor)
-        )
-        return weight, None if norm.bias is None else self._op.weight(f"{name}.bias", norm.bias)
-
-    def _norm(self, name: str, norm: Norm, hidden: _Hidden, outputs: int = 1) -> Sequence[ir.Value]:
-        weight, bias = self._norm_weights(name, norm)
-        options = {"eps": norm.eps, "zero_centered": norm.zero_centered}
-        return self._op.ours(norm.op, outputs, **hidden._asdict(), weight=weight, bias=bias, **options)
-
-    def _folded_norm(self, name: str, norm: Norm) -> dict[str, Any]:
-        weight, bias = self._norm_weights(name, norm)
-        options = {"norm": _NORM_KINDS[norm.op], "eps": norm.eps, "zero_centered": norm.zero_centered}
-        return {"norm_weight": weight, "norm_bias": bias, **options}
+    def _norm(self, name: str, norm: Norm, hidden: Hidden) -> ir.Value:
+        return self.products.norm(NamedNorm(name, norm), hidden)[0]
 
     def _first_product(
-        self, norm_name: str, norm: Norm, name: str, layer: Linear, hidden: _Hidden
+        self, norm_name: str, norm: Norm, name: str, layer: Linear, hidden: Hidden
     ) -> tuple[ir.Value, ir.Value]:
         """Of attention or an MLP, from the normalised state. Also gives the residual for its last product."""
-        if self._decoder.residual_is_normalised:
-            x = residual = self._norm(norm_name, norm, hidden)[0]
-        elif hidden.residual is not None:
-            x, residual = self._norm(norm_name, norm, hidden, outputs=2)
-        else:
-            return self._linear(name, layer, hidden.x, **self._folded_norm(norm_name, norm)), hidden.x
-        return self._linear(name, layer, x), residual
+        if not self._decoder.residual_is_normalised:
+            return self.products.after_sum(name, layer, hidden, NamedNorm(norm_name, norm))
+        x = self._norm(norm_name, norm, hidden)
+        return self.products.linear(name, layer, x), x
 
     def _last_product(
         self, name: str, layer: Linear, x: ir.Value, residual: ir.Value, output_norm: Norm | None = None
-    ) -> _Hidden:
+    ) -> Hidden:
         # An all-reduce with the residual in it would round at the residual's size, once for each rank.
         if self._mesh.tp == 1 and output_norm is None:
-            return _Hidden(self._linear(name, layer, x, residual=residual))
-        x = self._linear(name, layer, x)
+            return Hidden(self.products.linear(name, layer, x, residual=residual))
+        x = self.products.linear(name, layer, x)
         if self._mesh.tp > 1:
             (x,) = self._op.ours("AllReduce", x=x, **self._mesh.place("tp")._asdict())
         if output_norm:
-            (x,) = self._norm(f"{name}_norm", output_norm, _Hidden(x))
-        return _Hidden(x, residual)
+            x = self._norm(f"{name}_norm", output_norm, Hidden(x))
+        return Hidden(x, residual)
 
-    def _embed(self, ids: ir.Value) -> _Hidden:
+    def _embed(self, ids: ir.Value) -> Hidden:
         op, decoder = self._op, self._decoder
         (x,) = op.ours("TakeRows", x=op.weight("embedding", decoder.embedding), indices=ids)
         if decoder.embedding_scale != 1:
             scale = op.number("embedding_scale", torch.tensor(decoder.embedding_scale).to(op.dtype).item())
             x = op.cast(op.standard("Mul", op.cast(x, torch.float32), scale), op.dtype)
         if decoder.embedding_norm:
-            (x,) = self._norm("embedding_norm", decoder.embedding_norm, _Hidden(x))
+            x = self._norm("embedding_norm", decoder.embedding_norm, Hidden(x))
         if decoder.position_table is None:
-            return _Hidden(x)
+            return Hidden(x)
         table = op.weight("position_table", decoder.position_table)
-        return _Hidden(x, op.ours("TakeRows", x=table, indices=self._positions)[0])
+        return Hidden(x, op.ours("TakeRows", x=table, indices=self._positions)[0])
 
-    def _layer(self, index: int, layer: Layer, hidden: _Hidden) -> _Hidden:
+    def _layer(self, index: int, layer: Layer, hidden: Hidden) -> Hidden:
         name, attention = f"layers.{index}", layer.attention
         after_attention, after_mlp = layer.output_norms or (None, None)
         x, residual = self._first_product(
@@ -147,13 +106,13 @@ class DecoderGraph:
             qkv=qkv,
             **caches,
             positions=self._positions,
-            cos=self._fp32("rotary_cos", cos),
-            sin=self._fp32("rotary_sin", sin),
+            cos=op.fp32("rotary_cos", cos),
+            sin=op.fp32("rotary_sin", sin),
             q_norm=q_norm and op.weight(f"{name}.q_norm", q_norm.weight),
             k_norm=k_norm and op.weight(f"{name}.k_norm", k_norm.weight),
             eps=q_norm and q_norm.eps,
-            alibi_slopes=self._fp32("alibi_slopes", decoder.alibi_slopes),
-            distance_bias=self._fp32("distance_bias", decoder.distance_bias),
+            alibi_slopes=op.fp32("alibi_slopes", decoder.alibi_slopes),
+            distance_bias=op.fp32("distance_bias", decoder.distance_bias),
             num_heads=attention.heads,
             scale=attention.scale,
             window=attention.window,
@@ -170,15 +129,10 @@ class DecoderGraph:
             "Attention", q=q, k=kv, key_lengths=self._source_lengths, num_heads=like.heads, scale=like.scale
         )[0]
 
-    def _head(self, hidden: _Hidden, rows: ir.Value) -> ir.Value:
-        x, norm, folded = hidden.x, self._decoder.final_norm, {}
-        if hidden.residual is None:
-            folded = self._folded_norm("final_norm", norm)
-        else:
-            (x,) = self._norm("final_norm", norm, hidden)
-        return self._linear(
-            "head", self._decoder.head, self._op.ours("TakeRows", x=x, indices=rows)[0], **folded
-        )
+    def _head(self, hidden: Hidden, rows: ir.Value) -> ir.Value:
+        final, is_whole = NamedNorm("final_norm", self._decoder.final_norm), hidden.residual is None
+        (x,) = self._op.ours("TakeRows", x=hidden.x if is_whole else self._norm(*final, hidden), indices=rows)
+        return self.products.linear("head", self._decoder.head, x, final if is_whole else None)
 
     def _choose_tokens(self, logits: ir.Value, sampling: dict[str, ir.Value], logit_bias: bool) -> None:
         op, vocabulary = self._op, len(self._decoder.head.weights[0])

@@ -44,6 +44,7 @@ def linear(*layers: Any, activation: str | None = None) -> Linear:
     return Linear(
         weights,
         None if all(layer.bias is None for layer in layers) else biases,
+        layers,
         _activation(activation, gated=len(layers) == 2) if activation else "none",
     )
 
@@ -54,7 +55,7 @@ def joined_qkv(layer: Any, groups: int) -> Linear:
     def parts(joined: Tensor) -> list[Tensor]:
         return [part.squeeze(0) for part in joined.unflatten(0, (groups, 3, -1)).unbind(1)]
 
-    return Linear(parts(_weight_of(layer)), parts(layer.bias.detach()))
+    return Linear(parts(_weight_of(layer)), parts(layer.bias.detach()), (layer,))
 
 
 def norm(module: Any, factor: float = 1.0) -> Norm:

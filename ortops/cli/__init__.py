@@ -30,6 +30,26 @@ def _parser() -> argparse.ArgumentParser:
         "--no-cache", action="store_true", help="a decoder's plain forward pass, which cannot generate"
     )
     export.add_argument("--tp", type=int, default=1, metavar="N", help="split a decoder over N ranks")
+    export.add_argument(
+        "--quantize", choices=["int8", "fp8"], help="round the linear layers and their inputs"
+    )
+    export.add_argument(
+        "--calibration",
+        type=Path,
+        metavar="FILE",
+        help=".txt or .jsonl, a text a line (default: a built-in text)",
+    )
+    export.add_argument("--alpha", type=float, help="the strength of smoothing, 0 to 1 (default: 0.5)")
+    export.add_argument(
+        "--static-scales", action="store_true", help="one scale for a layer's input, not one a token"
+    )
+    export.add_argument(
+        "--keep",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="layers not to quantise, such as lm_head; may be repeated",
+    )
 
     generate = commands.add_parser("generate", help="generate text from an export folder")
     generate.add_argument("folder", type=Path, help="what `ortops export` wrote")

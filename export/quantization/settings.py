@@ -1,0 +1,86 @@
+"""What a user asks of quantisation."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+
+from ortops import _C, environment
+from ortops.export.report import Report
+
+_CODE_TYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
+
+# Of the check against eager torch. It finds a broken export, and does not judge the rounding.
+TOLERANCE = 0.3
+KEPT = "keep names it, so it is not quantised"
+
+
+def _matches(name: str, pattern: str) -> bool:
+    """Any run of a dotted name's parts."""
+    return fnmatchcase(f".{name}.", f"*.{pattern}.*")
+
+
+@dataclass(frozen=True)
+class Quantization:
+    dtype: torch.dtype
+    alpha: float | None  # None for the default
+    static_scales: bool
+    keep: tuple[str, ...]
+
+    @staticmethod
+    def of(
+        quantize: str | None,
+        calibration: Any,
+        alpha: float | None,
+        static_scales: bool,
+        keep: str | Sequence[str],
+    ) -> "Quantization | None":
+        """From the exporters' arguments."""
+        keep = (keep,) if isinstance(keep, str) else tuple(keep)
+        if quantize is None:
+            given = {"calibration": calibration is not None, "alpha": alpha is not None}
+            given |= {"static_scales": static_scales, "keep": bool(keep)}
+            if unused := [name for name, came in given.items() if came]:
+                raise ValueError(f"{unused[0]} came without quantize, which is 'int8' or 'fp8'")
+            return None
+        if not isinstance(quantize, str) or quantize not in _CODE_TYPES:
+            raise ValueError(f"quantize is {quantize!r}, expected 'int8' or 'fp8'")
+        if alpha is not None and not (isinstance(alpha, int | float) and 0 <= alpha <= 1):
+            raise ValueError(f"alpha is {alpha!r}, expected a number from 0 to 1")
+        if not all(isinstance(pattern, str) for pattern in keep):
+            raise TypeError(f"keep is {keep!r}, expected the names of layers")
+        return Quantization(_CODE_TYPES[quantize], alpha, static_scales, keep)
+
+    def keeps(self, names: Iterable[str]) -> bool:
+        return any(_matches(name, pattern) for name in names for pattern in self.keep)
+
+    def require_possible(self, module: torch.nn.Module, fused: bool, check: bool) -> None:
+        """Before the work starts."""
+        if not fused:
+            raise ValueError("quantize came with fused=False, and standard ONNX has no fast 8-bit product")
+        if check and self.dtype != torch.int8 and not environment.cuda_problems():
+            _require_fp8(_C.describe_platform().gpus[0])
+        names = [name for name, weight in module.named_parameters(remove_duplicate=False) if weight.ndim == 2]
+        for pattern in self.keep:
+            if not any(_matches(name, pattern) for name in names):
+                some = ", ".join(name.removesuffix(".weight") for name in names[-4:]) or "none"
+                raise ValueError(
+                    f"keep has {pattern!r}, which names no linear layer of {type(module).__name__}; "
+                    f"its last ones are {some}"
+                )
+
+
+def _require_fp8(gpu: Any) -> None:
+    if gpu.capability < 89:
+        raise ValueError(
+            f"fp8 needs a GPU of sm_89 or later, and this {gpu.name} is sm_{gpu.capability}: quantise to "
+            "int8, or export for another machine with check=False (--no-check)"
+        )
+
+
+def require_quantised(report: Report) -> None:
+    if not any("QuantLinear" in kind for kind in report.fused):
+        reasons = {left.reason for left in report.left if left.kind == "Linear"} or ["it has no linear layer"]
+        raise ValueError(f"quantize found nothing to quantise in the model ({'; '.join(sorted(reasons))})")
