@@ -14,7 +14,7 @@ from ortops.export.models import inference_copy, swap_modules
 from ortops.export.quantization.program import rewrite as quantise_program
 from ortops.export.quantization.quality import OutputErrors
 from ortops.export.quantization.samples import Samples, listed_examples
-from ortops.export.quantization.settings import TOLERANCE, Quantization, require_quantised
+from ortops.export.quantization.settings import ADVICE, TOLERANCE, Quantization, require_quantised
 from ortops.export.report import Left, Report
 from ortops.export.saving import Stage, staged
 from ortops.export.translation import translate
@@ -143,7 +143,7 @@ def export_to_stage(
     with step("writing", verbose):
         report.count_nodes(stage.save(model, external_data, inline=not fused))
     if check:
-        with step("checking against eager torch", verbose):
+        with step("checking against eager torch", verbose), parity.advising(quantization and ADVICE):
             cases = variation.cases(program, examples, lambda x: parity.run_eager(inference_copy(module), x))
             parity.check(stage.model, program, cases, names, tolerance, report, padding=padding)
             if quality:

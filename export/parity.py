@@ -1,7 +1,8 @@
 """Compares an export with eager torch."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,16 @@ _FP32_TOLERANCE = 1e-3
 
 class ParityError(RuntimeError):
     """The exported model disagrees with eager torch."""
+
+
+@contextmanager
+def advising(advice: str | None) -> Iterator[None]:
+    try:
+        yield
+    except ParityError as error:
+        if advice and not error.__cause__:  # which says that the file did not run at all
+            error.args = (f"{error}: {advice}",)
+        raise
 
 
 def tolerance_for(dtypes: Iterable[torch.dtype]) -> float:

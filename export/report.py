@@ -25,6 +25,7 @@ class Change(NamedTuple):
 
     before: float
     after: float
+    sample: str  # what it was measured on
 
 
 @dataclass
@@ -37,7 +38,6 @@ class Report:
     errors: dict[str, float] = field(default_factory=dict)  # for each output, |ours - eager| / |eager|
     checked_examples: int = 0
     quality: dict[str, Change] = field(default_factory=dict)  # "perplexity", or "error of " each output
-    quality_sample: str = ""  # what that was measured on
 
     def count_nodes(self, model: onnx.ModelProto) -> None:
         for node in walk_nodes(model.graph.node):
@@ -72,11 +72,11 @@ class Report:
         examples = f"{self.checked_examples} example{'s' * (self.checked_examples != 1)}"
         checked = f"on {self.checked_on}, {examples}; relative error: {errors}"
         lines.append(f"checked   {checked if self.checked_on else 'no'}")
-        for name, (before, after) in self.quality.items():
+        for name, (before, after, sample) in self.quality.items():
             figures = (
                 f"{before:.3f} before, {after:.3f} after ({after / before - 1:+.1%})"
                 if name == "perplexity"
                 else f"{before:.1e} before, {after:.1e} after"
             )
-            lines.append(f"quality   {name}: {figures}, on {self.quality_sample}")
+            lines.append(f"quality   {name}: {figures}, on {sample}")
         return "\n".join(lines)

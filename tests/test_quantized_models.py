@@ -75,6 +75,7 @@ def test_decoders(tmp_path, name, setting):
     assert not any(module._forward_pre_hooks for module in model.modules())
     assert products_in(report) <= {"QuantLinear", "FusedQuantLinear"} and not report.left
     assert report.quality["perplexity"].after == pytest.approx(report.quality["perplexity"].before, rel=0.1)
+    assert ("error of the encoder" in report.quality) == model.config.is_encoder_decoder
     assert json.loads((tmp_path / "ortops.json").read_text())["quantize"] == kind
 
     # One provider has every node, so there is no Memcpy, and a step is a CUDA graph.
@@ -100,6 +101,12 @@ def test_static_scales(tmp_path, device, name, kind):
     assert_logits(Generator(tmp_path, [PROVIDERS[device]]), model, 2 * TOLERANCES[kind])
 
 
+@pytest.mark.parametrize("name", ["llama", "whisper"])
+def test_a_model_that_comes_in_16_bits(tmp_path, name):
+    quantised(build(name).half(), tmp_path)
+    assert_logits(Generator(tmp_path), build(name), TOLERANCES["int8"])
+
+
 def test_outlier_channels_are_smoothed_into_the_weights(tmp_path):
     """The scaled model computes the same. Without smoothing, one channel takes all of int8's range."""
     model = build("llama")
@@ -119,7 +126,7 @@ def test_the_reported_perplexity_is_that_of_the_held_out_tokens(tmp_path):
     (logits,) = Generator(tmp_path).logits([ids[2].tolist()])
     after = nn.functional.cross_entropy(torch.from_numpy(logits)[:-1], ids[2, 1:]).exp()
     expected = model(ids[2:], labels=ids[2:]).loss.exp().item(), after.item()
-    assert report.quality["perplexity"] == pytest.approx(expected, rel=2e-3)
+    assert report.quality["perplexity"][:2] == pytest.approx(expected, rel=2e-3)
     assert f"{expected[0]:.2f}"[:-1] in str(report) and "89 tokens that calibration did not see" in str(
         report
     )
@@ -207,7 +214,8 @@ def test_forward_passes(tmp_path, family, setting):
     report = quantised(model, tmp_path, kind, dtype, cache=False)
     assert products_in(report) == {"QuantLinear"}
     assert (
-        all(before < after < TOLERANCES[kind] for before, after in report.quality.values()) and report.quality
+        all(before < after < TOLERANCES[kind] for before, after, _ in report.quality.values())
+        and report.quality
     )
 
     session = open_session(tmp_path, device, cuda_graph=device == "cuda" and family not in ("llama", "gpt2"))
@@ -280,7 +288,7 @@ def test_torchs_encoder_layer_in_fp8_is_calibrated_on_its_example(tmp_path, devi
         ("llama", {"keep": "layers.2"}, ValueError, "keep has 'layers.2', which names no linear layer"),
         ("llama", {"keep": "*"}, ValueError, r"nothing to quantise in the model \(keep names it"),
         ("llama", {"fused": False}, ValueError, "quantize came with fused=False"),
-        ("llama", {"tolerance": 1e-4}, ParityError, "logits differ from eager torch's"),
+        ("llama", {"tolerance": 1e-4}, ParityError, "logits differ .* nothing was written: try scales"),
         ("llama", {"calibration": None}, ValueError, "has no tokenizer, so text cannot calibrate it"),
         ("whisper", {"calibration": ["text"]}, ValueError, "takes input_features, so text cannot"),
         ("llama", {"calibration": []}, ValueError, "calibration is neither a file, nor a list"),

@@ -20,8 +20,8 @@ from ortops.export.generation.settings import save_mel_filters, settings_of
 from ortops.export.models import inference_copy
 from ortops.export.ops.attention import takes_heads
 from ortops.export.quantization.samples import Inputs, Samples
-from ortops.export.quantization.settings import TOLERANCE, Quantization
-from ortops.export.report import Left, Report
+from ortops.export.quantization.settings import ADVICE, TOLERANCE, Quantization
+from ortops.export.report import Change, Left, Report
 from ortops.export.saving import Stage
 from ortops.generation.folder import ENCODER_FILE, Settings, decoder_file
 from ortops.mesh import Mesh
@@ -31,7 +31,6 @@ __all__ = ["Written", "adapter_for", "write_for_generation"]
 
 _MOST_CASES = 8
 _WORRYING_RISE = 1.1
-_ADVICE = "try scales for each token, another alpha, keeping some layers, or text like the model's own"
 
 _log = logging.getLogger("ortops")
 
@@ -139,7 +138,8 @@ def write_for_generation(
         )
         report.path = stage.destination
         report.errors = {"encoder": max(report.errors.values())} if report.errors else {}
-        report.quality = {}
+        if report.quality:
+            report.quality = {"error of the encoder": max(report.quality.values(), key=lambda x: x.after)}
     report.left += kept
 
     logit_bias = bool(settings.suppress_tokens or settings.begin_suppress_tokens or settings.language_ids)
@@ -159,13 +159,15 @@ def write_for_generation(
     files = [place.model for place in stages]
 
     def last_check() -> None:
-        perplexity = run_check(files, expected, limit, report)
+        with parity.advising(ADVICE if samples else None):
+            before, after = run_check(files, expected, limit, report)
         if samples:
-            report.quality["perplexity"] = perplexity
-            if perplexity.after > _WORRYING_RISE * perplexity.before:
+            report.quality["perplexity"] = Change(
+                before, after, samples.describe(predicted_tokens(expected), "token")
+            )
+            if after > _WORRYING_RISE * before:
                 _log.warning(
-                    "ortops: quantising raised the perplexity from %.3g to %.3g: %s", *perplexity, _ADVICE
+                    "ortops: quantising raised the perplexity from %.3g to %.3g: %s", before, after, ADVICE
                 )
-            report.quality_sample = samples.describe(predicted_tokens(expected), "token")
 
     return Written(report, settings, last_check)

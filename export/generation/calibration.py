@@ -14,6 +14,8 @@ from ortops.export.quantization.settings import KEPT, Quantization
 from ortops.export.report import Left
 from ortops.export.tracing import Example
 
+_MOST_WIDENED_PARAMETERS = 2e9
+
 
 def _names_in(model: Any) -> dict[Any, str]:
     return {module: name for name, module in model.named_modules()}
@@ -23,7 +25,9 @@ def calibrate(
     model: Any, decoder: Decoder, settings: Quantization, examples: Sequence[dict[str, torch.Tensor]]
 ) -> tuple[Decoder, list[Left]]:
     """Also gives the products that are kept."""
-    names, working, left = _names_in(model), inference_copy(model), []
+    # Most CPUs are many times slower in 16 bits.
+    widens = model.device.type == "cpu" and model.num_parameters() <= _MOST_WIDENED_PARAMETERS
+    names, working, left = _names_in(model), inference_copy(model, torch.float32 if widens else None), []
 
     def watched(layer: Linear) -> Linear:
         own = [names[module] for module in layer.modules]
@@ -36,7 +40,8 @@ def calibrate(
 
     decoder = decoder.with_products(watched)
     for inputs in examples:
-        parity.run_eager(working, Example((), inputs))
+        cast = {name: x.float() if widens and x.is_floating_point() else x for name, x in inputs.items()}
+        parity.run_eager(working, Example((), cast))
     return decoder, left
 
 

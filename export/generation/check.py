@@ -14,7 +14,7 @@ from ortops import environment
 from ortops.bodies import attach_bodies
 from ortops.export import parity
 from ortops.export.generation.graph import cross_name
-from ortops.export.report import Change, Report
+from ortops.export.report import Report
 from ortops.export.tracing import Example
 from ortops.generation.decoder import Model, Workspace
 from ortops.generation.device import Device
@@ -146,7 +146,7 @@ def _open(files: Sequence[Path], report: Report) -> Model:
         joined.unlink(missing_ok=True)
 
 
-def run_check(files: Sequence[Path], cases: Sequence[Case], tolerance: float, report: Report) -> Change:
+def run_check(files: Sequence[Path], cases: Sequence[Case], tolerance: float, report: Report) -> list[float]:
     """Gives the perplexity of eager torch, and that of the files."""
     model, compared, loss = _open(files, report), [], 0.0
     for case in cases:
@@ -161,7 +161,7 @@ def run_check(files: Sequence[Path], cases: Sequence[Case], tolerance: float, re
         )
     report.errors["logits"], report.checked_examples = error, len(compared)
     losses = torch.tensor([sum(case.loss for case in cases), loss], dtype=torch.float64)
-    return Change(*(losses / predicted_tokens(cases)).exp().tolist())
+    return (losses / predicted_tokens(cases)).exp().tolist()
 
 
 def predicted_tokens(cases: Sequence[Case]) -> int:

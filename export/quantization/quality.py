@@ -46,6 +46,5 @@ class OutputErrors:
 
     def measure(self, run_file: Callable[[Example], list[torch.Tensor]], report: Report) -> None:
         after = map(parity.relative_error, self._joined(run_file), self._expected)
-        for name, *errors in zip(self._names, self._before, after, strict=False):
-            report.quality[f"error of {name}"] = Change(*errors)
-        report.quality_sample = self._sample
+        for name, before, error in zip(self._names, self._before, after, strict=False):
+            report.quality[f"error of {name}"] = Change(before, error, self._sample)

@@ -23,13 +23,9 @@ const std::vector<Op>& all_ops() {
       rms_norm_op(),            //
       layer_norm_op(),          //
       rms_norm_quant_op(),      //
-      layer_norm_quant_op(),    //
-      quantize_op(),            //
       matmul_op(),              //
       linear_op(),              //
       fused_linear_op(),        //
-      quant_linear_op(),        //
-      fused_quant_linear_op(),  //
       softmax_op(),             //
       alibi_bias_op(),          //
       attention_op(),           //
@@ -46,6 +42,10 @@ const std::vector<Op>& all_ops() {
       softmax_grad_op(),        //
       attention_grad_op(),      //
       all_reduce_op(),          //
+      layer_norm_quant_op(),    //
+      quantize_op(),            //
+      quant_linear_op(),        //
+      fused_quant_linear_op(),  //
   };
   return ops;
 }
