@@ -18,8 +18,7 @@ FAMILIES = ["encoder", "decode", "quant_decode", "lengths", "norm", "matmul", "s
 FAMILIES += ["cached_attention", "few_rows", "quant", "sampling", "eagle", "row_grad", "attention_grad"]
 FAMILIES += ["training"]
 PEERS = ["stock ORT", "torch", "torch.compile", "torch flash", "torch efficient", "torch cuDNN", "torch flex"]
-PEERS += ["torch, fast sums", "cuBLASLt", "ortops fp8", "ortops fp16"]
-PEERS += ["NBits 8", "NBits 8 fpA_intB", "NBits 4", "NBits 4 fpA_intB"]
+PEERS += ["torch, fast sums", "cuBLASLt", "ortops fp8", "ortops fp16", "MatMulNBits"]
 
 
 def table(results: list[dict[str, Any]]) -> str:
@@ -61,7 +60,8 @@ def main() -> None:
         with torch.cuda.stream(torch.cuda.Stream()), torch.no_grad():
             for row in map(measure, importlib.import_module(f"benchmarks.{family}").rows()):
                 results.append({"name": row.name, "microseconds": row.microseconds, "kernels": row.kernels})
-                print(f"{row.name}: {row.microseconds['ortops']:.2f} us", file=sys.stderr)
+                times = ", ".join(f"{name} {time:.2f} us" for name, time in row.microseconds.items())
+                print(f"{row.name}: {times}", file=sys.stderr)
         report = f"{machine}\n\n{table(results)}"
         (arguments.output / f"{family}.json").write_text(
             json.dumps({"machine": machine, "rows": results}, indent=1)

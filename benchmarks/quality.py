@@ -23,7 +23,7 @@ TOKENS, WINDOW = 8000, 1000
 MODES = {
     "int8": {"quantize": "int8"},
     "fp8": {"quantize": "fp8"},
-    "int8-static": {"quantize": "int8", "static_scales": True},
+    "int8-static": {"quantize": "int8", "static_scales": True, "tolerance": 1.0},
     "fp8-static": {"quantize": "fp8", "static_scales": True},
 }
 

@@ -1,5 +1,6 @@
 """A quantised Llama's step and prefill, against our own fp16 and ONNX Runtime's weight-only MatMulNBits."""
 
+import itertools
 import os
 import sys
 import tempfile
@@ -20,13 +21,13 @@ from ortops.export import export_pretrained
 BATCHES = (1, 8, 32)
 
 
-def _random_ids(model: hf.PreTrainedModel, batch: int, length: int) -> torch.Tensor:
-    return torch.randint(model.config.vocab_size, (batch, length))
+def _random_ids(config: hf.LlamaConfig, batch: int, length: int) -> torch.Tensor:
+    return torch.randint(config.vocab_size, (batch, length))
 
 
 def _generator(model: hf.PreTrainedModel, quantize: str | None, name: str) -> Generator:
     """The export has been held to eager torch."""
-    calibration = [{"input_ids": _random_ids(model, 3, CONTEXT)}] if quantize else None
+    calibration = [{"input_ids": _random_ids(model.config, 3, CONTEXT)}] if quantize else None
     with tempfile.TemporaryDirectory() as folder:
         report = export_pretrained(model, folder, quantize=quantize, calibration=calibration)
         stored = sum(path.stat().st_size for path in Path(folder).glob("*.data"))
@@ -57,33 +58,42 @@ def _prefill(generator: Generator, prompts: list[list[int]], stack: ExitStack) -
     return lambda: space.prefill(prompts, CHUNK, {})
 
 
-def _nbits_peers(config: hf.LlamaConfig, tokens: int, context: int) -> dict[str, Run]:
-    peers = {}
-    for bits in (8, 4):
-        peers[f"NBits {bits}"] = NBitsDecoder(config, bits, prepacked=False).step(1, tokens, context)
-        peers[f"NBits {bits} fpA_intB"] = NBitsDecoder(config, bits, prepacked=True).step(1, tokens, context)
-    return peers
+def _against_nbits(shape: str, config: hf.LlamaConfig, generator: Generator) -> Iterator[Row]:
+    """A row for each of its sessions, which take long to open."""
+    with ExitStack() as stack:
+        works = [
+            ("batch 1", _step(generator, _random_ids(config, 1, CONTEXT - 1).tolist(), stack), 1, CONTEXT),
+            (
+                f"prefill of {CHUNK}",
+                _prefill(generator, _random_ids(config, 1, CHUNK).tolist(), stack),
+                CHUNK,
+                CHUNK,
+            ),
+        ]
+        for prepacked, bits, (title, ours, *sizes) in itertools.product((False, True), (8, 4), works):
+            peer = {"MatMulNBits": NBitsDecoder(config, bits, prepacked).step(1, *sizes)}
+            yield Row(
+                f"{shape}, {title}, against {bits} bits{' on fpA_intB' * prepacked}", ours, peer, "wall"
+            )
+            peer.clear()  # before the next one takes its memory
 
 
 def _rows_of(shape: str) -> Iterator[Row]:
     model = random_llama(shape, "cuda")
     kinds = {"ortops int8": "int8", "ortops fp8": "fp8", "ortops fp16": None}
     generators = {name: _generator(model, kind, f"{shape}, {name}") for name, kind in kinds.items()}
-    works = [(f"batch {batch}", _step, _random_ids(model, batch, CONTEXT - 1)) for batch in BATCHES]
-    works.append((f"prefill of {CHUNK}", _prefill, _random_ids(model, 1, CHUNK)))
     config = model.config
     del model
     torch.cuda.empty_cache()
-    for title, prepare, prompts in works:
+    works = [(f"batch {batch}", _step, _random_ids(config, batch, CONTEXT - 1)) for batch in BATCHES]
+    for title, prepare, prompts in [*works, (f"prefill of {CHUNK}", _prefill, _random_ids(config, 1, CHUNK))]:
         with ExitStack() as stack:
             runs = {
                 name: prepare(generator, prompts.tolist(), stack) for name, generator in generators.items()
             }
-            if len(prompts) == 1 and shape in os.environ.get("NBITS_SHAPES", "8B").split():
-                runs |= _nbits_peers(config, *((1, CONTEXT) if prepare is _step else (CHUNK, CHUNK)))
-            row = Row(f"{shape}, {title}", runs.pop("ortops int8"), runs, "wall")
-            yield row
-            row.peers.clear()  # and with them their sessions
+            yield Row(f"{shape}, {title}", runs.pop("ortops int8"), runs, "wall")
+    if shape == "8B":
+        yield from _against_nbits(shape, config, generators["ortops int8"])
 
 
 def rows() -> Iterator[Row]:

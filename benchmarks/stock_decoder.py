@@ -114,4 +114,7 @@ class NBitsDecoder(StockDecoder):
             np.full(most // self._block, scale, np.float16).tofile(Path(folder, "scales"))
             entries = {"session.model_external_initializers_file_folder_path": folder}
             entries["ep.cuda.fpa_intb_gemm"] = str(int(self._prepacked))
+            entries["ep.cuda.fpa_intb_profile_m"] = str(
+                math.prod(inputs["x0"].shape[:2])
+            )  # the rows to tune for
             return stock_nodes(body, inputs, outputs, constants, cuda_graph=cuda_graph, entries=entries)
