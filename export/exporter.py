@@ -145,7 +145,7 @@ def export_to_stage(
     if check:
         with step("checking against eager torch", verbose), parity.advising(quantization and ADVICE):
             cases = variation.cases(program, examples, lambda x: parity.run_eager(inference_copy(module), x))
-            parity.check(stage.model, program, cases, names, tolerance, report, padding=padding)
+            run_file = parity.check(stage.model, program, cases, names, tolerance, report, padding=padding)
             if quality:
-                quality.measure(parity.runner(stage.model, program, report), report)
+                quality.measure(run_file, report)
     return report

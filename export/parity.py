@@ -67,8 +67,8 @@ def _providers(report: Report) -> list[Any]:
     return [(environment.CPU if environment.cuda_problems() else environment.CUDA, {})]
 
 
-def runner(
-    path: Path, program: ExportedProgram, report: Report, stored_inputs: int = 0
+def _runner(
+    path: Path, program: ExportedProgram, report: Report, stored_inputs: int
 ) -> Callable[[Example], list[torch.Tensor]]:
     """Opens the file, and tells the report where it runs."""
     providers = _providers(report)
@@ -103,16 +103,16 @@ def check(
     floors: Callable[[Mapping[str, torch.Tensor]], Mapping[str, float]] = lambda _: {},
     stored_inputs: int = 0,
     padding: Padding | None = None,
-) -> None:
+) -> Callable[[Example], list[torch.Tensor]]:
     """Runs the file on each example, and records its errors against that example's eager result.
 
     `floors` takes that result by name, and gives `relative_error`'s floor for some outputs.
     The last `stored_inputs` are not fed, so that the file's own values for them are checked.
-    Results at `padding` do not count.
+    Results at `padding` do not count. Gives what runs the file, for further examples.
     """
     if tolerance is None:
         tolerance = tolerance_for(dtypes_in(program))
-    run = runner(path, program, report, stored_inputs)
+    run = _runner(path, program, report, stored_inputs)
     for example, eager in cases:
         shapes = [list(tensor.shape) for tensor in tensors_in(tuple(example))]
         try:
@@ -135,3 +135,4 @@ def check(
                     f"and the tolerance is {tolerance:g}; nothing was written"
                 )
             report.errors[name] = max(error, report.errors.get(name, 0.0))
+    return run

@@ -228,6 +228,11 @@ def test_forward_passes(tmp_path, family, setting):
     assert all(error_of(outputs[0][tokens], expected[tokens]) < TOLERANCES[kind] for outputs in runs)
 
 
+def test_a_bf16_encoder_is_checked_and_measured_on_any_machine(tmp_path):
+    report = quantised(forward.build("bert"), tmp_path, dtype="bf16")
+    assert 0 < report.quality["error of last_hidden_state"].after < TOLERANCES["int8"]
+
+
 def test_norms_quantise_for_the_layers_after_them(tmp_path):
     """Only attention's result and the MLP's need a quantiser, and BERT's first layer and its pooler."""
     counts = quantised(forward.build("bert"), tmp_path / "bert").fused

@@ -29,9 +29,9 @@ class _Group(NamedTuple):
     seen: Activations
 
 
-def _recipe(node: Any) -> str:
+def _recipe(node: Node) -> str:
     """Equal for nodes that compute the same, such as two transposes of one weight."""
-    if not is_op(node, getattr(node, "target", None)):
+    if node.op != "call_function":
         return str(node)
     return f"{node.target}{torch.fx.node.map_arg((node.args, node.kwargs), _recipe)}"
 

@@ -79,9 +79,8 @@ class Rounding:
         # Few rows would show correlations that are not there, so the diagonal gains the more.
         diagonal = moments.diagonal()
         diagonal += (0.1 + 0.5 * x.shape[1] / len(x)) * diagonal + 1e-3 * diagonal.mean() + 1e-12
-        carry = torch.linalg.cholesky(moments).flip(
-            0, 1
-        )  # upper, and carry @ carry.T is the moments in order
+        # Upper, and carry @ carry.T is the moments in order.
+        carry = torch.linalg.cholesky(moments).flip(0, 1)
         width = -(-len(order) // _GROUPS)
         groups = [slice(first, first + width) for first in range(0, len(order), width)]
         for group in groups[1:]:
@@ -127,6 +126,8 @@ def rounding_for_logits(seen: Activations, weight: Tensor, settings: Quantizatio
     The best alpha for it differs by model: SmolLM2's is the default, and GPT-2's half of that. Unless one
     is set, both are tried.
     """
-    alphas = [_ALPHA, _ALPHA / 2] if settings.alpha is None else [settings.alpha]
-    tried = (Rounding(seen, [weight], replace(settings, dtype=torch.int8, alpha=x), centre) for x in alphas)
+    settings = replace(settings, dtype=torch.int8)
+    if settings.alpha is not None:
+        return Rounding(seen, [weight], settings, centre)
+    tried = (Rounding(seen, [weight], replace(settings, alpha=x), centre) for x in (_ALPHA, _ALPHA / 2))
     return min(tried, key=lambda rounding: rounding.harm_to_logits(weight))

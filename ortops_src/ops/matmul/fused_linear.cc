@@ -34,17 +34,9 @@ void check_folded_norm(const Call& call) {
 }
 
 std::optional<NormParams> folded_norm_of(const Call& call) {
-  const Tensor &x = call.input("x"), &weight = call.input("norm_weight");
-  if (!weight) return std::nullopt;
-  NormParams norm{};
-  norm.x = x.data;
-  norm.weight = weight.data;
+  if (!call.input("norm_weight")) return std::nullopt;
+  NormParams norm = norm_of(call, "norm_weight");
   norm.bias = call.input("norm_bias").data;
-  norm.rows = x.shape.without_last().numel();
-  norm.cols = static_cast<int>(x.shape.back());
-  norm.dtype = x.dtype;
-  norm.weight_dtype = weight.dtype;
-  norm.eps = call.attribute<float>("eps");
   norm.subtract_mean = call.attribute<std::string>("norm") == "layer";
   return norm;
 }

@@ -49,17 +49,9 @@ OutputShapes infer_quant(const Call& call) {
 }
 
 NormParams shared_params(const Call& call) {
-  const Tensor &x = call.input("x"), &weight = call.input("weight");
-  NormParams params{};
-  params.x = x.data;
+  NormParams params = norm_of(call);
   params.residual = call.input("residual").data;
-  params.weight = weight.data;
   params.x_plus_residual = call.output("x_plus_residual").data;
-  params.rows = x.shape.without_last().numel();
-  params.cols = static_cast<int>(x.shape.back());
-  params.dtype = x.dtype;
-  params.weight_dtype = weight.dtype;
-  params.eps = call.attribute<float>("eps");
   return params;
 }
 
@@ -154,6 +146,19 @@ const Shape& check_norm(const Call& call, const char* weight) {
   call.require_shape(weight, {x.back()}, "the last axis of x");
   check_eps(call);
   return x;
+}
+
+NormParams norm_of(const Call& call, const char* weight) {
+  const Tensor& x = call.input("x");
+  NormParams params{};
+  params.x = x.data;
+  params.weight = call.input(weight).data;
+  params.rows = x.shape.without_last().numel();
+  params.cols = static_cast<int>(x.shape.back());
+  params.dtype = x.dtype;
+  params.weight_dtype = call.input(weight).dtype;
+  params.eps = call.attribute<float>("eps");
+  return params;
 }
 
 Op rms_norm_grad_op() { return grad_op<false>("RMSNormGrad"); }

@@ -42,6 +42,9 @@ struct NormParams {
   bool quantises() const { return quantised.dtype != DType::kNone; }
 };
 
+// From x, eps and the weight of that name. The options and results are left for the op.
+NormParams norm_of(const Call& call, const char* weight = "weight");
+
 void norm_cpu(const NormParams& params, Context& context);
 void norm_cuda(const NormParams& params, Context& context);
 
