@@ -218,7 +218,7 @@ def test_forward_passes(tmp_path, family, setting):
         and report.quality
     )
 
-    session = open_session(tmp_path, device, cuda_graph=device == "cuda" and family not in ("llama", "gpt2"))
+    session = open_session(tmp_path, device, cuda_graph=device == "cuda")
     inputs = forward.inputs_for(session, getattr(torch, dtype))
     expected = model(**{name: x.float() if x.is_floating_point() else x for name, x in inputs.items()})[0]
     tokens = inputs["attention_mask"].bool() if "attention_mask" in inputs else ...

@@ -12,8 +12,7 @@ OutputShapes infer_alibi_bias(const Call& call) {
 
 AlibiParams alibi_params(const Call& call) {
   const Tensor& bias = call.output("bias");
-  return {static_cast<const float*>(call.input("slopes").data), static_cast<float*>(bias.data), bias.shape[1],
-          bias.shape[3]};
+  return {call.input("slopes").floats(), bias.floats(), bias.shape[1], bias.shape[3]};
 }
 
 }  // namespace

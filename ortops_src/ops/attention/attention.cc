@@ -102,7 +102,7 @@ AttentionParams shared_params(const Call& call, const Tensor& y, const Tensor& l
   p.bias = broadcast_of(call.input("bias"));
   p.bias_dtype = call.input("bias").dtype;
   p.bias_scale = call.attribute<bool>("bias_before_scale") ? p.scale : 1;
-  p.alibi_slopes = static_cast<const float*>(call.input("alibi_slopes").data);
+  p.alibi_slopes = call.input("alibi_slopes").floats();
 
   p.most_queries = p.queries, p.most_keys = p.keys;
   for (const Broadcast& tensor : {p.mask, p.bias}) {
@@ -140,8 +140,8 @@ AttentionGradParams attention_grad_params(const Call& call) {
   p.dq = gradient_of(call, p.q, "q");
   p.dk = gradient_of(call, p.k, holds_k);
   p.dv = gradient_of(call, p.v, call.input("v") ? "v" : holds_k);
-  p.dlse = static_cast<const float*>(call.input("dlse").data);
-  p.dbias = static_cast<float*>(call.output("dbias").data);
+  p.dlse = call.input("dlse").floats();
+  p.dbias = call.output("dbias").floats();
   p.bias_elements = call.input("bias").shape.numel();
   return p;
 }

@@ -88,16 +88,15 @@ CachedAttentionParams params_of(const Call& call) {
   p.positions = static_cast<const int32_t*>(call.input("positions").data);
   p.cache_lengths = static_cast<const int32_t*>(call.input("cache_lengths").data);
 
-  const auto floats = [&](const char* name) { return static_cast<const float*>(call.input(name).data); };
-  p.cos = floats("cos"), p.sin = floats("sin");
+  p.cos = call.input("cos").floats(), p.sin = call.input("sin").floats();
   p.position_limit = call.input("cos") ? call.input("cos").shape[0] : INT64_MAX;
   p.q_norm = call.input("q_norm").data, p.k_norm = call.input("k_norm").data;
   p.eps = call.attribute<float>("eps");
 
   p.causal = true, p.keep_scale = 1;
   read_scale_and_window(call, p);
-  p.alibi_slopes = floats("alibi_slopes");
-  p.distance_bias = floats("distance_bias");
+  p.alibi_slopes = call.input("alibi_slopes").floats();
+  p.distance_bias = call.input("distance_bias").floats();
   if (p.distance_bias) p.distances = call.input("distance_bias").shape[1];
   p.ancestors = static_cast<const uint8_t*>(call.input("ancestors").data);
   if (p.ancestors) p.tree = call.input("ancestors").shape[2];

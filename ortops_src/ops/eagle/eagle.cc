@@ -35,7 +35,7 @@ EagleParams eagle_params(const Call& call) {
       .paths = static_cast<const int32_t*>(paths.data),
       .draft_ids = static_cast<const int32_t*>(call.input("draft_ids").data),
       .draft_lens = static_cast<const int32_t*>(call.input("draft_lens").data),
-      .rand_sample = draws ? static_cast<const float*>(call.input("rand_sample").data) : nullptr,
+      .rand_sample = draws ? call.input("rand_sample").floats() : nullptr,
       .new_ids = static_cast<int32_t*>(call.output("new_draft_ids").data),
       .new_lens = static_cast<int32_t*>(call.output("new_draft_lens").data),
       .rows = static_cast<int>(logits.shape[0]),
