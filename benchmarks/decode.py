@@ -11,12 +11,13 @@ import torch
 import transformers as hf
 from torch import Tensor
 
-from benchmarks.driver import Row, device_copy
+from benchmarks.driver import Row, Run, device_copy
 from benchmarks.llamas import SHAPES, random_llama
 from benchmarks.static_decoder import StaticDecoder
 from benchmarks.stock_decoder import StockDecoder
 from ortops import Generator
 from ortops.export import export_pretrained
+from ortops.generation.decoder import Workspace
 from ortops.generation.statistics import Traffic
 
 CONTEXT, CHUNK = 1024, 2048
@@ -26,6 +27,14 @@ def _assert_best(logits: Tensor, tokens: Tensor | list) -> None:
     """Each token must be eager torch's best, but for fp16's rounding."""
     chosen = logits.gather(-1, torch.as_tensor(tokens, device="cuda")[..., None])[..., 0]
     assert (logits.amax(-1) - chosen).max() < 0.05
+
+
+def last_step(space: Workspace, tokens: list[list[int]]) -> Run:
+    """The captured step at the context's end, which must repeat the second of the two generated tokens."""
+    firsts, seconds = map(list, zip(*tokens, strict=True))
+    space.step.controls["input_ids"][:, 0], space.step.controls["positions"][:] = firsts, CONTEXT - 1
+    assert space.step.run() == seconds
+    return space.step.run
 
 
 class _Contest:
@@ -52,21 +61,19 @@ class _Contest:
         self._eager(prompts, self.generator.generate(prompts, 64 // batch, eos_token_ids=[]))
         self.generator.close()  # so that the next cache has just the context's slots
         tokens = self.generator.generate(prompts, 2, eos_token_ids=[])
-        firsts, seconds = map(list, zip(*tokens, strict=True))
 
         logits, cache = self._eager(prompts, tokens)
         caches = [[layer.keys.contiguous(), layer.values.contiguous()] for layer in cache.layers]
-        compiled = self.static.step(torch.tensor(firsts, device="cuda"), caches)
+        compiled = self.static.step(torch.tensor(tokens, device="cuda")[:, 0].contiguous(), caches)
         _assert_best(logits[:, 1], compiled())
         torch.cuda.empty_cache()
         peers = {"stock ORT": self.stock.step(batch, 1, CONTEXT), "torch.compile": compiled}
 
         with self.generator._decoder.workspace(batch, CONTEXT) as space:
-            space.step.controls["input_ids"][:, 0], space.step.controls["positions"][:] = firsts, CONTEXT - 1
-            assert space.step.run() == seconds
+            ours = last_step(space, tokens)
             if batch == 1:
                 peers["copy"] = device_copy(Traffic(self.generator._settings, space).of_step([CONTEXT]))
-            yield Row(f"{self.shape}, batch {batch}", space.step.run, peers, "wall")
+            yield Row(f"{self.shape}, batch {batch}", ours, peers, "wall")
 
     def prefill(self, length: int) -> Iterator[Row]:
         """A whole chunk is a CUDA graph from its second use on. Other lengths are none, on either side."""

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 import transformers as hf
 
-from benchmarks.decode import CHUNK, CONTEXT
+from benchmarks.decode import CHUNK, CONTEXT, last_step
 from benchmarks.driver import Row, Run
 from benchmarks.llamas import SHAPES, random_llama
 from benchmarks.stock_decoder import NBitsDecoder
@@ -42,13 +42,9 @@ def _generator(model: hf.PreTrainedModel, quantize: str | None, name: str) -> Ge
 
 
 def _step(generator: Generator, prompts: list[list[int]], stack: ExitStack) -> Run:
-    """The captured step at the context's end, which must repeat what generation gave."""
     generator.close()  # so that the cache has just the context's slots
-    firsts, seconds = map(list, zip(*generator.generate(prompts, 2, eos_token_ids=[]), strict=True))
-    step = stack.enter_context(generator._decoder.workspace(len(prompts), CONTEXT)).step
-    step.controls["input_ids"][:, 0], step.controls["positions"][:] = firsts, CONTEXT - 1
-    assert step.run() == seconds
-    return step.run
+    tokens = generator.generate(prompts, 2, eos_token_ids=[])
+    return last_step(stack.enter_context(generator._decoder.workspace(len(prompts), CONTEXT)), tokens)
 
 
 def _prefill(generator: Generator, prompts: list[list[int]], stack: ExitStack) -> Run:

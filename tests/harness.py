@@ -60,6 +60,11 @@ def has_fp8_products():
     return any(89 <= architecture <= 10 * major + minor for architecture in built)
 
 
+def unaligned(x):
+    """A copy that starts one element past an aligned address."""
+    return torch.cat([x.new_zeros(1), x.flatten()])[1:].view(x.shape)
+
+
 class Call(torch.nn.Module):
     """A module that passes its inputs, by name, to one function."""
 

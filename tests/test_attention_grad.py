@@ -6,7 +6,15 @@ import torch
 from ortops.export import functional, reference
 from ortops.export.ops.attention import ATTENTION, ATTENTION_GRAD
 from tests import cases, gradient_cases
-from tests.harness import Differentiated, both_gpu_paths, each_device, each_eager, each_float, on_gpu
+from tests.harness import (
+    Differentiated,
+    both_gpu_paths,
+    each_device,
+    each_eager,
+    each_float,
+    on_gpu,
+    unaligned,
+)
 from tests.test_attention_properties import check
 
 pytestmark = both_gpu_paths
@@ -138,7 +146,7 @@ def test_empty_inputs(backend, shape):
 @each_device
 def test_unaligned_views(device):
     def shifted(x):
-        return torch.cat([x.new_zeros(1), x.flatten()]).to(device)[1:].view(x.shape)
+        return unaligned(x.to(device))
 
     inputs = {
         "qkv": shifted(torch.randn(2, 33, 3, 2, 16).half()),

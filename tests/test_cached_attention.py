@@ -15,6 +15,7 @@ from tests.harness import (
     each_kernel,
     has_sm90_kernels,
     kernels_of,
+    unaligned,
 )
 
 # The tokens and slots of a call, and each row's (slots in use, first token, count).
@@ -183,10 +184,7 @@ def test_unaligned_inputs(backend, tokens):
     inputs = cache_inputs([(5, 0, tokens)], tokens, 80, torch.float16)
     inputs |= extras_for("cos sin q_norm k_norm", torch.float16, 80)
     op = node(backend, torch.float16, num_heads=4)
-    shifted = {
-        name: torch.cat([x.flatten()[:1], x.flatten()]).to(op.device)[1:].view(x.shape)
-        for name, x in inputs.items()
-    }
+    shifted = {name: unaligned(x.to(op.device)) for name, x in inputs.items()}
     assert_cached_attention(inputs, op(shifted), num_heads=4)
 
 

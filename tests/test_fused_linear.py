@@ -19,6 +19,7 @@ from tests.harness import (
     kernels_of,
     node_model,
     open_session,
+    unaligned,
 )
 from tests.linear_cases import assert_fused_linear, fused_linear_inputs
 
@@ -141,8 +142,7 @@ def test_rows_are_normalised_apart_and_before_they_can_overflow(backend, rows):
 def test_unaligned_views(device, dtype, name):
     for rows in (2, 70):
         inputs = fused_linear_inputs((rows, 64), 128, dtype, EVERYTHING, device=device)
-        shifted = torch.cat([inputs[name].new_zeros(1), inputs[name].flatten()])[1:].view(inputs[name].shape)
-        y = functional.fused_linear(**inputs | {name: shifted}, norm="layer")
+        y = functional.fused_linear(**inputs | {name: unaligned(inputs[name])}, norm="layer")
         assert_fused_linear(inputs, y, norm="layer")
 
 

@@ -3,7 +3,7 @@ import torch
 
 from ortops.export import functional
 from tests import cases
-from tests.harness import Exported, both_gpu_paths, each_backend, each_device, each_float
+from tests.harness import Exported, both_gpu_paths, each_backend, each_device, each_float, unaligned
 
 ACTIVATIONS = [None, "relu", "gelu", "gelu_tanh", "silu", "swiglu", "geglu", "geglu_tanh"]
 each_transposition = pytest.mark.parametrize(
@@ -87,8 +87,7 @@ def test_activations_over_their_whole_range(device, activation):
 @pytest.mark.parametrize("name", ["x", "weight", "bias"])
 def test_linear_on_unaligned_views(device, activation, name):
     inputs = cases.linear_inputs((32, 64), 128, torch.float16, device=device)
-    shifted = torch.cat([inputs[name].new_zeros(1), inputs[name].flatten()])[1:].view(inputs[name].shape)
-    y = functional.linear(**inputs | {name: shifted}, activation=activation)
+    y = functional.linear(**inputs | {name: unaligned(inputs[name])}, activation=activation)
     cases.assert_matches("linear", inputs, y, activation=activation)
 
 

@@ -4,7 +4,7 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from ortops.export import functional, reference
 from tests import cases
-from tests.harness import Exported, each_backend, each_device, each_float, each_kernel
+from tests.harness import Exported, each_backend, each_device, each_float, each_kernel, unaligned
 
 # Few rows at each width, and then enough rows for the layouts that a full GPU gets.
 WIDTHS = [1, 2, 7, 8, 24, 64, 250, 256, 264, 576, 1001, 4096, 8192, 8200, 16384, 16385, 32768, 32776]
@@ -142,12 +142,9 @@ def test_nan_reaches_its_rows_scale_and_no_other_row(backend, clamp):
 @pytest.mark.parametrize("op", ["rms_norm", "layer_norm", "rms_norm_quant"])
 @pytest.mark.parametrize("width", [64, 1001, 16392])
 def test_views_that_are_strided_or_unaligned(device, op, width):
-    def shifted(tensor):
-        return torch.cat([tensor.new_zeros(1), tensor.flatten()])[1:].view(tensor.shape)
-
     for name in ("x", "weight", "residual"):
         inputs = cases.norm_inputs((6, width), torch.float16, residual=True, device=device)
-        for view in (shifted(inputs[name]), inputs[name].repeat_interleave(2, -1)[..., ::2]):
+        for view in (unaligned(inputs[name]), inputs[name].repeat_interleave(2, -1)[..., ::2]):
             cases.assert_matches(op, inputs, getattr(functional, op)(**inputs | {name: view}))
 
 

@@ -3,7 +3,7 @@ import torch
 
 from ortops.export import functional
 from tests import cases, gradient_cases
-from tests.harness import Differentiated, each_device, each_eager, each_float, each_kernel
+from tests.harness import Differentiated, each_device, each_eager, each_float, each_kernel, unaligned
 
 each_norm = pytest.mark.parametrize("op", ["rms_norm", "layer_norm"])
 
@@ -114,9 +114,7 @@ def test_empty_inputs_and_a_lone_row(backend, shape):
 @each_device
 def test_unaligned_views(device):
     inputs = cases.norm_inputs((5, 64), torch.float16, bias=True)
-    shifted = {
-        n: torch.cat([x.new_zeros(1), x.flatten()]).to(device)[1:].view(x.shape) for n, x in inputs.items()
-    }
+    shifted = {name: unaligned(x.to(device)) for name, x in inputs.items()}
     Differentiated(f"eager-{device}", "layer_norm", shifted, eps=1e-5).check(shifted)
 
 

@@ -19,6 +19,7 @@ from tests.harness import (
     kernels_of,
     node_model,
     open_session,
+    unaligned,
 )
 from tests.quant_cases import assert_fused_product, assert_product, fused_inputs, product_inputs
 from tests.test_quantize import each_code, slack_of
@@ -183,10 +184,7 @@ def test_a_nan_stays_in_its_row(backend, code, rows):
 @pytest.mark.parametrize("name", ["x", "weight", "weight_scale", *EVERYTHING.split(), "smoothing"])
 def test_unaligned_views(device, name):
     def shifted(inputs):
-        if name not in inputs:
-            return inputs
-        moved = torch.cat([inputs[name].new_zeros(1), inputs[name].flatten()])[1:]
-        return inputs | {name: moved.view(inputs[name].shape)}
+        return {key: unaligned(x) if key == name else x for key, x in inputs.items()}
 
     for rows in (2, 70):
         inputs = product_inputs((rows, 64), 128, torch.float16, torch.int8, EVERYTHING, device=device)

@@ -5,7 +5,7 @@ import torch
 
 from ortops import arrays
 from ortops.export import functional, reference
-from tests.harness import Direct, Exported, each_backend, each_device, each_eager, each_float
+from tests.harness import Direct, Exported, each_backend, each_device, each_eager, each_float, unaligned
 from tests.quant_cases import CODES, assert_producer, producer_inputs
 
 each_code = pytest.mark.parametrize("code", CODES, ids=arrays.dtype_name)
@@ -120,8 +120,7 @@ def test_unaligned_views(device, name):
     ]:
         inputs = producer_inputs((5, 64), torch.float16, torch.int8, names, device=device)
         if name in inputs:
-            shifted = torch.cat([inputs[name].new_zeros(1), inputs[name].flatten()])[1:]
-            assert_producer(inputs, function(**inputs | {name: shifted.view(inputs[name].shape)}))
+            assert_producer(inputs, function(**inputs | {name: unaligned(inputs[name])}))
 
 
 @each_code

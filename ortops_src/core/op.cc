@@ -72,6 +72,12 @@ void Call::require_rank_at_least(std::string_view name, size_t rank) const {
   require(shape.size() >= rank, name, " has shape ", shape, ", expected a rank of at least ", rank);
 }
 
+void Call::require_indexable_rows(std::string_view name) const {
+  const Shape& shape = input(name).shape;
+  require(shape.back() <= kMaxCols, name, " has shape ", shape, ", expected a last axis of at most ",
+          kMaxCols);
+}
+
 std::vector<Tensor>& Call::plan() {
   for (size_t i = 0; i < inputs_.size(); ++i) check_input(op_.inputs[i], inputs_[i]);
   OutputShapes shapes = op_.infer(*this);

@@ -124,6 +124,7 @@ class ORTOPS_API Call {
   void require_broadcast(std::string_view name, const Shape& target, const char* reason) const;
   void require_rank(std::string_view name, size_t rank, const char* axes) const;
   void require_rank_at_least(std::string_view name, size_t rank) const;
+  void require_indexable_rows(std::string_view name) const;  // of a tensor that has a last axis
 
  private:
   const Value& attribute_value(std::string_view name) const;

@@ -37,6 +37,8 @@ inline std::ostream& operator<<(std::ostream& out, DType dtype) {
 
 inline int64_t float_bytes(DType dtype) { return dtype == DType::kFloat32 ? 4 : 2; }
 
+constexpr int64_t kMaxCols = 1 << 30;  // a row kernel's columns are indexed with int
+
 struct Shape : std::vector<int64_t> {
   using std::vector<int64_t>::vector;
 

@@ -6,10 +6,16 @@
 
 #include "core/cuda/launch.cuh"
 #include "core/cuda/row.cuh"
+#include "core/row_count.h"
 
 namespace ortops::cuda {
 
 constexpr int kMaxRowThreads = 1024;
+
+// Whether all of the block's rows lie past the count, if there is one.
+__device__ __forceinline__ bool block_is_unused(const int32_t* row_count, int64_t rows) {
+  return row_count && int64_t{blockIdx.x} * blockDim.y >= rows_in_use(row_count, rows);
+}
 
 // A row that is not held gets `most` threads.
 template <typename Share>

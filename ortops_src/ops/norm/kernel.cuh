@@ -3,7 +3,6 @@
 
 #include "core/cuda/launch.cuh"
 #include "core/cuda/row.cuh"
-#include "core/row_count.h"
 #include "ops/norm/norm.h"
 #include "ops/quantize/rows.cuh"
 
@@ -126,7 +125,7 @@ template <typename T, typename W, typename Share>
 __global__ void __launch_bounds__(1024, 1) norm_kernel(const NormParams p) {
   __shared__ ReductionBuffer buffers[2];
   take_turn();
-  if (p.row_count && int64_t{blockIdx.x} * blockDim.y >= rows_in_use(p.row_count, p.rows)) return;
+  if (block_is_unused(p.row_count, p.rows)) return;
   const Share share(p.rows, p.cols);
   const ParameterRow<W, Share> weight(p.weight, share), bias(p.bias, share);
   const InputRow<T, Share> input(p, share);

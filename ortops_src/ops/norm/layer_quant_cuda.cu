@@ -8,7 +8,7 @@ __global__ void __launch_bounds__(kMaxRowThreads, 1) layer_norm_quant_kernel(con
   __shared__ ReductionBuffer buffers[3];
   prefetch_smoothing(p.quantised, p.cols);
   take_turn();
-  if (p.row_count && int64_t{blockIdx.x} * blockDim.y >= rows_in_use(p.row_count, p.rows)) return;
+  if (block_is_unused(p.row_count, p.rows)) return;
   const Share share(p.rows, p.cols);
   const ParameterRow<W, Share> weight(p.weight, share), bias(p.bias, share);
   const InputRow<T, Share> input(p, share);

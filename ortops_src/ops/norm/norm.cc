@@ -8,8 +8,6 @@
 namespace ortops {
 namespace {
 
-constexpr int64_t kMaxCols = 1 << 30;  // columns are indexed with int
-
 Argument weight_input() { return {"weight", like("x", {DType::kFloat32})}; }
 Argument bias_input() { return {"bias", like("weight"), kOptional}; }
 Argument residual_input() { return {"residual", like("x"), kOptional}; }
@@ -142,7 +140,7 @@ Op grad_op(const char* name) {
 const Shape& check_norm(const Call& call, const char* weight) {
   call.require_rank_at_least("x", 1);
   const Shape& x = call.input("x").shape;
-  call.require(x.back() <= kMaxCols, "x has shape ", x, ", expected a last axis of at most ", kMaxCols);
+  call.require_indexable_rows("x");
   call.require_shape(weight, {x.back()}, "the last axis of x");
   check_eps(call);
   return x;

@@ -1,4 +1,3 @@
-#include "core/row_count.h"
 #include "ops/quantize/quantize.h"
 #include "ops/quantize/rows.cuh"
 
@@ -12,7 +11,7 @@ __global__ void __launch_bounds__(kMaxRowThreads, 1) quantize_kernel(const Quant
   __shared__ ReductionBuffer buffer;
   prefetch_smoothing(p.quantised, p.cols);
   take_turn();
-  if (p.row_count && int64_t{blockIdx.x} * blockDim.y >= rows_in_use(p.row_count, p.rows)) return;
+  if (block_is_unused(p.row_count, p.rows)) return;
   const Share share(p.rows, p.cols);
   const int width = p.gated ? 2 * p.cols : p.cols;
   const T* x = static_cast<const T*>(p.x) + share.row * width;

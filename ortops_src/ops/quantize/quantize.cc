@@ -5,12 +5,9 @@
 namespace ortops {
 namespace {
 
-constexpr int64_t kMaxCols = 1 << 30;  // columns are indexed with int
-
 OutputShapes infer(const Call& call) {
   const Shape q = activated_shape(call);
-  const Shape& x = call.input("x").shape;
-  call.require(x.back() <= kMaxCols, "x has shape ", x, ", expected a last axis of at most ", kMaxCols);
+  call.require_indexable_rows("x");
   call.require_shape("smoothing", {q.back()}, "the last axis of q");
   check_row_count(call);
   return check_quantisation(call, q);

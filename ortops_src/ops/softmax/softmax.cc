@@ -3,8 +3,6 @@
 namespace ortops {
 namespace {
 
-constexpr int64_t kMaxCols = 1 << 30;  // columns are indexed with int
-
 MaskRuns mask_runs(const Call& call) {
   const Shape &x = call.input("x").shape, &mask = call.input("mask").shape;
   const std::vector<int64_t> strides = mask.broadcast_strides(x.size());
@@ -30,8 +28,7 @@ const Shape& check_rows(const Call& call, const char* name) {
   const bool causal = call.attribute<bool>("causal");
   call.require_rank_at_least(name, causal ? 2 : 1);
   const Shape& shape = call.input(name).shape;
-  call.require(shape.back() <= kMaxCols, name, " has shape ", shape, ", expected a last axis of at most ",
-               kMaxCols);
+  call.require_indexable_rows(name);
   const float scale = call.attribute<float>("scale");
   call.require(std::isfinite(scale), "scale is ", scale, ", expected a finite number");
   call.require(!call.host_integer("row_offset") || causal, "row_offset came without causal, which it needs");
