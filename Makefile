@@ -20,7 +20,7 @@ test-gpu:
 # No host backtraces: they are the suspected cause of memcheck running out of GPU memory on these tests.
 SANITIZER = compute-sanitizer --error-exitcode 1 --target-processes all --show-backtrace device
 FAMILIES ?= norm matmul fused_linear softmax alibi attention attention_properties attention_sm90 tokens eagle \
-	cached_attention sampling quantize quant_linear norm_grad matmul_grad softmax_grad attention_grad
+	cached_attention speculative_ops sampling quantize quant_linear norm_grad matmul_grad softmax_grad attention_grad
 KERNEL_TESTS = $(PYTHON) -m pytest -q -n $(JOBS) --maxprocesses 12 --require-gpu -m gpu $(FAMILIES:%=tests/test_%.py)
 # The tests that call kernels eagerly, without the large cases, whose kernels also run small.
 SMALL = (eager or boundary or unaligned or wrong or fault or garbage) and not (required_self or required_cross)

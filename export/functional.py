@@ -10,6 +10,7 @@ from ortops.export.ops.quant_linear import fused_quant_linear, quant_linear
 from ortops.export.ops.quantize import quantize
 from ortops.export.ops.sampling import sample_tokens
 from ortops.export.ops.softmax import softmax
+from ortops.export.ops.speculative import eagle_accept, eagle_expand, eagle_flatten, eagle_move, eagle_prepare
 from ortops.export.ops.tokens import embed_layer_norm, pack_tokens, take_rows
 
 __all__ = [
@@ -18,7 +19,12 @@ __all__ = [
     "attention",
     "cached_attention",
     "cross_attention",
+    "eagle_accept",
     "eagle_draft",
+    "eagle_expand",
+    "eagle_flatten",
+    "eagle_move",
+    "eagle_prepare",
     "embed_layer_norm",
     "fused_linear",
     "fused_quant_linear",

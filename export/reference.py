@@ -17,6 +17,13 @@ from ortops.export.ops.quant_linear import quant_linear_reference as quant_linea
 from ortops.export.ops.quantize import quantize_reference as quantize
 from ortops.export.ops.sampling import sample_tokens_reference as sample_tokens
 from ortops.export.ops.softmax import softmax_reference as softmax
+from ortops.export.ops.speculative_reference import (
+    eagle_accept,
+    eagle_expand,
+    eagle_flatten,
+    eagle_move,
+    eagle_prepare,
+)
 from ortops.export.ops.tokens import embed_layer_norm_reference as embed_layer_norm
 from ortops.export.ops.tokens import pack_tokens_reference as pack_tokens
 from ortops.export.ops.tokens import take_rows_reference as take_rows
@@ -27,7 +34,12 @@ __all__ = [
     "attention",
     "cached_attention",
     "cross_attention",
+    "eagle_accept",
     "eagle_draft",
+    "eagle_expand",
+    "eagle_flatten",
+    "eagle_move",
+    "eagle_prepare",
     "embed_layer_norm",
     "fused_linear",
     "fused_quant_linear",

@@ -23,7 +23,10 @@ class Op:
     attributes: list[Attribute]
 
     # Raises ValueError or TypeError for a wrong call. Only the addresses of host inputs are read.
-    def check(self, inputs: Sequence[RawTensor], attributes: Sequence[Value]) -> None: ...
+    # Gives each output's ONNX type number and shape, or None where it does not apply.
+    def check(
+        self, inputs: Sequence[RawTensor], attributes: Sequence[Value]
+    ) -> list[tuple[int, list[int]] | None]: ...
 
     # `allocate(ONNX type number, shape)` returns an address. It is called for each output in turn, with the
     # shape [0] for one that does not apply, and then for scratch memory. `gpu` is None for the CPU.

@@ -116,6 +116,15 @@ def test_ancestor_masks(backend, dtype, tokens, width):
         check(node(backend, dtype, num_heads=4, **options), inputs | extras_for(names, dtype, 50))
 
 
+@each_backend
+def test_ancestors_without_columns_are_no_tree(backend):
+    op = node(backend, torch.float32, num_heads=4)
+    for tokens, slots, runs in (DECODE, FEW, PREFILL):
+        inputs = cache_inputs(runs, tokens, slots, torch.float32)
+        given = check(op, inputs | {"ancestors": torch.zeros(len(runs), tokens, 0).bool()})
+        torch.testing.assert_close(given[0], op(inputs)[0], rtol=0, atol=0)
+
+
 @each_eager
 def test_a_trees_node_gets_what_its_path_alone_would(backend):
     mask = random_tree(20)

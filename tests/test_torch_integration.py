@@ -75,7 +75,17 @@ class EveryOp(nn.Module):
             weights,
             lse,
             *drafts,
+            *self.speculate(x, drafts[0]),
         )
+
+    def speculate(self, x, draft_ids):
+        ops, paths, lengths = self.ops, self.tree, self.tree[:, 0, 0]
+        grown = ops.eagle_expand(x[:1, 0], paths, draft_ids, self.gain[None, :2], 0, 2)
+        layer = ops.eagle_prepare(grown.paths, grown.draft_ids, lengths, 1, 2, scores=grown.scores)
+        flat = ops.eagle_flatten(paths, draft_ids, lengths, lengths, uniform=x[:1, 0, :2])
+        accepted = ops.eagle_accept(paths, flat.input_ids, flat.input_ids.flip(1), lengths)
+        moved = ops.eagle_move(x[:1, 0].view(1, 4, 2, 2), lengths, accepted.nodes)
+        return *grown, *layer, *flat, *accepted, moved
 
 
 def assert_like_reference(outputs, x):

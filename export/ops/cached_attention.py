@@ -96,7 +96,7 @@ def cached_attention_reference(
 
         slots = torch.arange(end, device=qkv.device)
         seen = slots <= slots[start:, None]
-        if ancestors is not None:
+        if ancestors is not None and ancestors.shape[2]:
             earlier, own = ancestors[row, kept].split([ancestors.shape[2] - len(kept), len(kept)], 1)
             tree = torch.cat([earlier, own[:, kept]], 1)[:, -end:]
             seen[:, -tree.shape[1] :] &= tree

@@ -43,7 +43,7 @@ def _gumbel_noise(seed: Tensor, count: int) -> Tensor:
     return -(-(-uniform.double()).log1p()).log()
 
 
-def _best_first(scores: Tensor) -> Tensor:
+def best_first(scores: Tensor) -> Tensor:
     order = scores.argsort(descending=True, stable=True)
     is_nan = scores[order].isnan()
     return torch.cat([order[~is_nan], order[is_nan]])
@@ -71,7 +71,7 @@ def eagle_draft_reference(
                 if rand_sample is None:
                     raise ValueError("EagleDraft: rand_sample is missing, and top_k_sampling=False needs it")
                 scores = scores + _gumbel_noise(rand_sample[row], len(scores))
-            ids[request, length : length + count] = _best_first(scores)[:count]
+            ids[request, length : length + count] = best_first(scores)[:count]
             length, row = length + count, row + 1
         lens[request] = length
     return ids, lens

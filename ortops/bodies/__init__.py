@@ -16,6 +16,7 @@ from ortops.bodies import (
     quantize,
     sampling,
     softmax,
+    speculative,
     tokens,
 )
 from ortops.bodies.builder import Body
@@ -33,6 +34,7 @@ _BUILDERS: dict[str, Callable[[Body], list[str] | None]] = {
     **cached_attention.BODIES,
     **sampling.BODIES,
     **eagle.BODIES,
+    **speculative.BODIES,
     **tokens.BODIES,
     **dict.fromkeys(_WITHOUT_BODIES, lambda _: None),
 }

@@ -68,7 +68,9 @@ def _visibility(op: Body, slots: _Slots) -> tuple[str, str]:
         skipped = op("Where", op("Less", offsets, zero), zero, slots.first)
         columns = op.unsqueeze(op("Add", op("Add", offsets, skipped), op("Sub", width, op.size("qkv", 1))), 1)
         inside = op("Max", op("Min", columns, op("Sub", width, op.integer(1))), zero)
-        marks = op("GatherElements", op.fp32("ancestors"), op("Expand", inside, op("Shape", seen)), axis=2)
+        # A last column of ones is all that a mask without columns gives.
+        mask = op("Pad", op.fp32("ancestors"), op.ints(0, 0, 0, 0, 0, 1), 1)
+        marks = op("GatherElements", mask, op("Expand", inside, op("Shape", seen)), axis=2)
         always = op("Or", op("Less", columns, zero), op("Equal", distance, zero))
         seen = op("And", seen, op("Or", always, op("Greater", marks, 0)))
         distance = op("CumSum", op.int64(seen), op.integer(2), exclusive=1, reverse=1)

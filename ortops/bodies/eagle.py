@@ -17,7 +17,7 @@ def _children(op: Body, layer: int) -> str:
     return op.reduce("ReduceSum", op.int64(linked), 2)
 
 
-def _best_tokens(op: Body, count: str) -> str:
+def best_tokens(op: Body, count: str) -> str:
     """[R + 1, count]. The spare row gives every index something to pick."""
 
     def double(value: float) -> str:
@@ -43,7 +43,7 @@ def eagle_draft(op: Body) -> list[str] | None:
     batch, nodes, zero = op.size(counts, 0), op.size(counts, 1), op.integer(0)
     flat_counts = op.reshape(counts, op("Mul", batch, nodes))
     most = op.reduce("ReduceMax", op("Concat", flat_counts, op.ints(1), axis=0), 0)
-    tokens = op("Reshape", _best_tokens(op, most), op.ints(-1))
+    tokens = op("Reshape", best_tokens(op, most), op.ints(-1))
 
     # For each node, where its row's tokens start in `tokens`, less where they start among the new slots.
     has_row = op.int64(op("Greater", flat_counts, zero))

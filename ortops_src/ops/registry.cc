@@ -13,6 +13,7 @@
 #include "ops/quantize/quantize.h"
 #include "ops/sampling/sampling.h"
 #include "ops/softmax/softmax.h"
+#include "ops/speculative/speculative.h"
 #include "ops/tokens/tokens.h"
 
 namespace ortops {
@@ -46,6 +47,11 @@ const std::vector<Op>& all_ops() {
       quantize_op(),            //
       quant_linear_op(),        //
       fused_quant_linear_op(),  //
+      eagle_prepare_op(),       //
+      eagle_expand_op(),        //
+      eagle_flatten_op(),       //
+      eagle_accept_op(),        //
+      eagle_move_op(),          //
   };
   return ops;
 }

@@ -71,8 +71,15 @@ Call make_call(const Op& op, const std::vector<RawTensor>& raw, const std::vecto
   return Call(op, std::move(inputs), attributes);
 }
 
-void check(const Op& op, const std::vector<RawTensor>& inputs, const std::vector<Value>& attributes) {
-  make_call(op, inputs, attributes).plan();
+// Each output's ONNX type number and shape, or None where it does not apply.
+auto check(const Op& op, const std::vector<RawTensor>& inputs, const std::vector<Value>& attributes) {
+  std::vector<std::optional<std::pair<int, std::vector<int64_t>>>> planned;
+  Call call = make_call(op, inputs, attributes);
+  for (const Tensor& output : call.plan()) {
+    planned.emplace_back();
+    if (output) planned.back().emplace(static_cast<int>(output.dtype), output.shape);
+  }
+  return planned;
 }
 
 void run(const Op& op, const std::vector<RawTensor>& inputs, const std::vector<Value>& attributes,

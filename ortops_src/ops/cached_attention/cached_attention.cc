@@ -56,9 +56,9 @@ void check_score_options(const Call& call) {
   if (const Tensor& mask = call.input("ancestors")) {
     const Shape& tokens = call.input("positions").shape;
     call.require(mask.shape.size() == 3 && mask.shape.without_last() == tokens &&
-                     mask.shape[2] >= tokens[1] && mask.shape[2] <= kMaxTree,
+                     (mask.shape[2] == 0 || (mask.shape[2] >= tokens[1] && mask.shape[2] <= kMaxTree)),
                  "ancestors has shape ", mask.shape, ", expected [", tokens[0], ", ", tokens[1], ", T] with ",
-                 tokens[1], " <= T <= ", kMaxTree);
+                 tokens[1], " <= T <= ", kMaxTree, ", or T = 0 for no tree");
   }
 }
 
@@ -98,8 +98,8 @@ CachedAttentionParams params_of(const Call& call) {
   p.alibi_slopes = call.input("alibi_slopes").floats();
   p.distance_bias = call.input("distance_bias").floats();
   if (p.distance_bias) p.distances = call.input("distance_bias").shape[1];
-  p.ancestors = static_cast<const uint8_t*>(call.input("ancestors").data);
-  if (p.ancestors) p.tree = call.input("ancestors").shape[2];
+  if (const Tensor& mask = call.input("ancestors"); mask && mask.shape[2])
+    p.ancestors = static_cast<const uint8_t*>(mask.data), p.tree = mask.shape[2];
   return p;
 }
 

@@ -37,7 +37,7 @@ inline void choose_use_of_l2(DecodeWork& work, int64_t blocks) {
 template <typename T, int kDim>
 void launch_decode(const CachedAttentionParams& p, Context& context) {
   using Tile = DecodeTiling<T, kDim>;
-  const bool has_extras = p.ancestors || p.softcap || p.alibi_slopes || p.distance_bias;
+  const bool has_extras = p.ancestors || p.changes_scores();
   const auto kernel =
       has_extras ? decode_attention_kernel<T, kDim, true> : decode_attention_kernel<T, kDim, false>;
   DecodeWork work{p, p.heads / p.kv_heads};

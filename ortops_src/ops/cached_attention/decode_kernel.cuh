@@ -234,6 +234,8 @@ class DecodeBlock {
     RunningSoftmax<false> softmax;
     float sums[2] = {};
     const int window = p.window ? p.window : INT_MAX;
+    // A tree alone changes nothing for the slots before it.
+    const int plain_end = has_tree() && !p.changes_scores() ? run.tree_start(p) : 0;
     for (int key = first_key(), stage = 0; key < end;
          key += Tile::kRound, stage = stage + 1 == p.stages ? 0 : stage + 1) {
       wait_for_oldest_fetch();
@@ -244,7 +246,7 @@ class DecodeBlock {
           score = score_of(views[half], key + 8 * eight + fragment_col() + odd, score);
         });
       };
-      if constexpr (!kExtras) {
+      if (!kExtras || key + kKeys <= plain_end) {
         rescore([&](const RowView& view, int slot, float product) {
           return (slot <= view.last) & (view.reach - slot < window) ? product * p.scale : -INFINITY;
         });

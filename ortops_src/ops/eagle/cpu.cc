@@ -1,3 +1,5 @@
+#include "ops/eagle/cpu.h"
+
 #include "core/cpu_numeric.h"
 #include "ops/eagle/eagle.h"
 #include "ops/eagle/rules.h"
@@ -7,38 +9,51 @@ namespace {
 
 // For each node, how many children it has at this layer.
 std::vector<int> children_at_layer(const EagleParams& p, int request) {
-  const auto require_tree = [&](bool condition, const auto&... fault) {
-    require_value(condition, "paths[", request, "] is no tree with breadth-first ids: ", fault...);
-  };
-  std::vector<int> parents(p.nodes, -1), children(p.nodes, 0);
-  const int32_t* entries = p.paths + request * p.nodes * p.depth;
-  for (int entry = 0; entry < p.nodes * p.depth; ++entry) {
-    const int column = entry % p.depth, id = entries[entry], previous = column ? entries[entry - 1] : -1;
-    const char* fault = path_fault(id, previous, column, p.nodes);
-    require_tree(!fault, fault, " (", id, " in path ", entry / p.depth, ")");
-    if (id <= 0 || parents[id] == previous) continue;
-    require_tree(parents[id] == -1, "node ", id, " has the parents ", parents[id], " and ", previous);
-    parents[id] = previous;
-    children[previous] += column == p.layer + 1;
+  const std::vector<int> parents = checked_parents(p.paths, request, p.nodes, p.depth);
+  std::vector<int> depths(p.nodes, 0), children(p.nodes, 0);
+  for (int node = 1; node < p.nodes && parents[node] >= 0; ++node) {
+    depths[node] = depths[parents[node]] + 1;
+    children[parents[node]] += depths[node] == p.layer + 1;
   }
-  for (int node = 0; node < p.nodes; ++node)
-    require_tree(is_breadth_first_at(parents.data(), node), "node ", node, " is out of order");
   return children;
 }
 
 void choose_tokens(const EagleParams& p, int64_t row, std::span<int32_t> tokens) {
   std::vector<float> scores(p.vocabulary + 3);  // noise comes in fours
   cpu::load_floats(p.logits, p.dtype, row * p.vocabulary, p.vocabulary, scores.data());
-  std::vector<uint64_t> ranks(p.vocabulary);
-  for (int token = 0; token < p.vocabulary; ++token) {
-    if (p.rand_sample && token % 4 == 0) add_gumbel_noise(&scores[token], token, p.rand_sample[row]);
-    ranks[token] = token_rank(score_order(scores[token]), token);
-  }
-  std::partial_sort(ranks.begin(), ranks.begin() + tokens.size(), ranks.end(), std::greater());
-  std::transform(ranks.begin(), ranks.begin() + tokens.size(), tokens.begin(), token_of);
+  for (int token = 0; p.rand_sample && token < p.vocabulary; token += 4)
+    add_gumbel_noise(&scores[token], token, p.rand_sample[row]);
+  choose_best_tokens(std::span(scores).first(p.vocabulary), tokens);
 }
 
 }  // namespace
+
+std::vector<int> checked_parents(const int32_t* paths, int request, int nodes, int depth) {
+  const auto require_tree = [&](bool condition, const auto&... fault) {
+    require_value(condition, "paths[", request, "] is no tree with breadth-first ids: ", fault...);
+  };
+  std::vector<int> parents(nodes, -1);
+  const int32_t* entries = paths + int64_t{request} * nodes * depth;
+  for (int entry = 0; entry < nodes * depth; ++entry) {
+    const int column = entry % depth, id = entries[entry], previous = column ? entries[entry - 1] : -1;
+    const char* fault = path_fault(id, previous, column, nodes);
+    require_tree(!fault, fault, " (", id, " in path ", entry / depth, ")");
+    if (id <= 0 || parents[id] == previous) continue;
+    require_tree(parents[id] == -1, "node ", id, " has the parents ", parents[id], " and ", previous);
+    parents[id] = previous;
+  }
+  for (int node = 0; node < nodes; ++node)
+    require_tree(is_breadth_first_at(parents.data(), node), "node ", node, " is out of order");
+  return parents;
+}
+
+void choose_best_tokens(std::span<const float> scores, std::span<int32_t> tokens) {
+  std::vector<uint64_t> ranks(scores.size());
+  for (int token = 0; token < std::ssize(scores); ++token)
+    ranks[token] = token_rank(score_order(scores[token]), token);
+  std::partial_sort(ranks.begin(), ranks.begin() + tokens.size(), ranks.end(), std::greater());
+  std::transform(ranks.begin(), ranks.begin() + tokens.size(), tokens.begin(), token_of);
+}
 
 void eagle_draft_cpu(const EagleParams& p, Context& context) {
   const int slots = p.nodes - 1;

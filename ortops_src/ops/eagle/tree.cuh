@@ -36,7 +36,7 @@ __device__ void plan_request(const EagleParams& p, int request, RequestPlan* pla
 #pragma unroll 2
   for (int entry = threadIdx.x; entry < p.nodes * p.depth; entry += kThreads) {
     const int column = entry % p.depth;
-    const int id = __ldg(entries + entry), previous = column ? __ldg(entries + entry - 1) : -1;
+    const int id = entries[entry], previous = column ? entries[entry - 1] : -1;
     failed |= path_fault(id, previous, column, p.nodes) != nullptr;
     if (id < 0 || previous < 0 || previous >= p.nodes) continue;
     if (column == p.layer + 1) atomicOr(&children[previous], kHasRow);
