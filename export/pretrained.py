@@ -18,6 +18,7 @@ from ortops import arrays, environment, formats
 from ortops.export.examples import examples_and_axes
 from ortops.export.exporter import export_to_stage
 from ortops.export.generation import adapter_for, write_for_generation
+from ortops.export.heads import EagleHead
 from ortops.export.models import inference_copy
 from ortops.export.quantization import samples
 from ortops.export.quantization.settings import Quantization, require_quantised
@@ -52,6 +53,7 @@ def export_pretrained(
     alpha: float | None = None,
     static_scales: bool = False,
     keep: str | Sequence[str] = (),
+    draft: EagleHead | str | os.PathLike[str] | None = None,
 ) -> Report:
     """Writes folder/model.onnx, with the model's config and tokenizer. Batch and sequence sizes are dynamic.
 
@@ -60,6 +62,7 @@ def export_pretrained(
     `cache=False` it is written as any other, for one forward pass.
     `pack_tokens=None` packs BERT, RoBERTa and DistilBERT. With `quantize`, `calibration` is a .txt or .jsonl
     file, a list of texts, or a list of the model's inputs by name; the default is a built-in text.
+    `draft` is a head for speculative decoding: an `EagleHead`, its folder, or its hub name.
     The other arguments are those of `to_onnx`.
     """
     quantization = Quantization.of(quantize, calibration, alpha, static_scales, keep)
@@ -73,6 +76,11 @@ def export_pretrained(
     earlier = formats.read_manifest(folder)
     if earlier is None and (folder / "config.json").exists():
         raise FileExistsError(f"{folder} holds a model that ortops did not export: choose another folder")
+    if not isinstance(draft, EagleHead | str | os.PathLike | None):
+        raise TypeError(f"draft is a {type(draft).__name__}, expected an EagleHead, a folder or a hub name")
+    if not isinstance(draft, EagleHead | None):
+        with step(f"loading {draft}", verbose):
+            draft = EagleHead.from_pretrained(draft)
 
     with staged(folder / formats.MODEL_FILE) as stage:
         if isinstance(model_or_name, torch.nn.Module):
@@ -102,9 +110,11 @@ def export_pretrained(
             if pack_tokens:
                 raise ValueError("pack_tokens came for a decoder with a cache, and only encoders are packed")
             report, settings, last_check = write_for_generation(
-                stage, model, wanted or model.dtype, tp, **options
+                stage, model, wanted or model.dtype, tp, draft=draft, **options
             )
             manifest["generation"] = dataclasses.asdict(settings)
+        elif draft:
+            raise ValueError("draft came for a model without a cache, and only one that generates can use it")
         elif tp > 1:
             raise ValueError(f"tp is {tp}, and only a decoder with a cache can be split")
         else:
@@ -118,7 +128,7 @@ def export_pretrained(
             # An export is a flat list of files, and only the default template is used.
             shutil.rmtree(stage.model.with_name("additional_chat_templates"), ignore_errors=True)
         if last_check:
-            del model  # if it was loaded here, its weights make room for the export's
+            del model, draft  # if it was loaded here, its weights make room for the export's
             gc.collect()
             torch.cuda.empty_cache()
             with step("checking against eager torch", verbose):

@@ -19,16 +19,25 @@ from ortops.library import library_path, register
 
 if TYPE_CHECKING:
     from ortops.bodies import attach_bodies
-    from ortops.generation import Generator
+    from ortops.generation import DynamicTree, Generator, StaticTree
     from ortops.mesh import Mesh
     from ortops.session import InferenceSession
 
 __version__ = importlib.metadata.version("ortops")
-__all__ = ["Generator", "InferenceSession", "Mesh", "attach_bodies", "library_path", "register"]
+__all__ = [
+    "DynamicTree",
+    "Generator",
+    "InferenceSession",
+    "Mesh",
+    "StaticTree",
+    "attach_bodies",
+    "library_path",
+    "register",
+]
 
 # Loaded on first use, so that `ortops info` works where onnxruntime or onnx does not import.
 _LAZY = {
-    "Generator": "ortops.generation",
+    **dict.fromkeys(["DynamicTree", "Generator", "StaticTree"], "ortops.generation"),
     "InferenceSession": "ortops.session",
     "Mesh": "ortops.mesh",
     "attach_bodies": "ortops.bodies",

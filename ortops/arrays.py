@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import math
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -73,6 +74,13 @@ class Buffer(NamedTuple):
         if array.is_neg() or not array.is_contiguous():
             array = array.detach().resolve_neg().contiguous()
         return Buffer(array, array.data_ptr(), array.nbytes, number, tuple(array.shape), gpu)
+
+    def part(self, start: int, shape: Sequence[int]) -> "Buffer":
+        """The elements from `start` on, in another shape."""
+        size = NUMPY_DTYPES[self.onnx_type].itemsize
+        return self._replace(
+            address=self.address + start * size, nbytes=math.prod(shape) * size, shape=tuple(shape)
+        )
 
     @staticmethod
     def of_ort_value(value: Any, gpu: int | None) -> "Buffer":

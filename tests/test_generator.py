@@ -92,7 +92,7 @@ def test_pieces_hold_back_parts_of_characters_and_of_stop_strings():
         found = []
         while not completion.end:
             completion.add(ids[len(found)])
-            found.append(completion.piece().text)
+            found += [piece.text for piece in completion.pieces()]
         return found, completion.end
 
     assert pieces("a€b", []) == (["a", "", "", "€", "b"], "length")

@@ -13,7 +13,8 @@ from torch.nn.utils.rnn import pad_sequence
 from ortops import environment
 from ortops.bodies import attach_bodies
 from ortops.export import parity
-from ortops.export.generation.graph import cross_name
+from ortops.export.generation.draft_check import DraftCase
+from ortops.export.generation.layers import cross_name
 from ortops.export.report import Report
 from ortops.export.tracing import Example
 from ortops.generation.decoder import Model, Workspace
@@ -109,9 +110,8 @@ class Case:
         space = Workspace(model, sizes)
         for name, values in self._state.items():
             space.write(name, values.numpy())
-        return [
-            torch.from_numpy(rows) for rows in space.logits(self.prompts, self._chunk * len(self.prompts))
-        ]
+        found = space.of_every_token("logits", self.prompts, self._chunk * len(self.prompts))
+        return [torch.from_numpy(rows) for rows in found]
 
 
 def random_case(model: Any, max_length: int | None, encoder: Any, source: dict[str, torch.Tensor]) -> Case:
@@ -146,20 +146,24 @@ def _open(files: Sequence[Path], report: Report) -> Model:
         joined.unlink(missing_ok=True)
 
 
-def run_check(files: Sequence[Path], cases: Sequence[Case], tolerance: float, report: Report) -> list[float]:
+def run_check(
+    files: Sequence[Path], cases: Sequence[Case], draft: DraftCase | None, tolerance: float, report: Report
+) -> list[float]:
     """Gives the perplexity of eager torch, and that of the files."""
     model, compared, loss = _open(files, report), [], 0.0
     for case in cases:
         logits = case.logits(model)
         compared += [rows[:_COMPARED].clone() for rows in logits]
         loss += _loss(logits, case.prompts)
-    error = parity.relative_error(torch.cat(compared), torch.cat([case.expected for case in cases]))
-    if error > tolerance:
-        raise parity.ParityError(
-            f"the export's logits differ from eager torch's by {error:.2g} (relative), and the tolerance "
-            f"is {tolerance:g}; nothing was written"
-        )
-    report.errors["logits"], report.checked_examples = error, len(compared)
+    errors = {"logits": parity.relative_error(torch.cat(compared), torch.cat([c.expected for c in cases]))}
+    for name, error in (errors | (draft.errors(model) if draft else {})).items():
+        if error > tolerance:
+            raise parity.ParityError(
+                f"the export's {name} differ from eager torch's by {error:.2g} (relative), and the tolerance "
+                f"is {tolerance:g}; nothing was written"
+            )
+        report.errors[name] = error
+    report.checked_examples = len(compared)
     losses = torch.tensor([sum(case.loss for case in cases), loss], dtype=torch.float64)
     return (losses / predicted_tokens(cases)).exp().tolist()
 

@@ -78,7 +78,7 @@ class CrossAttention:
 
 @dataclass(frozen=True)
 class Layer:
-    attention_norm: Norm
+    attention_norm: Norm | None  # an EAGLE head starts without one
     attention: SelfAttention
     mlp_norm: Norm
     up: Linear
@@ -105,6 +105,13 @@ class Layer:
         return replace(self, attention=attention, up=self.up.columns_of(mesh), down=self.down.rows_of(mesh))
 
 
+class Taps(NamedTuple):
+    """The features for a draft head: a product of some layers' inputs, or else the final norm's result."""
+
+    layers: list[int]
+    product: Linear | None
+
+
 @dataclass(frozen=True)
 class Decoder:
     embedding: Tensor
@@ -117,6 +124,7 @@ class Decoder:
     embedding_norm: Norm | None = None
     residual_is_normalised: bool = False
     logit_softcap: float | None = None
+    taps: Taps | None = None
 
     # What tells positions apart. The last three are fp32.
     position_table: Tensor | None = None

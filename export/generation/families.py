@@ -12,7 +12,7 @@ from ortops.export.generation.modules import joined_qkv, linear, norm, rotary_ta
 from ortops.export.ops.alibi import alibi_slopes
 
 
-def _llama_layer(block: Any, config: Any, activation: str) -> Layer:
+def llama_layer(block: Any, config: Any, activation: str) -> Layer:
     own, mlp = block.self_attn, block.mlp
     attention = SelfAttention(
         linear(own.q_proj, own.k_proj, own.v_proj),
@@ -28,13 +28,14 @@ def _llama_layer(block: Any, config: Any, activation: str) -> Layer:
         qk_norms=(norm(own.q_norm), norm(own.k_norm)) if hasattr(own, "q_norm") else None,
     )
     up, down = linear(mlp.gate_proj, mlp.up_proj, activation=activation), linear(mlp.down_proj)
-    return Layer(norm(block.input_layernorm), attention, norm(block.post_attention_layernorm), up, down)
+    first = None if isinstance(block.input_layernorm, torch.nn.Identity) else norm(block.input_layernorm)
+    return Layer(first, attention, norm(block.post_attention_layernorm), up, down)
 
 
 def _llama(model: Any, activation: str | None = None) -> Decoder:
     """Also Mistral, Qwen2 and Qwen3."""
     body, config = model.model, model.config
-    layers = [_llama_layer(block, config, activation or config.hidden_act) for block in body.layers]
+    layers = [llama_layer(block, config, activation or config.hidden_act) for block in body.layers]
     rotary = rotary_tables(body.rotary_emb, config)
     head = linear(model.lm_head)
     return Decoder(body.embed_tokens.weight, layers, norm(body.norm), head, len(rotary[0]), rotary=rotary)

@@ -4,9 +4,9 @@ import onnx_ir as ir
 import torch
 
 from ortops.export.generation.builder import Builder
-from ortops.export.generation.description import Decoder, Layer, Linear, Norm, SelfAttention
+from ortops.export.generation.description import Decoder, Norm, Taps
+from ortops.export.generation.layers import Layers
 from ortops.export.generation.products import Hidden, NamedNorm, Products
-from ortops.generation.folder import NEW_PREFIX
 from ortops.mesh import Mesh
 
 _SAMPLING = {
@@ -17,52 +17,27 @@ _SAMPLING = {
 }
 
 
-def cross_name(layer: int) -> str:
-    return f"cross.{layer}"
-
-
 class DecoderGraph:
     def __init__(self, decoder: Decoder, dtype: torch.dtype, mesh: Mesh, logit_bias: bool) -> None:
-        self._decoder, self._mesh, self._op = decoder, mesh, Builder(dtype)
+        self._decoder, self._op = decoder, Builder(dtype)
         self.products = Products(self._op)
         ids, self._positions = (
             self._op.input(name, torch.int32, ["batch", "tokens"]) for name in ("input_ids", "positions")
         )
         rows = self._op.input("logit_rows", torch.int32, ["rows"])
         sampling = {name: self._op.input(name, kind, ["rows"]) for name, kind in _SAMPLING.items()}
-        if decoder.layers[0].cross:
-            self._source_lengths = self._op.input("source_lengths", torch.int32, ["batch"])
 
-        hidden = self._embed(ids)
+        layers = Layers(self._op, self.products, mesh, self._placing(), decoder.residual_is_normalised)
+        states = [self._embed(ids)]
         for index, layer in enumerate(decoder.layers):
-            hidden = self._layer(index, layer, hidden)
-        self._choose_tokens(self._head(hidden, rows), sampling, logit_bias)
+            states.append(layers.write(index, layer, states[-1]))
+        self._choose_tokens(self._head(states[-1], rows), sampling, logit_bias)
+        if decoder.taps:
+            self._give_features(decoder.taps, states)
         self.model = self._op.model()
 
     def _norm(self, name: str, norm: Norm, hidden: Hidden) -> ir.Value:
         return self.products.norm(NamedNorm(name, norm), hidden)[0]
-
-    def _first_product(
-        self, norm_name: str, norm: Norm, name: str, layer: Linear, hidden: Hidden
-    ) -> tuple[ir.Value, ir.Value]:
-        """Of attention or an MLP, from the normalised state. Also gives the residual for its last product."""
-        if not self._decoder.residual_is_normalised:
-            return self.products.after_sum(name, layer, hidden, NamedNorm(norm_name, norm))
-        x = self._norm(norm_name, norm, hidden)
-        return self.products.linear(name, layer, x), x
-
-    def _last_product(
-        self, name: str, layer: Linear, x: ir.Value, residual: ir.Value, output_norm: Norm | None = None
-    ) -> Hidden:
-        # An all-reduce with the residual in it would round at the residual's size, once for each rank.
-        if self._mesh.tp == 1 and output_norm is None:
-            return Hidden(self.products.linear(name, layer, x, residual=residual))
-        x = self.products.linear(name, layer, x)
-        if self._mesh.tp > 1:
-            (x,) = self._op.ours("AllReduce", x=x, **self._mesh.place("tp")._asdict())
-        if output_norm:
-            x = self._norm(f"{name}_norm", output_norm, Hidden(x))
-        return Hidden(x, residual)
 
     def _embed(self, ids: ir.Value) -> Hidden:
         op, decoder = self._op, self._decoder
@@ -77,57 +52,35 @@ class DecoderGraph:
         table = op.weight("position_table", decoder.position_table)
         return Hidden(x, op.ours("TakeRows", x=table, indices=self._positions)[0])
 
-    def _layer(self, index: int, layer: Layer, hidden: Hidden) -> Hidden:
-        name, attention = f"layers.{index}", layer.attention
-        after_attention, after_mlp = layer.output_norms or (None, None)
-        x, residual = self._first_product(
-            f"{name}.attention_norm", layer.attention_norm, f"{name}.qkv", attention.qkv, hidden
-        )
-        x = self._self_attention(index, attention, x)
-        hidden = self._last_product(f"{name}.out", attention.out, x, residual, after_attention)
-        if cross := layer.cross:
-            x, residual = self._first_product(
-                f"{name}.cross_norm", cross.norm, f"{name}.cross_q", cross.q, hidden
-            )
-            x = self._cross_attention(index, attention, x)
-            hidden = self._last_product(f"{name}.cross_out", cross.out, x, residual)
-        x, residual = self._first_product(f"{name}.mlp_norm", layer.mlp_norm, f"{name}.up", layer.up, hidden)
-        return self._last_product(f"{name}.down", layer.down, x, residual, after_mlp)
-
-    def _self_attention(self, index: int, attention: SelfAttention, qkv: ir.Value) -> ir.Value:
-        op, decoder, name = self._op, self._decoder, f"layers.{index}"
-        axes: list[int | str] = ["batch", "slots", attention.kv_heads, attention.head_size]
-        caches = {kind: op.input(f"{kind}.{index}", op.dtype, axes) for kind in ("key_cache", "value_cache")}
+    def _placing(self) -> dict[str, ir.Value | None]:
+        op, decoder = self._op, self._decoder
         cos, sin = decoder.rotary or (None, None)
-        q_norm, k_norm = attention.qk_norms or (None, None)
-        y, *written = op.ours(
-            "CachedAttention",
-            3,
-            qkv=qkv,
-            **caches,
-            positions=self._positions,
-            cos=op.fp32("rotary_cos", cos),
-            sin=op.fp32("rotary_sin", sin),
-            q_norm=q_norm and op.weight(f"{name}.q_norm", q_norm.weight),
-            k_norm=k_norm and op.weight(f"{name}.k_norm", k_norm.weight),
-            eps=q_norm and q_norm.eps,
-            alibi_slopes=op.fp32("alibi_slopes", decoder.alibi_slopes),
-            distance_bias=op.fp32("distance_bias", decoder.distance_bias),
-            num_heads=attention.heads,
-            scale=attention.scale,
-            window=attention.window,
-            softcap=attention.softcap,
-        )
-        for cache, new in zip(caches.values(), written, strict=True):
-            op.output(new, f"{NEW_PREFIX}{cache.name}", op.dtype, axes)
-        return y
+        return {
+            "positions": self._positions,
+            "cos": op.fp32("rotary_cos", cos),
+            "sin": op.fp32("rotary_sin", sin),
+            "alibi_slopes": op.fp32("alibi_slopes", decoder.alibi_slopes),
+            "distance_bias": op.fp32("distance_bias", decoder.distance_bias),
+            "ancestors": op.input("ancestors", torch.bool, ["batch", "tokens", "tree"])
+            if decoder.taps
+            else None,
+        }
 
-    def _cross_attention(self, index: int, like: SelfAttention, q: ir.Value) -> ir.Value:
-        op = self._op
-        kv = op.input(cross_name(index), op.dtype, ["batch", "source", 2 * like.heads * like.head_size])
-        return op.ours(
-            "Attention", q=q, k=kv, key_lengths=self._source_lengths, num_heads=like.heads, scale=like.scale
-        )[0]
+    def _whole(self, hidden: Hidden) -> ir.Value:
+        if hidden.residual is None:
+            return hidden.x
+        terms = (self._op.cast(term, torch.float32) for term in (hidden.x, hidden.residual))
+        return self._op.cast(self._op.standard("Add", *terms), self._op.dtype)
+
+    def _give_features(self, taps: Taps, states: list[Hidden]) -> None:
+        """`states` are the layers' inputs, and then the last one's result."""
+        if taps.product:
+            joined = self._op.standard("Concat", *(self._whole(states[i]) for i in taps.layers), axis=2)
+            features = self.products.linear("features", taps.product, joined)
+        else:
+            features = self._norm("features_norm", self._decoder.final_norm, states[-1])
+        size = len(taps.product.weights[0]) if taps.product else self._decoder.embedding.shape[1]
+        self._op.output(features, "features", self._op.dtype, ["batch", "tokens", size])
 
     def _head(self, hidden: Hidden, rows: ir.Value) -> ir.Value:
         final, is_whole = NamedNorm("final_norm", self._decoder.final_norm), hidden.residual is None

@@ -31,6 +31,11 @@ def _parser() -> argparse.ArgumentParser:
     )
     export.add_argument("--tp", type=int, default=1, metavar="N", help="split a decoder over N ranks")
     export.add_argument(
+        "--draft",
+        metavar="HEAD",
+        help="an EAGLE or EAGLE-3 head for speculative decoding: a hub name, or a folder",
+    )
+    export.add_argument(
         "--quantize", choices=["int8", "fp8"], help="round the linear layers and their inputs"
     )
     export.add_argument(
@@ -69,6 +74,10 @@ def _parser() -> argparse.ArgumentParser:
     generate.add_argument("--language", help="for Whisper, such as en (default: detected)")
     generate.add_argument("--task", help="for Whisper: transcribe or translate")
     generate.add_argument("--max-length", type=int, metavar="N", help="the most tokens in a prompt's cache")
+    generate.add_argument("--no-draft", action="store_true", help="do not use the folder's draft head")
+    generate.add_argument("--tree", choices=["dynamic", "static"], help="of the drafts (default: dynamic)")
+    generate.add_argument("--nodes", type=int, metavar="N", help="of that tree (default: by the batch)")
+    generate.add_argument("--depth", type=int, metavar="N", help="the most drafts that a round can accept")
     generate.add_argument("--device", help=_DEVICE_HELP)
     generate.add_argument(
         "--no-cuda-graph", action="store_true", help="launch each step's kernels one by one"

@@ -28,4 +28,5 @@ def main(arguments: Namespace) -> None:
         alpha=arguments.alpha,
         static_scales=arguments.static_scales,
         keep=arguments.keep,
+        draft=arguments.draft,
     )

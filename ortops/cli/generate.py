@@ -7,7 +7,7 @@ from contextlib import nullcontext
 from typing import Any
 
 from ortops.cli.devices import providers_for
-from ortops.generation import Generator, Piece, Statistics
+from ortops.generation import DynamicTree, Generator, Piece, StaticTree, Statistics
 from ortops.mesh import Mesh
 
 
@@ -32,21 +32,32 @@ def _print_in_order(pieces: Iterable[Piece], count: int) -> None:
             current += bool(ready.end)
 
 
-def _summary(speed: Statistics) -> str:
+def _tree(arguments: Namespace) -> DynamicTree | StaticTree | None:
+    if arguments.tree is None and arguments.nodes is None and arguments.depth is None:
+        return None
+    if arguments.no_draft:
+        raise ValueError("--tree, --nodes and --depth are for a draft head, and --no-draft came with them")
+    return (StaticTree if arguments.tree == "static" else DynamicTree)(arguments.nodes, arguments.depth)
+
+
+def _summary(speed: Statistics, drafted: bool) -> str:
     line = f"read {speed.prompt_tokens} tokens in {speed.prefill_seconds * 1e3:.0f} ms"
     if speed.decoded_tokens:
         line += f"; decoded {speed.decoded_tokens} at {speed.tokens_per_second:.1f} tokens/s"
         line += f", {speed.bytes_per_second / 1e9:.1f} GB/s"
+        line += f", {speed.tokens_per_round:.2f} tokens a round" * drafted
     return line
 
 
 def main(arguments: Namespace) -> None:
+    tree = _tree(arguments)
     generator = Generator(
         arguments.folder,
         providers_for(arguments.device),
         False if arguments.no_cuda_graph else None,
         max_length=arguments.max_length,
         kernels=not arguments.stock,
+        draft=True if tree else False if arguments.no_draft else None,
     )
     with Mesh.connected or nullcontext() as mesh, generator:
         if not generator.has_tokenizer:
@@ -56,9 +67,9 @@ def main(arguments: Namespace) -> None:
         chat = generator.has_chat_template and not arguments.raw
         names = ("max_new_tokens", "temperature", "top_k", "top_p", "seed", "stop", "language", "task")
         options = {name: getattr(arguments, name) for name in names}
-        pieces = generator.stream(_prompts(arguments, chat), chat=chat, **options)
+        pieces = generator.stream(_prompts(arguments, chat), chat=chat, tree=tree, **options)
         if mesh and mesh.rank:
             list(pieces)
         else:
             _print_in_order(pieces, len(arguments.prompts))
-            print(_summary(generator.statistics), file=sys.stderr)
+            print(_summary(generator.statistics, generator.draft), file=sys.stderr)

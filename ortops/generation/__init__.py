@@ -3,5 +3,6 @@
 from ortops.generation.completion import Piece
 from ortops.generation.generator import Generator
 from ortops.generation.statistics import Statistics
+from ortops.generation.trees import DynamicTree, StaticTree
 
-__all__ = ["Generator", "Piece", "Statistics"]
+__all__ = ["DynamicTree", "Generator", "Piece", "StaticTree", "Statistics"]

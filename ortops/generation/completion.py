@@ -1,6 +1,6 @@
 """One prompt's new tokens: their text as it grows, and when they end."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Literal, NamedTuple
 
 End = Literal["eos", "stop", "length", "cache"]
@@ -32,35 +32,42 @@ class Completion:
         self.ids: list[int] = []
         self.end: End | None = None
         self._context = self._decoded = 0  # the tokens between these gave the latest text
-        self._held = ""
+        self._held, self._given = "", 0
 
-    def add(self, token: int) -> None:
-        """Only what the next step must know. `piece` follows, while that step runs."""
-        if token < 0:
+    def add(self, *tokens: int) -> None:
+        """Only what the next step must know. `pieces` follows, while that step runs."""
+        if tokens[0] < 0:
             raise FloatingPointError(
                 f"the logits of prompt {self.prompt + 1} are not finite: if the export is in fp16, use bf16"
             )
-        self.ids.append(token)
-        self.length += 1
-        self.end = "eos" if token in self._eos else self._limit_name if len(self.ids) == self._limit else None
+        for token in tokens:
+            if self.end or token < 0:  # the next step meets the latter again, once these are out
+                return
+            self.ids.append(token)
+            self.length += 1
+            is_last = len(self.ids) == self._limit
+            self.end = "eos" if token in self._eos else self._limit_name if is_last else None
 
-    def piece(self) -> Piece:
-        text = self._held + self._new_text()
-        found = [place for stop in self._stops if (place := text.find(stop)) >= 0]
-        if found:
-            self.end = "stop"
-        open_places = (i for i in range(len(text)) if any(stop.startswith(text[i:]) for stop in self._stops))
-        certain = min(found) if found else len(text) if self.end else next(open_places, len(text))
-        self._held = text[certain:]
-        return Piece(self.prompt, self.ids[-1], text[:certain], self.end)
+    def pieces(self) -> Iterator[Piece]:
+        while self._given < len(self.ids):
+            self._given += 1
+            end = self.end if self._given == len(self.ids) else None
+            text = self._held + self._new_text(bool(end))
+            if found := [place for stop in self._stops if (place := text.find(stop)) >= 0]:
+                self.end = end = "stop"
+                del self.ids[self._given :]
+            open_places = (i for i in range(len(text)) if any(s.startswith(text[i:]) for s in self._stops))
+            certain = min(found) if found else len(text) if end else next(open_places, len(text))
+            self._held = text[certain:]
+            yield Piece(self.prompt, self.ids[self._given - 1], text[:certain], end)
 
-    def _new_text(self) -> str:
+    def _new_text(self, is_last: bool) -> str:
         """A token's text depends on the tokens before it, so those are decoded with it."""
         if self._decode is None:
             return ""
         known = self._decode(self.ids[self._context : self._decoded])
-        text = self._decode(self.ids[self._context :])
-        if len(text) <= len(known) or (text.endswith("\N{REPLACEMENT CHARACTER}") and not self.end):
+        text = self._decode(self.ids[self._context : self._given])
+        if len(text) <= len(known) or (text.endswith("\N{REPLACEMENT CHARACTER}") and not is_last):
             return ""
-        self._context, self._decoded = self._decoded, len(self.ids)
+        self._context, self._decoded = self._decoded, self._given
         return text[len(known) :]

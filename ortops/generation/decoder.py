@@ -1,149 +1,121 @@
 """Runs the decoder's graph on caches that stay on the device."""
 
-import itertools
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from ortops import _C, arrays
+from ortops import _C
 from ortops.arrays import Buffer
-from ortops.binding import bind
 from ortops.environment import CUDA
 from ortops.generation.device import Device
 from ortops.generation.folder import NEW_PREFIX, damaged
+from ortops.generation.work import Block, Graph, Run, Sizes, Work
 
 # What the host sets for each step, with the values of a step that does nothing. All have four bytes an entry.
-_CONTROLS = {"input_ids": -1, "positions": -1, "logit_rows": -1}
-_CONTROLS |= {"uniform": 0, "temperature": 0, "top_k": 0, "top_p": 1}
+CONTROLS = {"input_ids": -1, "positions": -1, "logit_rows": -1}
+CONTROLS |= {"uniform": 0, "temperature": 0, "top_k": 0, "top_p": 1}
 _SLOT_STEP = 256  # caches grow by this, so that similar calls share one, and its graph
 
-Sizes = Mapping[str, int]  # of the graph's named axes
+
+def require_ends(graph: Graph, path: Path, inputs: Iterable[str], outputs: Iterable[str]) -> None:
+    if missing := ({*inputs} - graph.inputs.keys()) | ({*outputs} - graph.outputs.keys()):
+        raise damaged(path, f"its graph lacks {', '.join(sorted(missing))}")
 
 
-class _Declared(NamedTuple):
-    axes: list[int | str]
-    onnx_type: int
-
-    def shape(self, sizes: Sizes) -> tuple[int, ...]:
-        return tuple(sizes[axis] if isinstance(axis, str) else axis for axis in self.axes)
-
-
-class Model:
-    """The decoder's session, and what its graph takes and gives."""
+class Model(Graph):
+    """The decoder's graph."""
 
     def __init__(self, device: Device, path: Path, cuda_graph: bool | None, kernels: bool) -> None:
-        self.device, self.session = device, device.open(path, kernels)
-        self.inputs, self.outputs = (
-            {end.name: _Declared(end.shape, arrays.declared_onnx_type(end.type) or 0) for end in ends}
-            for ends in (self.session.get_inputs(), self.session.get_outputs())
-        )
-        if missing := (_CONTROLS.keys() - self.inputs.keys()) | ({"tokens", "logits"} - self.outputs.keys()):
-            raise damaged(path, f"its graph lacks {', '.join(sorted(missing))}")
+        super().__init__(device, path, kernels)
+        require_ends(self, path, CONTROLS, ["tokens", "logits"])
         self.caches = [name for name in self.inputs if NEW_PREFIX + name in self.outputs]
-
-        placement = self.session.placement()
-        replays = list(placement) == [CUDA] and f"{_C.DOMAIN}::CachedAttention" in placement[CUDA]
+        replays = self.is_all_on_gpu and f"{_C.DOMAIN}::CachedAttention" in self.session.placement()[CUDA]
         if cuda_graph and not replays:
             raise ValueError("cuda_graph=True needs the ortops kernels, and an export that is fused")
         self.cuda_graph = replays if cuda_graph is None else cuda_graph
+
+    def results(self, state: Mapping[str, Buffer], names: Iterable[str], sizes: Sizes) -> dict[str, Buffer]:
+        """New buffers for these outputs, and the caches for their own."""
+        fresh = {name: self.device.empty(*self.outputs[name].layout(sizes)) for name in names}
+        return fresh | {NEW_PREFIX + name: state[name] for name in self.caches}
 
 
 class Step:
     """One shape of the graph, bound to buffers. The host fills `controls`, which go up in one copy."""
 
     def __init__(
-        self, model: Model, state: Mapping[str, Buffer], sizes: Sizes, with_logits: bool = False
+        self, model: Model, state: Mapping[str, Buffer], sizes: Sizes, results: Iterable[str]
     ) -> None:
         self._model, self._device = model, model.device
-        shapes = {name: model.inputs[name].shape(sizes) for name in _CONTROLS}
-        starts = [0, *itertools.accumulate(int(np.prod(shape)) for shape in shapes.values())]
-        self._host = Buffer.of(np.empty(starts[-1], np.int32))
-        self._block = self._device.empty(self._host.shape, self._host.onnx_type)
-        self.controls: dict[str, Any] = {}
-        self._inputs: dict[str, Buffer] = {}
-        for (name, shape), (start, end) in zip(shapes.items(), itertools.pairwise(starts), strict=True):
-            kind = model.inputs[name].onnx_type
-            self.controls[name] = self._host.owner[start:end].view(arrays.NUMPY_DTYPES[kind]).reshape(shape)
-            self._inputs[name] = self._block._replace(
-                address=self._block.address + 4 * start, nbytes=4 * (end - start), onnx_type=kind, shape=shape
-            )
+        block = Block(self._device, {name: model.inputs[name].layout(sizes) for name in CONTROLS})
+        self.controls = block.arrays
         self.clear()
-
-        self._results = {
-            name: self._device.empty(model.outputs[name].shape(sizes), model.outputs[name].onnx_type)
-            for name in ["tokens", *["logits"] * with_logits]
-        }
-        self._tokens = Buffer.of(np.empty(sizes["rows"], np.int32))
-        self._binding = model.session.io_binding()
-        bind(self._binding, state, self._results | {NEW_PREFIX + name: state[name] for name in model.caches})
-        self._graph: _C.CudaGraph | None = None
+        inputs = {**state, **block.buffers}
+        if "ancestors" in model.inputs:
+            inputs["ancestors"] = self._device.empty(*model.inputs["ancestors"].layout({**sizes, "tree": 0}))
+        self.results = model.results(state, results, sizes)
+        self._work = Work(self._device, [Run(model, inputs, self.results)], block)
+        self._tokens = Buffer.of(np.empty((sizes["rows"], 1), np.int32))
 
     def clear(self) -> None:
-        for name, value in _CONTROLS.items():
+        for name, value in CONTROLS.items():
             self.controls[name][...] = value
 
     def capture(self) -> None:
-        """Once, and only after a plain run, which has warmed the arena and the libraries."""
-        if self._graph or not self._model.cuda_graph:
-            return
-        assert self._device.gpu is not None
-        with self._device.lock:
-            self._graph = _C.CudaGraph(
-                self._device.gpu,
-                self._device.stream,
-                lambda: self._device.queue(self._model.session, self._binding),
-            )
+        if self._model.cuda_graph:
+            self._work.capture()
 
     def start(self) -> None:
-        """A CUDA graph runs from here on. Any other step waits for `finish`, which may never come."""
-        if self._graph:
-            with self._device.lock:
-                self._graph.start(arrays.transfers([self._block], [self._host]), self._device.stream)
+        self._work.start()
 
-    def finish(self) -> list[int]:
-        """The token of each of `logit_rows`."""
+    def finish(self) -> list[list[int]]:
+        """A list of one token for each of `logit_rows`."""
         with self._device.lock:
-            if not self._graph:
-                self._device.copy(self._block, self._host)
-                bind(self._binding, self._inputs, {})  # each time, as ORT copies what a CPU node reads
-                self._device.queue(self._model.session, self._binding)
-            self._device.copy(self._tokens, self._results["tokens"])
+            self._work.finish()
+            self._device.copy(self._tokens, self.results["tokens"])
         self._model.session.check_groups()
-        tokens: list[int] = self._tokens.owner.tolist()
+        tokens: list[list[int]] = self._tokens.owner.tolist()
         return tokens
 
     def run(self) -> list[int]:
         self.start()
-        return self.finish()
-
-    def logits(self) -> Any:
-        return self._device.read(self._results["logits"]).astype(np.float32)
+        return [token for (token,) in self.finish()]
 
 
 class Workspace:
     """A batch's caches and other lasting inputs, and its step of one token a row."""
 
+    _prefill_results: Sequence[str] = ("tokens",)
+
     def __init__(self, model: Model, sizes: Sizes) -> None:
         self._model, self.sizes = model, sizes
+        shape, kind = model.inputs[model.caches[0]].layout(sizes)
+        self.all_caches = model.device.empty([len(model.caches), *shape], kind)  # for one EagleMove
         self.state = {
-            name: model.device.empty(declared.shape(sizes), declared.onnx_type)
-            for name, declared in model.inputs.items()
-            if name not in _CONTROLS
+            name: self.all_caches.part(index * math.prod(shape), shape)
+            for index, name in enumerate(model.caches)
         }
+        for name in model.inputs.keys() - {*model.caches, *CONTROLS, "ancestors"}:
+            self.state[name] = model.device.empty(*model.inputs[name].layout(sizes))
         # One layer's keys and values for one token.
         self.slot_bytes = 2 * self.state[model.caches[0]].nbytes // (sizes["batch"] * sizes["slots"])
         self.suppress([])
         if "source_lengths" in self.state:
             self.write("source_lengths", [0] * sizes["batch"])
-        self.step = self._step_of(tokens=1, rows=sizes["batch"])
-        if model.cuda_graph:
-            self.step.run()
-            self.step.capture()
+        self.step = self._decoding_step()
         self._whole_chunk: Step | None = None  # one that has run
-        self.step.controls["logit_rows"][:] = np.arange(sizes["batch"])
+
+    def _decoding_step(self) -> Step:
+        step = self._step_of(1, self.sizes["batch"], ["tokens"])
+        if self._model.cuda_graph:
+            step.run()
+            step.capture()
+        step.controls["logit_rows"][:] = np.arange(self.sizes["batch"])
+        return step
 
     def write(self, name: str, values: Any) -> None:
         self._model.device.write(self.state[name], values)
@@ -155,11 +127,11 @@ class Workspace:
             bias[tokens] = -np.inf
             self.write("logit_bias", bias)
 
-    def _step_of(self, tokens: int, rows: int, with_logits: bool = False) -> Step:
-        return Step(self._model, self.state, {**self.sizes, "tokens": tokens, "rows": rows}, with_logits)
+    def _step_of(self, tokens: int, rows: int, results: Iterable[str]) -> Step:
+        return Step(self._model, self.state, {**self.sizes, "tokens": tokens, "rows": rows}, results)
 
     def _chunks(
-        self, prompts: Sequence[Sequence[int]], chunk_tokens: int, all_logits: bool
+        self, prompts: Sequence[Sequence[int]], chunk_tokens: int, of_every_token: str | None = None
     ) -> Iterator[tuple[int, Step]]:
         """Steps that hold the prompts from some token on, padded on the right, and have not run yet."""
         longest, width = max(map(len, prompts)), max(chunk_tokens // len(prompts), 1)
@@ -167,12 +139,13 @@ class Workspace:
         for first in range(0, longest, width):
             count = min(width, longest - first)
             # The one shape that recurs in prompts. A small model's chunk is faster than its launches.
-            recurs, kept = count == width and not all_logits, self._whole_chunk
+            recurs, kept = count == width and not of_every_token, self._whole_chunk
             if recurs and kept and kept.controls["positions"].shape[1] == width:
                 step = kept
                 step.capture()
             elif step is None or count < width:
-                step = self._step_of(count, len(prompts) * (count if all_logits else 1), all_logits)
+                results = ["tokens", of_every_token] if of_every_token else self._prefill_results
+                step = self._step_of(count, len(prompts) * (count if of_every_token else 1), results)
             step.clear()
             ids, positions = step.controls["input_ids"], step.controls["positions"]
             for row, prompt in enumerate(prompts):
@@ -186,8 +159,17 @@ class Workspace:
         self, prompts: Sequence[Sequence[int]], chunk_tokens: int, sampling: Mapping[str, Any]
     ) -> list[int]:
         """Fills the caches, and gives the token after each prompt. `sampling` has values of the controls."""
+        return self._prefill(prompts, chunk_tokens, sampling, lambda *_: None)
+
+    def _prefill(
+        self,
+        prompts: Sequence[Sequence[int]],
+        chunk_tokens: int,
+        sampling: Mapping[str, Any],
+        after_chunk: Callable[[int, Step], None],
+    ) -> list[int]:
         tokens = [-1] * len(prompts)
-        for first, step in self._chunks(prompts, chunk_tokens, all_logits=False):
+        for first, step in self._chunks(prompts, chunk_tokens):
             count = step.controls["positions"].shape[1]
             lasts = [len(prompt) - 1 - first for prompt in prompts]
             rows = [row * count + last if 0 <= last < count else -1 for row, last in enumerate(lasts)]
@@ -196,17 +178,19 @@ class Workspace:
             tokens = [
                 new if row >= 0 else old for old, new, row in zip(tokens, step.run(), rows, strict=True)
             ]
+            after_chunk(first, step)
         return tokens
 
-    def logits(self, prompts: Sequence[Sequence[int]], chunk_tokens: int) -> list[Any]:
-        """fp32 [tokens, vocabulary] for each prompt."""
+    def of_every_token(self, output: str, prompts: Sequence[Sequence[int]], chunk_tokens: int) -> list[Any]:
+        """fp32 [tokens, size] for each prompt."""
         parts: list[list[Any]] = [[] for _ in prompts]
-        for _, step in self._chunks(prompts, chunk_tokens, all_logits=True):
+        for _, step in self._chunks(prompts, chunk_tokens, output):
             kept = step.controls["positions"] >= 0
             step.controls["logit_rows"][:] = np.arange(kept.size)
             step.run()
-            for found, logits, real in zip(parts, step.logits().reshape(*kept.shape, -1), kept, strict=True):
-                found.append(logits[real])
+            values = self._model.device.read(step.results[output]).astype(np.float32)
+            for found, rows, real in zip(parts, values.reshape(*kept.shape, -1), kept, strict=True):
+                found.append(rows[real])
         return [np.concatenate(found) for found in parts]
 
 
@@ -218,15 +202,17 @@ class Decoder:
         self._idle: dict[object, Workspace] = {}
 
     @contextmanager
-    def workspace(self, batch: int, slots: int, source: int = 0) -> Iterator[Workspace]:
-        key = (batch, source, _C.group_changes())  # a graph holds its communicators
+    def workspace(
+        self, batch: int, slots: int, source: int = 0, kind: Callable[[Model, Sizes], Workspace] = Workspace
+    ) -> Iterator[Workspace]:
+        key = (batch, source, kind, _C.group_changes())  # a graph holds its communicators
         with self.model.device.lock:
             space = self._idle.pop(key, None)
             self._idle.clear()
             if space is None or space.sizes["slots"] < slots:
                 del space  # before the next one takes its memory
                 rounded = -(-slots // _SLOT_STEP) * _SLOT_STEP
-                space = Workspace(self.model, {"batch": batch, "slots": rounded, "source": source})
+                space = kind(self.model, {"batch": batch, "slots": rounded, "source": source})
         try:
             yield space
         finally:

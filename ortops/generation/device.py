@@ -30,7 +30,7 @@ class Device:
         self.lock = threading.RLock()
         self._unsynchronised = run_options(synchronise=False)
 
-    def open(self, model: Path, kernels: bool) -> InferenceSession:
+    def open(self, model: Path | bytes, kernels: bool) -> InferenceSession:
         options = quiet_options()
         options.enable_mem_pattern = False  # which would keep a block for each shape of a prompt
         # Outside the arena, which rounds up to powers of two.
@@ -42,7 +42,7 @@ class Device:
         if self.gpu is None:
             return Buffer.of(np.empty(shape, dtype))
         nbytes = math.prod(shape) * dtype.itemsize
-        memory = _C.DeviceMemory(self.gpu, nbytes)
+        memory = _C.DeviceMemory(self.gpu, max(nbytes, 1))  # ORT binds no null address
         return Buffer(memory, memory.address, nbytes, onnx_type, tuple(shape), self.gpu)
 
     def copy(self, target: Buffer, source: Buffer) -> None:
@@ -52,6 +52,11 @@ class Device:
         else:
             with self.lock:
                 _C.copy(transfers([target], [source]), self.gpu, self.stream)
+
+    def wait(self) -> None:
+        if self.gpu is not None:
+            with self.lock:
+                _C.copy([], self.gpu, self.stream)
 
     def write(self, target: Buffer, values: Any) -> None:
         self.copy(target, Buffer.of(np.asarray(values, NUMPY_DTYPES[target.onnx_type]).reshape(target.shape)))

@@ -9,6 +9,8 @@ from typing import Any
 from ortops import formats
 
 ENCODER_FILE = "encoder.onnx"
+DRAFT_FILE = "draft.onnx"
+DRAFT_TOKENS_FILE = "draft_tokens.npy"
 MEL_FILTERS_FILE = "mel_filters.npy"
 NEW_PREFIX = "new_"  # before a cache's name, for the output that is its new state
 
@@ -35,6 +37,8 @@ class Settings:
     language_ids: dict[str, int] | None = None
     task_ids: dict[str, int] | None = None
     no_timestamps_token_id: int | None = None
+    # With a draft head.
+    draft_weight_bytes: int | None = None  # that one of its layers of a tree reads
 
 
 def _is_a(value: object, kind: Any) -> bool:

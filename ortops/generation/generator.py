@@ -5,7 +5,8 @@ import os
 import secrets
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,13 +16,16 @@ from ortops.environment import CUDA
 from ortops.generation.completion import Completion, End, Piece
 from ortops.generation.decoder import Decoder, Model, Workspace
 from ortops.generation.device import Device
+from ortops.generation.drafter import Drafter
 from ortops.generation.encoder import Encoder
 from ortops.generation.folder import ENCODER_FILE, damaged, decoder_file, read_settings
 from ortops.generation.prompts import Batch, PromptReader
 from ortops.generation.sampling import Sampler, require_integer
+from ortops.generation.speculation import Speculation, SpeculativeWorkspace
 from ortops.generation.speech import UNKNOWN_LANGUAGE
 from ortops.generation.statistics import Statistics, Traffic
 from ortops.generation.text import Text
+from ortops.generation.trees import Trees, plan_trees
 from ortops.mesh import Mesh
 from ortops.session import Provider, choose_providers
 
@@ -48,6 +52,7 @@ class Generator:
     `providers` is as for `InferenceSession`. On a GPU a step is a CUDA graph, unless `cuda_graph=False`.
     `max_length` limits the tokens in a prompt's cache; by default the model's positions do. Prompts are read
     `chunk_tokens` at a time, counted over the batch. With `kernels=False` stock ONNX Runtime runs the bodies.
+    A folder's draft head is used, unless `draft=False`; `draft=True` insists on one.
     A sharded folder runs under torchrun, and every rank must make the same calls.
     """
 
@@ -60,6 +65,7 @@ class Generator:
         max_length: int | None = None,
         chunk_tokens: int = 2048,
         kernels: bool = True,
+        draft: bool | None = None,
     ) -> None:
         folder = Path(folder)
         self._settings = settings = read_settings(folder)
@@ -73,6 +79,9 @@ class Generator:
                 )
         if settings.tp > 1 and not kernels:
             raise ValueError(f"{folder} is sharded, and its all-reduces need the kernels")
+        self.draft = settings.draft_weight_bytes is not None and (draft is None or bool(draft))
+        if draft and not self.draft:
+            raise ValueError(f"{folder} has no draft head: export the model with one (--draft)")
         self._mesh = _mesh_for(folder, settings.tp, providers) if settings.tp > 1 else None
         providers = self._mesh.providers if self._mesh and providers is None else providers
 
@@ -82,6 +91,7 @@ class Generator:
         if model.outputs["logits"].axes[1] != settings.vocab_size:
             raise damaged(folder, f"{path.name} is of another model")
         self._decoder, self.session, self.cuda_graph = Decoder(model), model.session, model.cuda_graph
+        self._drafter = Drafter(model, folder, self.max_length) if self.draft else None
         has_encoder = settings.decoder_start_token_id is not None
         self._encoder = Encoder(device, folder / ENCODER_FILE, kernels) if has_encoder else None
         features = self._encoder.features if self._encoder else None
@@ -112,6 +122,7 @@ class Generator:
         Options: `top_k`, `top_p` and `seed` for a temperature above 0; `stop`, a string or several;
         `eos_token_ids` in place of the model's; `chat=True` to send texts through the chat template.
         Encoder-decoders take `decoder_prompts`, and Whisper `language` and `task`.
+        With a draft head, `tree` is a DynamicTree, a StaticTree, paths, or paths for each prompt.
         """
         return self._start(prompts, max_new_tokens, temperature, **options)[1]
 
@@ -123,7 +134,7 @@ class Generator:
             return []
         with self._decoder.workspace(len(batch.prompts), max(map(len, batch.prompts)), batch.source) as space:
             self._read_source(batch, space)
-            return space.logits(batch.prompts, self.chunk_tokens)
+            return space.of_every_token("logits", batch.prompts, self.chunk_tokens)
 
     def close(self) -> None:
         """Frees the cache and the CUDA graphs that are kept for the next call."""
@@ -150,6 +161,7 @@ class Generator:
         decoder_prompts: Any = None,
         language: str | None = None,
         task: str | None = None,
+        tree: Any = None,
     ) -> tuple[Batch, Iterator[Piece]]:
         """Checks everything at once, and leaves the work to the iterator."""
         require_integer("max_new_tokens", max_new_tokens, 0)
@@ -164,6 +176,7 @@ class Generator:
         ends = self._settings.eos_token_ids if eos_token_ids is None else np.ravel(eos_token_ids).tolist()
         eos = {require_integer("an entry of eos_token_ids", token, 0) for token in ends}
         decode = self._text.decode if (batch.wants_text or stops) and self._text.tokenizer else None
+        trees = self._plan_trees(tree, len(batch.prompts))
 
         room = self.max_length or sys.maxsize
         rows = []
@@ -173,7 +186,16 @@ class Generator:
         if not rows or not max_new_tokens:
             return batch, iter(())
         slots = min(max(map(len, batch.prompts)) + max_new_tokens - 1, room)  # the last token needs none
-        return batch, self._pieces(batch, slots, rows, sampler)
+        return batch, self._pieces(batch, slots, rows, sampler, trees)
+
+    def _plan_trees(self, tree: Any, batch: int) -> Trees | None:
+        if self._drafter:
+            return plan_trees(
+                tree, batch, self._drafter.vocabulary, self._decoder.model.device.gpu is not None
+            )
+        if tree is not None:
+            raise ValueError("tree came for a generator without a draft head")
+        return None
 
     def _check_lengths(self, batch: Batch) -> None:
         for number, prompt in enumerate(batch.prompts, 1):
@@ -183,42 +205,59 @@ class Generator:
                     f"{self.max_length} (max_length)"
                 )
 
-    def _pieces(self, batch: Batch, slots: int, rows: list[Completion], sampler: Sampler) -> Iterator[Piece]:
+    @contextmanager
+    def _workspace(self, batch: int, slots: int, source: int, trees: Trees | None) -> Iterator[Workspace]:
+        kind: Callable[..., Workspace] = Workspace
+        if self._drafter and trees:
+            kind, slots = Speculation(self._drafter, trees.shape), slots + trees.shape.spare_slots
+        with self._decoder.workspace(batch, slots, source, kind) as space:
+            if trees and isinstance(space, SpeculativeWorkspace):
+                space.step.use_paths(trees.paths)
+            yield space
+
+    def _pieces(
+        self, batch: Batch, slots: int, rows: list[Completion], sampler: Sampler, trees: Trees | None
+    ) -> Iterator[Piece]:
         self.statistics = statistics = Statistics(sum(batch.source_lengths) or sum(map(len, batch.prompts)))
-        with self._decoder.workspace(len(rows), slots, batch.source) as space:
+        with self._workspace(len(rows), slots, batch.source, trees) as space:
             started = time.perf_counter()
-            tokens = self._prefill(batch, space, sampler)
+            tokens = [[token] for token in self._prefill(batch, space, sampler)]
             statistics.prefill_seconds = time.perf_counter() - started
 
-            started, traffic = time.perf_counter(), Traffic(self._settings, space)
+            depth = trees.shape.depth if trees else 0
+            started, traffic = time.perf_counter(), Traffic(self._settings, space, depth)
             step, controls, live = space.step, space.step.controls, rows
+            uniform = controls["uniform"].reshape(len(rows), depth + 1)
+            uniform[:] = 0
             while True:
                 controls["input_ids"][:] = controls["positions"][:] = -1
                 for row in live:
-                    row.add(tokens[row.prompt])
+                    row.add(*tokens[row.prompt])
                     if not row.end:
                         controls["input_ids"][row.prompt] = row.ids[-1]
                         controls["positions"][row.prompt] = row.length - 1
+                        if sampler.draws:
+                            uniform[row.prompt] = sampler.uniform(row.prompt, len(row.ids), depth + 1)
                 if not all(row.end for row in live):
-                    controls["uniform"][:] = sampler.uniform()
                     step.start()  # the GPU goes on while the host makes text
 
                 for row in live:
-                    yield self._noted(row.piece())
+                    for piece in row.pieces():
+                        statistics.decoded_tokens += statistics.rounds > 0
+                        yield self._noted(piece)
                 if not (live := [row for row in live if not row.end]):
                     return
                 statistics.decode_bytes += traffic.of_step([row.length for row in live])
                 tokens = step.finish()
-                statistics.decoded_tokens += len(live)
+                statistics.rounds += len(live)
                 statistics.decode_seconds = time.perf_counter() - started
 
     def _prefill(self, batch: Batch, space: Workspace, sampler: Sampler) -> list[int]:
         """Gives each prompt's first new token, and leaves the workspace ready for its steps."""
         self._read_source(batch, space)
         space.suppress(self._settings.suppress_tokens + self._settings.begin_suppress_tokens)
-        tokens = space.prefill(
-            batch.prompts, self.chunk_tokens, {**sampler.settings, "uniform": sampler.uniform()}
-        )
+        firsts = [sampler.uniform(row, 0, 1)[0] for row in range(len(batch.prompts))] if sampler.draws else 0
+        tokens = space.prefill(batch.prompts, self.chunk_tokens, {**sampler.settings, "uniform": firsts})
         space.suppress(self._settings.suppress_tokens)
         for name, value in sampler.settings.items():
             space.step.controls[name][:] = value

@@ -32,8 +32,12 @@ class Sampler:
             "top_p": max(top_p, _SMALLEST_FLOAT),
         }
         require_integer("seed", seed, 0)
-        self._streams = [np.random.default_rng([seed, row]) for row in range(rows)] if temperature else []
+        self.draws = bool(temperature)
+        self._streams = [np.random.default_rng([seed, row]) for row in range(rows)] if self.draws else []
+        self._drawn: list[list[float]] = [[] for _ in self._streams]
 
-    def uniform(self) -> list[float] | float:
-        """The next number of each row."""
-        return [stream.random(dtype=np.float32) for stream in self._streams] or 0.0
+    def uniform(self, row: int, first: int, count: int) -> list[float]:
+        """For a row's new tokens from `first` on. Each keeps its number, so drafts change no draw."""
+        if len(drawn := self._drawn[row]) < first + count:
+            drawn += self._streams[row].random(first + count - len(drawn), dtype=np.float32).tolist()
+        return drawn[first : first + count]

@@ -17,6 +17,12 @@ class Statistics:
     decoded_tokens: int = 0
     decode_seconds: float = 0
     decode_bytes: int = 0  # the weights and cache entries that this rank's steps had to read
+    rounds: int = 0  # the model's steps, counted for each prompt that took part
+
+    @property
+    def tokens_per_round(self) -> float:
+        """The accepted drafts, and the model's own token. It is 1 without a draft head."""
+        return self.decoded_tokens / self.rounds if self.rounds else 0
 
     @property
     def tokens_per_second(self) -> float:
@@ -30,8 +36,9 @@ class Statistics:
 class Traffic:
     """The least that a step reads."""
 
-    def __init__(self, settings: Settings, space: Workspace) -> None:
-        self._weights, self._windows = settings.weight_bytes, Counter(settings.windows)
+    def __init__(self, settings: Settings, space: Workspace, draft_depth: int = 0) -> None:
+        self._weights = settings.weight_bytes + draft_depth * (settings.draft_weight_bytes or 0)
+        self._windows = Counter(settings.windows)
         self._slot_bytes = space.slot_bytes
         self._cross_slots = len(settings.windows) * space.sizes["source"]
 

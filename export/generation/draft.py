@@ -1,0 +1,93 @@
+"""A draft head's graph. docs/speculative.md lists its inputs."""
+
+from dataclasses import replace
+from typing import Any
+
+import onnx_ir as ir
+import torch
+
+from ortops.export.generation.builder import Builder
+from ortops.export.generation.description import Decoder, Linear, Taps
+from ortops.export.generation.families import llama_layer
+from ortops.export.generation.layers import Layers
+from ortops.export.generation.modules import linear, norm
+from ortops.export.generation.products import Hidden, NamedNorm, Products
+from ortops.export.heads import EagleHead
+from ortops.generation.trees import MAX_NODES
+from ortops.mesh import Mesh
+
+
+def with_taps(decoder: Decoder, head: EagleHead, model: Any) -> Decoder:
+    """The head's rotary table needs an end, even where the model's positions have none."""
+    taps = Taps(head.feature_layers(model), linear(head.fc) if head.version == 3 else None)
+    return replace(decoder, taps=taps, max_length=decoder.max_length or head.config.max_position_embeddings)
+
+
+def _halves(layer: Linear) -> tuple[Linear, Linear]:
+    """For the embedding and for the features. Two products add up to that of the two side by side."""
+    first, second = zip(*(weight.chunk(2, -1) for weight in layer.weights), strict=True)
+    return replace(layer, weights=list(first), biases=None), replace(layer, weights=list(second))
+
+
+class DraftGraph:
+    def __init__(self, head: EagleHead, model: Any, max_length: int, dtype: torch.dtype) -> None:
+        self._head, self._op = head, Builder(dtype)
+        self.products = Products(self._op)
+        op, size, tokens = self._op, head.config.hidden_size, ["batch", "tokens"]
+        ids, positions, hidden_rows = (
+            op.input(name, torch.int32, tokens) for name in ("input_ids", "positions", "hidden_rows")
+        )
+        lengths, rows = (
+            op.input("cache_lengths", torch.int32, ["batch"]),
+            op.input("logit_rows", torch.int32, ["rows"]),
+        )
+        ancestors = op.input("ancestors", torch.bool, [*tokens, "tree"])
+        (features,) = op.ours(
+            "TakeRows", x=op.input("features", dtype, ["features", size]), indices=hidden_rows
+        )
+        (embedded,) = op.ours("TakeRows", x=op.weight("embedding", head.embedding(model)), indices=ids)
+
+        # A tree may reach past the model's last position.
+        cos, sin = head.rotary(torch.arange(max_length + MAX_NODES))
+        placing = {"positions": positions, "cache_lengths": lengths, "ancestors": ancestors}
+        self._layers = Layers(
+            op,
+            self.products,
+            Mesh(tp=1, rank=0),
+            placing | {"cos": op.fp32("rotary_cos", cos), "sin": op.fp32("rotary_sin", sin)},
+        )
+        hidden = (self._eagle3 if head.version == 3 else self._eagle)(embedded, features)
+
+        (x,) = op.ours("TakeRows", x=hidden.x, indices=rows)
+        last = linear(head.lm_head if head.version == 3 else model.get_output_embeddings())
+        final = NamedNorm("final_norm", norm(head.norm)) if head.version == 3 else None
+        op.output(x, "hidden", dtype, ["rows", size])
+        op.output(
+            self.products.linear("head", last, x, final), "logits", dtype, ["rows", len(last.weights[0])]
+        )
+        self.model = op.model()
+
+    def _eagle(self, embedded: ir.Value, features: ir.Value) -> Hidden:
+        head = self._head
+        of_token, of_features = _halves(linear(head.fc))
+        x = self.products.linear("fc.embedding", of_token, embedded)
+        hidden = Hidden(self.products.linear("fc.features", of_features, features, residual=x))
+        for index, block in enumerate(head.layers):
+            hidden = self._layers.write(
+                index, llama_layer(block, head.config, head.config.hidden_act), hidden
+            )
+        return hidden
+
+    def _eagle3(self, embedded: ir.Value, features: ir.Value) -> Hidden:
+        head, products = self._head, self.products
+        (block,) = head.layers
+        layer = llama_layer(block, head.config, head.config.hidden_act)
+        of_token, of_features = _halves(layer.attention.qkv)
+        qkv = products.linear(
+            "qkv.embedding", of_token, embedded, NamedNorm("embedding_norm", norm(block.input_layernorm))
+        )
+        before: NamedNorm | None = NamedNorm("features_norm", norm(block.hidden_norm))
+        if before and head.settings.get("norm_before_residual"):
+            features, before = products.norm(before, Hidden(features))[0], None
+        qkv = products.linear("qkv.features", of_features, features, before, qkv)
+        return self._layers.write_after_qkv(0, layer, qkv, features)

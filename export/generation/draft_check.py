@@ -1,0 +1,52 @@
+"""Compares the features in a decoder's file, and the results of its draft head's, with eager torch's."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ortops import arrays
+from ortops.export import parity
+from ortops.export.heads import EagleHead
+from ortops.export.tracing import Example
+from ortops.generation.decoder import Model, Workspace
+from ortops.generation.work import Graph
+
+_TOKENS = 24
+
+
+class DraftCase:
+    """Keeps eager torch's results, and not the model."""
+
+    def __init__(self, head: EagleHead, model: Any, prompt: list[int], file: Path) -> None:
+        self._prompt, self._file = prompt[:_TOKENS], file
+        ids = torch.tensor([self._prompt], device=model.device)
+        states = parity.run_eager(model, Example((ids,), {"output_hidden_states": True})).hidden_states
+        twin = copy.deepcopy(head).to(model.device, model.dtype).eval()
+        with torch.no_grad():
+            features = twin.features(model, states)
+            hidden, logits = twin(model, features, ids.roll(-1, 1))
+        self._expected = {"features": features[0].cpu(), "hidden": hidden[0].cpu(), "logits": logits[0].cpu()}
+
+    def errors(self, model: Model) -> dict[str, float]:
+        count, head = len(self._prompt), Graph(model.device, self._file, kernels=True)
+        sizes = {"batch": 1, "slots": count, "tokens": count, "rows": count, "features": count, "tree": 0}
+        (features,) = Workspace(model, sizes).of_every_token("features", [self._prompt], count)
+
+        feed = {}
+        for name, declared in head.inputs.items():
+            shape, kind = declared.layout(sizes)
+            feed[name] = torch.zeros(tuple(shape), dtype=getattr(torch, arrays.NUMPY_DTYPES[kind].name))
+        feed["features"][:], feed["input_ids"][:] = (
+            self._expected["features"],
+            torch.tensor(self._prompt).roll(-1),
+        )
+        for name in ("positions", "hidden_rows", "logit_rows"):
+            feed[name][:] = torch.arange(count)
+        hidden, logits = head.session.run(["hidden", "logits"], feed)
+        return {
+            "features": parity.relative_error(torch.from_numpy(features), self._expected["features"]),
+            "draft states": parity.relative_error(hidden, self._expected["hidden"]),
+            "draft logits": parity.relative_error(logits, self._expected["logits"]),
+        }
