@@ -23,7 +23,7 @@ from ortops.generation.statistics import Traffic
 CONTEXT, CHUNK = 1024, 2048
 
 
-def _assert_best(logits: Tensor, tokens: Tensor | list) -> None:
+def assert_best(logits: Tensor, tokens: Tensor | list) -> None:
     """Each token must be eager torch's best, but for fp16's rounding."""
     chosen = logits.gather(-1, torch.as_tensor(tokens, device="cuda")[..., None])[..., 0]
     assert (logits.amax(-1) - chosen).max() < 0.05
@@ -53,7 +53,7 @@ class _Contest:
             [prompt + new[:-1] for prompt, new in zip(prompts, tokens, strict=True)], device="cuda"
         )
         result = self.model(ids, logits_to_keep=len(tokens[0]))
-        _assert_best(result.logits, tokens)
+        assert_best(result.logits, tokens)
         return result.logits, result.past_key_values
 
     def step(self, batch: int) -> Iterator[Row]:
@@ -65,7 +65,7 @@ class _Contest:
         logits, cache = self._eager(prompts, tokens)
         caches = [[layer.keys.contiguous(), layer.values.contiguous()] for layer in cache.layers]
         compiled = self.static.step(torch.tensor(tokens, device="cuda")[:, 0].contiguous(), caches)
-        _assert_best(logits[:, 1], compiled())
+        assert_best(logits[:, 1], compiled())
         torch.cuda.empty_cache()
         peers = {"stock ORT": self.stock.step(batch, 1, CONTEXT), "torch.compile": compiled}
 

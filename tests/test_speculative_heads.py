@@ -1,0 +1,141 @@
+"""Reading, writing and exporting draft heads."""
+
+import itertools
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from examples import train_head
+from ortops import Generator
+from ortops.export import EagleHead, ParityError, export_pretrained
+from tests.decoders import build, byte_tokenizer, eager_tokens, token_lists
+from tests.heads import LAYOUTS, Checkpoint
+
+
+@pytest.fixture(scope="module")
+def model():
+    return build("llama", num_hidden_layers=5)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_speculative_layouts_load_and_save(model, tmp_path, layout):
+    checkpoint, (ids,) = Checkpoint(model, layout), token_lists(20)
+    expected = checkpoint.run(checkpoint.features(ids[:-1]), ids[1:])
+    states = model(torch.tensor([ids[:-1]]), output_hidden_states=True).hidden_states
+    EagleHead.from_pretrained(checkpoint.save(tmp_path / "given")).save_pretrained(tmp_path / "saved")
+    for name in ("given", "saved"):
+        head = EagleHead.from_pretrained(tmp_path / name)
+        results = head(model, head.features(model, states), torch.tensor([ids[1:]]))
+        torch.testing.assert_close([x[0] for x in results], list(expected), rtol=1e-3, atol=1e-3)
+    if layout != "speculators":
+        torch.testing.assert_close(load_file(tmp_path / "saved" / "model.safetensors"), checkpoint.weights)
+
+
+def test_speculative_head_for_a_split_model(model, tmp_path):
+    report = export_pretrained(model, tmp_path, tp=2, draft=EagleHead.for_model(model), verbose=False)
+    assert list(report.errors) == ["logits", "features", "draft states", "draft logits"]
+
+
+def test_speculative_export_checks_the_head(model, tmp_path):
+    head = EagleHead.for_model(model)
+    head.lm_head.register_forward_hook(lambda _module, _inputs, logits: -logits)
+    with pytest.raises(ParityError, match="draft logits differ"):
+        export_pretrained(model, tmp_path / "out", draft=head, verbose=False)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("layout", "name", "changes", "message"),
+    [
+        ("eagle", "llama", {"hidden_size": 64}, "a hidden size of 48, and the model's is 64"),
+        ("eagle3", "llama", {"hidden_size": 64}, "a hidden size of 48, and the model's is 64"),
+        ("eagle", "llama", {"vocab_size": 120}, "vocabulary of 99, and the model's is 120"),
+        ("eagle3", "llama", {}, r"the layers \[2, 1, -1\], and the model has 0 to 1"),
+        ("eagle", "t5", {}, "the model has an encoder"),
+    ],
+)
+def test_speculative_heads_that_do_not_fit(model, tmp_path, layout, name, changes, message):
+    head = Checkpoint(model, layout).save(tmp_path / "head")
+    with pytest.raises(ValueError, match=f"the draft head does not fit .*{message}"):
+        export_pretrained(build(name, **changes), tmp_path / "out", draft=head, verbose=False)
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("weights", "config", "message"),
+    [
+        ({"fc.weight": None}, {}, "is not an EAGLE or EAGLE-3 head"),
+        ({"norm.weight": None}, {}, "lacks norm.weight"),
+        ({"midlayer.self_attn.q_norm.weight": torch.ones(16)}, {}, "q_norm.weight, which is in no layout"),
+        ({}, {"intermediate_size": 41}, r"has shape \[40, 48\], and its config asks for \[41, 48\]"),
+        ({}, {"hidden_size": None}, "lacks the integer hidden_size"),
+        ({}, {"num_attention_heads": 5}, "the draft head's config"),
+        ({"d2t": None}, {}, "74 tokens and no d2t"),
+        ({"d2t": torch.full([74], 26)}, {}, "d2t leads outside"),
+    ],
+)
+def test_speculative_checkpoints_that_are_refused(model, tmp_path, weights, config, message):
+    head = Checkpoint(model, "eagle3")
+    head.weights = {name: x for name, x in (head.weights | weights).items() if x is not None}
+    head.config |= config
+    with pytest.raises(ValueError, match=message):
+        export_pretrained(model, tmp_path / "out", draft=head.save(tmp_path / "head"), verbose=False)
+
+
+@pytest.mark.parametrize(
+    ("layout", "file"), [("eagle", "pytorch_model.bin"), ("specforge", "model.safetensors")]
+)
+def test_speculative_head_files_that_are_damaged(model, tmp_path, layout, file):
+    folder = Checkpoint(model, layout).save(tmp_path / "head")
+    with pytest.raises(ValueError, match="without a cache"):
+        export_pretrained(model, tmp_path / "out", cache=False, draft=folder, verbose=False)
+    for content in ((folder / file).read_bytes()[:-99], b"", b"version https"):
+        (folder / file).write_bytes(content)
+        with pytest.raises(ValueError, match=f"{file} is damaged"):
+            EagleHead.from_pretrained(folder)
+    (folder / file).unlink()
+    with pytest.raises(FileNotFoundError, match=r"has no model\.safetensors or pytorch_model\.bin"):
+        EagleHead.from_pretrained(folder)
+    (folder / "config.json").write_text("[")
+    with pytest.raises(ValueError, match="is not the config of a draft head"):
+        EagleHead.from_pretrained(folder)
+    with pytest.raises(FileNotFoundError, match="is not a folder"):
+        EagleHead.from_pretrained(tmp_path / "absent")
+
+
+def test_speculative_trainer_teaches_a_head_to_draft(tmp_path, monkeypatch):
+    tokenizer = byte_tokenizer()
+    model = build("llama", vocab_size=len(tokenizer), eos_token_id=None)
+    for part in (model, tokenizer):
+        part.save_pretrained(tmp_path / "model")
+    (tmp_path / "text.txt").write_text("A head learns from its model. " * 9)
+    arguments = [
+        tmp_path / "model",
+        tmp_path / "head",
+        "--text",
+        tmp_path / "text.txt",
+        "--seconds",
+        1,
+        "--length",
+        40,
+    ]
+    monkeypatch.setattr(sys, "argv", ["train_head.py", *map(str, arguments)])
+    train_head.main()
+    EagleHead.from_pretrained(tmp_path / "head").require_fit(model)
+    with pytest.raises(SystemExit):  # which would overwrite it
+        train_head.main()
+
+    (prompt,) = token_lists(5)
+    text = torch.tensor(prompt + eager_tokens(model, prompt, 40))
+    monkeypatch.setattr(
+        train_head, "time", SimpleNamespace(perf_counter=itertools.count().__next__)
+    )  # in steps
+    export_pretrained(
+        model, tmp_path / "out", draft=train_head.train_head(model, text, (1, 45), 300), verbose=False
+    )
+    generator = Generator(tmp_path / "out")
+    assert generator.generate([prompt], 36, tree=[[0, 1, 2, 3, 4]]) == [text[5:41].tolist()]
+    assert generator.statistics.tokens_per_round > 3
