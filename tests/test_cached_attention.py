@@ -77,6 +77,8 @@ def test_head_sizes_and_groups(backend, dtype, size):
         inputs = cache_inputs(runs, tokens, 200, dtype, heads=heads, kv_heads=kv_heads, size=size)
         inputs |= extras_for("cos sin q_norm k_norm", dtype, 200, heads, size)
         check(node(backend, dtype, num_heads=heads), inputs)
+        inputs["ancestors"] = torch.stack([random_tree(tokens + 3)[-tokens:] for _ in runs])
+        check(node(backend, dtype, num_heads=heads), inputs)
 
 
 @each_kernel
@@ -112,7 +114,8 @@ def test_ancestor_masks(backend, dtype, tokens, width):
         inputs["ancestors"][0, :, 0] = False
         for name in ("key_cache", "value_cache"):
             inputs[name][0, 300 - (width - tokens)] = torch.nan
-    for names, options in (OPTIONS["rotary"], (OPTIONS["all"][0], {"window": 12})):
+    windows = [("", {"window": width - 1}), ("", {"window": width}), (OPTIONS["all"][0], {"window": 12})]
+    for names, options in (OPTIONS["rotary"], *windows):
         check(node(backend, dtype, num_heads=4, **options), inputs | extras_for(names, dtype, 50))
 
 

@@ -1,35 +1,17 @@
-"""A folder's draft head, and the tree ops around it, each as a session."""
+"""A folder's draft head: its session, and its vocabulary."""
 
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from onnx import helper
 
-from ortops import _C
 from ortops.arrays import Buffer
-from ortops.bodies import attach_bodies
 from ortops.generation.decoder import Model, require_ends
 from ortops.generation.folder import DRAFT_FILE, DRAFT_TOKENS_FILE, NEW_PREFIX, damaged
-from ortops.generation.work import Graph, Run
+from ortops.generation.tree_ops import TreeOps
+from ortops.generation.work import Graph
 
 # The head's inputs with four bytes an entry.
 HEAD_CONTROLS = ("input_ids", "positions", "cache_lengths", "hidden_rows", "logit_rows")
-
-
-def _one_node(op: _C.Op, inputs: Mapping[str, int], outputs: Mapping[str, int], **attributes: int) -> bytes:
-    """From the ONNX types of the inputs and outputs that it has."""
-    ends = [
-        [helper.make_tensor_value_info(name, kind, None) for name, kind in named.items()]
-        for named in (inputs, outputs)
-    ]
-    given = [argument.name * (argument.name in inputs) for argument in op.inputs]
-    node = helper.make_node(op.name, given, list(outputs), domain=_C.DOMAIN)
-    node.attribute.extend(helper.make_attribute(name, value) for name, value in attributes.items())
-    graph = helper.make_graph([node], op.name, ends[0], ends[1])
-    model = helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 21)])
-    return bytes(attach_bodies(model).SerializeToString())
 
 
 class Drafter:
@@ -46,7 +28,7 @@ class Drafter:
         self.caches = [name for name in head.inputs if NEW_PREFIX + name in head.outputs]
         self.vocabulary = int(head.outputs["logits"].axes[1])
         self.token_map = self._read_token_map(folder, int(target.outputs["logits"].axes[1]))
-        self._ops: dict[object, Graph] = {}
+        self.ops = TreeOps(target.device, target.kernels)
 
     def _read_token_map(self, folder: Path, target_vocabulary: int) -> dict[str, Buffer]:
         """As an input of the tree ops, if the head has a vocabulary of its own."""
@@ -64,27 +46,3 @@ class Drafter:
         on_host = Buffer.of(tokens)
         self._device.copy(on_device := self._device.empty(on_host.shape, on_host.onnx_type), on_host)
         return {"token_map": on_device}
-
-    def op(
-        self,
-        name: str,
-        inputs: Mapping[str, Buffer],
-        into: Mapping[str, Buffer] | None = None,
-        **attributes: Any,
-    ) -> Run:
-        """The outputs that are not in `into` get new buffers."""
-        op, into = _C.OPS[name], into or {}
-        raw = [
-            (x.address, x.onnx_type, x.shape) if (x := inputs.get(end.name)) else None for end in op.inputs
-        ]
-        planned = op.check(raw, [attributes.get(known.name, known.default) for known in op.attributes])
-        outputs = {
-            end.name: into.get(end.name) or self._device.empty(plan[1], plan[0])
-            for end, plan in zip(op.outputs, planned, strict=True)
-            if plan
-        }
-        types = [{key: buffer.onnx_type for key, buffer in named.items()} for named in (inputs, outputs)]
-        if (key := repr((name, types, attributes))) not in self._ops:
-            model = _one_node(op, types[0], types[1], **attributes)
-            self._ops[key] = Graph(self._device, model, self.head.kernels)
-        return Run(self._ops[key], inputs, outputs)

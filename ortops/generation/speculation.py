@@ -17,7 +17,7 @@ from ortops.generation.decoder import CONTROLS, Model, Step, Workspace
 from ortops.generation.drafter import HEAD_CONTROLS, Drafter
 from ortops.generation.folder import NEW_PREFIX
 from ortops.generation.trees import Shape
-from ortops.generation.work import Block, Run, Sizes, Work
+from ortops.generation.work import Block, Queued, Run, Sizes, Work
 
 _INT, _FLOAT = TensorProto.INT32, TensorProto.FLOAT
 
@@ -81,11 +81,11 @@ class Round:
         layouts |= {"scores": ([batch, nodes - 1], _FLOAT), "draft_lens": ([batch], _INT)}
         return {name: self._device.empty(*layout) for name, layout in layouts.items()}
 
-    def _verifying_runs(self, state: Buffers, sizes: Sizes) -> list[Run]:
+    def _verifying_runs(self, state: Buffers, sizes: Sizes) -> list[Queued]:
         model, drafter, given = self._model, self._drafter, self._controls.buffers
         requests = {"paths": self._tree["paths"], "lengths": given["positions"]}
         drafts = {"draft_ids": self._tree["draft_ids"], "roots": given["input_ids"], **drafter.token_map}
-        flatten = drafter.op(
+        flatten = drafter.ops(
             "EagleFlatten", requests | drafts | _pick(given, "uniform"), max_length=drafter.max_length or 0
         )
         nodes = _pick(flatten.outputs, "input_ids", "positions", "ancestors")
@@ -98,7 +98,7 @@ class Round:
         return [
             flatten,
             Run(model, inputs, results),
-            drafter.op("EagleAccept", requests | ids, self._verdict.buffers),
+            drafter.ops("EagleAccept", requests | ids, self._verdict.buffers),
         ]
 
     def _head_run(self, inputs: Buffers, features: Buffer) -> Run:
@@ -115,10 +115,10 @@ class Round:
         new_caches = {NEW_PREFIX + name: cache for name, cache in caches.items()}
         return Run(head, {**inputs, **caches, "features": rows}, outputs | new_caches)
 
-    def _drafting_runs(self, caches: Buffer) -> Iterator[Run]:
+    def _drafting_runs(self, caches: Buffer) -> Iterator[Queued]:
         drafter, accepted, lengths = self._drafter, self._accept.outputs, self._controls.buffers["positions"]
         moved = {"cache": caches, "lengths": lengths, "nodes": accepted["nodes"]}
-        yield drafter.op("EagleMove", moved, {"new_cache": caches})
+        yield drafter.ops("EagleMove", moved, {"new_cache": caches})
         path = _pick(accepted, "positions", "hidden_rows", "logit_rows")
         inputs = path | {"input_ids": accepted["tokens"], "cache_lengths": lengths}
         yield (head := self._head_run(inputs, self._target.outputs["features"]))
@@ -130,19 +130,19 @@ class Round:
             if layer:
                 inputs = _pick(tree, "paths", "draft_ids", *["scores"] * is_dynamic) | drafter.token_map
                 inputs["lengths"] = accepted["new_lengths"]
-                yield (prepare := drafter.op("EaglePrepare", inputs, layer=layer, width=width))
+                yield (prepare := drafter.ops("EaglePrepare", inputs, layer=layer, width=width))
                 yield (head := self._head_run(prepare.outputs, head.outputs["hidden"]))
             grown = self._tree if layer == depth - 1 else self._new_tree() | fixed
             yield self._growing_run(layer, head.outputs["logits"], tree, grown)
             tree = grown
 
-    def _growing_run(self, layer: int, logits: Buffer, tree: Buffers, grown: Buffers) -> Run:
+    def _growing_run(self, layer: int, logits: Buffer, tree: Buffers, grown: Buffers) -> Queued:
         into = {f"new_{name}": buffer for name, buffer in grown.items()}
         inputs = {"logits": logits, **_pick(tree, "paths", "draft_ids")}
         if self._shape.is_dynamic:
             inputs |= _pick(tree, "scores")
-            return self._drafter.op("EagleExpand", inputs, into, layer=layer, width=self._shape.width)
-        return self._drafter.op("EagleDraft", inputs | _pick(tree, "draft_lens"), into, layer=layer)
+            return self._drafter.ops("EagleExpand", inputs, into, layer=layer, width=self._shape.width)
+        return self._drafter.ops("EagleDraft", inputs | _pick(tree, "draft_lens"), into, layer=layer)
 
     def capture(self) -> None:
         """While every request is idle."""

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -52,6 +52,12 @@ class Block:
             self.buffers[name] = self.on_device.part(start, shape)._replace(onnx_type=kind)
 
 
+class Queued(Protocol):
+    outputs: Mapping[str, Buffer]
+
+    def queue(self) -> None: ...
+
+
 class Run:
     """A graph with its buffers, which it keeps alive."""
 
@@ -71,7 +77,7 @@ class Run:
 class Work:
     """Runs, after the upload of a block. Call `start` and then `finish`: neither waits for the results."""
 
-    def __init__(self, device: Device, runs: Sequence[Run], upload: Block | None = None) -> None:
+    def __init__(self, device: Device, runs: Sequence[Queued], upload: Block | None = None) -> None:
         self._device, self._runs, self._upload = device, runs, upload
         self._copies = arrays.transfers([upload.on_device], [upload.on_host]) if upload else []
         self._graph: _C.CudaGraph | None = None

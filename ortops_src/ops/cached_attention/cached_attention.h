@@ -1,7 +1,6 @@
 // CachedAttention: QK-norm, rotary embedding, the cache write, and causal attention over the cache.
 #pragma once
 
-#include "core/math.h"
 #include "ops/attention/attention.h"
 
 namespace ortops {
@@ -26,7 +25,6 @@ struct CachedAttentionParams : AttentionParams {
   const uint8_t* ancestors;  // [batch, queries, tree], or null
   int tree;
 
-  ORTOPS_ANY_DEVICE bool changes_scores() const { return softcap || alibi_slopes || distance_bias; }
   int64_t cache_bytes() const { return batch * k.batch_stride * float_bytes(dtype); }
 };
 

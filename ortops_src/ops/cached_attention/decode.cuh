@@ -37,9 +37,10 @@ inline void choose_use_of_l2(DecodeWork& work, int64_t blocks) {
 template <typename T, int kDim>
 void launch_decode(const CachedAttentionParams& p, Context& context) {
   using Tile = DecodeTiling<T, kDim>;
-  const bool has_extras = p.ancestors || p.changes_scores();
-  const auto kernel =
-      has_extras ? decode_attention_kernel<T, kDim, true> : decode_attention_kernel<T, kDim, false>;
+  const bool needs_distances = p.alibi_slopes || p.distance_bias || (p.window && p.window < p.tree);
+  const auto kernel = p.softcap || needs_distances ? decode_attention_kernel<T, kDim, Scores::kOfAny>
+                      : p.ancestors                ? decode_attention_kernel<T, kDim, Scores::kOfTree>
+                                                   : decode_attention_kernel<T, kDim, Scores::kOfChain>;
   DecodeWork work{p, p.heads / p.kv_heads};
   const int64_t group_rows = int64_t{p.queries} * work.group;
   work.row_tiles = ceil_div(group_rows, Tile::kRows);
@@ -64,6 +65,7 @@ void launch_decode(const CachedAttentionParams& p, Context& context) {
     splits.values = static_cast<float4*>(context.scratch(shares * (packs * sizeof(float4) + sizeof(float2))));
     splits.levels_and_sums = reinterpret_cast<float2*>(splits.values + shares * packs);
   }
+  if (p.ancestors) work.placed = place_tree<T, kDim>(p, context);
   prefer_shared_memory_to_l1(kernel);
   launch(kernel, blocks, Tile::kThreads, stream_of(context), work,
          Tile::shared_bytes(work.stages, work.in_cluster ? received : 0), Start::kEarly,

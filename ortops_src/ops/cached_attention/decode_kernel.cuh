@@ -1,6 +1,6 @@
 // Few tokens. A block takes one kv head, 16 of the rows that share it (a row is one head of one token), and a
-// split of the slots. It writes the new tokens in its split, and each warp then streams its own tiles of
-// keys. Blocks of other rows may write the same slots meanwhile, with the same bits.
+// split of the slots. It writes the new tokens in its split, unless they are a tree, and each warp then
+// streams its own tiles of keys. Blocks of other rows may write the same slots meanwhile, with the same bits.
 #pragma once
 
 #include "core/cuda/cluster.cuh"
@@ -22,6 +22,7 @@ struct DecodeWork : CachedAttentionParams {
   bool in_cluster;              // the splits are one cluster, which adds them up itself
   int prefetch_bytes;           // of each cache, for each block
   float evicted_first;          // from L2, as a share of what it has read
+  PlacedTree placed;            // with ancestors
 };
 
 constexpr int kShortSlots = 4096;
@@ -59,8 +60,11 @@ struct DecodeTiling {
   static_assert(shared_bytes(2, 0) <= kPortableSharedBytes);
 };
 
-// Without kExtras there is no tree, no soft cap and no bias.
-template <typename T, int kDim, bool kExtras>
+// The first two have no soft cap and no bias. A tree's window then spans all of it, so only marks count
+// there.
+enum class Scores { kOfChain, kOfTree, kOfAny };
+
+template <typename T, int kDim, Scores kScores>
 class DecodeBlock {
   using Tile = DecodeTiling<T, kDim>;
   using Warp = typename Tile::Warp;
@@ -101,15 +105,17 @@ class DecodeBlock {
   }
 
   __device__ __forceinline__ void compute() {
-    run = find_run(p, batch);
-    choose_slots();
     if (has_tree()) {
-      shared.tree.read(p, run, batch, [&](int row) { return token_of(row); });
+      run = p.placed.runs[batch];
+      shared.tree.read(p.placed.bits + int64_t{batch} * p.queries * kTreeWords, shared.tokens, rows);
       __syncthreads();
+    } else {
+      run = find_run(p, batch);
     }
+    choose_slots();
 #pragma unroll 1
     for (int stage = 0; stage < p.stages; ++stage) fetch(first_key() + stage * Tile::kRound, stage);
-    if (begin < end) place_heads();
+    if (begin < end) has_tree() ? read_queries() : place_heads();
     __syncthreads();
     attend();
     __syncthreads();
@@ -135,7 +141,9 @@ class DecodeBlock {
   }
   __device__ __forceinline__ int token_of(int row) const { return shared.tokens[row]; }
   __device__ __forceinline__ int head_of(int row) const { return shared.heads[row]; }
-  __device__ __forceinline__ bool has_tree() const { return kExtras && p.ancestors; }
+  __device__ __forceinline__ bool has_tree() const {
+    return kScores == Scores::kOfTree || (kScores == Scores::kOfAny && p.ancestors);
+  }
   __device__ __forceinline__ int first_key() const { return begin + warp * kKeys; }
 
   // The split depends on the slots in use, and not on the cache's size, and so does the result.
@@ -150,6 +158,16 @@ class DecodeBlock {
         ((last_round >> (all_end - all_begin <= kShortSlots ? p.short_shift : p.long_shift)) + 1) *
         Tile::kRound;
     begin = all_begin + split * span, end = min(begin + span, all_end);
+  }
+
+  __device__ __forceinline__ void read_queries() const {
+    constexpr int kWidth = kFullPack<T>, kRowPacks = kDim / kWidth;
+#pragma unroll 2
+    for (unsigned index = threadIdx.x; index < rows * kRowPacks; index += Tile::kThreads) {
+      const int row = index / kRowPacks, col = index % kRowPacks * kWidth;
+      const T* from = static_cast<const T*>(p.placed.q) + y_row(row) * p.head_size + col;
+      store(shared.q[row] + col, col < p.head_size ? load<kWidth>(from) : Pack<T, kWidth>{});
+    }
   }
 
   // The queries go to shared memory, and the split's new keys and values to the cache. The first fetches did
@@ -173,7 +191,6 @@ class DecodeBlock {
       part.store_to((is_value ? values : keys) + slot * p.k.token_stride);
       const int place = slot - begin;
       if (place >= p.stages * Tile::kRound) continue;
-      if (has_tree() && !shared.tree.any_row_sees(slot - run.tree_start(p))) continue;
       auto& tiles = stage_of(place / kKeys % Tile::kWarps, place / Tile::kRound);
       part.store_to((is_value ? tiles.v : tiles.k)[place % kKeys]);
     }
@@ -234,27 +251,26 @@ class DecodeBlock {
     RunningSoftmax<false> softmax;
     float sums[2] = {};
     const int window = p.window ? p.window : INT_MAX;
-    // A tree alone changes nothing for the slots before it.
-    const int plain_end = has_tree() && !p.changes_scores() ? run.tree_start(p) : 0;
     for (int key = first_key(), stage = 0; key < end;
          key += Tile::kRound, stage = stage + 1 == p.stages ? 0 : stage + 1) {
       wait_for_oldest_fetch();
       Fragment<kKeys> scores[1] = {};
       Products<Warp>::add_scores(shared.q[0], stage_of(warp, stage).k[0], scores);
-      const auto rescore = [&](auto score_of) {
-        scores[0].for_all([&](float& score, int half, int eight, int odd) {
-          score = score_of(views[half], key + 8 * eight + fragment_col() + odd, score);
-        });
-      };
-      if (!kExtras || key + kKeys <= plain_end) {
-        rescore([&](const RowView& view, int slot, float product) {
-          return (slot <= view.last) & (view.reach - slot < window) ? product * p.scale : -INFINITY;
-        });
-      } else {
-        rescore([&](const RowView& view, int slot, float product) {
-          return view.score(p, has_tree() ? &shared.tree : nullptr, run.tree_start(p), slot, product);
-        });
-      }
+      uint32_t marks[2] = {~0u, ~0u};
+      if constexpr (kScores == Scores::kOfTree)
+        unrolled<2>(
+            [&](int half) { marks[half] = shared.tree.seen_from(views[half].row, key - run.tree_start(p)); });
+      scores[0].for_all([&](float& score, int half, int eight, int odd) {
+        const RowView& view = views[half];
+        const int place = 8 * eight + fragment_col() + odd, slot = key + place;
+        if constexpr (kScores == Scores::kOfAny) {
+          score = view.score(p, has_tree() ? &shared.tree : nullptr, run.tree_start(p), slot, score);
+        } else {
+          const bool is_marked = kScores == Scores::kOfChain || marks[half] >> place & 1;
+          score =
+              (slot <= view.last) & (view.reach - slot < window) & is_marked ? score * p.scale : -INFINITY;
+        }
+      });
       if (__any_sync(~0u, softmax.raise(p, scores[0]))) softmax.rescale(result[0]);
       unrolled<2>([&](int half) { sums[half] = softmax.weigh(p, half, softmax.shift(half), scores[0]); });
       Products<Warp>::add_values(scores, stage_of(warp, stage).v[0], result);
@@ -329,11 +345,11 @@ class DecodeBlock {
   int begin = 0, end = 0;  // of the block's slots
 };
 
-template <typename T, int kDim, bool kExtras>
+template <typename T, int kDim, Scores kScores>
 __global__ void __launch_bounds__(DecodeTiling<T, kDim>::kThreads)
     decode_attention_kernel(const __grid_constant__ DecodeWork p) {
   extern __shared__ uint4 decode_memory[];
-  DecodeBlock<T, kDim, kExtras> block(
+  DecodeBlock<T, kDim, kScores> block(
       p, *reinterpret_cast<typename DecodeTiling<T, kDim>::Shared*>(decode_memory));
   allow_early_start();
   block.prepare();

@@ -94,4 +94,20 @@ __device__ __forceinline__ T* slot_in(const Tokens& cache, const AttentionParams
   return static_cast<T*>(cache.data) + offset_in(cache, p, batch, slot, kv_head);
 }
 
+// A whole warp calls this. A query goes to `q`, which is laid out as y, and a key or a value to its cache.
+template <typename T, int kDim>
+__device__ __forceinline__ void place_head(const CachedAttentionParams& p, bool exists, const Run& run,
+                                           int batch, int token, int index, void* q) {
+  const HeadPart<T, kDim> part(p, exists && run.has(token), batch, token, index);
+  if (!exists) return;
+  if (index < p.heads) {
+    part.store_to(static_cast<T*>(q) + offset_in(p.y, p, batch, token, index));
+  } else if (run.has(token)) {
+    const bool is_key = index < p.heads + p.kv_heads;
+    const int kv_head = index - p.heads - (is_key ? 0 : p.kv_heads);
+    part.store_to(static_cast<T*>(is_key ? p.k.data : p.v.data) +
+                  offset_in(p.k, p, batch, run.slot_of(token), kv_head));
+  }
+}
+
 }  // namespace ortops::cuda

@@ -27,15 +27,7 @@ __global__ void __launch_bounds__(kPlaceThreads) place_heads_kernel(const Prefil
   const unsigned mine = blockIdx.x * (kPlaceThreads / Part::kLanes) + threadIdx.x / Part::kLanes;
   const int index = mine % heads, token = mine / heads % p.queries, batch = mine / heads / p.queries;
   const Run run = batch < p.batch ? p.rows.runs[batch] : Run{};
-  const Part part(p, run.has(token), batch, token, index);
-  if (index < p.heads) {
-    if (batch < p.batch) part.store_to(static_cast<T*>(p.rows.q) + offset_in(p.y, p, batch, token, index));
-  } else if (run.has(token)) {
-    const bool is_key = index < p.heads + p.kv_heads;
-    const int kv_head = index - p.heads - (is_key ? 0 : p.kv_heads);
-    part.store_to(static_cast<T*>(is_key ? p.k.data : p.v.data) +
-                  offset_in(p.k, p, batch, run.slot_of(token), kv_head));
-  }
+  place_head<T, kDim>(p, batch < p.batch, run, batch, token, index, p.rows.q);
 }
 
 template <typename T, int kDim>

@@ -1,40 +1,37 @@
 // Which slots the 16 rows of a decoding block see, and from how far.
 #pragma once
 
-#include "core/cuda/fragment.cuh"
-#include "ops/cached_attention/rules.h"
+#include "ops/cached_attention/tree.cuh"
 
 namespace ortops::cuda {
 
 // The ancestor mask of a block's rows, in shared memory. Bit i is for the slot tree_start + i.
 struct TreeBits {
-  static constexpr int kRows = 16, kWords = kMaxTree / 32;
+  static constexpr int kRows = 16, kWords = kTreeWords;
   uint32_t rows[kRows][kWords];
   uint32_t any[kWords];
 
-  // The whole block calls this. token_of(row) gives a row's token.
-  template <typename TokenOf>
-  __device__ __forceinline__ void read(const CachedAttentionParams& p, const Run& run, int batch,
-                                       TokenOf token_of) {
-    for (int word = threadIdx.x / 32; word < kWords; word += blockDim.x / 32) {
-      const int key = run.tree_start(p) + 32 * word + threadIdx.x % 32;
-      bool seen[kRows];
-      unrolled<kRows>([&](int row) {
-        seen[row] = run.has(token_of(row)) && run.is_ancestor(p, batch, token_of(row), key);
-      });
-      uint32_t all = 0;
-      unrolled<kRows>([&](int row) {
-        const uint32_t bits = __ballot_sync(~0u, seen[row]);
-        if (threadIdx.x % 32 == 0) rows[row][word] = bits;
-        all |= bits;
-      });
-      if (threadIdx.x % 32 == 0) any[word] = all;
+  // The whole block calls this. `tokens` has those of its first `count` rows, and `bits` is the batch row's.
+  __device__ __forceinline__ void read(const uint32_t* bits, const int* tokens, int count) {
+    const int row = threadIdx.x % kRows;
+    for (int word = threadIdx.x / kRows; word < kWords; word += blockDim.x / kRows) {
+      uint32_t all = rows[row][word] = row < count ? bits[tokens[row] * kWords + word] : 0;
+      unrolled<4>([&](int step) { all |= __shfl_xor_sync(~0u, all, 1 << step); });
+      if (row == 0) any[word] = all;
     }
   }
 
   // These take a slot as its index from tree_start, which is negative before the tree and below kMaxTree.
   __device__ __forceinline__ bool any_row_sees(int index) const {
     return index < 0 || any[index / 32] >> index % 32 & 1;
+  }
+
+  // Bit i says whether the row sees the slot at index + i.
+  __device__ __forceinline__ uint32_t seen_from(int row, int index) const {
+    if (index <= -32) return ~0u;
+    const int word = index >> 5;
+    return __funnelshift_r(word < 0 ? ~0u : rows[row][word], word + 1 < kWords ? rows[row][word + 1] : 0,
+                           index);
   }
 
   __device__ __forceinline__ int depth(int row) const {
