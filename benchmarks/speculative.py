@@ -13,7 +13,6 @@ from benchmarks.driver import Row
 from benchmarks.llamas import random_llama
 from ortops import DynamicTree, Generator
 from ortops.export import EagleHead, export_pretrained
-from ortops.generation.trees import plan_trees
 
 DRAFT_VOCABULARY = 32000  # as in the published EAGLE-3 heads
 
@@ -39,7 +38,7 @@ def _rows_of(shape: str, root: Path) -> Iterator[Row]:
             (tokens,) = drafted.generate(prompts, 16, eos_token_ids=[], tree=tree)
             logits = model(torch.tensor([prompts[0] + tokens[:-1]], device="cuda"), logits_to_keep=16).logits
             assert_best(logits, [tokens])
-            trees = plan_trees(tree, 1, DRAFT_VOCABULARY, on_gpu=True)
+            trees = drafted._plan_trees(tree, 1)
             with drafted._workspace(1, CONTEXT, 0, trees) as space:
                 step = space.step
                 step.controls["input_ids"][:], step.controls["positions"][:] = tokens[0], CONTEXT - 1
@@ -48,7 +47,8 @@ def _rows_of(shape: str, root: Path) -> Iterator[Row]:
                     step.start()
                     return step.finish()
 
-                assert whole_round()[0][0] == tokens[1]
+                for _ in range(2):  # the first has no tree yet
+                    assert whole_round()[0][0] == tokens[1]
                 assert (step._device.read(step._flatten.outputs["positions"]) >= 0).all()
                 yield Row(f"{shape}, verify {tree.nodes} nodes", step.start, peers, "wall")
                 yield Row(

@@ -12,7 +12,7 @@ import transformers as hf
 
 from benchmarks.driver import Row
 from examples.train_head import read_tokens, standard_library, train, train_head
-from ortops import Generator, StaticTree
+from ortops import DynamicTree, Generator, StaticTree
 from ortops.export import export_pretrained
 
 LLAMA = {"num_hidden_layers": 24, "hidden_size": 512, "intermediate_size": 1536, "num_attention_heads": 8}
@@ -90,6 +90,7 @@ def rows() -> Iterator[Row]:
         for case in [
             (1, 0, None),
             (1, 0, StaticTree()),
+            (1, 0, DynamicTree(32)),
             (1, 0.7, None),
             (1, 1, None),
             (8, 0, None),

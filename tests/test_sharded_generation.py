@@ -10,7 +10,7 @@ import transformers as hf
 from ortops import Generator
 from ortops.cli import main
 from ortops.environment import CPU
-from ortops.export import export_pretrained
+from ortops.export import EagleHead, export_pretrained
 from tests.decoders import build, byte_tokenizer, token_lists
 from tests.harness import PROVIDERS, each_device
 from tests.test_decoders import SMOLLM
@@ -50,6 +50,20 @@ def test_bloom_on_two_ranks_gives_the_unsharded_tokens(tmp_path, device):
     if device == "cuda":
         arguments = ["generate", tmp_path / "2", "Hi", "--raw", "--max-new-tokens", 9, "--device", "cuda:0"]
         assert torchrun(2, "command", *arguments).stderr.count("tokens/s") == 1
+
+
+@each_device
+def test_speculative_decoding_on_two_ranks(tmp_path, device):
+    model, prompts = build("llama", vocab_size=8, eos_token_id=None), [[1, 2, 3], [4] * 9]
+    export_pretrained(model, tmp_path / "1")
+    report = export_pretrained(model, tmp_path / "2", tp=2, draft=EagleHead.for_model(model))
+    assert list(report.errors) == ["logits", "features", "draft states", "draft logits"]
+    printed = torchrun(2, "generate", tmp_path / "2", RANK_DEVICES[device], json.dumps(prompts)).stdout
+    first, second = (json.loads(line) for line in printed.splitlines() if line.startswith("{"))
+    assert first == second
+    assert first["seeded"] == Generator(tmp_path / "1", [PROVIDERS[device]]).generate(
+        prompts, 24, 1.0, seed=5
+    )
 
 
 @pytest.mark.hub

@@ -15,6 +15,7 @@ from ortops.cli import main
 from ortops.environment import CPU, CUDA
 from ortops.export import EagleHead, export_pretrained
 from ortops.generation.completion import Completion
+from ortops.generation.trees import plan_trees, usual_nodes
 from tests.decoders import MODELS, build, byte_tokenizer, eager_logits, eager_tokens
 from tests.harness import PROVIDERS, each_device, kernels_of
 from tests.heads import LAYOUTS, Checkpoint
@@ -256,6 +257,20 @@ def test_speculative_commands(tmp_path, capsys):
 def test_speculative_trees_that_are_refused(folder, tree, message):
     with pytest.raises(ValueError, match=message):
         Generator(folder, [CPU]).stream([[1], [2]], tree=tree)
+
+
+@pytest.mark.parametrize(
+    ("batch", "weight_bytes", "on_gpu", "shape"),
+    [
+        (1, 16e9, True, (32, 5, 8)),
+        (8, 16e9, True, (16, 5, 4)),
+        (99, 16e9, True, (4, 3, 2)),
+        (1, 2e8, True, (8, 4, 2)),
+        (1, 16e9, False, (4, 3, 2)),
+    ],
+)
+def test_speculative_default_trees(batch, weight_bytes, on_gpu, shape):
+    assert plan_trees(None, batch, 99, usual_nodes(batch, weight_bytes, on_gpu)).shape == (*shape, True)
 
 
 def test_speculative_options_that_are_refused(folder):

@@ -34,11 +34,6 @@ def test_speculative_layouts_load_and_save(model, tmp_path, layout):
         torch.testing.assert_close(load_file(tmp_path / "saved" / "model.safetensors"), checkpoint.weights)
 
 
-def test_speculative_head_for_a_split_model(model, tmp_path):
-    report = export_pretrained(model, tmp_path, tp=2, draft=EagleHead.for_model(model), verbose=False)
-    assert list(report.errors) == ["logits", "features", "draft states", "draft logits"]
-
-
 def test_speculative_export_checks_the_head(model, tmp_path):
     head = EagleHead.for_model(model)
     head.lm_head.register_forward_hook(lambda _module, _inputs, logits: -logits)

@@ -25,7 +25,7 @@ from ortops.generation.speculation import Speculation, SpeculativeWorkspace
 from ortops.generation.speech import UNKNOWN_LANGUAGE
 from ortops.generation.statistics import Statistics, Traffic
 from ortops.generation.text import Text
-from ortops.generation.trees import Trees, plan_trees
+from ortops.generation.trees import Trees, plan_trees, usual_nodes
 from ortops.mesh import Mesh
 from ortops.session import Provider, choose_providers
 
@@ -190,9 +190,10 @@ class Generator:
 
     def _plan_trees(self, tree: Any, batch: int) -> Trees | None:
         if self._drafter:
-            return plan_trees(
-                tree, batch, self._drafter.vocabulary, self._decoder.model.device.gpu is not None
+            nodes = usual_nodes(
+                batch, self._settings.weight_bytes, self._decoder.model.device.gpu is not None
             )
+            return plan_trees(tree, batch, self._drafter.vocabulary, nodes)
         if tree is not None:
             raise ValueError("tree came for a generator without a draft head")
         return None

@@ -13,8 +13,8 @@ from ortops.generation.sampling import require_integer
 
 MAX_NODES = 256  # the columns of an ancestor mask
 _MAX_WIDTH = 32
-_DEPTH, _WIDTH = 5, 8
-_MOST_NODES, _LEAST_NODES, _NODES_OF_BATCH = 32, 4, 128
+_DEPTH, _WIDTH, _LEAST_NODES = 5, 8, 4
+_LARGE_MODEL_BYTES = 1 << 30
 
 Paths = Sequence[Sequence[int]]
 
@@ -141,13 +141,17 @@ def _fixed(given: Any, batch: int, vocabulary: int) -> Trees:
     return Trees(shape, np.broadcast_to(paths[..., : depth + 1], (batch, shape.nodes, depth + 1)))
 
 
-def plan_trees(tree: Any, batch: int, vocabulary: int, on_gpu: bool) -> Trees:
-    """Fills in the defaults. Nodes are nearly free only while a step waits for its weights."""
+def usual_nodes(batch: int, weight_bytes: int, on_gpu: bool) -> int:
+    """Nodes are nearly free only while a step waits for its weights."""
+    most = _LEAST_NODES if not on_gpu else 32 if weight_bytes >= _LARGE_MODEL_BYTES else 8
+    return min(max(4 * most // max(batch, 1), _LEAST_NODES), most)
+
+
+def plan_trees(tree: Any, batch: int, vocabulary: int, default_nodes: int) -> Trees:
     tree = DynamicTree() if tree is None else tree
     if isinstance(tree, _Size):
-        affordable = min(_NODES_OF_BATCH // max(batch, 1), _MOST_NODES) if on_gpu else 0
-        nodes = int(tree.nodes or max(affordable, _LEAST_NODES, (tree.depth or 0) + 1))
-        depth = int(min(tree.depth or _DEPTH, nodes - 1))
+        nodes = int(tree.nodes or max(default_nodes, (tree.depth or 0) + 1))
+        depth = int(min(tree.depth or min(_DEPTH, nodes.bit_length()), nodes - 1))
     if isinstance(tree, DynamicTree):
         width = int(min(tree.width or min(_WIDTH, max(nodes // 4, 2)), vocabulary))
         trees = Trees(Shape(nodes, depth, width, True), np.full((batch, nodes, depth + 1), -1))
