@@ -37,10 +37,8 @@ class DraftGraph:
         ids, positions, hidden_rows = (
             op.input(name, torch.int32, tokens) for name in ("input_ids", "positions", "hidden_rows")
         )
-        lengths, rows = (
-            op.input("cache_lengths", torch.int32, ["batch"]),
-            op.input("logit_rows", torch.int32, ["rows"]),
-        )
+        lengths = op.input("cache_lengths", torch.int32, ["batch"])
+        rows = op.input("logit_rows", torch.int32, ["rows"])
         ancestors = op.input("ancestors", torch.bool, [*tokens, "tree"])
         (features,) = op.ours(
             "TakeRows", x=op.input("features", dtype, ["features", size]), indices=hidden_rows
@@ -50,12 +48,8 @@ class DraftGraph:
         # A tree may reach past the model's last position.
         cos, sin = head.rotary(torch.arange(max_length + MAX_NODES))
         placing = {"positions": positions, "cache_lengths": lengths, "ancestors": ancestors}
-        self._layers = Layers(
-            op,
-            self.products,
-            Mesh(tp=1, rank=0),
-            placing | {"cos": op.fp32("rotary_cos", cos), "sin": op.fp32("rotary_sin", sin)},
-        )
+        rotary = {"cos": op.fp32("rotary_cos", cos), "sin": op.fp32("rotary_sin", sin)}
+        self._layers = Layers(op, self.products, Mesh(tp=1, rank=0), placing | rotary)
         hidden = (self._eagle3 if head.version == 3 else self._eagle)(embedded, features)
 
         (x,) = op.ours("TakeRows", x=hidden.x, indices=rows)

@@ -56,23 +56,20 @@ class EagleHead(nn.Module):
         self.register_buffer("d2t", None)  # a token's id in the model, less its id here
         first = self.layers[0]
         if version == 1:
-            self.fc, first.input_layernorm = (
-                nn.Linear(2 * size, size, bias=settings.get("bias", True)),
-                nn.Identity(),
-            )
+            self.fc = nn.Linear(2 * size, size, bias=settings.get("bias", True))
+            first.input_layernorm = nn.Identity()
             return
         taps = len(settings.get(checkpoint.LAYERS_KEY) or range(_TAPS))
         self.fc = nn.Linear(taps * (settings.get("target_hidden_size") or size), size, bias=False)
         for name in ("q_proj", "k_proj", "v_proj"):
-            setattr(
-                first.self_attn, name, nn.Linear(2 * size, getattr(first.self_attn, name).out_features, False)
-            )
+            outputs = getattr(first.self_attn, name).out_features
+            setattr(first.self_attn, name, nn.Linear(2 * size, outputs, bias=False))
         first.hidden_norm, self.norm = (llama.LlamaRMSNorm(size, self.config.rms_norm_eps) for _ in range(2))
         self.lm_head = nn.Linear(size, settings.get("draft_vocab_size") or self.config.vocab_size, bias=False)
 
     @classmethod
     def for_model(cls, model: Any, version: int = 3) -> Self:
-        """A head to train, with random weights. EAGLE-3's last layer starts as a copy of the model's."""
+        """A head to train, with random weights. EAGLE-3's output layer starts as a copy of the model's."""
         config, size = model.config, model.config.hidden_size
         settings = {"intermediate_size": 4 * size} | {
             name: value
