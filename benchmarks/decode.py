@@ -25,7 +25,7 @@ CONTEXT, CHUNK = 1024, 2048
 
 def assert_best(logits: Tensor, tokens: Tensor | list) -> None:
     """Each token must be eager torch's best, but for fp16's rounding."""
-    chosen = logits.gather(-1, torch.as_tensor(tokens, device="cuda")[..., None])[..., 0]
+    chosen = logits.gather(-1, torch.as_tensor(tokens, device=logits.device)[..., None])[..., 0]
     assert (logits.amax(-1) - chosen).max() < 0.05
 
 

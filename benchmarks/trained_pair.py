@@ -10,6 +10,7 @@ import tokenizers
 import torch
 import transformers as hf
 
+from benchmarks.decode import assert_best
 from benchmarks.driver import Row
 from examples.train_head import read_tokens, standard_library, train, train_head
 from ortops import DynamicTree, Generator, StaticTree
@@ -72,7 +73,7 @@ def contest(
     if not temperature:
         for prompt, answer in zip(prompts, ours, strict=True):
             logits = plain.logits([prompt + answer[:-1]])[0][len(prompt) - 1 :]
-            assert (logits.max(1) - logits[range(len(answer)), answer]).max() < 0.05
+            assert_best(torch.from_numpy(logits), answer)
         plain.generate(prompts[:batch], NEW_TOKENS)  # its workspace again
     same = sum(map(list.__eq__, ours, theirs))
     fours = [list(zip(answer, answer[1:], answer[2:], answer[3:], strict=False)) for answer in ours]

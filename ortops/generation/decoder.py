@@ -12,7 +12,7 @@ from ortops import _C
 from ortops.arrays import Buffer
 from ortops.environment import CUDA
 from ortops.generation.device import Device
-from ortops.generation.folder import NEW_PREFIX, damaged
+from ortops.generation.folder import damaged
 from ortops.generation.work import Block, Graph, Run, Sizes, Work
 
 # What the host sets for each step, with the values of a step that does nothing. All have four bytes an entry.
@@ -32,16 +32,10 @@ class Model(Graph):
     def __init__(self, device: Device, path: Path, cuda_graph: bool | None, kernels: bool) -> None:
         super().__init__(device, path, kernels)
         require_ends(self, path, CONTROLS, ["tokens", "logits"])
-        self.caches = [name for name in self.inputs if NEW_PREFIX + name in self.outputs]
-        replays = self.is_all_on_gpu and f"{_C.DOMAIN}::CachedAttention" in self.session.placement()[CUDA]
+        replays = self.is_all_on_gpu and f"{_C.DOMAIN}::CachedAttention" in self.placement[CUDA]
         if cuda_graph and not replays:
             raise ValueError("cuda_graph=True needs the ortops kernels, and an export that is fused")
         self.cuda_graph = replays if cuda_graph is None else cuda_graph
-
-    def results(self, state: Mapping[str, Buffer], names: Iterable[str], sizes: Sizes) -> dict[str, Buffer]:
-        """New buffers for these outputs, and the caches for their own."""
-        fresh = {name: self.device.empty(*self.outputs[name].layout(sizes)) for name in names}
-        return fresh | {NEW_PREFIX + name: state[name] for name in self.caches}
 
 
 class Step:

@@ -3,10 +3,11 @@
 from pathlib import Path
 
 import numpy as np
+from onnx import TensorProto
 
 from ortops.arrays import Buffer
 from ortops.generation.decoder import Model, require_ends
-from ortops.generation.folder import DRAFT_FILE, DRAFT_TOKENS_FILE, NEW_PREFIX, damaged
+from ortops.generation.folder import DRAFT_FILE, DRAFT_TOKENS_FILE, damaged
 from ortops.generation.tree_ops import TreeOps
 from ortops.generation.work import Graph
 
@@ -25,7 +26,6 @@ class Drafter:
         given, taken = target.outputs["features"], head.inputs["features"]
         if (given.axes[-1], given.onnx_type) != (taken.axes[-1], taken.onnx_type):
             raise damaged(folder, f"{DRAFT_FILE} is of another model")
-        self.caches = [name for name in head.inputs if NEW_PREFIX + name in head.outputs]
         self.vocabulary = int(head.outputs["logits"].axes[1])
         self.token_map = self._read_token_map(folder, int(target.outputs["logits"].axes[1]))
         self.ops = TreeOps(target.device, target.kernels)
@@ -43,6 +43,6 @@ class Drafter:
         is_map = tokens.dtype == np.int32 and tokens.shape == (self.vocabulary,)
         if not is_map or tokens.min() < 0 or tokens.max() >= target_vocabulary:
             raise damaged(path, "it does not map the head's tokens to the model's")
-        on_host = Buffer.of(tokens)
-        self._device.copy(on_device := self._device.empty(on_host.shape, on_host.onnx_type), on_host)
+        on_device = self._device.empty(tokens.shape, TensorProto.INT32)
+        self._device.write(on_device, tokens)
         return {"token_map": on_device}

@@ -229,7 +229,6 @@ class Generator:
             started, traffic = time.perf_counter(), Traffic(self._settings, space, depth)
             step, controls, live = space.step, space.step.controls, rows
             uniform = controls["uniform"].reshape(len(rows), depth + 1)
-            uniform[:] = 0
             while True:
                 controls["input_ids"][:] = controls["positions"][:] = -1
                 for row in live:

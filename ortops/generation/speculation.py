@@ -15,7 +15,6 @@ from onnx import TensorProto
 from ortops.arrays import Buffer
 from ortops.generation.decoder import CONTROLS, Model, Step, Workspace
 from ortops.generation.drafter import HEAD_CONTROLS, Drafter
-from ortops.generation.folder import NEW_PREFIX
 from ortops.generation.trees import Shape
 from ortops.generation.work import Block, Queued, Run, Sizes, Work
 
@@ -51,7 +50,7 @@ class Round:
         head, batch = self._drafter.head, space.sizes["batch"]
         nodes, columns = self._shape.nodes, self._shape.depth + 1
         self._head_caches = {
-            name: self._device.empty(*head.inputs[name].layout(space.sizes)) for name in self._drafter.caches
+            name: self._device.empty(*head.inputs[name].layout(space.sizes)) for name in head.caches
         }
         sizes = {**space.sizes, "tokens": nodes, "rows": batch * nodes}
         layouts = {name: model.inputs[name].layout(sizes) for name in CONTROLS}
@@ -107,13 +106,9 @@ class Round:
         if "ancestors" not in inputs:
             no_tree = self._device.empty([*inputs["input_ids"].shape, 0], TensorProto.BOOL)
             inputs = {**inputs, "ancestors": no_tree}
-        sizes = {"rows": inputs["logit_rows"].shape[0]}
-        outputs = {
-            name: self._device.empty(*head.outputs[name].layout(sizes)) for name in ("hidden", "logits")
-        }
+        results = head.results(caches, ["hidden", "logits"], {"rows": inputs["logit_rows"].shape[0]})
         rows = features.part(0, [int(np.prod(features.shape[:-1])), features.shape[-1]])
-        new_caches = {NEW_PREFIX + name: cache for name, cache in caches.items()}
-        return Run(head, {**inputs, **caches, "features": rows}, outputs | new_caches)
+        return Run(head, {**inputs, **caches, "features": rows}, results)
 
     def _drafting_runs(self, caches: Buffer) -> Iterator[Queued]:
         drafter, accepted, lengths = self._drafter, self._accept.outputs, self._controls.buffers["positions"]

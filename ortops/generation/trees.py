@@ -8,8 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ortops import _C, arrays
+from ortops.arrays import Buffer
+from ortops.environment import CPU
+from ortops.generation.device import Device
 from ortops.generation.sampling import require_integer
+from ortops.generation.tree_ops import TreeOps
 
 MAX_NODES = 256  # the columns of an ancestor mask
 _MAX_WIDTH = 32
@@ -103,14 +106,11 @@ def _padded(trees: Sequence[Paths]) -> Any:
 
 def _require_sound(paths: Any) -> None:
     """The CPU kernels name a tree's fault, where the GPU's cannot."""
-    held = [arrays.Buffer.of(x) for x in (paths, paths[..., 0], paths[..., 0], paths[:, 0, 0] * 0)]
-
-    def allocate(kind: int, shape: Sequence[int]) -> int:
-        held.append(arrays.Buffer.of(np.empty(shape, arrays.NUMPY_DTYPES[kind])))
-        return held[-1].address
-
+    ids, lengths = paths[..., 0], np.zeros(len(paths), np.int32)
+    given = {"paths": paths, "input_ids": ids, "target_ids": ids, "lengths": lengths}
+    ops = TreeOps(Device([CPU]), kernels=True)
     try:
-        _C.OPS["EagleAccept"].run([(x.address, x.onnx_type, x.shape) for x in held], [], allocate, None, 0)
+        ops("EagleAccept", {name: Buffer.of(values) for name, values in given.items()}).queue()
     except ValueError as error:
         raise ValueError(f"tree is malformed: {str(error).removeprefix('EagleAccept: ')}") from None
 

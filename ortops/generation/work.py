@@ -1,7 +1,7 @@
 """Sessions bound to fixed buffers, which run in a row, or replay as one CUDA graph."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -12,6 +12,7 @@ from ortops.arrays import Buffer
 from ortops.binding import bind
 from ortops.environment import CUDA
 from ortops.generation.device import Device
+from ortops.generation.folder import NEW_PREFIX
 
 Sizes = Mapping[str, int]  # of a graph's named axes
 Layout = tuple[Sequence[int], int]  # a shape, and an ONNX type
@@ -34,7 +35,14 @@ class Graph:
             {end.name: Declared(end.shape, arrays.declared_onnx_type(end.type) or 0) for end in ends}
             for ends in (self.session.get_inputs(), self.session.get_outputs())
         )
-        self.is_all_on_gpu = list(self.session.placement()) == [CUDA]
+        self.caches = [name for name in self.inputs if NEW_PREFIX + name in self.outputs]
+        self.placement = self.session.placement()
+        self.is_all_on_gpu = list(self.placement) == [CUDA]
+
+    def results(self, state: Mapping[str, Buffer], names: Iterable[str], sizes: Sizes) -> dict[str, Buffer]:
+        """New buffers for these outputs, and the caches for their own."""
+        fresh = {name: self.device.empty(*self.outputs[name].layout(sizes)) for name in names}
+        return fresh | {NEW_PREFIX + name: state[name] for name in self.caches}
 
 
 class Block:
