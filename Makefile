@@ -47,14 +47,14 @@ build:
 lint:
 	ruff check .
 	ruff format --check .
-	clang-format --dry-run --Werror $(NATIVE)
+	@clang-format --dry-run --Werror $(NATIVE)
 	rm -rf build/typed && mkdir -p build/typed && cp -r ortops build/typed && cp -r export build/typed/ortops
 	cd build/typed && mypy --config-file ../../pyproject.toml --cache-dir ../mypy ortops ../../tools ../../examples
 
 format:
 	ruff check --fix-only .
 	ruff format .
-	clang-format -i $(NATIVE)
+	@clang-format -i $(NATIVE)
 
 abi: $(ORT_INCLUDE)/onnxruntime_c_api.h
 	$(CXX) -std=c++20 -fsyntax-only -Wno-ignored-attributes -Iortops_src -isystem $(ORT_INCLUDE) tests/abi/check.cc

@@ -8,6 +8,8 @@ Copies: TypeAlias = Sequence[tuple[int, int, int]]  # to, from, bytes
 
 class Argument:
     name: str
+    like: str | None  # the input whose dtype it may have
+    dtypes: list[str]  # the others that it may have
     optional: bool
     on_host: bool  # one int64, in host memory on every device
 

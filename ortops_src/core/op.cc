@@ -3,6 +3,36 @@
 #include <algorithm>
 
 namespace ortops {
+namespace {
+
+constexpr double kMaxElements = 0x1p48;  // far past any memory, and far from an overflow of its bytes
+
+std::vector<Op (*)()>& registered() {
+  static std::vector<Op (*)()> makers;
+  return makers;
+}
+
+// Empty axes count as 1: a kernel may multiply the others.
+bool is_addressable(const Shape& shape) {
+  double elements = 1;
+  for (int64_t size : shape) elements *= std::max<int64_t>(size, 1);
+  return elements <= kMaxElements;
+}
+
+}  // namespace
+
+Registered::Registered(std::initializer_list<Op (*)()> ops) { registered().insert(registered().end(), ops); }
+
+const std::vector<Op>& all_ops() {
+  // Never destroyed: sessions may outlive static destructors.
+  static const auto& ops = *[] {
+    const auto made = new std::vector<Op>;
+    for (const auto make : registered()) made->push_back(make());
+    std::ranges::sort(*made, {}, [](const Op& op) { return std::string_view(op.name); });
+    return made;
+  }();
+  return ops;
+}
 
 Call::Call(const Op& op, std::vector<Tensor> inputs, const std::vector<Value>& attributes)
     : op_(op), inputs_(std::move(inputs)), attributes_(attributes) {
@@ -37,6 +67,7 @@ DType Call::output_dtype(size_t index) const {
 
 void Call::check_input(const Argument& argument, const Tensor& tensor) const {
   if (!tensor) return require(argument.optional, "the input ", argument.name, " is missing");
+  require(is_addressable(tensor.shape), argument.name, " has shape ", tensor.shape, ", which is too large");
   const Types& types = argument.types;
   if (types.like) require(bool(input(types.like)), argument.name, " came without ", types.like);
   const DType followed = types.like ? input(types.like).dtype : DType::kNone;
@@ -83,7 +114,10 @@ std::vector<Tensor>& Call::plan() {
   OutputShapes shapes = op_.infer(*this);
   outputs_.assign(op_.outputs.size(), Tensor{});
   for (size_t i = 0; i < shapes.size(); ++i) {
-    if (shapes[i]) outputs_[i] = {nullptr, output_dtype(i), std::move(*shapes[i])};
+    if (!shapes[i]) continue;
+    require(is_addressable(*shapes[i]), op_.outputs[i].name, " would have shape ", *shapes[i],
+            ", which is too large");
+    outputs_[i] = {nullptr, output_dtype(i), std::move(*shapes[i])};
   }
   return outputs_;
 }
@@ -99,6 +133,8 @@ void Call::run(Device device, Context& context) const {
     throw ValueError(concat(op_.name, ": ", error.what()));
   } catch (const RuntimeError& error) {
     throw RuntimeError(concat(op_.name, ": ", error.what()));
+  } catch (const std::bad_alloc&) {
+    throw RuntimeError(concat(op_.name, ": out of host memory"));
   }
 }
 

@@ -86,6 +86,15 @@ struct Op {
   Kernel cuda;
 };
 
+constexpr const char* kDomain = "ai.ortops";
+
+// Each family's file defines one, which lists its ops as the library loads.
+struct Registered {
+  Registered(std::initializer_list<Op (*)()> ops);
+};
+
+ORTOPS_API const std::vector<Op>& all_ops();  // by name
+
 enum class Device { kCpu, kCuda };
 
 // One use of an op. An adapter fills the inputs, calls plan(), fills the outputs, and calls run().

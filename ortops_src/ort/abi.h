@@ -95,8 +95,6 @@ struct CustomOp {
   X(99, ReleaseTensorTypeAndShapeInfo, void(OrtTensorTypeAndShapeInfo*)) \
   X(130, AddSessionConfigEntry, Status(OrtSessionOptions*, const char*, const char*)) \
   X(132, ReleaseAllocator, void(OrtAllocator*)) \
-  X(162, KernelInfoGetAttributeArray_float, Status(const OrtKernelInfo*, const char*, float*, size_t*)) \
-  X(163, KernelInfoGetAttributeArray_int64, Status(const OrtKernelInfo*, const char*, int64_t*, size_t*)) \
   X(193, KernelContext_GetGPUComputeStream, Status(const OrtKernelContext*, void**)) \
   X(194, GetTensorMemoryInfo, Status(const OrtValue*, const OrtMemoryInfo**)) \
   X(211, CreateOpAttr, Status(const char*, const void*, int, AttributeType, OrtOpAttr**)) \

@@ -47,9 +47,11 @@ void* SessionContext::scratch(size_t bytes) {
   if (bytes == 0) return nullptr;
   if (!allocator_) allocator_ = get<OrtAllocator*>(api.KernelContext_GetAllocator, context_, memory_);
   // A plain Alloc is not tied to the stream, and would race between concurrent runs on a GPU.
-  return scratch_.emplace_back(device_ == Device::kCuda
-                                   ? get<void*>(api.KernelContext_GetScratchBuffer, context_, memory_, bytes)
-                                   : get<void*>(api.AllocatorAlloc, allocator_, bytes));
+  void* block = device_ == Device::kCuda
+                    ? get<void*>(api.KernelContext_GetScratchBuffer, context_, memory_, bytes)
+                    : get<void*>(api.AllocatorAlloc, allocator_, bytes);
+  if (!block) throw RuntimeError(concat("out of memory for ", bytes, " bytes of scratch"));
+  return scratch_.emplace_back(block);
 }
 
 void SessionContext::parallel_for(int64_t count, int64_t cost, const Range& body) {

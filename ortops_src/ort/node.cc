@@ -3,7 +3,15 @@
 namespace ortops::ort {
 namespace {
 
-// ORT fails alike for a missing attribute and a mistyped one, so each type is tried.
+// For a type that has no getter here. Only the message tells it from a missing attribute.
+bool has_another_type(const OrtKernelInfo* info, const char* name) {
+  int64_t unused;
+  const Owned<OrtStatus> status(api.KernelInfoGetAttribute_int64(info, name, &unused), api.ReleaseStatus);
+  return status &&
+         std::string_view(api.GetErrorMessage(status.get())).find("match") != std::string_view::npos;
+}
+
+// ORT does not give an attribute's type, so each is tried.
 Value read_attribute(const Op& op, const Attribute& attribute, const OrtKernelInfo* info) {
   static const char* const kExpected[] = {"an INT, 0 or 1", "an INT", "a FLOAT", "a STRING"};  // as in Value
   const auto refuse = [&](const auto&... what_came) {
@@ -26,11 +34,7 @@ Value read_attribute(const Op& op, const Attribute& attribute, const OrtKernelIn
     if (std::holds_alternative<std::string>(attribute.fallback)) return text;
     throw refuse("the STRING '", text, "'");
   }
-  if (size_t count = 0;
-      (succeeded(api.KernelInfoGetAttributeArray_int64(info, attribute.name, nullptr, &count)) && count) ||
-      (succeeded(api.KernelInfoGetAttributeArray_float(info, attribute.name, nullptr, &count)) && count)) {
-    throw refuse("a list");
-  }
+  if (has_another_type(info, attribute.name)) throw refuse("a list, a tensor or a graph");
   if (attribute.required) throw refuse("missing");
   return attribute.fallback;
 }
@@ -82,6 +86,7 @@ void Node::compute(OrtKernelContext* context) const {
       output.data = get<void*>(api.GetTensorMutableData, value);
       if (!memory) memory = get<const OrtMemoryInfo*>(api.GetTensorMemoryInfo, value);
     } else {
+      call.require(!output || op_.outputs[i].optional, "the output ", op_.outputs[i].name, " is missing");
       output = {};
     }
   }

@@ -2,7 +2,6 @@
 #include <deque>
 #include <set>
 
-#include "ops/registry.h"
 #include "ort/node.h"
 
 namespace ortops::ort {

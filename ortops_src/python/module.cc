@@ -5,10 +5,10 @@
 
 #include <algorithm>
 
+#include "core/op.h"
 #include "core/platform.h"
 #include "core/runtime.h"
 #include "ops/collective/groups.h"
-#include "ops/registry.h"
 
 namespace py = pybind11;
 using namespace py::literals;
@@ -98,6 +98,12 @@ void run(const Op& op, const std::vector<RawTensor>& inputs, const std::vector<V
   call.run(gpu ? Device::kCuda : Device::kCpu, context);
 }
 
+std::vector<std::string> dtype_names(const Argument& argument) {
+  std::vector<std::string> names;
+  for (DType dtype : argument.types.listed) names.push_back(concat(dtype));
+  return names;
+}
+
 // (to, from, bytes)
 using RawCopies = std::vector<std::tuple<uintptr_t, uintptr_t, size_t>>;
 
@@ -148,6 +154,8 @@ PYBIND11_MODULE(_C, module) {
 
   py::class_<Argument>(module, "Argument")
       .def_readonly("name", &Argument::name)
+      .def_property_readonly("like", [](const Argument& argument) { return argument.types.like; })
+      .def_property_readonly("dtypes", dtype_names)
       .def_readonly("optional", &Argument::optional)
       .def_readonly("on_host", &Argument::on_host);
   py::class_<Attribute>(module, "Attribute")

@@ -50,7 +50,7 @@ Shape activated_shape(const Call& call) {
   return x.with_last(activation.gated ? x.back() / 2 : x.back());
 }
 
-Op activation_op() {
+static Op activation_op() {
   return {
       .name = "Activation",
       .inputs = {{"x", floats()}},
@@ -62,7 +62,7 @@ Op activation_op() {
   };
 }
 
-Op activation_grad_op() {
+static Op activation_grad_op() {
   return {
       .name = "ActivationGrad",
       .inputs = {{"x", floats()}, {"dy", like("x")}},
@@ -73,5 +73,7 @@ Op activation_grad_op() {
       .cuda = ORTOPS_IF_CUDA(kernel<params_of<true>, activation_grad_cuda>),
   };
 }
+
+const Registered kOps{activation_op, activation_grad_op};
 
 }  // namespace ortops

@@ -8,9 +8,6 @@
 
 namespace ortops {
 
-Op activation_op();
-Op activation_grad_op();
-
 struct NamedActivation {
   const char* name;
   Activation activation;

@@ -17,7 +17,7 @@ AlibiParams alibi_params(const Call& call) {
 
 }  // namespace
 
-Op alibi_bias_op() {
+static Op alibi_bias_op() {
   return {
       .name = "AlibiBias",
       .inputs = {{"slopes", one_of({DType::kFloat32})}, host_integer("key_length")},
@@ -28,5 +28,7 @@ Op alibi_bias_op() {
       .cuda = ORTOPS_IF_CUDA(kernel<alibi_params, alibi_bias_cuda>),
   };
 }
+
+const Registered kOps{alibi_bias_op};
 
 }  // namespace ortops

@@ -5,8 +5,6 @@
 
 namespace ortops {
 
-Op alibi_bias_op();
-
 struct AlibiParams {
   const float* slopes;  // [heads]
   float* bias;          // [heads, keys]

@@ -148,7 +148,7 @@ AttentionGradParams attention_grad_params(const Call& call) {
 
 }  // namespace
 
-Op attention_op() {
+static Op attention_op() {
   const Types integers = one_of({DType::kInt32, DType::kInt64}), fp32 = one_of({DType::kFloat32});
   return {
       .name = "Attention",
@@ -184,7 +184,7 @@ Op attention_op() {
 }
 
 // The forward node's inputs stand between lse and dlse. All but its last attribute, return_lse, carry over.
-Op attention_grad_op() {
+static Op attention_grad_op() {
   const Op forward = attention_op();
   const Types fp32 = one_of({DType::kFloat32});
   Op op{
@@ -204,5 +204,7 @@ Op attention_grad_op() {
   op.attributes.back() = {"bias_grad", false};
   return op;
 }
+
+const Registered kOps{attention_op, attention_grad_op};
 
 }  // namespace ortops

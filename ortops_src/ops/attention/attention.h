@@ -6,9 +6,6 @@
 
 namespace ortops {
 
-Op attention_op();
-Op attention_grad_op();
-
 constexpr int kMaxHeadSize = 256;
 
 // Where [batch, token, head, column] lies, in elements. A token's heads are adjacent.

@@ -71,8 +71,6 @@ OutputShapes infer(const Call& call) {
 }
 
 CachedAttentionParams params_of(const Call& call) {
-  for (const char* name : {"y", "new_key_cache", "new_value_cache"})
-    require_value(bool(call.output(name)), "the output ", name, " is missing");
   const Tensor &qkv = call.input("qkv"), &cache = call.input("key_cache");
   CachedAttentionParams p{};
   p.batch = cache.shape[0], p.queries = qkv.shape[1], p.keys = cache.shape[1];
@@ -106,7 +104,7 @@ CachedAttentionParams params_of(const Call& call) {
 }  // namespace
 
 // The caches are laid out as paged ones are, with one block for each row. A block table can be a last input.
-Op cached_attention_op() {
+static Op cached_attention_op() {
   const Types fp32 = one_of({DType::kFloat32}), int32 = one_of({DType::kInt32});
   return {
       .name = "CachedAttention",
@@ -133,5 +131,7 @@ Op cached_attention_op() {
       .cuda = ORTOPS_IF_CUDA(kernel<params_of, cached_attention_cuda>),
   };
 }
+
+const Registered kOps{cached_attention_op};
 
 }  // namespace ortops

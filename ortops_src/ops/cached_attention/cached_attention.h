@@ -5,8 +5,6 @@
 
 namespace ortops {
 
-Op cached_attention_op();
-
 constexpr int kMaxTree = 256;  // columns of an ancestor mask
 
 // q is the joined qkv, and k and v are the new caches. `queries` counts a row's tokens, and `keys` its slots.

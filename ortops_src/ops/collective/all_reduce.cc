@@ -26,7 +26,7 @@ void all_reduce(const Call& call, Context& context) {
 
 }  // namespace
 
-Op all_reduce_op() {
+static Op all_reduce_op() {
   return {
       .name = "AllReduce",
       // `after` is never read. It is the result of the all-reduce before, so that all ranks keep one order.
@@ -40,5 +40,7 @@ Op all_reduce_op() {
       .cuda = ORTOPS_IF_CUDA(all_reduce<Device::kCuda>),
   };
 }
+
+const Registered kOps{all_reduce_op};
 
 }  // namespace ortops

@@ -3,8 +3,4 @@
 
 #include "core/op.h"
 
-namespace ortops {
-
-Op all_reduce_op();
-
-}  // namespace ortops
+namespace ortops {}  // namespace ortops

@@ -50,7 +50,7 @@ EagleParams eagle_params(const Call& call) {
 
 }  // namespace
 
-Op eagle_draft_op() {
+static Op eagle_draft_op() {
   const Types int32 = one_of({DType::kInt32});
   return {
       .name = "EagleDraft",
@@ -66,5 +66,7 @@ Op eagle_draft_op() {
       .cuda = ORTOPS_IF_CUDA(kernel<eagle_params, eagle_draft_cuda>),
   };
 }
+
+const Registered kOps{eagle_draft_op};
 
 }  // namespace ortops

@@ -5,8 +5,6 @@
 
 namespace ortops {
 
-Op eagle_draft_op();
-
 // The CUDA kernel keeps two ints for each node in shared memory.
 constexpr int kMaxTreeNodes = 4096;
 

@@ -41,7 +41,7 @@ std::optional<NormParams> folded_norm_of(const Call& call) {
   return norm;
 }
 
-Op fused_linear_op() {
+static Op fused_linear_op() {
   return {
       .name = "FusedLinear",
       .inputs = {{"x", floats()},
@@ -61,5 +61,7 @@ Op fused_linear_op() {
       .cuda = ORTOPS_IF_CUDA(kernel<params_of, fused_linear_cuda>),
   };
 }
+
+const Registered kOps{fused_linear_op};
 
 }  // namespace ortops

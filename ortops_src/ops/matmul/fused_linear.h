@@ -6,8 +6,6 @@
 
 namespace ortops {
 
-Op fused_linear_op();
-
 // For an op with x, norm_weight, norm_bias, norm and eps. The parameters have no result yet.
 void check_folded_norm(const Call& call);
 std::optional<NormParams> folded_norm_of(const Call& call);

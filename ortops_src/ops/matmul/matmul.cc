@@ -126,7 +126,7 @@ MatmulParams linear_product(const Call& call) {
   return params;
 }
 
-Op matmul_op() {
+static Op matmul_op() {
   return {
       .name = "MatMul",
       .inputs = {{"a", floats()}, {"b", like("a")}},
@@ -138,7 +138,7 @@ Op matmul_op() {
   };
 }
 
-Op linear_op() {
+static Op linear_op() {
   return {
       .name = "Linear",
       .inputs = {{"x", floats()}, {"weight", like("x")}, {"bias", like("x"), kOptional}, row_count_input()},
@@ -149,5 +149,7 @@ Op linear_op() {
       .cuda = ORTOPS_IF_CUDA(kernel<linear_params, matmul_cuda>),
   };
 }
+
+const Registered kOps{matmul_op, linear_op};
 
 }  // namespace ortops

@@ -6,9 +6,6 @@
 
 namespace ortops {
 
-Op matmul_op();
-Op linear_op();
-
 // A broadcast batch axis. Strides count elements, and are 0 for an operand that repeats.
 struct BatchAxis {
   int64_t size = 1;

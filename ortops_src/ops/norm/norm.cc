@@ -159,10 +159,10 @@ NormParams norm_of(const Call& call, const char* weight) {
   return params;
 }
 
-Op rms_norm_grad_op() { return grad_op<false>("RMSNormGrad"); }
-Op layer_norm_grad_op() { return grad_op<true>("LayerNormGrad"); }
+static Op rms_norm_grad_op() { return grad_op<false>("RMSNormGrad"); }
+static Op layer_norm_grad_op() { return grad_op<true>("LayerNormGrad"); }
 
-Op rms_norm_op() {
+static Op rms_norm_op() {
   return {
       .name = "RMSNorm",
       .inputs = {{"x", floats()}, weight_input(), residual_input(), row_count_input()},
@@ -174,7 +174,7 @@ Op rms_norm_op() {
   };
 }
 
-Op layer_norm_op() {
+static Op layer_norm_op() {
   return {
       .name = "LayerNorm",
       .inputs = {{"x", floats()}, weight_input(), bias_input(), residual_input(), row_count_input()},
@@ -186,7 +186,7 @@ Op layer_norm_op() {
   };
 }
 
-Op rms_norm_quant_op() {
+static Op rms_norm_quant_op() {
   return {
       .name = "RMSNormQuant",
       .inputs = {{"x", floats()},
@@ -209,7 +209,7 @@ Op rms_norm_quant_op() {
   };
 }
 
-Op layer_norm_quant_op() {
+static Op layer_norm_quant_op() {
   Op op = rms_norm_quant_op();
   op.name = "LayerNormQuant";
   op.inputs.insert(op.inputs.end(), {optional_fp32("smoothing"), row_count_input()});
@@ -220,5 +220,8 @@ Op layer_norm_quant_op() {
   op.cuda = ORTOPS_IF_CUDA(kernel<layer_norm_quant_params, norm_cuda>);
   return op;
 }
+
+const Registered kOps{rms_norm_grad_op, layer_norm_grad_op, rms_norm_op,
+                      layer_norm_op,    rms_norm_quant_op,  layer_norm_quant_op};
 
 }  // namespace ortops

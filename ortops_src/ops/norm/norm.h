@@ -7,13 +7,6 @@
 
 namespace ortops {
 
-Op rms_norm_op();
-Op layer_norm_op();
-Op rms_norm_quant_op();
-Op layer_norm_quant_op();
-Op rms_norm_grad_op();
-Op layer_norm_grad_op();
-
 // What every op with a norm checks: x's last axis, the weight of that name, and eps. Gives x's shape.
 const Shape& check_norm(const Call& call, const char* weight = "weight");
 

@@ -105,7 +105,7 @@ QuantLinearParams FusedQuantLinearParams::after_quantising(void (*normalise)(con
   return rest;
 }
 
-Op quant_linear_op() {
+static Op quant_linear_op() {
   return {
       .name = "QuantLinear",
       .inputs = {{"x", eight_bits()},
@@ -127,7 +127,7 @@ Op quant_linear_op() {
   };
 }
 
-Op fused_quant_linear_op() {
+static Op fused_quant_linear_op() {
   return {
       .name = "FusedQuantLinear",
       .inputs = {{"x", floats()},
@@ -146,5 +146,7 @@ Op fused_quant_linear_op() {
       .cuda = ORTOPS_IF_CUDA(kernel<fused_params_of, fused_quant_linear_cuda>),
   };
 }
+
+const Registered kOps{quant_linear_op, fused_quant_linear_op};
 
 }  // namespace ortops

@@ -6,9 +6,6 @@
 
 namespace ortops {
 
-Op quant_linear_op();
-Op fused_quant_linear_op();
-
 // y = activation(weight_scale * (x's scale * x weight^T - zero_point * row_sum) + bias) + residual.
 // Pointers to what does not apply are null.
 struct QuantLinearParams {

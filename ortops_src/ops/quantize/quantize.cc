@@ -31,7 +31,7 @@ QuantizeParams params_of(const Call& call) {
 
 }  // namespace
 
-Op quantize_op() {
+static Op quantize_op() {
   return {
       .name = "Quantize",
       .inputs = {{"x", floats()},
@@ -46,5 +46,7 @@ Op quantize_op() {
       .cuda = ORTOPS_IF_CUDA(kernel<params_of, quantize_cuda>),
   };
 }
+
+const Registered kOps{quantize_op};
 
 }  // namespace ortops

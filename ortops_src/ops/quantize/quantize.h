@@ -6,8 +6,6 @@
 
 namespace ortops {
 
-Op quantize_op();
-
 struct QuantizeParams {
   const void* x;  // [rows, cols] of dtype, or [rows, 2 * cols] if gated
   int64_t rows;

@@ -40,7 +40,7 @@ SamplingParams params_of(const Call& call) {
 }  // namespace
 
 // The random numbers are an input, so that a replayed CUDA graph draws anew, and so that the op has a body.
-Op sample_tokens_op() {
+static Op sample_tokens_op() {
   const Types fp32 = one_of({DType::kFloat32}), int32 = one_of({DType::kInt32});
   return {
       .name = "SampleTokens",
@@ -56,5 +56,7 @@ Op sample_tokens_op() {
       .cuda = ORTOPS_IF_CUDA(kernel<params_of, sample_tokens_cuda>),
   };
 }
+
+const Registered kOps{sample_tokens_op};
 
 }  // namespace ortops

@@ -8,8 +8,6 @@
 
 namespace ortops {
 
-Op sample_tokens_op();
-
 // One value for all rows, or one for each.
 template <typename T>
 struct PerRow {

@@ -77,7 +77,7 @@ SoftmaxGradParams softmax_grad_params(const Call& call) {
 
 }  // namespace
 
-Op softmax_op() {
+static Op softmax_op() {
   return {
       .name = "Softmax",
       .inputs = {{"x", floats()},
@@ -91,7 +91,7 @@ Op softmax_op() {
   };
 }
 
-Op softmax_grad_op() {
+static Op softmax_grad_op() {
   return {
       .name = "SoftmaxGrad",
       .inputs = {{"y", floats()}, {"dy", like("y")}, host_integer("row_offset", kOptional)},
@@ -102,5 +102,7 @@ Op softmax_grad_op() {
       .cuda = ORTOPS_IF_CUDA(kernel<softmax_grad_params, softmax_grad_cuda>),
   };
 }
+
+const Registered kOps{softmax_op, softmax_grad_op};
 
 }  // namespace ortops

@@ -6,9 +6,6 @@
 
 namespace ortops {
 
-Op softmax_op();
-Op softmax_grad_op();
-
 // Where a row of x finds its row of the mask. A run is a stretch of adjacent axes that the mask has in full.
 struct MaskRuns {
   static constexpr int kMost = 4;

@@ -12,7 +12,6 @@ const T* read(const Call& call, const char* input) {
 
 template <typename T = int32_t>
 T* written(const Call& call, const char* output) {
-  require_value(bool(call.output(output)), "the output ", output, " is missing");
   return static_cast<T*>(call.output(output).data);
 }
 
@@ -185,7 +184,7 @@ Types fp32() { return one_of({DType::kFloat32}); }
 
 }  // namespace
 
-Op eagle_prepare_op() {
+static Op eagle_prepare_op() {
   return {
       .name = "EaglePrepare",
       .inputs = {{"paths", int32()},
@@ -206,7 +205,7 @@ Op eagle_prepare_op() {
   };
 }
 
-Op eagle_expand_op() {
+static Op eagle_expand_op() {
   return {
       .name = "EagleExpand",
       .inputs = {{"logits", floats()}, {"paths", int32()}, {"draft_ids", int32()}, {"scores", fp32()}},
@@ -218,7 +217,7 @@ Op eagle_expand_op() {
   };
 }
 
-Op eagle_flatten_op() {
+static Op eagle_flatten_op() {
   return {
       .name = "EagleFlatten",
       .inputs = {{"paths", int32()},
@@ -238,7 +237,7 @@ Op eagle_flatten_op() {
   };
 }
 
-Op eagle_accept_op() {
+static Op eagle_accept_op() {
   return {
       .name = "EagleAccept",
       .inputs = {{"paths", int32()}, {"input_ids", int32()}, {"target_ids", int32()}, {"lengths", int32()}},
@@ -255,7 +254,7 @@ Op eagle_accept_op() {
   };
 }
 
-Op eagle_move_op() {
+static Op eagle_move_op() {
   return {
       .name = "EagleMove",
       .inputs = {{"cache", floats()}, {"lengths", int32()}, {"nodes", int32()}},
@@ -266,5 +265,7 @@ Op eagle_move_op() {
       .cuda = ORTOPS_IF_CUDA(kernel<move_params, eagle_move_cuda>),
   };
 }
+
+const Registered kOps{eagle_prepare_op, eagle_expand_op, eagle_flatten_op, eagle_accept_op, eagle_move_op};
 
 }  // namespace ortops

@@ -5,12 +5,6 @@
 
 namespace ortops {
 
-Op eagle_prepare_op();
-Op eagle_expand_op();
-Op eagle_flatten_op();
-Op eagle_accept_op();
-Op eagle_move_op();
-
 constexpr int kMaxWidth = 32;        // of a dynamic tree's layer
 constexpr int kMaxLength = 1 << 30;  // leaves room for a tree's positions
 

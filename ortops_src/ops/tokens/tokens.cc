@@ -25,8 +25,6 @@ OutputShapes infer_pack(const Call& call) {
 }
 
 PackParams pack_params(const Call& call) {
-  for (const char* name : {"places", "sources", "cu_seqlens", "key_lengths", "row_count"})
-    require_value(bool(call.output(name)), "the output ", name, " is missing");
   const Tensor& mask = call.input("mask");
   return {mask.data,
           mask.dtype,
@@ -101,7 +99,7 @@ EmbedParams embed_params(const Call& call) {
 
 }  // namespace
 
-Op pack_tokens_op() {
+static Op pack_tokens_op() {
   const Types int32 = one_of({DType::kInt32});
   return {
       .name = "PackTokens",
@@ -118,7 +116,7 @@ Op pack_tokens_op() {
   };
 }
 
-Op take_rows_op() {
+static Op take_rows_op() {
   return {
       .name = "TakeRows",
       .inputs = {{"x", floats()}, {"indices", one_of({DType::kInt32})}},
@@ -130,7 +128,7 @@ Op take_rows_op() {
   };
 }
 
-Op embed_layer_norm_op() {
+static Op embed_layer_norm_op() {
   const Types int64 = one_of({DType::kInt64});
   return {
       .name = "EmbedLayerNorm",
@@ -150,5 +148,7 @@ Op embed_layer_norm_op() {
       .cuda = ORTOPS_IF_CUDA(kernel<embed_params, embed_cuda>),
   };
 }
+
+const Registered kOps{pack_tokens_op, take_rows_op, embed_layer_norm_op};
 
 }  // namespace ortops

@@ -6,10 +6,6 @@
 
 namespace ortops {
 
-Op pack_tokens_op();
-Op take_rows_op();
-Op embed_layer_norm_op();
-
 struct PackParams {
   const void* mask;  // [batch, length] of mask_dtype
   DType mask_dtype;
