@@ -8,9 +8,9 @@ from ortops.export import functional, reference, sharding
 from ortops.export.exporter import to_onnx
 from ortops.export.gradients import export_gradients
 from ortops.export.heads import EagleHead
-from ortops.export.parity import ParityError
 from ortops.export.pretrained import export_pretrained
-from ortops.export.report import Report
+from ortops.parity import ParityError
+from ortops.report import Report
 
 __all__ = [
     "EagleHead",

@@ -15,10 +15,10 @@ from ortops.export.quantization.program import rewrite as quantise_program
 from ortops.export.quantization.quality import OutputErrors
 from ortops.export.quantization.samples import Samples, listed_examples
 from ortops.export.quantization.settings import ADVICE, TOLERANCE, Quantization, require_quantised
-from ortops.export.report import Left, Report
-from ortops.export.saving import Stage, staged
 from ortops.export.translation import translate
 from ortops.progress import step
+from ortops.report import Left, Report
+from ortops.saving import Stage, staged
 
 
 def to_onnx(

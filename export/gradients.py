@@ -19,13 +19,13 @@ from ortops.export import fusion, parity, tracing, variation
 from ortops.export.joint import Joint, custom_functions
 from ortops.export.models import working_copy
 from ortops.export.objective import Objective
-from ortops.export.report import Report
-from ortops.export.saving import staged
 from ortops.export.tracing import Example
 from ortops.export.translation import translate
 from ortops.formats import GRADIENT_SUFFIX
 from ortops.mesh import Mesh
 from ortops.progress import step
+from ortops.report import Report
+from ortops.saving import staged
 
 
 def export_gradients(

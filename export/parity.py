@@ -1,6 +1,5 @@
 """Compares an export with eager torch."""
 
-import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,20 +8,13 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from ortops import environment
+from ortops import environment, parity
 from ortops.export.fusion.packing import Padding
-from ortops.export.report import Report
 from ortops.export.tracing import Example, dtypes_in, graph_inputs, plain_inference, tensors_in
 from ortops.mesh import Mesh
+from ortops.parity import ParityError, tolerance_for
+from ortops.report import Report
 from ortops.session import InferenceSession
-
-# The relative error that rounding can explain over a deep model, by the coarsest dtype in it.
-_TOLERANCES = {torch.float16: 2e-2, torch.bfloat16: 8e-2, torch.float8_e4m3fn: 2e-2, torch.int8: 1e-2}
-_FP32_TOLERANCE = 1e-3
-
-
-class ParityError(RuntimeError):
-    """The exported model disagrees with eager torch."""
 
 
 @contextmanager
@@ -35,10 +27,6 @@ def advising(advice: str | None) -> Iterator[None]:
         raise
 
 
-def tolerance_for(dtypes: Iterable[torch.dtype]) -> float:
-    return max((_TOLERANCES.get(dtype, _FP32_TOLERANCE) for dtype in dtypes), default=_FP32_TOLERANCE)
-
-
 def run_eager(module: torch.nn.Module, example: Example) -> Any:
     args, kwargs = example.cloned()
     with plain_inference(), torch.backends.cudnn.flags(enabled=False):  # cuDNN uses TF32 unasked
@@ -46,19 +34,8 @@ def run_eager(module: torch.nn.Module, example: Example) -> Any:
 
 
 def relative_error(actual: torch.Tensor, expected: torch.Tensor, floor: float = 0.0) -> float:
-    """|actual - expected| / |expected| in the 2-norm. Infinities and NaNs must agree.
-
-    `expected` counts as at least as large as a tensor that is filled with `floor`.
-    """
-    actual, expected = actual.cpu().double(), expected.detach().cpu().double()
-    finite = expected.isfinite()
-    if actual.shape != expected.shape or not torch.allclose(
-        actual[~finite], expected[~finite], equal_nan=True
-    ):
-        return math.inf
-    least = max(floor * math.sqrt(expected.numel()), 1e-30)
-    error = float((actual - expected)[finite].norm() / expected[finite].norm().clamp(min=least))
-    return math.inf if math.isnan(error) else error
+    ours, theirs = (x.detach().cpu().double().numpy() for x in (actual, expected))
+    return parity.relative_error(ours, theirs, floor)
 
 
 def _providers(report: Report) -> list[Any]:

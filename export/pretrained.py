@@ -22,9 +22,9 @@ from ortops.export.heads import EagleHead
 from ortops.export.models import inference_copy
 from ortops.export.quantization import samples
 from ortops.export.quantization.settings import Quantization, require_quantised
-from ortops.export.report import Report
-from ortops.export.saving import Stage, staged
 from ortops.progress import step
+from ortops.report import Report
+from ortops.saving import Stage, staged
 
 _DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 _DTYPES |= {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
@@ -73,8 +73,7 @@ def export_pretrained(
         raise ValueError(f"tp is {tp!r}, expected a positive integer")
     wanted = None if dtype is None else _DTYPES[arrays.dtype_name(dtype)]
     folder = Path(folder)
-    earlier = formats.read_manifest(folder)
-    if earlier is None and (folder / "config.json").exists():
+    if formats.read_manifest(folder) is None and (folder / "config.json").exists():
         raise FileExistsError(f"{folder} holds a model that ortops did not export: choose another folder")
     if not isinstance(draft, EagleHead | str | os.PathLike | None):
         raise TypeError(f"draft is a {type(draft).__name__}, expected an EagleHead, a folder or a hub name")
@@ -133,15 +132,8 @@ def export_pretrained(
             torch.cuda.empty_cache()
             with step("checking against eager torch", verbose):
                 last_check()
-        files = _write_manifest(stage.model.parent, manifest)
-        ours = [formats.MANIFEST_FILE, *earlier.get("files", ())] if earlier else []
-        if foreign := [name for name in files if (folder / name).exists() and name not in ours]:
-            raise FileExistsError(
-                f"{folder} has {foreign}, which ortops did not write: choose another folder"
-            )
+        _write_manifest(stage.model.parent, manifest)
 
-    for name in set(ours) - {*files, formats.MANIFEST_FILE}:  # such as the tokenizer of another model
-        (folder / Path(name).name).unlink(missing_ok=True)
     if verbose:
         print(report, file=sys.stderr)
     return report
@@ -196,7 +188,7 @@ def _is_safe_to_pack(model: Any) -> bool:
     )
 
 
-def _write_manifest(folder: Path, facts: dict[str, Any]) -> list[str]:
+def _write_manifest(folder: Path, facts: dict[str, Any]) -> None:
     files = sorted(path.name for path in folder.iterdir())
     manifest = {
         "format_version": formats.VERSION,
@@ -206,7 +198,6 @@ def _write_manifest(folder: Path, facts: dict[str, Any]) -> list[str]:
         "data_bytes": {name: (folder / name).stat().st_size for name in files if name.endswith(".data")},
     }
     (folder / formats.MANIFEST_FILE).write_text(json.dumps(manifest, indent=2) + "\n")
-    return files
 
 
 def _load(name: str, dtype: torch.dtype | None, cache: bool | None) -> Any:

@@ -45,6 +45,15 @@ def declared_onnx_type(ort_type: str) -> int | None:
     return number if number in NUMPY_DTYPES else None
 
 
+def converted(array: Any, number: int | None) -> Any:
+    """Floats take a model's float type, as .npy has no bf16; integers take its type if they fit."""
+    if number is None or array.dtype.kind not in "biuf":
+        return array
+    result = array.astype(NUMPY_DTYPES[number])
+    both_floats = array.dtype.kind == "f" and "float" in result.dtype.name
+    return result if both_floats or np.array_equal(result, array) else array
+
+
 def is_torch(value: object) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)

@@ -1,6 +1,7 @@
 """The names and the version of what ortops writes. docs/export.md describes the format."""
 
 import json
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ GRADIENT_SUFFIX = ".grad"  # after an input's name, for the output that is its g
 
 MODEL_FILE = "model.onnx"
 MANIFEST_FILE = "ortops.json"
+EARLIER_FOLDER = ".ortops-earlier"  # holds a folder's export while another replaces it
 
 # The transformers classes that export with a cache, for `ortops.Generator`.
 GENERATING_ARCHITECTURES = (
@@ -47,9 +49,21 @@ def read_manifest(folder: Path) -> dict[str, Any] | None:
     return manifest
 
 
+def whole_export(folder: Path) -> Path:
+    """`folder`, or where its earlier export stands if a kill cut the next one short."""
+    earlier = folder / EARLIER_FOLDER
+    if not earlier.is_dir():
+        return folder
+    logging.getLogger("ortops").warning(
+        "ortops: an export to %s did not finish; using the one before", folder
+    )
+    return earlier
+
+
 def model_file(path: Path) -> Path:
     """The ONNX file at `path`, or in the export folder `path`."""
     if path.is_dir():
+        path = whole_export(path)
         read_manifest(path)
         path = path / MODEL_FILE
     if not path.is_file():

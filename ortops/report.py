@@ -1,4 +1,4 @@
-"""What an export fused, what it left, and how close it came to eager torch."""
+"""What an export fused, what it left, and how close it came to its source."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -35,7 +35,7 @@ class Report:
     standard: Counter[str] = field(default_factory=Counter)  # by ONNX op type
     left: list[Left] = field(default_factory=list)
     checked_on: str | None = None
-    errors: dict[str, float] = field(default_factory=dict)  # for each output, |ours - eager| / |eager|
+    errors: dict[str, float] = field(default_factory=dict)  # for each output, |ours - source| / |source|
     checked_examples: int = 0
     quality: dict[str, Change] = field(default_factory=dict)  # "perplexity", or "error of " each output
 

@@ -4,9 +4,10 @@ import errno
 import itertools
 import os
 import re
+import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
-from ortops import _C
+from ortops import _C, formats
 from ortops.bodies import attach_bodies, walk_nodes
 
 _MAX_EMBEDDED_BYTES = 2_000_000_000  # protobuf stops at 2 GiB, and the graph needs room too
@@ -32,6 +33,15 @@ class Stage(NamedTuple):
 
     def save(self, model: ir.Model, external_data: bool | None, inline: bool) -> onnx.ModelProto:
         """With `inline`, ai.ortops nodes give way to their bodies."""
+        try:
+            return self._save(model, external_data, inline)
+        except OSError as error:  # numpy's gives only a count of bytes
+            free = shutil.disk_usage(self.model.parent).free
+            raise OSError(
+                f"{self.destination} could not be written, with {free / 1e6:.0f} MB free: {error}"
+            ) from error
+
+    def _save(self, model: ir.Model, external_data: bool | None, inline: bool) -> onnx.ModelProto:
         weights = [value.const_value for value in model.graph.initializers.values() if value.const_value]
         too_large = sum(weight.nbytes for weight in weights) > _MAX_EMBEDDED_BYTES
         if too_large and external_data is False:
@@ -42,6 +52,8 @@ class Stage(NamedTuple):
             ir.external_data.unload_from_model(
                 model, self.model.parent, self._free_data_name(), size_threshold_bytes=1024
             )
+        else:
+            ir.external_data.load_to_model(model)
         proto = attach_bodies(ir.to_proto(model))
         if inline and any(function.domain == _C.DOMAIN for function in proto.functions):
             proto = ir.to_proto(_inlined(ir.from_proto(proto)))
@@ -68,7 +80,7 @@ def _inlined(model: ir.Model) -> ir.Model:
     return steps(model).model
 
 
-def _data_files_of(model: Path) -> list[Path]:
+def data_files_of(model: Path) -> list[Path]:
     """The weight files that an earlier export of this name reads."""
     pattern = re.escape(model.name) + r"(\.\d+)?\.data"
     candidates = [path for path in model.parent.iterdir() if re.fullmatch(pattern, path.name)]
@@ -98,9 +110,46 @@ def _became(stage: Path, folder: Path) -> bool:
     return True
 
 
+def _export_files(folder: Path) -> set[str]:
+    manifest = formats.read_manifest(folder)
+    return {formats.MANIFEST_FILE, *(Path(n).name for n in manifest.get("files", ()))} if manifest else set()
+
+
+def _set_aside(folder: Path, scratch: Path) -> None:
+    """Gives the folder's export a second set of names, all at once. `formats.whole_export` finds them."""
+    scratch.mkdir()
+    for name in _export_files(folder):
+        if not (folder / name).is_file():
+            continue
+        try:
+            os.link(folder / name, scratch / name)
+        except OSError:  # a file system without hard links
+            _sync(shutil.copyfile(folder / name, scratch / name))
+    _sync(scratch)
+    scratch.rename(folder / formats.EARLIER_FOLDER)
+    _sync(folder)
+
+
+@contextmanager
+def _replacing_export(folder: Path, names: set[str], scratch: Path) -> Iterator[None]:
+    """An export folder's files belong together, and the block can only replace them one by one."""
+    earlier = folder / formats.EARLIER_FOLDER
+    ours = _export_files(folder) | _export_files(earlier)
+    if foreign := sorted(name for name in names - ours if (folder / name).exists()):
+        raise FileExistsError(f"{folder} has {foreign}, which ortops did not write: choose another folder")
+    if ours and not earlier.exists():
+        _set_aside(folder, scratch / "aside")
+    yield
+    for name in ours - names:  # such as the tokenizer of another model
+        (folder / name).unlink(missing_ok=True)
+    if earlier.exists():
+        earlier.rename(scratch / "replaced")
+        _sync(folder)
+
+
 @contextmanager
 def staged(destination: Path) -> Iterator[Stage]:
-    """An error in the block leaves the destination as it was."""
+    """An error in the block, or a kill at any time, leaves the destination as it was."""
     if destination.is_dir():
         raise IsADirectoryError(f"{destination} is a folder, expected the name of a file such as model.onnx")
     folder = destination.absolute().parent
@@ -113,14 +162,21 @@ def staged(destination: Path) -> Iterator[Stage]:
         stage.mkdir()
         yield Stage(stage / destination.name, destination)
 
-        files = sorted(stage.iterdir(), key=lambda path: path.name == destination.name)  # the model last
+        # The manifest goes first, so that the next export knows what a killed one left. Models go last.
+        files = sorted(
+            stage.iterdir(),
+            key=lambda p: (p.name != formats.MANIFEST_FILE, p.suffix == ".onnx", p.name == destination.name),
+        )
         for path in files:
             _sync(path)
         if not folder.exists() and _became(stage, folder):
             return
-        replaced = _data_files_of(destination)
-        for path in files:
-            path.replace(folder / path.name)
-        _sync(folder)
-        for path in replaced:
-            path.unlink()
+        names = {path.name for path in files}
+        is_folder = formats.MANIFEST_FILE in names
+        with _replacing_export(folder, names, Path(temporary)) if is_folder else nullcontext():
+            replaced = [path for path in data_files_of(destination) if path.name not in names]
+            for path in files:
+                path.replace(folder / path.name)
+            _sync(folder)
+            for path in replaced:
+                path.unlink()

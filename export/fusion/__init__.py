@@ -9,7 +9,7 @@ from torch.export import ExportedProgram
 
 from ortops.export.fusion import attention, embedding, indexing, linear, norm
 from ortops.export.fusion.graph import Rewriter
-from ortops.export.report import Left
+from ortops.report import Left
 
 
 def rewrite(

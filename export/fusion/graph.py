@@ -13,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.fx.node import map_arg
 
 from ortops.export.ops.torch_op import TorchOp
-from ortops.export.report import Left
+from ortops.report import Left
 
 aten = torch.ops.aten
 _WEIGHT_KINDS = (InputKind.PARAMETER, InputKind.BUFFER)  # which come first among a graph's inputs

@@ -26,11 +26,11 @@ from ortops.export.models import inference_copy
 from ortops.export.ops.attention import takes_heads
 from ortops.export.quantization.samples import Inputs, Samples
 from ortops.export.quantization.settings import ADVICE, TOLERANCE, Quantization
-from ortops.export.report import Change, Left, Report
-from ortops.export.saving import Stage
 from ortops.generation.folder import DRAFT_FILE, DRAFT_TOKENS_FILE, ENCODER_FILE, Settings, decoder_file
 from ortops.mesh import Mesh
 from ortops.progress import step
+from ortops.report import Change, Left, Report
+from ortops.saving import Stage
 
 __all__ = ["Written", "adapter_for", "write_for_generation"]
 

@@ -11,8 +11,8 @@ from ortops.export.generation.description import Calibrated, Decoder, Linear
 from ortops.export.models import inference_copy
 from ortops.export.quantization.activations import Activations
 from ortops.export.quantization.settings import KEPT, Quantization
-from ortops.export.report import Left
 from ortops.export.tracing import Example
+from ortops.report import Left
 
 _MOST_WIDENED_PARAMETERS = 2e9
 

@@ -15,11 +15,11 @@ from ortops.bodies import attach_bodies
 from ortops.export import parity
 from ortops.export.generation.draft_check import DraftCase
 from ortops.export.generation.layers import cross_name
-from ortops.export.report import Report
 from ortops.export.tracing import Example
 from ortops.generation.decoder import Model, Workspace
 from ortops.generation.device import Device
 from ortops.generation.folder import NEW_PREFIX
+from ortops.report import Report
 
 _LENGTHS = (25, 10)
 _CHUNK = 12  # tokens of each prompt at a time, so that the last step has one

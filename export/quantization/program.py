@@ -18,8 +18,8 @@ from ortops.export.ops.torch_op import TorchOp
 from ortops.export.quantization.activations import Activations
 from ortops.export.quantization.rounding import Rounding
 from ortops.export.quantization.settings import KEPT, Quantization
-from ortops.export.report import Left
 from ortops.export.tracing import Example, stored_inputs, tensors_in, user_inputs
+from ortops.report import Left
 
 
 class _Group(NamedTuple):

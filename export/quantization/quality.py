@@ -9,8 +9,8 @@ from ortops.export import parity
 from ortops.export.fusion.packing import Padding
 from ortops.export.quantization.program import run
 from ortops.export.quantization.samples import Samples
-from ortops.export.report import Change, Report
 from ortops.export.tracing import Example, tensors_in
+from ortops.report import Change, Report
 
 _MOST_EXAMPLES = 16
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ortops import _C, environment
-from ortops.export.report import Report
+from ortops.report import Report
 
 _CODE_TYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
 

@@ -1,10 +1,8 @@
 """`ortops run`."""
 
 import json
-import os
 import statistics
 import time
-import zipfile
 from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from ortops import arrays, formats
+from ortops.cli.arrays import read_arrays, save_arrays
 from ortops.cli.devices import providers_for
 from ortops.generation.text import Text
 from ortops.session import InferenceSession
@@ -44,58 +43,29 @@ def _tokenize(folder: Path, texts: Sequence[str]) -> dict[str, Any]:
     }
 
 
-def _read(option: str) -> dict[str, Any]:
-    name, _, file = ("", "", option) if Path(option).exists() else option.partition("=")
-    try:
-        loaded = np.load(file or option, allow_pickle=False)
-        if not isinstance(loaded, np.ndarray):
-            return dict(loaded)
-    except (ValueError, EOFError, zipfile.BadZipFile) as error:
-        raise ValueError(f"{file or option} is not a .npy or .npz file of numbers") from error
-    if not name:
-        raise ValueError(f"{option} holds one unnamed array: pass it as NAME={option}")
-    return {name: loaded}
-
-
-def _converted(array: Any, ort_type: str) -> Any:
-    """Floats take the model's float type, as .npy has no bf16; integers take its type if they fit."""
-    number = arrays.declared_onnx_type(ort_type)
-    if number is None or array.dtype.kind not in "biuf":
-        return array
-    converted = array.astype(arrays.NUMPY_DTYPES[number])
-    both_floats = array.dtype.kind == "f" and "float" in converted.dtype.name
-    return converted if both_floats or np.array_equal(converted, array) else array
-
-
-def _save(path: Path, outputs: dict[str, Any]) -> None:
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        with partial.open("wb") as file:
-            np.savez(file, **outputs)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
 def main(arguments: Namespace) -> None:
     if arguments.output and not arguments.output.absolute().parent.is_dir():
         raise FileNotFoundError(f"--output is in {arguments.output.parent}, which is not a folder")
-    if arguments.model.is_dir() and "generation" in (formats.read_manifest(arguments.model) or {}):
+    model = formats.whole_export(arguments.model)
+    if model.is_dir() and "generation" in (formats.read_manifest(model) or {}):
         raise ValueError(
             f"{arguments.model} holds a decoder with a cache: "
             "use `ortops generate`, or export it with --no-cache"
         )
-    session = InferenceSession(arguments.model, providers_for(arguments.device), arguments.cuda_graph)
+    session = InferenceSession(model, providers_for(arguments.device), arguments.cuda_graph)
     types = {entry.name: entry.type for entry in session.get_inputs()}
     feed = {}
     if arguments.text:
-        folder = arguments.model if arguments.model.is_dir() else arguments.model.parent
+        folder = model if model.is_dir() else model.parent
         feed = {name: ids for name, ids in _tokenize(folder, arguments.text).items() if name in types}
     for option in arguments.input:
-        feed |= _read(option)
+        feed |= read_arrays(option)
     if missing := [f"{e.name} {e.type} {e.shape}" for e in session.get_inputs() if e.name not in feed]:
         raise ValueError(f"give --text or --input for {'; '.join(missing)}")
-    feed = {name: _converted(array, types.get(name, "")) for name, array in feed.items()}
+    feed = {
+        name: arrays.converted(array, arrays.declared_onnx_type(types.get(name, "")))
+        for name, array in feed.items()
+    }
 
     outputs = {}
     for entry, output in zip(session.get_outputs(), session.run(None, feed), strict=True):
@@ -108,7 +78,7 @@ def main(arguments: Namespace) -> None:
         ours = sum(count for name, count in counts.items() if "::" in name)
         print(f"{provider}: {counts.total()} nodes, {ours} of them ortops")
     if arguments.output:
-        _save(arguments.output, outputs)
+        save_arrays(arguments.output, outputs)
 
     times = []
     for _ in range(arguments.repeat):

@@ -12,6 +12,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from ortops import formats
 from ortops.environment import CUDA
 from ortops.generation.completion import Completion, End, Piece
 from ortops.generation.decoder import Decoder, Model, Workspace
@@ -67,7 +68,7 @@ class Generator:
         kernels: bool = True,
         draft: bool | None = None,
     ) -> None:
-        folder = Path(folder)
+        folder = formats.whole_export(Path(folder))
         self._settings = settings = read_settings(folder)
         self.chunk_tokens = require_integer("chunk_tokens", chunk_tokens, 1)
         self.max_length = settings.max_length
