@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from ortops.bodies import attach_bodies
     from ortops.generation import DynamicTree, Generator, StaticTree
     from ortops.mesh import Mesh
+    from ortops.optimizer import optimize
+    from ortops.parity import ParityError
     from ortops.session import InferenceSession
 
 __version__ = importlib.metadata.version("ortops")
@@ -29,9 +31,11 @@ __all__ = [
     "Generator",
     "InferenceSession",
     "Mesh",
+    "ParityError",
     "StaticTree",
     "attach_bodies",
     "library_path",
+    "optimize",
     "register",
 ]
 
@@ -40,7 +44,9 @@ _LAZY = {
     **dict.fromkeys(["DynamicTree", "Generator", "StaticTree"], "ortops.generation"),
     "InferenceSession": "ortops.session",
     "Mesh": "ortops.mesh",
+    "ParityError": "ortops.parity",
     "attach_bodies": "ortops.bodies",
+    "optimize": "ortops.optimizer",
 }
 
 

@@ -38,7 +38,7 @@ _BUILDERS: dict[str, Callable[[Body], list[str] | None]] = {
     **tokens.BODIES,
     **dict.fromkeys(_WITHOUT_BODIES, lambda _: None),
 }
-_MIN_OPSET = 15  # CastLike
+MIN_OPSET = 15  # CastLike
 _MIN_IR_VERSION = 10  # function overloads
 
 
@@ -92,8 +92,8 @@ def attach_bodies(model: onnx.ModelProto) -> onnx.ModelProto:
         raise ValueError(f"this ortops has no op {sorted(unknown)}, only {list(_BUILDERS)}: upgrade it")
     opsets = {entry.domain: entry.version for entry in model.opset_import}
     opset = opsets.get("", 21)
-    if opset < _MIN_OPSET:
-        raise ValueError(f"the model has opset {opset}, and the bodies need {_MIN_OPSET} or later")
+    if opset < MIN_OPSET:
+        raise ValueError(f"the model has opset {opset}, and the bodies need {MIN_OPSET} or later")
 
     # Every body is built before the model changes, so that an error leaves it as it was.
     types = _element_types(model, nodes)

@@ -56,6 +56,25 @@ def _parser() -> argparse.ArgumentParser:
         help="layers not to quantise, such as lm_head; may be repeated",
     )
 
+    optimize = commands.add_parser("optimize", help="move an existing ONNX model onto the ortops ops")
+    optimize.add_argument("source", type=Path, help="an ONNX file, which stays as it is")
+    optimize.add_argument("destination", type=Path, help="the ONNX file to write")
+    optimize.add_argument("--dtype", help="fp16 or bf16, for the new nodes of an fp32 model")
+    optimize.add_argument("--tf32", action="store_true", help="let fp32 products use TF32")
+    optimize.add_argument("--pack-tokens", action="store_true", help="let an encoder leave its padding out")
+    optimize.add_argument(
+        "--example",
+        type=Path,
+        action="append",
+        default=[],
+        metavar="FILE.npz",
+        help="inputs to try and check the model on; may be repeated",
+    )
+    optimize.add_argument(
+        "--external-data", action="store_true", help="weights in a second file, as over 2 GB"
+    )
+    optimize.add_argument("--tolerance", type=float, help="of the relative error (default: by the dtype)")
+
     generate = commands.add_parser("generate", help="generate text from an export folder")
     generate.add_argument("folder", type=Path, help="what `ortops export` wrote")
     generate.add_argument("prompts", nargs="+", metavar="PROMPT", help="a text, or for Whisper a WAV file")

@@ -1,0 +1,83 @@
+"""`ortops.optimize`: moves an existing ONNX model onto the ortops ops, without torch."""
+
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ortops import arrays, formats, parity
+from ortops.optimizer import activations, attention, contrib, files, linear, norms, packing, precision, scores
+from ortops.optimizer.checking import check_against
+from ortops.optimizer.examples import Examples
+from ortops.optimizer.graph import Graph
+from ortops.optimizer.padding import of_blind_queries
+from ortops.optimizer.probing import Probe
+from ortops.progress import step
+from ortops.report import Report
+from ortops.saving import staged
+
+# In this order: each finds the nodes of those before it.
+_PASSES = (
+    contrib.split_biases,
+    linear.rewrite,
+    activations.rewrite,
+    scores.rewrite,
+    attention.rewrite,
+    contrib.rewrite_attention,
+    contrib.rewrite_embeddings,
+    norms.rewrite,
+    norms.fold_sums,
+)
+
+
+def optimize(
+    source: str | os.PathLike[str],
+    destination: str | os.PathLike[str],
+    examples: Mapping[str, Any] | Sequence[Mapping[str, Any]] = (),
+    *,
+    dtype: object = None,
+    tf32: bool = False,
+    pack_tokens: bool = False,
+    external_data: bool | None = None,
+    tolerance: float | None = None,
+    verbose: bool = True,
+) -> Report:
+    """Writes the model of the ONNX file `source` on the ortops ops, with the same inputs and outputs.
+
+    The source runs on made-up inputs, and on `examples`, which are arrays by input name. That shows what its
+    nodes do. The result is written only if its relative error against the source is within `tolerance`, which
+    by default suits the dtype.
+
+    `dtype`, "fp16" or "bf16", runs the new nodes of an fp32 model in 16 bits, and `tf32` lets their products
+    use TF32. With `pack_tokens`, an encoder leaves its padding out, so its results there are unspecified.
+    """
+    source, destination = formats.model_file(Path(source)), Path(destination)
+    narrow = precision.named(dtype)
+    if tolerance is not None and not tolerance >= 0:
+        raise ValueError(f"tolerance is {tolerance}, expected a number that is not negative")
+    report = Report(destination)
+    with staged(destination) as stage:
+        with step(f"reading {source}", verbose):
+            model = files.load(source)
+            files.require_unharmed(model, source, destination)
+            inputs = Examples(model, [examples] if isinstance(examples, Mapping) else examples)
+        with step("running it", verbose):
+            graph = Graph(model, Probe(model, source).trials(inputs))
+        with step("rewriting", verbose):
+            for rewrite in _PASSES:
+                rewrite(graph)
+                graph.tidy()
+            padding = packing.rewrite(graph) if pack_tokens else of_blind_queries(graph)
+            precision.lower(graph, narrow, tf32)
+            report.left = graph.left()
+        if tolerance is None:
+            dtypes = [arrays.NUMPY_DTYPES.get(number) for number in graph.dtypes()]
+            tolerance = parity.tolerance_for([*dtypes, *["float16"] * tf32])  # TF32 has its digits
+        with step("writing", verbose):
+            report.count_nodes(stage.save(files.with_opset_for_bodies(model), external_data, inline=False))
+        with step("checking against the source", verbose):
+            check_against(source, stage.model, inputs, tolerance, padding, report)
+    if verbose:
+        print(report, file=sys.stderr)
+    return report

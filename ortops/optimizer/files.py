@@ -1,0 +1,109 @@
+"""Reads a source model, and keeps it from harm."""
+
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
+from onnx_ir.passes import common as passes
+
+from ortops import _C, bodies, formats, saving
+from ortops.optimizer.graph import made_by
+
+_OPSET = 18  # for a source whose own is too old for the bodies
+
+
+def load(path: Path) -> ir.Model:
+    """With every constant as an initializer, and no functions. External weights stay on the disk."""
+    try:
+        model = ir.load(path, format="protobuf")
+    except DecodeError as error:
+        raise ValueError(f"{path} is not an ONNX file, or is cut short") from error
+    if not model.graph.outputs:
+        raise ValueError(f"{path} is not an ONNX file, or is cut short")
+    formats.check_version(model.metadata_props.get(formats.VERSION_KEY, 1), path)
+    if missing := [file for file in _data_files(model) if not file.is_file()]:
+        raise FileNotFoundError(f"{path} keeps weights in {missing[0]}, which does not exist")
+
+    for key in [key for key, function in model.functions.items() if function.domain == _C.DOMAIN]:
+        del model.functions[key]  # saving writes them again
+    for node in model.graph.all_nodes():
+        if node.domain == _C.DOMAIN:
+            node.overload = ""
+    if model.ir_version < 4:  # which lists every weight as an input
+        passes.RemoveInitializersFromInputsPass()(model)
+        model.ir_version = 4
+    passes.InlinePass()(model)
+    passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
+    _broadcast_rotary_tables(model.graph)
+    return model
+
+
+def _broadcast_rotary_tables(graph: ir.Graph) -> None:
+    """torch writes RotaryEmbedding with tables for a batch of 1, and ONNX Runtime then refuses any other."""
+    nodes = [n for n in graph if (n.domain, n.op_type) == ("", "RotaryEmbedding") and not any(n.inputs[3:])]
+    for node in nodes:
+        x, table = (value and value.shape for value in node.inputs[:2])
+        if (x and (x[0] == 1 or (table and table[0] == x[0]))) or made_by(node.inputs[1], "Expand"):
+            continue
+        batch, ones = (
+            ir.node("Shape", node.inputs[:1], {"end": 1}),
+            ir.node("Constant", [], {"value_ints": [1, 1]}),
+        )
+        shape = ir.node("Concat", [*batch.outputs, *ones.outputs], {"axis": 0})
+        tables = [ir.node("Expand", [table, *shape.outputs]) for table in node.inputs[1:3]]
+        for new in (added := [batch, ones, shape, *tables]):
+            new.outputs[0].name = f"{node.outputs[0].name}.tables.{added.index(new)}"
+        node.prepend(added)
+        for place, expanded in enumerate(tables, 1):
+            node.replace_input_with(place, expanded.outputs[0])
+
+
+def _data_files(model: ir.Model) -> set[Path]:
+    tensors = (value.const_value for graph in model.graphs() for value in graph.initializers.values())
+    return {Path(tensor.path) for tensor in tensors if isinstance(tensor, ir.ExternalTensor)}
+
+
+def require_unharmed(model: ir.Model, source: Path, destination: Path) -> None:
+    if not destination.exists():
+        return
+    for replaced in (destination, *saving.data_files_of(destination)):
+        if any(replaced.samefile(file) for file in (source, *_data_files(model))):
+            raise ValueError(
+                f"writing {destination} would replace {replaced}, which is part of the source: "
+                "choose another name"
+            )
+
+
+def with_opset_for_bodies(model: ir.Model) -> ir.Model:
+    opset = model.opset_imports.get("", _OPSET)
+    if opset >= bodies.MIN_OPSET or _C.DOMAIN not in model.opset_imports:
+        return model
+    # The converter copies a whole model, up to 2 GB, so the weights pass it as inputs.
+    graph, inputs = model.graph, list(model.graph.inputs)
+    weights = {
+        name: v.const_value
+        for name, v in graph.initializers.items()
+        if v.const_value and v.const_value.size > 64
+    }
+    for name, tensor in weights.items():
+        value = graph.initializers.pop(name)
+        value.type, value.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy())
+        if value not in inputs:
+            graph.inputs.append(value)
+    try:
+        converted = ir.from_proto(onnx.version_converter.convert_version(ir.to_proto(model), _OPSET))
+    except (RuntimeError, onnx.version_converter.ConvertError) as error:
+        raise ValueError(
+            f"the model has opset {opset}, and onnx cannot raise it to {_OPSET}: {error}"
+        ) from error
+    passed = list(converted.graph.inputs)
+    del converted.graph.inputs[len(inputs) :]
+    for value in passed:
+        if value.name in weights:
+            value.const_value = weights[value.name]
+            converted.graph.register_initializer(value)
+    # Its shape inference replaces the names of dynamic axes.
+    for output, original in zip(converted.graph.outputs, graph.outputs, strict=True):
+        output.shape = original.shape
+    return converted

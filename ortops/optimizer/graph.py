@@ -1,0 +1,280 @@
+"""A model under rewriting, with what its trials showed of each value."""
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+
+from ortops import _C, arrays
+from ortops.optimizer.probing import Facts, Shape
+from ortops.report import Left
+
+CONTRIB = "com.microsoft"
+FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+
+_NEVER_REWRITTEN = {
+    **dict.fromkeys(["If", "Loop", "Scan"], "the nodes of a subgraph are not rewritten"),
+    **dict.fromkeys(["MatMulInteger", "MatMulNBits", "QLinearMatMul", "QAttention"], "it is quantised"),
+    "GroupQueryAttention": "it has a cache; `ortops export` writes decoders for generation",
+}
+
+
+class UnfitError(Exception):
+    """Says why a node stays as it is."""
+
+
+def kind(node: ir.Node | None) -> str:
+    """The op's name, with "ms." before a contrib op's and "ortops." before ours."""
+    if node is None:
+        return ""
+    return {"": "", CONTRIB: "ms.", _C.DOMAIN: "ortops."}.get(node.domain, f"{node.domain}.") + node.op_type
+
+
+def made_by(value: ir.Value | None, *kinds: str) -> Any:
+    """The value's node, if it is of one of these kinds."""
+    return value.producer() if value is not None and kind(value.producer()) in kinds else None
+
+
+def is_used(value: ir.Value) -> bool:
+    return bool(value.uses()) or value.is_graph_output()
+
+
+def sole_user(value: ir.Value, *kinds: str) -> Any:
+    """The only node that reads the value, if it is of one of these kinds."""
+    users = value.consumers()
+    is_sole = len(users) == 1 and not value.is_graph_output() and kind(users[0]) in kinds
+    return users[0] if is_sole and users[0].graph is value.graph else None
+
+
+def inputs_of(node: ir.Node, count: int) -> list[Any]:
+    """With None for those that are omitted."""
+    return [*node.inputs, *[None] * count][:count]
+
+
+def other_input(node: ir.Node, value: ir.Value) -> Any:
+    return node.inputs[node.inputs[0] is value]
+
+
+def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
+    return node.attributes[name].value if name in node.attributes else default
+
+
+def arguments(node: ir.Node) -> dict[str, Any]:
+    """Of one of our nodes: its inputs and attributes, as `Graph.ours` takes them."""
+    signature = _C.OPS[node.op_type]
+    inputs = {known.name: x for known, x in zip(signature.inputs, node.inputs, strict=False) if x is not None}
+    given = (known for known in signature.attributes if known.name in node.attributes)
+    return inputs | {known.name: type(known.default)(attribute(node, known.name)) for known in given}
+
+
+class Graph:
+    """New nodes go last, and `tidy` puts them in their places."""
+
+    def __init__(self, model: ir.Model, facts: dict[ir.Value, Facts]) -> None:
+        self.model, self._facts = model, facts
+        self.trials = range(len(next(iter(facts.values())).shapes))
+        self._reasons: dict[ir.Node, str] = {}
+        self._made: dict[object, Any] = {}
+        nodes = list(model.graph.all_nodes())
+        taken = {value.name for value in (*facts, *(y for node in nodes for y in node.outputs))}
+        taken |= {node.name for node in nodes}
+        self._names = (name for n in itertools.count() if (name := f"ortops_{n}") not in taken)
+
+    def nodes(self, *kinds: str) -> list[Any]:
+        return [node for node in self.model.graph if kind(node) in kinds]
+
+    def knows(self, value: ir.Value) -> bool:
+        return value in self._facts
+
+    def __getitem__(self, value: ir.Value) -> Facts:
+        if value not in self._facts:
+            raise UnfitError("a subgraph or a sequence has a part in it")
+        return self._facts[value]
+
+    def shape(self, value: ir.Value) -> Shape:
+        """In the first trial."""
+        return self[value].shapes[0]
+
+    def dtypes(self) -> set[int]:
+        """Of the values between nodes. Unsigned codes count as int8."""
+        found = {self._facts[y].dtype for node in self.model.graph for y in node.outputs if y in self._facts}
+        return {ir.DataType.INT8 if dtype == ir.DataType.UINT8 else dtype for dtype in found}
+
+    def is_constant(self, value: ir.Value | None, depth: int = 4) -> bool:
+        """A weight that no run can replace, or simple work on such."""
+        if value is None or value not in self._facts or value.is_graph_input():
+            return False
+        if node := made_by(value, "Identity", "Cast", "Transpose", "Add"):
+            return depth > 0 and all(self.is_constant(x, depth - 1) for x in node.inputs)
+        return value.const_value is not None
+
+    def constant(self, value: Any) -> Any:
+        """The array of a constant, or else None."""
+        return self.reader(value)() if self.is_constant(value) else None
+
+    def reader(self, value: Any) -> Callable[[], Any]:
+        """Gives a constant's array later, when its nodes may be gone."""
+        if (node := value.producer()) is None:
+            return value.const_value.numpy  # type: ignore[no-any-return]
+        first, *others = map(self.reader, node.inputs)
+
+        def read() -> Any:
+            x = first().transpose(attribute(node, "perm")) if node.op_type == "Transpose" else first()
+            return np.asarray(x + others[0]() if others else x, arrays.NUMPY_DTYPES.get(self[value].dtype))
+
+        return read
+
+    def behind(self, value: ir.Value) -> set[ir.Value]:
+        """The value, and those whose elements it is made from."""
+        found, waiting = set(), [value]
+        while waiting:
+            if (value := waiting.pop()) not in found:
+                found.add(value)
+                if (node := value.producer()) and node.op_type not in ("Shape", "Size"):
+                    waiting += filter(None, node.inputs)
+        return found
+
+    def inputs_behind(self, value: ir.Value) -> list[ir.Value]:
+        return [x for x in self.behind(value) if x.is_graph_input()]
+
+    def number(self, value: ir.Value | None) -> float | None:
+        """Of a constant with one element."""
+        if value is None or value not in self._facts or np.prod(self.shape(value)) != 1:
+            return None
+        array = self.constant(value)
+        return None if array is None else float(array.item())
+
+    def weight(self, make: Callable[[], Any], dtype: int, shape: Sequence[int]) -> ir.Value:
+        """Made when it is written, so that a large model is not in memory twice."""
+        name, numpy_dtype = next(self._names), arrays.NUMPY_DTYPES[dtype]
+        tensor = ir.LazyTensor(
+            lambda: ir.tensor(np.array(make(), numpy_dtype, order="C").reshape(shape)),
+            ir.DataType(dtype),
+            ir.Shape(shape),
+            name=name,
+        )
+        value = ir.Value(name=name, const_value=tensor, type=ir.TensorType(tensor.dtype), shape=tensor.shape)
+        self.model.graph.register_initializer(value)
+        self._facts[value] = Facts(dtype, (tuple(shape),) * len(self.trials))
+        return value
+
+    def literal(self, given: Any, dtype: int = ir.DataType.INT64) -> ir.Value:
+        return self.weight(lambda: given, dtype, np.shape(given))
+
+    def once(self, key: object, make: Callable[[], ir.Value]) -> ir.Value:
+        """Shares a new value between the layers that need it."""
+        value = self._made.get(key)
+        if value is None or (value.producer() or value).graph is None:  # or was unused, and removed
+            self._made[key] = value = make()
+        return value
+
+    def _add(self, node: ir.Node, results: Sequence[Facts | None]) -> Sequence[ir.Value]:
+        node.name = next(self._names)
+        for value, facts in zip(node.outputs, results, strict=True):
+            value.name = next(self._names) if facts else ""
+            if facts:
+                self._facts[value] = facts
+                value.type = ir.TensorType(ir.DataType(facts.dtype))
+                value.shape = ir.Shape([None] * len(facts.shapes[0]))
+        self.model.graph.append(node)
+        return node.outputs
+
+    def standard(self, op: str, inputs: Sequence[ir.Value], result: Facts, **attributes: Any) -> ir.Value:
+        """Only for ops that are spelt alike in every opset."""
+        return self._add(ir.node(op, inputs, attributes), [Facts(result.dtype, result.shapes)])[0]
+
+    def cast(self, x: ir.Value, dtype: int) -> ir.Value:
+        if self[x].dtype == dtype:
+            return x
+        return self.once(
+            (x, dtype), lambda: self.standard("Cast", [x], Facts(dtype, self[x].shapes), to=int(dtype))
+        )
+
+    def reshape(self, x: ir.Value, sizes: Sequence[int]) -> ir.Value:
+        """A size of 0 keeps that axis, and -1 takes the rest."""
+
+        def changed(shape: Shape) -> Shape:
+            return np.broadcast_to(0, shape).reshape([size or shape[i] for i, size in enumerate(sizes)]).shape
+
+        return self.once(
+            (x, *sizes, "reshape"),
+            lambda: self.standard("Reshape", [x, self.literal(sizes)], self[x].reshaped(changed)),
+        )
+
+    def ours(self, op: str, **given: Any) -> Sequence[ir.Value]:
+        """One of our nodes, from its inputs and attributes by name. The op's own checks judge each trial."""
+        signature, given = _C.OPS[op], {name: x for name, x in given.items() if x is not None}
+        inputs = [given.get(known.name) for known in signature.inputs]
+        attributes = {known.name: given.get(known.name, known.default) for known in signature.attributes}
+        on_host = {
+            e.name: self.constant(given[e.name]) for e in signature.inputs if e.on_host and e.name in given
+        }
+        addresses = [on_host[e.name].ctypes.data if e.name in on_host else 0 for e in signature.inputs]
+        try:
+            plans = [
+                signature.check(
+                    [
+                        x and (address, self[x].dtype, self[x].shapes[trial])
+                        for x, address in zip(inputs, addresses, strict=True)
+                    ],
+                    list(attributes.values()),
+                )
+                for trial in self.trials
+            ]
+        except (TypeError, ValueError) as error:
+            raise UnfitError(str(error)) from error
+        results = [
+            planned[0] and Facts(planned[0][0], tuple(tuple(shape) for _, shape in planned))
+            for planned in zip(*plans, strict=True)
+        ]
+        while inputs[-1] is None:
+            inputs.pop()
+        while results[-1] is None:
+            results.pop()
+        self.model.opset_imports[_C.DOMAIN] = 1
+        written = {name: int(x) if isinstance(x, bool) else x for name, x in attributes.items()}
+        return self._add(ir.node(op, inputs, written, domain=_C.DOMAIN, num_outputs=len(results)), results)
+
+    def replace(self, old: ir.Value, new: ir.Value) -> None:
+        """An output of the model keeps its name."""
+        if not is_used(old):
+            return
+        if self[old].shapes != self[new].shapes:
+            raise UnfitError("it broadcasts its result")
+        new = self.cast(new, self[old].dtype)
+        if old.is_graph_output():
+            old.name, new.name = new.name, old.name
+            new.type, new.shape, new.doc_string = old.type, old.shape, old.doc_string
+        old.replace_all_uses_with(new, replace_graph_outputs=True)
+
+    def replace_node(self, old: ir.Node, results: Sequence[ir.Value]) -> None:
+        for value, new in zip(old.outputs, results, strict=False):
+            self.replace(value, new)
+
+    @contextmanager
+    def attempt(self, node: ir.Node) -> Iterator[None]:
+        """A block that raises UnfitError leaves the node, and the report gives the reason."""
+        try:
+            yield
+        except UnfitError as error:
+            self._reasons.setdefault(node, str(error))
+
+    def require_plain(self, node: ir.Node, inputs: int, attributes: Mapping[str, Any]) -> None:
+        """The node has no further inputs or outputs. Its attributes are those, and at any value given."""
+        if any(node.inputs[inputs:]) or any(map(is_used, node.outputs[1:])):
+            raise UnfitError("it has a cache, or further inputs or results")
+        for name in node.attributes:
+            if name not in attributes or attributes[name] not in (None, attribute(node, name)):
+                raise UnfitError(f"its attribute {name} is {attribute(node, name)}")
+
+    def tidy(self) -> None:
+        self.model.graph.sort()
+        passes.RemoveUnusedNodesPass()(self.model)
+
+    def left(self) -> list[Left]:
+        reasons = ((n, self._reasons.get(n) or _NEVER_REWRITTEN.get(n.op_type)) for n in self.model.graph)
+        return [Left(str(n.name or n.outputs[0].name), n.op_type, reason) for n, reason in reasons if reason]

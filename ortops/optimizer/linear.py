@@ -1,0 +1,123 @@
+"""Products with a constant weight, and their biases, become Linear."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from ortops.optimizer.graph import (
+    Graph,
+    UnfitError,
+    arguments,
+    attribute,
+    inputs_of,
+    made_by,
+    other_input,
+    sole_user,
+)
+
+
+class Columns(NamedTuple):
+    """Some of a Linear's results."""
+
+    layer: ir.Node
+    indices: Any
+
+
+def plain_layer(graph: Graph, value: ir.Value) -> Any:
+    """The Linear that gives the value, if its weights are constant and it has no activation."""
+    if not (node := made_by(value, "ortops.Linear")):
+        return None
+    given = arguments(node)
+    weights = [given[name] for name in ("weight", "bias") if name in given]
+    is_plain = given.get("activation", "none") == "none" and "row_count" not in given
+    return node if is_plain and all(map(graph.is_constant, weights)) else None
+
+
+def joined(graph: Graph, parts: Sequence[Columns], activation: str = "none") -> ir.Value:
+    """One Linear for the columns of several that share their input."""
+    layers = [arguments(part.layer) for part in parts]
+    dtype, rows = graph[layers[0]["x"]].dtype, sum(len(part.indices) for part in parts)
+
+    def stacked(name: str, *columns: int) -> ir.Value:
+        readers = [name in layer and graph.reader(layer[name]) for layer in layers]
+        picks = list(zip(readers, (part.indices for part in parts), strict=True))
+        return graph.weight(
+            lambda: np.concatenate(
+                [read()[at] if read else np.zeros(len(at), np.int8) for read, at in picks]
+            ),
+            dtype,
+            (rows, *columns),
+        )
+
+    weight = stacked("weight", graph.shape(layers[0]["weight"])[1])
+    bias = stacked("bias") if any("bias" in layer for layer in layers) else None
+    return graph.ours("Linear", x=layers[0]["x"], weight=weight, bias=bias, activation=activation)[0]
+
+
+def transposed(graph: Graph, weight: ir.Value) -> ir.Value:
+    """A weight that is tied to an embedding stays tied."""
+    if (node := made_by(weight, "Transpose")) and tuple(attribute(node, "perm", (1, 0))) == (1, 0):
+        return node.inputs[0]  # type: ignore[no-any-return]
+    shape, read = graph.shape(weight)[::-1], graph.reader(weight)
+    return graph.once((weight, "T"), lambda: graph.weight(lambda: read().T, graph[weight].dtype, shape))
+
+
+def vector(graph: Graph, value: ir.Value, size: int) -> ir.Value | None:
+    """A constant with one number for each of `size` columns, as [size]."""
+    if (
+        not graph.is_constant(value)
+        or graph.shape(value)[-1:] != (size,)
+        or np.prod(graph.shape(value)) != size
+    ):
+        return None
+    if len(graph.shape(value)) == 1 and value.is_initializer():
+        return value
+    return graph.weight(graph.reader(value), graph[value].dtype, (size,))
+
+
+def next_with_vector(graph: Graph, y: ir.Value, op: str) -> tuple[ir.Value, ir.Value | None]:
+    """The result of the Add or Mul that alone reads y, and its constant. Otherwise y and None."""
+    if (node := sole_user(y, op)) and graph[node.outputs[0]].shapes == graph[y].shapes:  # noqa: SIM102
+        if found := vector(graph, other_input(node, y), graph.shape(y)[-1]):
+            return node.outputs[0], found
+    return y, None
+
+
+def _unflattened(graph: Graph, x: ir.Value, y: ir.Value) -> tuple[ir.Value, ir.Value]:
+    """Gemm takes two axes only, so GPT-2 reshapes around it."""
+    before, after = made_by(x, "Reshape"), sole_user(y, "Reshape")
+    if not before or not after:
+        return x, y
+    outer = before.inputs[0], after.outputs[0]
+    rows = {graph[value].reshaped(lambda shape: shape[:-1]).shapes for value in outer}
+    keeps_columns = all(
+        graph.shape(a)[-1:] == graph.shape(b)[-1:] for a, b in zip(outer, (x, y), strict=True)
+    )
+    return outer if len(rows) == 1 and keeps_columns else (x, y)
+
+
+def _rewrite(graph: Graph, node: ir.Node) -> None:
+    x, weight, added = inputs_of(node, 3)
+    if weight.is_initializer() and weight.is_graph_input():
+        raise UnfitError("its weight is an input of the model, which a run may replace")
+    if not graph.is_constant(weight) or len(graph.shape(weight)) != 2:
+        return
+    fixed = {"alpha": 1.0, "beta": 1.0, "transA": 0, "transBatchA": 0, "transBatchB": 0, "activation": "Relu"}
+    graph.require_plain(node, 3, fixed | {"transB": None})
+    weight = weight if attribute(node, "transB") else transposed(graph, weight)
+    y, activation = node.outputs[0], attribute(node, "activation", "none").lower()
+    bias = added and vector(graph, added, graph.shape(weight)[0])
+    if added and not bias:
+        raise UnfitError("what it adds is not a constant for each column")
+    if not added and activation == "none":
+        y, bias = next_with_vector(graph, y, "Add")
+    x, y = _unflattened(graph, x, y)
+    graph.replace(y, graph.ours("Linear", x=x, weight=weight, bias=bias, activation=activation)[0])
+
+
+def rewrite(graph: Graph) -> None:
+    for node in graph.nodes("MatMul", "Gemm", "ms.FusedMatMul", "ms.FusedGemm"):
+        with graph.attempt(node):
+            _rewrite(graph, node)

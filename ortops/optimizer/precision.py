@@ -1,0 +1,50 @@
+"""Runs our nodes of an fp32 model in 16 bits, or in TF32. All else keeps its type."""
+
+import numpy as np
+import onnx_ir as ir
+
+from ortops import arrays
+from ortops.optimizer.graph import Graph, arguments, made_by
+
+_NAMES = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
+_NAMES |= {"float16": ir.DataType.FLOAT16, "bfloat16": ir.DataType.BFLOAT16}
+# The inputs that are narrowed. Attention's bias and the norms' weights may stay fp32.
+_NARROWED = {
+    "Linear": ("x", "weight", "bias"),
+    "LayerNorm": ("x", "residual"),
+    "RMSNorm": ("x", "residual"),
+    "Attention": ("q", "k", "v"),
+    "EmbedLayerNorm": ("table", "table2", "table3"),
+    "TakeRows": ("x",),
+}
+
+
+def named(dtype: object) -> ir.DataType | None:
+    name = arrays.dtype_name(getattr(dtype, "__name__", dtype))
+    if dtype is not None and name not in _NAMES:
+        raise ValueError(f"dtype is {dtype}, expected fp16 or bf16, or None for the model's own")
+    return _NAMES.get(name)
+
+
+def _narrowed(graph: Graph, x: ir.Value, dtype: ir.DataType) -> ir.Value:
+    if (cast := made_by(x, "Cast")) and graph[cast.inputs[0]].dtype == dtype:
+        return cast.inputs[0]  # type: ignore[no-any-return]
+    if not graph.is_constant(x):
+        return graph.cast(x, dtype)
+
+    if dtype == ir.DataType.FLOAT16 and (largest := np.abs(graph.constant(x)).max(initial=0)) > dtype.max:
+        raise ValueError(f"a weight is {largest:g}, which fp16 cannot hold: use bf16")
+    return graph.once((x, dtype), lambda: graph.weight(graph.reader(x), dtype, graph.shape(x)))
+
+
+def lower(graph: Graph, dtype: ir.DataType | None, tf32: bool) -> None:
+    for node in graph.nodes(*(f"ortops.{op}" for op in _NARROWED)):
+        if graph[node.outputs[0]].dtype != ir.DataType.FLOAT:
+            continue
+        if dtype:
+            given = arguments(node)
+            given |= {n: _narrowed(graph, given[n], dtype) for n in _NARROWED[node.op_type] if n in given}
+            graph.replace_node(node, graph.ours(node.op_type, **given))
+        elif tf32 and node.op_type == "Linear":
+            node.attributes.add(ir.AttrInt64("tf32", 1))
+    graph.tidy()

@@ -1,0 +1,128 @@
+"""Runs a source model, to learn each value's type and shape. Files rarely state them, and never all."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import onnxruntime as ort
+from onnx import helper, numpy_helper
+
+from ortops import arrays
+from ortops.optimizer.examples import Examples, Feed
+from ortops.session import InferenceSession, quiet_options
+
+Shape = tuple[int, ...]
+
+_NO_TENSORS = ("If", "Loop", "Scan", "ZipMap", "Optional", "SplitToSequence")  # or may give none
+_TAG = "ortops.probe."
+
+
+class Facts(NamedTuple):
+    dtype: int
+    shapes: tuple[Shape, ...]  # one for each trial
+    values: tuple[Any, ...] | None = None  # likewise, if no weight has a part in them
+
+    def reshaped(self, change: Any) -> "Facts":
+        return Facts(self.dtype, tuple(tuple(change(shape)) for shape in self.shapes))
+
+
+def as_written() -> ort.SessionOptions:
+    options = quiet_options()
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return options
+
+
+def _tensors(graph: ir.Graph) -> Iterator[tuple[ir.Value, bool]]:
+    """Each result that is in use, and whether it is light: made of sizes, ids and masks."""
+    light = {x for x in graph.inputs if not x.is_initializer() and x.shape is not None and len(x.shape) <= 2}
+    for value in graph.initializers.values():
+        if (
+            (tensor := value.const_value) is not None
+            and (tensor.size <= 4 or not tensor.dtype.is_floating_point())
+            and tensor.size <= 2**16
+        ):
+            light.add(value)
+    others: set[ir.Value | None] = set()
+    for node in graph:
+        makes_sequence = node.op_type.startswith("Sequence") and node.op_type not in (
+            "SequenceAt",
+            "SequenceLength",
+        )
+        if (
+            node.op_type in _NO_TENSORS
+            or makes_sequence
+            or (node.op_type == "Identity" and node.inputs[0] in others)
+        ):
+            others.update(node.outputs)
+            continue
+        if node.op_type in ("Shape", "Size") or all(x in light for x in node.inputs if x is not None):
+            light.update(node.outputs)
+        yield from ((y, y in light) for y in node.outputs if y.uses() or y.is_graph_output())
+
+
+class Probe:
+    def __init__(self, model: ir.Model, path: Path) -> None:
+        model.graph.sort()
+        self._model, self._path, self._tensors = model, path, dict(_tensors(model.graph))
+        options = as_written()
+        options.add_session_config_entry(
+            "session.model_external_initializers_file_folder_path", str(path.absolute().parent)
+        )
+        try:
+            self._session = InferenceSession(self._with_probes().SerializeToString(), sess_options=options)
+        except (ValueError, NotImplementedError):
+            InferenceSession(path, sess_options=as_written())  # whose error names the file
+            raise
+
+    def _with_probes(self) -> onnx.ModelProto:
+        """A heavy value shows its type through none of its elements, so that its memory is freed as usual."""
+        proto = ir.to_proto(self._model)
+        graph = proto.graph
+        for name, numbers in (("flat", [-1]), ("none", [])):
+            graph.initializer.append(numpy_helper.from_array(np.array(numbers, np.int64), _TAG + name))
+        for index, (value, is_light) in enumerate(self._tensors.items()):
+            shape, flat, sample = (f"{_TAG}{index}.{part}" for part in ("shape", "flat", "sample"))
+            graph.node.append(helper.make_node("Shape", [str(value.name)], [shape]))
+            graph.node.append(
+                helper.make_node("Reshape", [str(value.name), _TAG + "flat"], [sample if is_light else flat])
+            )
+            if not is_light:
+                graph.node.append(helper.make_node("Gather", [flat, _TAG + "none"], [sample]))
+            graph.output.extend(map(helper.make_empty_tensor_value_info, (shape, sample)))
+        return proto
+
+    def trials(self, examples: Examples) -> dict[ir.Value, Facts]:
+        failures = []
+        for axes_by_name in (True, False, None) if examples.given else (True, False):
+            try:
+                return self._facts(examples.for_trials(axes_by_name))
+            except Exception as failure:  # ORT's errors share no narrower base
+                failures.append(failure)
+        if examples.given:
+            raise ValueError(f"{self._path} cannot be tried on the examples: {failures[-1]}") from failures[
+                -1
+            ]
+        raise ValueError(
+            f"{self._path} does not run on made-up inputs, so give examples (--example): {failures[0]}"
+        ) from failures[0]
+
+    def _facts(self, feeds: list[Feed]) -> dict[ir.Value, Facts]:
+        names = [entry.name for entry in self._session.get_outputs() if entry.name.startswith(_TAG)]
+        runs = [self._session.run(names, feed) for feed in feeds]
+        facts = {}
+        for index, (value, is_light) in enumerate(self._tensors.items()):
+            shapes = tuple(tuple(run[2 * index].tolist()) for run in runs)
+            samples = [run[2 * index + 1] for run in runs]
+            values = tuple(map(np.reshape, samples, shapes)) if is_light else None
+            facts[value] = Facts(arrays.onnx_type(samples[0].dtype) or 0, shapes, values)
+        for value in self._model.graph.inputs:
+            if not value.is_initializer():
+                given = tuple(feed[str(value.name)] for feed in feeds)
+                facts[value] = Facts(value.dtype or 0, tuple(x.shape for x in given), given)
+        for value in self._model.graph.initializers.values():
+            if (tensor := value.const_value) is not None:
+                facts[value] = Facts(tensor.dtype, (tuple(tensor.shape.numpy()),) * len(feeds))
+        return facts
