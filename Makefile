@@ -3,9 +3,9 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 PYTHON ?= python3
 JOBS ?= auto
 ORT_INCLUDE ?= build/ort-header/include/onnxruntime/core/session
-NATIVE = $(shell find ortops_src tests -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
+NATIVE = $(shell find ortops_src tests examples -name '*.[ch]' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test test-gpu sanitize memcheck racecheck bench build lint format abi
+.PHONY: demo test test-gpu native asan sanitize memcheck racecheck initcheck bench build docs lint format abi
 
 demo:
 	$(PYTHON) examples/demo.py
@@ -17,24 +17,27 @@ test:
 test-gpu:
 	$(MAKE) test ARGS="--require-gpu $(ARGS)"
 
-# No host backtraces: they are the suspected cause of memcheck running out of GPU memory on these tests.
-SANITIZER = compute-sanitizer --error-exitcode 1 --target-processes all --show-backtrace device
-FAMILIES ?= norm matmul fused_linear softmax alibi attention attention_properties attention_sm90 tokens eagle \
-	cached_attention speculative_ops sampling quantize quant_linear norm_grad matmul_grad softmax_grad attention_grad
-KERNEL_TESTS = $(PYTHON) -m pytest -q -n $(JOBS) --maxprocesses 12 --require-gpu -m gpu $(FAMILIES:%=tests/test_%.py)
-# The tests that call kernels eagerly, without the large cases, whose kernels also run small.
-SMALL = (eager or boundary or unaligned or wrong or fault or garbage) and not (required_self or required_cross)
-sanitize: memcheck racecheck
+native: $(ORT_INCLUDE)/onnxruntime_c_api.h
+	ORT_INCLUDE=$(ORT_INCLUDE) $(PYTHON) -m pytest -q tests/native.py $(ARGS)
 
-# Without torch's caching allocator, an access past a tensor's end is also past its allocation's.
-memcheck:
-	PYTORCH_NO_CUDA_MEMORY_CACHING=1 $(SANITIZER) --tool memcheck --report-api-errors no $(KERNEL_TESTS) -k "$(SMALL)"
+# The CPU kernels under ASan and UBSan. -S keeps an editable install from taking the place of their build.
+ASAN = -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS -O1 -g1
+asan:
+	ORTOPS_CUDA=OFF $(PYTHON) -m pip install --quiet --no-build-isolation --no-deps --upgrade --target build/asan/site \
+		-C build-dir=build/asan -C cmake.build-type=Debug -C cmake.define.CMAKE_CXX_FLAGS_DEBUG="$(ASAN)" -C install.strip=false .
+	PYTHONPATH=build/asan/site:$$($(PYTHON) -c 'import site; print(*site.getsitepackages(), sep=":")') \
+		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0 $(PYTHON) -S -m tests.nodes cpu $(ARGS)
 
-# Covers each kernel of ours that has shared memory. docs/development.md says what it skips, and why.
-PRODUCTS = test_matmul or test_fused_linear or (test_row_count and linear)
-racecheck:
-	$(SANITIZER) --tool racecheck --kernel-name kns=ortops $(KERNEL_TESTS) \
-		-k "(not ($(PRODUCTS)) or float32 or few_rows) and not (generic and many_tiles or every_tile or far_past) and $(SMALL)"
+# A process for each op. OPS="Softmax Linear" picks some.
+OPS ?= $(shell $(PYTHON) -c 'from ortops import _C; print(*_C.OPS)')
+sanitize: memcheck racecheck initcheck
+memcheck: CHECKS = --report-api-errors no
+racecheck: CHECKS = --kernel-name kns=ortops
+initcheck: CHECKS = --check-api-memory-access no
+memcheck racecheck initcheck:
+	echo $(OPS) | OMP_NUM_THREADS=1 xargs -n 1 -P $$(nproc) compute-sanitizer --tool $@ $(CHECKS) \
+		--error-exitcode 1 --show-backtrace device $(PYTHON) -m tests.nodes $(ARGS) cuda
 
 bench:
 	$(PYTHON) -m benchmarks $(ARGS)
@@ -42,6 +45,9 @@ bench:
 # An editable install that recompiles only what changed.
 build:
 	$(PYTHON) -m pip install --no-build-isolation --no-deps --config-settings build-dir=build/editable --editable .
+
+docs:
+	$(PYTHON) tools/op_reference.py
 
 # mypy needs export/ where it is installed, inside ortops/.
 lint:

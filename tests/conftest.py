@@ -1,3 +1,4 @@
+import fcntl
 import os
 
 import pytest
@@ -24,6 +25,7 @@ def pytest_collection_modifyitems(items):
         return given.get("gpu_path") == "generic" and not runs_kernels
 
     items[:] = [item for item in items if not is_repeat(item)]
+    items.sort(key=lambda item: bool(item.get_closest_marker("whole_gpu")))  # they wait for the others
 
 
 def pytest_runtest_setup(item):
@@ -34,6 +36,21 @@ def pytest_runtest_setup(item):
         pytest.fail(f"--require-gpu was given, and {problems[0]}", pytrace=False)
     if problems:
         pytest.skip(problems[0])
+
+
+@pytest.fixture(autouse=True)
+def turn_on_the_gpu(request, tmp_path_factory):
+    if "PYTEST_XDIST_WORKER" not in os.environ or not request.node.get_closest_marker("gpu"):
+        yield
+        return
+    is_alone = request.node.get_closest_marker("whole_gpu")
+    if is_alone:
+        torch.cuda.empty_cache()
+    with (tmp_path_factory.getbasetemp().parent / "gpu.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX if is_alone else fcntl.LOCK_SH)
+        yield
+        if is_alone:
+            torch.cuda.empty_cache()
 
 
 @pytest.fixture(autouse=True)

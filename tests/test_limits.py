@@ -1,0 +1,94 @@
+"""Each limit in docs/ops.md: the size at it is taken, and the next is refused before any data is read."""
+
+import ctypes
+import time
+
+import pytest
+from onnx import TensorProto
+
+from ortops import _C
+
+HALF, FLOAT, INT8 = TensorProto.FLOAT16, TensorProto.FLOAT, TensorProto.INT8
+INT32, BOOL = TensorProto.INT32, TensorProto.BOOL
+
+
+def tree(batch=1, nodes=4, depth=3):
+    return {"paths": (INT32, batch, nodes, depth), "draft_ids": (INT32, batch, nodes - 1)}
+
+
+def flatten(batch=1, **sizes):
+    return "EagleFlatten", tree(batch, **sizes) | {"roots": (INT32, batch), "lengths": (INT32, batch)}
+
+
+def draft(nodes=4, vocabulary=9):
+    return "EagleDraft", tree(1, nodes) | {
+        "logits": (HALF, 1, vocabulary),
+        "draft_lens": (INT32, 1),
+        "layer": 0,
+    }
+
+
+def cached(size=8, columns=1):
+    caches = dict.fromkeys(["key_cache", "value_cache"], (HALF, 1, 999, 1, size))
+    given = {"qkv": (HALF, 1, 1, 3 * size), "positions": (INT32, 1, 1), "ancestors": (BOOL, 1, 1, columns)}
+    return "CachedAttention", caches | given | {"num_heads": 1}
+
+
+def expand(width):
+    return "EagleExpand", tree() | {
+        "logits": (HALF, 1, 99),
+        "scores": (FLOAT, 1, 3),
+        "layer": 0,
+        "width": width,
+    }
+
+
+def in_int8(columns):
+    given = {"x": (INT8, 1, columns), "weight": (INT8, 1, columns), "weight_scale": (FLOAT, 1)}
+    return "QuantLinear", given | {"target_type": (HALF,), "scale": (FLOAT,)}
+
+
+# Each limit, the step to the next size, and the node of a size.
+LIMITS = {
+    "head size": (256, 8, lambda n: ("Attention", {"q": (HALF, 1, 4, 3, 2, n)})),
+    "cached head size": (256, 8, lambda n: cached(size=n)),
+    "attention's batch": (2**28, 1, lambda n: ("Attention", {"q": (HALF, n, 1, 3, 1, 8)})),
+    "ancestors": (256, 1, lambda n: cached(columns=n)),
+    "vocabulary": (2**22, 1, lambda n: ("SampleTokens", {"logits": (HALF, 1, n)})),
+    "draft vocabulary": (2**30, 1, lambda n: draft(vocabulary=n)),
+    "draft tree": (4096, 1, lambda n: draft(nodes=n)),
+    "round's tree": (256, 1, lambda n: flatten(nodes=n)),
+    "round's depth": (256, 1, lambda n: flatten(depth=n)),
+    "round's batch": (65536, 1, flatten),
+    "width": (32, 1, expand),
+    "packed tokens": (2**28, 1, lambda n: ("PackTokens", {"mask": (BOOL, n, 1)})),
+    "norm's columns": (2**30, 1, lambda n: ("RMSNorm", {"x": (HALF, 1, n), "weight": (HALF, n), "eps": 0.1})),
+    "int8 columns": (131071, 1, in_int8),
+}
+
+
+def plan(op, given):
+    """With no memory behind the tensors."""
+    signature = _C.OPS[op]
+    inputs = [(0, x[0], x[1:]) if (x := given.get(known.name)) else None for known in signature.inputs]
+    return signature.check(inputs, [given.get(known.name, known.default) for known in signature.attributes])
+
+
+@pytest.mark.parametrize("name", LIMITS)
+def test_limit(name):
+    limit, step, node_of = LIMITS[name]
+    assert plan(*node_of(limit))[0]
+    for size in (limit + step, 2**40):
+        op, given = node_of(size)
+        start = time.process_time()
+        with pytest.raises(ValueError, match=rf"^{op}: .*(\b{limit}\b|too large)"):
+            plan(op, given)
+        assert time.process_time() - start < 0.5
+
+
+def test_an_output_whose_bytes_would_overflow():
+    keys = ctypes.c_int64(2**62)
+    with pytest.raises(
+        ValueError, match=r"AlibiBias: bias would have shape \[1, 4, 1, \d+\], which is too large"
+    ):
+        _C.OPS["AlibiBias"].check([(0, FLOAT, [4]), (ctypes.addressof(keys), TensorProto.INT64, [])], [])
