@@ -67,4 +67,4 @@ abi: $(ORT_INCLUDE)/onnxruntime_c_api.h
 	@echo "ort/abi.h agrees with $<"
 
 build/ort-header/%:
-	micromamba create -q -y -p $(CURDIR)/build/ort-header -c conda-forge --no-deps 'onnxruntime-cpp=1.20.1=*cpu'
+	micromamba create -q -y -p $(CURDIR)/build/ort-header -c conda-forge --no-deps 'onnxruntime-cpp=1.24.2=*cpu'

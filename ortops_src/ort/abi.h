@@ -1,4 +1,4 @@
-// The part of ONNX Runtime's C ABI that the adapter calls, at API version 20.
+// The part of ONNX Runtime's C ABI that the adapter calls, at API version 20 unless noted.
 // No ORT wheel ships the header, and the ABI only ever grows at its end. tests/abi/check.cc holds every
 // declaration here against the official header.
 #pragma once
@@ -17,6 +17,7 @@ struct OrtOp;
 struct OrtOpAttr;
 struct OrtSessionOptions;
 struct OrtStatus;
+struct OrtSyncStream;
 struct OrtTensorTypeAndShapeInfo;
 struct OrtValue;
 
@@ -66,6 +67,18 @@ struct CustomOp {
   void* GetAliasMap;
   void* ReleaseAliasMap;
 };
+
+// From version 23 on.
+struct Allocator {
+  uint32_t version;
+  void *Alloc, *Free, *Info, *Reserve, *GetStats;
+  void* (*AllocOnStream)(OrtAllocator*, size_t, OrtSyncStream*);
+};
+
+// KernelContext_GetSyncStream. It is newer than the header that the check has; tests/test_memory.py runs it.
+constexpr uint32_t kSyncStreamVersion = 28;
+constexpr size_t kSyncStreamSlot = 423;
+using GetSyncStream = Status (*)(const OrtKernelContext*, OrtSyncStream**);
 
 // OrtApi is a table of function pointers. X(slot, name, function type)
 // clang-format off

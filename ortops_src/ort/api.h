@@ -15,13 +15,16 @@ struct Api {
 #define ORTOPS_MEMBER(slot, name, ...) std::add_pointer_t<__VA_ARGS__> name = nullptr;
   ORTOPS_ORT_ENTRIES(ORTOPS_MEMBER)
 #undef ORTOPS_MEMBER
+  GetSyncStream KernelContext_GetSyncStream = nullptr;  // null in an older release
 
   Api() = default;
 
-  explicit Api(const OrtApi* table) {
+  Api(const OrtApi* table, uint32_t version) {
 #define ORTOPS_LOAD(slot, name, ...) name = reinterpret_cast<const decltype(name)*>(table)[slot];
     ORTOPS_ORT_ENTRIES(ORTOPS_LOAD)
 #undef ORTOPS_LOAD
+    if (version >= kSyncStreamVersion)
+      KernelContext_GetSyncStream = reinterpret_cast<const GetSyncStream*>(table)[kSyncStreamSlot];
   }
 };
 

@@ -46,12 +46,22 @@ void* SessionContext::stream() { return get<void*>(api.KernelContext_GetGPUCompu
 void* SessionContext::scratch(size_t bytes) {
   if (bytes == 0) return nullptr;
   if (!allocator_) allocator_ = get<OrtAllocator*>(api.KernelContext_GetAllocator, context_, memory_);
-  // A plain Alloc is not tied to the stream, and would race between concurrent runs on a GPU.
-  void* block = device_ == Device::kCuda
-                    ? get<void*>(api.KernelContext_GetScratchBuffer, context_, memory_, bytes)
-                    : get<void*>(api.AllocatorAlloc, allocator_, bytes);
-  if (!block) throw RuntimeError(concat("out of memory for ", bytes, " bytes of scratch"));
-  return scratch_.emplace_back(block);
+  try {
+    if (void* block = allocate(bytes)) return scratch_.emplace_back(block);
+    throw std::bad_alloc();
+  } catch (const std::exception& error) {
+    throw RuntimeError(concat("out of memory for ", bytes, " bytes of scratch: ", error.what()));
+  }
+}
+
+// A plain Alloc is not tied to the stream, and would race between concurrent runs on a GPU.
+// GetScratchBuffer is, but it ends the process when memory runs out.
+void* SessionContext::allocate(size_t bytes) {
+  if (device_ == Device::kCpu) return get<void*>(api.AllocatorAlloc, allocator_, bytes);
+  const auto on_stream =
+      api.KernelContext_GetSyncStream ? reinterpret_cast<Allocator*>(allocator_)->AllocOnStream : nullptr;
+  if (!on_stream) return get<void*>(api.KernelContext_GetScratchBuffer, context_, memory_, bytes);
+  return on_stream(allocator_, bytes, get<OrtSyncStream*>(api.KernelContext_GetSyncStream, context_));
 }
 
 void SessionContext::parallel_for(int64_t count, int64_t cost, const Range& body) {

@@ -35,6 +35,7 @@ class SessionContext final : public Context {
   void gemm(const CpuGemm& problem) override;
 
  private:
+  void* allocate(size_t bytes);
   void invoke_gemm(const CpuGemm& problem);
 
   const OrtKernelContext* context_;

@@ -1,4 +1,5 @@
 // The library's entry point: each Op becomes ORT custom ops, one for each provider and set of output types.
+#include <cstdio>
 #include <deque>
 #include <set>
 
@@ -91,6 +92,12 @@ OrtCustomOpDomain* make_domain() {
   return domain;
 }
 
+// Release 1.N has the versions up to N. Asking GetApi for a later one would print an error.
+uint32_t newest_version(const ApiBase* base) {
+  uint32_t minor = 0;
+  return std::sscanf(base->GetVersionString(), "1.%u", &minor) == 1 ? minor : kVersion;
+}
+
 Status register_ops(OrtSessionOptions* options, const ApiBase* base) {
   const OrtApi* table = base->GetApi(kVersion);
   if (!table) {
@@ -100,7 +107,7 @@ Status register_ops(OrtSessionOptions* options, const ApiBase* base) {
                          concat("ortops needs a newer ONNX Runtime than ", base->GetVersionString()).c_str());
   }
   static std::once_flag loaded;
-  std::call_once(loaded, [&] { api = Api(table); });
+  std::call_once(loaded, [&] { api = Api(table, newest_version(base)); });
   return as_status([&] {
     static OrtCustomOpDomain* const domain = make_domain();
     // A domain added twice makes the session fail.

@@ -34,9 +34,10 @@ SAME_TYPE(ours::AttributeType, OrtOpAttrType)
 SAME_TYPE(ours::MemoryType, OrtMemType)
 SAME_TYPE(ours::Characteristic, OrtCustomOpInputOutputCharacteristic)
 SAME_TYPE(ours::CustomOp, OrtCustomOp)
+SAME_TYPE(ours::Allocator, OrtAllocator)
 SAME_TYPE(ours::ApiBase, OrtApiBase)
 
-static_assert(ours::kVersion == ORT_API_VERSION);
+static_assert(ours::kVersion <= ORT_API_VERSION);
 
 #define SAME_VALUE(mine, theirs) static_assert(static_cast<int>(mine) == theirs);
 
@@ -73,6 +74,7 @@ ORTOPS_ORT_ENTRIES(SAME_ENTRY)
           std::is_same_v<Official<decltype(type::name)>, Official<decltype(Official<type>::name)>>, \
       #name);
 
+SAME_MEMBER(ours::Allocator, AllocOnStream)
 SAME_MEMBER(ours::ApiBase, GetApi)
 SAME_MEMBER(ours::ApiBase, GetVersionString)
 SAME_MEMBER(ours::CustomOp, version)

@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from ortops import arrays
+from ortops import _C, arrays
 from tests.nodes.comparison import assert_close, assert_same
-from tests.nodes.node import run_raw
+from tests.nodes.node import Node, run_raw
 
 
 def output_bytes(node):
@@ -32,6 +32,21 @@ def is_tame(node):
     ]
     numbers = [np.float32(value) for value in node.attributes.values() if isinstance(value, float)]
     return all(((x == 0) | ((abs(x) < 1e5) & (abs(x) > 1e-30))).all() for x in (*tensors, *numbers))
+
+
+def follows_its_forward(node):
+    """A gradient is unspecified for a y or an lse that its forward op cannot have given."""
+    if node.op not in ("SoftmaxGrad", "AttentionGrad"):
+        return True
+    forward = _C.OPS[node.op.removesuffix("Grad")]
+    given = node.inputs | {"x": np.zeros_like(node.inputs["y"])}
+    inputs = {e.name: given[e.name] for e in forward.inputs if e.name in given}
+    if node.op == "SoftmaxGrad":
+        is_hidden = run_raw(Node("Softmax", inputs, node.attributes), "cpu")["y"] == 0
+        return not node.inputs["y"][is_hidden].any()
+    attention = Node("Attention", inputs, node.attributes | {"return_lse": True})
+    results, error = refusal(attention, lambda: run_raw(attention, "cpu"))
+    return bool(error) or np.array_equal(results["lse"], given["lse"])
 
 
 def as_cuda_reads_it(node):
@@ -61,7 +76,7 @@ def check_raw(node, device, unaligned=False, fills=(0xFF, 0)):
         assert_same(node, found, run_raw(node, device, fill, unaligned))
     if device == "cuda" and is_tame(node):
         expected, error = refusal(node, lambda: run_raw(as_cuda_reads_it(node), "cpu"))
-        if not error:
+        if not error and follows_its_forward(as_cuda_reads_it(node)):
             assert_close(node, found, expected)
         elif "cu_seqlens" in str(error):
             assert np.isnan(next(iter(found.values())).astype(np.float32)).all(), f"{error} for {node}"

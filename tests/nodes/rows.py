@@ -95,6 +95,9 @@ def _softmax_grad(d):
     given = _softmax(d)
     shape = given["x"].shape
     y = (d.factors(*shape) / shape[-1]).astype(d.dtype)
+    if given["causal"]:
+        offset = shape[2] - shape[1] if given["row_offset"] is None else given["row_offset"].item()
+        y[:, ~np.tri(*shape[1:], offset, dtype=bool)] = 0
     return given | {"x": None, "mask": None, "y": y, "dy": d.floats(*shape, scale=min(shape[-1], 1000))}
 
 
