@@ -35,9 +35,10 @@ sanitize: memcheck racecheck initcheck
 memcheck: CHECKS = --report-api-errors no
 racecheck: CHECKS = --kernel-name kns=ortops
 initcheck: CHECKS = --check-api-memory-access no
+racecheck initcheck: NODES = --own-products
 memcheck racecheck initcheck:
 	echo $(OPS) | OMP_NUM_THREADS=1 xargs -n 1 -P $$(nproc) compute-sanitizer --tool $@ $(CHECKS) \
-		--error-exitcode 1 --show-backtrace device $(PYTHON) -m tests.nodes $(ARGS) cuda
+		--error-exitcode 1 --show-backtrace device $(PYTHON) -m tests.nodes $(NODES) $(ARGS) cuda
 
 bench:
 	$(PYTHON) -m benchmarks $(ARGS)

@@ -7,6 +7,7 @@ import os
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 import torch
 
@@ -49,7 +50,7 @@ def feed(batch, length):
 
 def opened(path, mode, **options):
     provider = PROVIDERS[mode.removesuffix("-graph")]
-    return ortops.InferenceSession(path, [(provider, options)], cuda_graph=mode.endswith("graph"))
+    return ortops.InferenceSession(path, [provider], cuda_graph=mode.endswith("graph"), **options)
 
 
 def in_use(mode):
@@ -61,17 +62,15 @@ def in_use(mode):
     return np.array([resident, total - free])
 
 
-def assert_flat(mode, work, warm_up, count, slack):
+def growth(mode, work, warm_up, count):
     for turn in range(warm_up):
         work(turn)
     before = in_use(mode)
     for turn in range(warm_up, warm_up + count):
         work(turn)
-    grown = in_use(mode) - before
-    print(
-        f"{mode}: {count} more took {grown[0] / MB:.1f} MB of host and {grown[1] / MB:.1f} MB of GPU memory"
-    )
-    assert (grown <= slack).all()
+    host, gpu = grown = in_use(mode) - before
+    print(f"{mode}: {count} more took {host / MB:.1f} MB of host and {gpu / MB:.1f} MB of GPU memory")
+    return grown
 
 
 @each_mode
@@ -80,12 +79,20 @@ def test_ten_thousand_runs_with_changing_shapes(block, mode):
     session, sizes = opened(block, mode), (8, 16) if mode == "cpu" else (100, 130)
     shapes = np.random.default_rng(0).permutation([*itertools.product(*(range(1, n + 1) for n in sizes))])
     session.run(None, feed(*sizes))
-    assert_flat(mode, lambda turn: session.run(None, feed(*shapes[turn % len(shapes)])), 2000, 10_000, 8 * MB)
+    grown = growth(mode, lambda turn: session.run(None, feed(*shapes[turn % len(shapes)])), 2000, 10_000)
+    assert grown.max() <= 8 * MB
 
 
 @each_mode
 def test_two_hundred_sessions(block, mode):
-    assert_flat(mode, lambda turn: opened(block, mode).run(None, feed(2, 5 + turn % 3)), 10, 200, 16 * MB)
+    """On a GPU, ONNX Runtime keeps some host memory for any session, so one without the library is the measure."""
+    model = onnx.parser.parse_model(
+        '<ir_version: 10, opset_import: ["": 21]> stock (float16[8,8] x) => (float16[8,8] y) { y = MatMul(x, x) }'
+    ).SerializeToString()
+    x = {"x": np.ones((8, 8), np.float16)}
+    host, _ = growth(mode, lambda _: opened(model, mode, kernels=False).run(None, x), 20, 200)
+    grown = growth(mode, lambda turn: opened(block, mode).run(None, feed(2, 5 + turn % 3)), 20, 200)
+    assert (grown - [max(host, 0), 0]).max() <= 16 * MB
 
 
 @pytest.mark.parametrize("mode", ["cpu", on_gpu("cuda")])
@@ -94,7 +101,7 @@ def test_generators_opened_and_closed(mode):
         generator = ortops.Generator(FOLDER / "llama-draft", [PROVIDERS[mode]])
         generator.generate([[5, 6, 7]], max_new_tokens=8)
 
-    assert_flat(mode, generate, 4, 20, 16 * MB)
+    assert growth(mode, generate, 4, 20).max() <= 16 * MB
 
 
 @pytest.mark.parametrize("device", ["cpu", on_gpu("cuda")])
@@ -126,6 +133,7 @@ def fill_gpu():
     held = []
 
     def fill(leaving):
+        gc.collect()  # or an earlier test's session would make room later
         held.append(torch.empty(torch.cuda.mem_get_info()[0] - leaving, dtype=torch.uint8, device="cuda"))
         return held
 

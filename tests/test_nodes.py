@@ -1,14 +1,17 @@
 """Seeded hand-built nodes of every op: valid, or with wrong ranks, dtypes, attributes and values."""
 
+import itertools
 import os
+import re
+from pathlib import Path
 
 import pytest
 
-from tests.harness import both_gpu_paths, each_device
+from tests.harness import both_gpu_paths, each_device, has_sm90_kernels, kernels_of
 from tests.nodes import faults
 from tests.nodes.comparison import assert_close
-from tests.nodes.examples import OPS, example
-from tests.nodes.node import open_node, register_lone_group, run_in
+from tests.nodes.examples import OPS, SWEPT_SEEDS, example
+from tests.nodes.node import open_node, register_lone_group, run_in, run_raw
 from tests.nodes.properties import check_raw, is_tame, output_bytes, refusal
 
 ROUNDS = int(os.environ.get("ROUNDS", 1))  # multiplies the seeds
@@ -17,9 +20,10 @@ each_op = pytest.mark.parametrize("op", OPS)
 
 
 @pytest.fixture(autouse=True)
-def lone_group(request, op):
-    if op == "AllReduce":
-        register_lone_group(request.node.callspec.params.get("device", "cpu"))
+def lone_group(request):
+    given = getattr(getattr(request.node, "callspec", None), "params", {})
+    if given.get("op") == "AllReduce":
+        register_lone_group(given.get("device", "cpu"))
 
 
 @both_gpu_paths
@@ -36,6 +40,25 @@ def test_valid_nodes(op, device):
 def test_wrong_calls(op, device):
     outcomes = {check_raw(faults.spoilt(op, seed), device) is None for seed in range(200 * ROUNDS)}
     assert outcomes == {False, True}
+
+
+@pytest.mark.gpu
+def test_the_sanitizers_examples_launch_every_kernel(monkeypatch):
+    if not has_sm90_kernels():
+        pytest.skip("needs the Hopper kernels")
+    register_lone_group("cuda")
+    sources = "".join(path.read_text() for path in (Path(__file__).parents[1] / "ortops_src").rglob("*.cu*"))
+    written = set(re.findall(r"__global__[^;{]*?(\w+_kernel)\(", sources))
+    assert len(written) == sources.count("__global__")
+
+    def run_all():
+        for op, seed in itertools.product(OPS, range(SWEPT_SEEDS)):
+            node = example(op, seed)
+            for generic in "01":
+                monkeypatch.setenv("ORTOPS_GENERIC_KERNELS", generic)
+                run_raw(node, "cuda", None, unaligned=seed % 4 == 3)
+
+    assert not written - set(re.findall(r"\w+_kernel", " ".join(set(kernels_of(run_all)))))
 
 
 def _is_well_formed(node):

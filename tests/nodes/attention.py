@@ -38,6 +38,8 @@ def _score_options(d, shape):
         "softcap": 5.0,
         "dropout": 0.25,
     }
+    if d.flip(0.2):  # one for the whole batch
+        return {"bias": d.floats(1, *shape[1:])}
     names = d.pick([], [], ["bias"], ["alibi_slopes"], [name for name in options if d.flip()])
     given = {name: options[name] for name in names}
     if "dropout" in given:

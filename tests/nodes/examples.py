@@ -1,7 +1,6 @@
 """A valid node of each op, by seed. The sizes lie on both sides of the kernels' choices."""
 
 import functools
-import math
 
 import numpy as np
 
@@ -12,6 +11,7 @@ from tests.nodes.node import Node
 
 _MAKERS = rows.MAKERS | attention.MAKERS | trees.MAKERS
 OPS = list(_C.OPS)
+SWEPT_SEEDS = 24  # of each op, under a sanitizer
 
 
 def example(op, seed, small=False):
@@ -32,9 +32,3 @@ def middling_example(op):
         return total * (total < 2**20 and all(x.shape[-1:] <= (1100,) for x in tensors))
 
     return max((example(op, seed, small=seed == 1) for seed in range(1, 40, 3)), key=size)
-
-
-def fullest_example(op, seeds=range(30)):
-    """Of the small ones, that with the most inputs for the fewest bytes."""
-    nodes = (example(op, seed, small=True) for seed in seeds)
-    return max(nodes, key=lambda n: (len(n.inputs), -sum(math.prod(x.shape) for x in n.inputs.values())))

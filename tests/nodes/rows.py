@@ -19,7 +19,7 @@ def _rows_and_cols(d):
 
 
 def _norm(d, layer):
-    rows, cols = _rows_and_cols(d)
+    rows, cols = (d.size(3, 6, 30), d.size(8, 16, 512)) if d.flip(0.15) else _rows_and_cols(d)
     weight_dtype = d.pick(d.dtype, np.float32)
     return {
         "x": d.floats(rows, cols),
