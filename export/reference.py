@@ -1,5 +1,7 @@
 """The ops in plain torch, with the signatures of `functional`. They compute in fp32, or in float64."""
 
+# ruff: noqa: F401
+from ortops.export.functional import __all__
 from ortops.export.ops.alibi import alibi_bias_reference as alibi_bias
 from ortops.export.ops.alibi import alibi_slopes
 from ortops.export.ops.attention_reference import attention, cross_attention, self_attention
@@ -27,33 +29,3 @@ from ortops.export.ops.speculative_reference import (
 from ortops.export.ops.tokens import embed_layer_norm_reference as embed_layer_norm
 from ortops.export.ops.tokens import pack_tokens_reference as pack_tokens
 from ortops.export.ops.tokens import take_rows_reference as take_rows
-
-__all__ = [
-    "alibi_bias",
-    "alibi_slopes",
-    "attention",
-    "cached_attention",
-    "cross_attention",
-    "eagle_accept",
-    "eagle_draft",
-    "eagle_expand",
-    "eagle_flatten",
-    "eagle_move",
-    "eagle_prepare",
-    "embed_layer_norm",
-    "fused_linear",
-    "fused_quant_linear",
-    "layer_norm",
-    "layer_norm_quant",
-    "linear",
-    "matmul",
-    "pack_tokens",
-    "quant_linear",
-    "quantize",
-    "rms_norm",
-    "rms_norm_quant",
-    "sample_tokens",
-    "self_attention",
-    "softmax",
-    "take_rows",
-]

@@ -85,9 +85,10 @@ def test_ten_thousand_runs_with_changing_shapes(block, mode):
 
 @each_mode
 def test_two_hundred_sessions(block, mode):
-    """On a GPU, ONNX Runtime keeps some host memory for any session, so one without the library is the measure."""
+    """On a GPU, ONNX Runtime keeps some host memory for any session, so a stock one is the measure."""
     model = onnx.parser.parse_model(
-        '<ir_version: 10, opset_import: ["": 21]> stock (float16[8,8] x) => (float16[8,8] y) { y = MatMul(x, x) }'
+        '<ir_version: 10, opset_import: ["": 21]> '
+        "stock (float16[8,8] x) => (float16[8,8] y) { y = MatMul(x, x) }"
     ).SerializeToString()
     x = {"x": np.ones((8, 8), np.float16)}
     host, _ = growth(mode, lambda _: opened(model, mode, kernels=False).run(None, x), 20, 200)

@@ -125,6 +125,29 @@ def test_packed_tokens(exported, tmp_path, mode):
     assert_like_eager(session, module, 1e-2)
 
 
+@pytest.mark.parametrize("name", ["bert", "llama"])
+def test_an_fp16_source_with_its_casts(tmp_path, name):
+    source = plain_exports.export(plain_exports.build(name).half(), tmp_path / "in.onnx", 14, dynamo=False)
+    report = optimize(source, tmp_path / "out.onnx")
+    assert report.fused["Attention"] == 2 and not report.left and "ReduceMean" not in report.standard
+    assert_like_eager(open_session(report.path, "cpu"), plain_exports.build(name), 1e-2)
+
+
+def test_torchs_own_layer_whose_mask_marks_the_padding(tmp_path):
+    layer, axes = torch.nn.TransformerEncoderLayer(32, 2, 48, batch_first=True).eval(), {0: "b", 1: "s"}
+    inputs = {
+        "src": torch.randn(3, 9, 32),
+        "src_key_padding_mask": torch.arange(9) >= torch.tensor([[9], [2], [5]]),
+    }
+    torch.onnx.export(
+        layer, (), tmp_path / "in.onnx", kwargs=inputs, dynamic_shapes=dict.fromkeys(inputs, axes)
+    )
+    report = optimize(tmp_path / "in.onnx", tmp_path / "out.onnx")
+    assert report.fused["Attention"] == 1 and not report.left
+    (y,) = open_session(report.path, "cpu").run(None, inputs)
+    torch.testing.assert_close(y, layer(**inputs))
+
+
 def test_a_decoder_cannot_be_packed(exported, tmp_path):
     with pytest.raises(ValueError, match="pack_tokens: the model has no self attention"):
         optimize(exported("llama-18")[1], tmp_path / "out.onnx", pack_tokens=True)

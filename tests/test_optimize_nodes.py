@@ -139,6 +139,7 @@ LEFT = {
     "cache": (QKV + 'y, y2, y3 = Attention(q, k, v, "", past, past)', "it has a cache"),
     "weights": (SCORES + "y2 = Softmax(s) y = MatMul(y2, v)", "its weights are used"),
     "softmax axis": (SCORES + "p = Softmax<axis=2>(s) y = MatMul(p, v)", "it is not over the keys"),
+    "reshaped scores": (SCORES + "n = Shape(s) t = Reshape(s, n)" + WEIGH, "its scores are not a product"),
     "scaled bias": (SCORES + "a = Add(s, bias) t = Mul(a, half)" + WEIGH, "go through a Mul"),
     "subgraph": (
         "c = Less(one, two) h = MatMul(x, w) "

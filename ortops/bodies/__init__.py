@@ -1,43 +1,21 @@
 """Each op's meaning as a standard ONNX function, which runs where the library is not loaded."""
 
+import importlib
 import itertools
+import pkgutil
 from collections.abc import Callable, Iterable, Iterator
 
 import onnx
 
 from ortops import _C, formats
-from ortops.bodies import (
-    alibi,
-    attention,
-    cached_attention,
-    eagle,
-    matmul,
-    norm,
-    quantize,
-    sampling,
-    softmax,
-    speculative,
-    tokens,
-)
 from ortops.bodies.builder import Body
 
 _WITHOUT_BODIES = [name for name in _C.OPS if name.endswith("Grad") or name == "AllReduce"]
 
-# A builder gives the outputs' values, or None for a node that needs the library.
-_BUILDERS: dict[str, Callable[[Body], list[str] | None]] = {
-    **norm.BODIES,
-    **matmul.BODIES,
-    **quantize.BODIES,
-    **softmax.BODIES,
-    **alibi.BODIES,
-    **attention.BODIES,
-    **cached_attention.BODIES,
-    **sampling.BODIES,
-    **eagle.BODIES,
-    **speculative.BODIES,
-    **tokens.BODIES,
-    **dict.fromkeys(_WITHOUT_BODIES, lambda _: None),
-}
+# A builder gives the outputs' values, or None for a node that needs the library. Each module lists its own.
+_BUILDERS: dict[str, Callable[[Body], list[str] | None]] = dict.fromkeys(_WITHOUT_BODIES, lambda _: None)
+for _module in pkgutil.iter_modules(__path__, f"{__name__}."):
+    _BUILDERS |= getattr(importlib.import_module(_module.name), "BODIES", {})
 MIN_OPSET = 15  # CastLike
 _MIN_IR_VERSION = 10  # function overloads
 
@@ -89,7 +67,7 @@ def attach_bodies(model: onnx.ModelProto) -> onnx.ModelProto:
     if not ours:
         return model
     if unknown := {node.op_type for node in ours} - _BUILDERS.keys():
-        raise ValueError(f"this ortops has no op {sorted(unknown)}, only {list(_BUILDERS)}: upgrade it")
+        raise ValueError(f"this ortops has no op {sorted(unknown)}, only {sorted(_BUILDERS)}: upgrade it")
     opsets = {entry.domain: entry.version for entry in model.opset_import}
     opset = opsets.get("", 21)
     if opset < MIN_OPSET:

@@ -8,7 +8,8 @@ import numpy as np
 import onnx_ir as ir
 
 from ortops.optimizer import linear
-from ortops.optimizer.graph import FLOATS, Graph, arguments, attribute, kind, other_input, sole_user
+from ortops.optimizer.casts import FLOATS
+from ortops.optimizer.graph import Graph, arguments, attribute, kind, other_input, sole_user
 
 _GRID = np.concatenate([np.linspace(-8, 8, 161), [-1e3, -30, 30, 1e3]])
 _GATED = {"silu": "swiglu", "gelu": "geglu", "gelu_tanh": "geglu_tanh"}

@@ -7,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ortops.optimizer import linear, masks, views
+from ortops.optimizer.casts import past_casts, unwidened
 from ortops.optimizer.graph import Graph, UnfitError, attribute, inputs_of
 from ortops.optimizer.probing import Shape
 from ortops.optimizer.views import Heads
@@ -65,7 +66,12 @@ def replace_heads_first(
     **options: Any,
 ) -> None:
     """q, v and the result y are [B,H,S,D]."""
-    heads = graph.shape(q)[1]
+    heads, y = graph.shape(q)[1], past_casts(graph, y)
+    narrow, given = (
+        {graph[x].dtype for x in xs} for xs in ([unwidened(graph, x) for x in (q, k, v)], (q, k, v))
+    )
+    if len(narrow) == 1 and narrow <= given | {graph[y].dtype}:
+        q, k, v = (unwidened(graph, x) for x in (q, k, v))
     queries = [x for x in views.readings(graph, q, HEADS_FIRST, scalable=True) if x.number == heads]
     values = views.readings(graph, v, HEADS_FIRST, scalable=False)
     pairs = [
@@ -83,7 +89,8 @@ def replace_heads_first(
             joined, graph.reshape(result, [-1, graph.shape(result)[2]]) if is_flat else result
         )
     apart = graph.reshape(result, [0, 0, heads, queries[0].size])
-    graph.replace(y, graph.standard("Transpose", [apart], graph[y], perm=list(HEADS_FIRST)))
+    turned = graph[y]._replace(dtype=graph[result].dtype)
+    graph.replace(y, graph.standard("Transpose", [apart], turned, perm=list(HEADS_FIRST)))
 
 
 def heads_of(graph: Graph, x: ir.Value, count: int) -> Heads:

@@ -35,6 +35,11 @@ def _table_rows(ids: ir.Value) -> list[int]:
     return rows
 
 
+def marks_padding(mask: ir.Value) -> bool:
+    """As torch's own layers have it. Other masks mark the tokens."""
+    return mask.dtype == ir.DataType.BOOL and str(mask.name).endswith("padding_mask")
+
+
 def _dynamic_axes(value: ir.Value) -> dict[int, str]:
     return {
         axis: d.value or f"axis {axis}" for axis, d in enumerate(value.shape or ()) if not isinstance(d, int)
@@ -122,7 +127,7 @@ def _filled(name: str, value: ir.Value, shape: list[int], sizes: Sizes, rng: np.
         mask = np.ones(shape, dtype)
         row = mask[-1:] if len(shape) > 1 else mask
         row[..., slice(shape[-1] // 2 + 1, None) if sizes.padding == "right" else slice(0, None, 3)] = 0
-        return mask
+        return ~mask if marks_padding(value) else mask
     if is_float:
         return np.array(rng.standard_normal(shape), dtype)
     if "position" in name.lower() and shape:

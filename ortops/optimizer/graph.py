@@ -14,7 +14,6 @@ from ortops.optimizer.probing import Facts, Shape
 from ortops.report import Left
 
 CONTRIB = "com.microsoft"
-FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
 _NEVER_REWRITTEN = {
     **dict.fromkeys(["If", "Loop", "Scan"], "the nodes of a subgraph are not rewritten"),

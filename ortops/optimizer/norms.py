@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from ortops.optimizer.casts import past_casts, unwidened
 from ortops.optimizer.graph import (
-    FLOATS,
     Graph,
     UnfitError,
     arguments,
@@ -28,25 +28,9 @@ _WHOLE = {
 _SKIP = {"ms.SkipLayerNormalization": "LayerNorm", "ms.SkipSimplifiedLayerNormalization": "RMSNorm"}
 
 
-def _unwidened(graph: Graph, x: ir.Value) -> ir.Value:
-    """Before the casts that lose nothing."""
-    while (node := made_by(x, "Cast")) and graph[node.inputs[0]].dtype in FLOATS:
-        if graph[x].dtype not in (graph[node.inputs[0]].dtype, ir.DataType.FLOAT):
-            break
-        x = node.inputs[0]
-    return x
-
-
-def _past_casts(graph: Graph, y: ir.Value) -> ir.Value:
-    while (node := sole_user(y, "Cast")) and graph[node.outputs[0]].dtype in FLOATS:
-        y = node.outputs[0]
-    return y
-
-
 def _replace(graph: Graph, op: str, x: ir.Value, y: ir.Value, **given: Any) -> None:
-    """Our norms compute in fp32, and so need no casts around them."""
-    y = _past_casts(graph, y)
-    narrow = _unwidened(graph, x)
+    y = past_casts(graph, y)
+    narrow = unwidened(graph, x)
     x = narrow if graph[narrow].dtype == graph[y].dtype else x
     if graph[given["weight"]].dtype != graph[x].dtype:
         given |= {
@@ -97,7 +81,7 @@ def _squared(graph: Graph, square: ir.Value | None) -> Any:
 
 def _centred(graph: Graph, x: ir.Value) -> Any:
     """What x is, less its mean."""
-    node = made_by(_unwidened(graph, x), "Sub")
+    node = made_by(unwidened(graph, x), "Sub")
     return node.inputs[0] if node and _mean_of(graph, node.inputs[1]) is node.inputs[0] else None
 
 
@@ -125,11 +109,11 @@ def _written_out(graph: Graph, root: ir.Node) -> None:
         return
     numerator, y = scaled
     uncentred = _centred(graph, x)
-    if _unwidened(graph, numerator) is not _unwidened(graph, x) and (
+    if unwidened(graph, numerator) is not unwidened(graph, x) and (
         not uncentred or _centred(graph, numerator) is not uncentred
     ):
         return
-    y, weight = next_with_vector(graph, _past_casts(graph, y), "Mul")
+    y, weight = next_with_vector(graph, past_casts(graph, y), "Mul")
     weight = weight or graph.literal(np.ones(graph.shape(y)[-1]), graph[y].dtype)
     if not uncentred:
         return _replace(graph, "RMSNorm", x, y, weight=weight, eps=eps)

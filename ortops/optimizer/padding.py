@@ -5,13 +5,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from ortops.optimizer.examples import Feed
+from ortops.optimizer.examples import Feed, marks_padding
 from ortops.optimizer.graph import Graph, arguments
 
 
 class Padding(NamedTuple):
     mask: str  # an input [B,S]
     axes: dict[str, int]  # of each output [B,...] that has one for the mask's last tokens
+    value: int = 0  # of the mask, at padding
 
     @staticmethod
     def of(graph: Graph, mask: ir.Value, queries: ir.Value) -> "Padding":
@@ -28,7 +29,7 @@ class Padding(NamedTuple):
         if not (axis := self.axes.get(name)):
             return y
         y = np.moveaxis(y, axis, 1).copy()
-        y[feed[self.mask][:, -y.shape[1] :] == 0] = 0
+        y[feed[self.mask][:, -y.shape[1] :] == self.value] = 0
         return y
 
 
@@ -39,5 +40,5 @@ def of_blind_queries(graph: Graph) -> Padding | None:
             keys = graph[given["mask"]].reshaped(lambda shape: (*shape[:1], *shape[-1:])).shapes
             for mask in graph.inputs_behind(given["mask"]):
                 if graph[mask].shapes == keys:
-                    return Padding.of(graph, mask, given["q"])
+                    return Padding.of(graph, mask, given["q"])._replace(value=marks_padding(mask))
     return None

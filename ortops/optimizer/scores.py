@@ -6,7 +6,8 @@ import onnx_ir as ir
 
 from ortops.optimizer import masks, views
 from ortops.optimizer.attention import HEADS_FIRST, replace_heads_first
-from ortops.optimizer.graph import FLOATS, Graph, UnfitError, attribute, kind, made_by, other_input, sole_user
+from ortops.optimizer.casts import FLOATS, past_casts
+from ortops.optimizer.graph import Graph, UnfitError, attribute, kind, made_by, other_input, sole_user
 
 _PRODUCTS = ("MatMul", "ms.FusedMatMul")
 _MOST_STEPS = 10
@@ -73,9 +74,16 @@ def _options(graph: Graph, path: list[Any], head_size: int) -> dict[str, Any]:
 
 def _rewrite(graph: Graph, softmax: ir.Node) -> None:
     scores, weights = softmax.inputs[0], softmax.outputs[0]
-    if scores is None or not (path := _path_to(graph, scores)):
+    path, second = scores and _path_to(graph, scores), _second_product(graph, weights)
+    if (
+        not path
+        and (second or sole_user(past_casts(graph, weights), "Reshape"))
+        and len(graph.shape(weights)) > 2
+    ):
+        raise UnfitError("its scores are not a product [batch, heads, queries, keys], with a scale and masks")
+    if not path:
         return
-    first, second = path[0].producer(), _second_product(graph, weights)
+    first = path[0].producer()
     if not second:
         raise UnfitError("its weights are used for more than one product")
     (q, k), v = first.inputs, second.inputs[1]
