@@ -116,7 +116,8 @@ class Held {
 };
 
 // A thread's share of a row: in registers, or with kHeld = 0 read again at each use.
-template <typename T, typename Share>
+// With kIsLastUse, its packs of 16 bytes are the first to leave L2.
+template <typename T, typename Share, bool kIsLastUse = false>
 class RowReader {
  public:
   __device__ __forceinline__ RowReader(const T* row, const Share& share, int readable = INT_MAX)
@@ -141,7 +142,13 @@ class RowReader {
  private:
   __device__ __forceinline__ auto read(auto place) const {
     place.inside &= place.first + place.step < readable_;
-    return load(row_, place);
+    if constexpr (kIsLastUse && sizeof(T) * place.kWidth == 16) {
+      const auto* mine = reinterpret_cast<const uint4*>(row_ + place.first + place.step);
+      const uint4 words = place.inside ? __ldcs(mine) : uint4{};
+      return Pack<T, place.kWidth>{{words.x, words.y, words.z, words.w}};
+    } else {
+      return load(row_, place);
+    }
   }
 
   const T* row_;

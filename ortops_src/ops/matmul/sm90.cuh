@@ -90,6 +90,7 @@ __device__ __forceinline__ void compute(const Work& p, Shared<Tile>& shared, int
   const Tiles<Tile> tiles(p);
   const Turns<Tile::kGroups, kGroupThreads> turns;
   unsigned turn = warp / 4;
+  Fragment<Tile::kCols> sums[Tile::kSlices] = {};  // a tile's first product replaces them
   for (; tiles.has(turn); turn += Tile::kGroups) {
     const auto [col, row] = tiles.corner(turn);
     Pack<T, 2> bias[Tile::kCols / 8] = {};
@@ -98,7 +99,6 @@ __device__ __forceinline__ void compute(const Work& p, Shared<Tile>& shared, int
         bias[eight] = load<2>(static_cast<const T*>(p.bias) + col + fragment_col() + 8 * eight);
     });
 
-    Fragment<Tile::kCols> sums[Tile::kSlices] = {};
     const unsigned first = turn * tiles.steps, end = first + tiles.steps;
     turns.wait();
     for (unsigned item = first; item != end; ++item) {
@@ -110,7 +110,7 @@ __device__ __forceinline__ void compute(const Work& p, Shared<Tile>& shared, int
       unrolled<4 * Tile::kSlices>([&](int i) {
         const int slice = i % Tile::kSlices, bytes = i / Tile::kSlices * 32;
         Wgmma<T, Tile::kCols>::times_transposed(x.down(64 * slice).moved(bytes), weight.moved(bytes),
-                                                sums[slice], true);
+                                                sums[slice], bytes || item != first);
       });
       end_products();
       wait_for_products<1>();

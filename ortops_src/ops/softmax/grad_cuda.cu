@@ -7,13 +7,13 @@ namespace {
 
 using namespace cuda;
 
-template <typename T, typename Share>
+template <typename T, typename Share, bool kIsLastUse = false>
 __global__ void __launch_bounds__(kMaxRowThreads, 1) softmax_grad_kernel(const SoftmaxGradParams p) {
   __shared__ ReductionBuffer buffer;
   const Share share(p.rows, p.cols);
   const int visible = p.causal_cols(share.row);
   const auto row_of = [&](const void* matrix) { return static_cast<const T*>(matrix) + share.offset; };
-  RowReader<T, Share> y(row_of(p.y), share, visible), dy(row_of(p.dy), share, visible);
+  RowReader<T, Share, kIsLastUse> y(row_of(p.y), share, visible), dy(row_of(p.dy), share, visible);
 
   float mean = 0;  // of dy, under the weights y
   share.for_each([&](auto place) {
@@ -38,6 +38,11 @@ __global__ void __launch_bounds__(kMaxRowThreads, 1) softmax_grad_kernel(const S
 void softmax_grad_cuda(const SoftmaxGradParams& p, Context& context) {
   dispatch_float(p.dtype, [&]<typename T>() {
     dispatch_rows<T, 2>(p.rows, p.cols, aligned_to_16(p.y, p.dy, p.dx), [&]<typename Share>() {
+      if constexpr (Share::kHeld == 1) {
+        // y and dy then make room for dx, which is read next. Far past L2's size, that costs 3% instead.
+        if (p.rows * p.cols * int64_t{sizeof(T)} <= device_attribute(cudaDevAttrL2CacheSize) / 2)
+          return launch_rows<Share>(softmax_grad_kernel<T, Share, true>, stream_of(context), p);
+      }
       launch_rows<Share>(softmax_grad_kernel<T, Share>, stream_of(context), p);
     });
   });
