@@ -23,7 +23,7 @@ native: $(ORT_INCLUDE)/onnxruntime_c_api.h
 # The CPU kernels under ASan and UBSan. -S keeps an editable install from taking the place of their build.
 ASAN = -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS -O1 -g1
 asan:
-	ORTOPS_CUDA=OFF $(PYTHON) -m pip install --quiet --no-build-isolation --no-deps --upgrade --target build/asan/site \
+	ORTOPS_CUDA=OFF $(PYTHON) -m pip install --quiet --no-deps --upgrade --target build/asan/site \
 		-C build-dir=build/asan -C cmake.build-type=Debug -C cmake.define.CMAKE_CXX_FLAGS_DEBUG="$(ASAN)" -C install.strip=false .
 	PYTHONPATH=build/asan/site:$$($(PYTHON) -c 'import site; print(*site.getsitepackages(), sep=":")') \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \

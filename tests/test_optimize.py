@@ -154,6 +154,18 @@ def test_a_decoder_cannot_be_packed(exported, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_metadata_outlives_a_raised_opset(exported, tmp_path):
+    model = onnx.load(exported("bert-13-torchscript")[1])
+    model.metadata_props.add(key="labels", value="yes,no")
+    onnx.save(model, tmp_path / "in.onnx")
+    written = onnx.load(optimize(tmp_path / "in.onnx", tmp_path / "out.onnx").path)
+    assert {entry.key: entry.value for entry in written.metadata_props} == {
+        "labels": "yes,no",
+        "ortops.format_version": "1",
+    }
+    assert {entry.domain: entry.version for entry in written.opset_import} == {"": 18, "ai.ortops": 1}
+
+
 def test_a_second_pass_changes_nothing(exported, tmp_path):
     first = optimize(exported("bert-18")[1], tmp_path / "first.onnx", external_data=True)
     second = optimize(first.path, tmp_path / "second.onnx")

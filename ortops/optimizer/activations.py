@@ -21,11 +21,8 @@ def _sigmoid(x: Any) -> Any:
 
 
 def _gelu(x: Any, tanh: bool) -> Any:
-    return (
-        x
-        / 2
-        * (1 + (np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)) if tanh else _erf(x / math.sqrt(2))))
-    )
+    odd = np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)) if tanh else _erf(x / math.sqrt(2))
+    return x * (1 + odd) / 2
 
 
 _KNOWN = {
@@ -110,7 +107,6 @@ def _join(graph: Graph, gate: ir.Node, activation: str, y: ir.Value) -> None:
 def rewrite(graph: Graph) -> None:
     for node in graph.nodes("ortops.Linear"):
         with graph.attempt(node):
-            if linear.plain_layer(graph, node.outputs[0]) and (
-                found := _activation_of(graph, node.outputs[0])
-            ):
+            y = node.outputs[0]
+            if linear.plain_layer(graph, y) and (found := _activation_of(graph, y)):
                 _join(graph, node, *found)

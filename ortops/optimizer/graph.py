@@ -13,8 +13,7 @@ from ortops import _C, arrays
 from ortops.optimizer.probing import Facts, Shape
 from ortops.report import Left
 
-CONTRIB = "com.microsoft"
-
+_PREFIXES = {"": "", "com.microsoft": "ms.", _C.DOMAIN: "ortops."}
 _NEVER_REWRITTEN = {
     **dict.fromkeys(["If", "Loop", "Scan"], "the nodes of a subgraph are not rewritten"),
     **dict.fromkeys(["MatMulInteger", "MatMulNBits", "QLinearMatMul", "QAttention"], "it is quantised"),
@@ -30,7 +29,7 @@ def kind(node: ir.Node | None) -> str:
     """The op's name, with "ms." before a contrib op's and "ortops." before ours."""
     if node is None:
         return ""
-    return {"": "", CONTRIB: "ms.", _C.DOMAIN: "ortops."}.get(node.domain, f"{node.domain}.") + node.op_type
+    return _PREFIXES.get(node.domain, f"{node.domain}.") + node.op_type
 
 
 def made_by(value: ir.Value | None, *kinds: str) -> Any:
@@ -263,7 +262,7 @@ class Graph:
             self._reasons.setdefault(node, str(error))
 
     def require_plain(self, node: ir.Node, inputs: int, attributes: Mapping[str, Any]) -> None:
-        """The node has no further inputs or outputs. Its attributes are those, and at any value given."""
+        """The node has no further inputs or outputs. Of `attributes`, a None allows any value."""
         if any(node.inputs[inputs:]) or any(map(is_used, node.outputs[1:])):
             raise UnfitError("it has a cache, or further inputs or results")
         for name in node.attributes:

@@ -14,29 +14,17 @@ SMALL = 16  # a trial is longer than this, and so shows what such a number does 
 _FILLS = ("Mul", "Where", "Expand", "Cast", "CastLike")
 
 
-def _has_only_small_numbers(graph: Graph, mask: ir.Value) -> bool:
-    """A window of 4096 keys looks like causality in every trial."""
-    for value in graph.behind(mask):
-        node = value.producer()
-        if (
-            node
-            and node.op_type == "Trilu"
-            and len(node.inputs) > 1
-            and not graph.is_constant(node.inputs[1])
-        ):
-            return False
-        if value.const_value is not None:
-            numbers = value.const_value.numpy().astype(np.float64)
-            is_fill = value.const_value.dtype.is_floating_point() and all(
-                kind(n) in _FILLS for n in value.consumers()
-            )
-            is_endless = np.abs(numbers) >= 2**31 - 1
-            if (
-                numbers.size > 4
-                or not ((np.abs(numbers) <= SMALL) | is_endless | (is_fill & (numbers <= HIDING))).all()
-            ):
-                return False
-    return True
+def _may_act_only_later(graph: Graph, value: ir.Value) -> bool:
+    """For a part of a mask. A window of 4096 keys looks like causality in every trial."""
+    if node := made_by(value, "Trilu"):
+        return not all(map(graph.is_constant, filter(None, node.inputs[1:])))
+    if value.const_value is None:
+        return False
+    numbers = value.const_value.numpy().astype(np.float64)
+    is_float = value.const_value.dtype.is_floating_point()
+    is_fill = is_float and all(kind(user) in _FILLS for user in value.consumers())
+    is_small, is_endless = np.abs(numbers) <= SMALL, np.abs(numbers) >= 2**31 - 1
+    return numbers.size > 4 or not (is_small | is_endless | (is_fill & (numbers <= HIDING))).all()
 
 
 def _kept(values: Any, is_inverted: bool) -> Any:
@@ -58,14 +46,13 @@ def _as_rules(graph: Graph, mask: ir.Value, is_inverted: bool, scores: list[Shap
     if not values or len(inputs) > 1 or max(min(shape[2:]) for shape in scores) <= SMALL + 1:
         return None
     kept = [_kept(x, is_inverted) for x in values]
-    if any(x is None for x in kept) or not _has_only_small_numbers(graph, mask):
+    if any(x is None for x in kept) or any(_may_act_only_later(graph, x) for x in graph.behind(mask)):
         return None
     keys = [np.ones((batch, length), bool) for batch, _, _, length in scores]
     if inputs:
         given = graph[inputs[0]].values or ()
-        if [x.shape for x in given] != [x.shape for x in keys] or not all(
-            np.isin(x, (0, 1)).all() for x in given
-        ):
+        is_per_key = [x.shape for x in given] == [x.shape for x in keys]
+        if not is_per_key or not all(np.isin(x, (0, 1)).all() for x in given):
             return None
         keys = [x != 0 for x in given]
         if not any((x.any(1) & ~x.all(1)).any() for x in keys):  # no trial has a partly padded row
@@ -73,9 +60,8 @@ def _as_rules(graph: Graph, mask: ir.Value, is_inverted: bool, scores: list[Shap
 
     def follows(causal: bool) -> bool:
         for actual, visible, (_, _, queries, length) in zip(kept, keys, scores, strict=True):
-            rule = visible[:, None, None] & np.tri(
-                queries, length, length - queries if causal else length, dtype=bool
-            )
+            offset = length - queries if causal else length
+            rule = visible[:, None, None] & np.tri(queries, length, offset, dtype=bool)
             if ((actual != rule) & rule.any(-1, keepdims=True)).any():
                 return False
         return True
@@ -98,11 +84,9 @@ def options_for(
             term, is_inverted = node.inputs[0], numbers[0] != 0
     if graph[term].dtype != ir.DataType.BOOL:
         return {"bias": term}
-    return {
-        "mask": graph.once((term, "not"), lambda: graph.standard("Not", [term], graph[term]))
-        if is_inverted
-        else term
-    }
+    if not is_inverted:
+        return {"mask": term}
+    return {"mask": graph.once((term, "not"), lambda: graph.standard("Not", [term], graph[term]))}
 
 
 def combined(graph: Graph, first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any]:
