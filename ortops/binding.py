@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 import onnxruntime as ort
 
 from ortops.arrays import Buffer
+from ortops.capturing import device_wait
 
 
 def _device(gpu: int | None) -> tuple[str, int]:
@@ -31,7 +32,8 @@ def run_bound(
     for name in distinct_names:
         binding.bind_output(name, *_device(output_gpu))
     if any(buffer.gpu is None for buffer in inputs.values()):
-        binding.synchronize_inputs()  # the copies to the device are not on the run's stream
+        with device_wait():
+            binding.synchronize_inputs()  # the copies to the device are not on the run's stream
     session.run_with_iobinding(binding, options)
     outputs = dict(zip(distinct_names, binding.get_outputs(), strict=True))
     return [Buffer.of_ort_value(outputs[name], output_gpu) for name in output_names]

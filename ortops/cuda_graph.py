@@ -17,6 +17,7 @@ import onnxruntime as ort
 from ortops import _C
 from ortops.arrays import Buffer, Caller, transfers
 from ortops.binding import run_bound
+from ortops.capturing import capture
 
 # ORT may still use a stream while its session is torn down, so streams are reused and never destroyed.
 _idle_streams: defaultdict[int, list[int]] = defaultdict(list)
@@ -122,7 +123,7 @@ class CudaGraphs:
             entry[0]: fixed_buffer(binding.bind_ortvalue_output, *entry) for entry in outputs.items()
         }
         try:
-            graph = _C.CudaGraph(
+            graph = capture(
                 self._gpu, self._stream, lambda: session.run_with_iobinding(binding, run_options(False))
             )
         except ValueError as error:

@@ -35,5 +35,7 @@ def relative_error(actual: Any, expected: Any, floor: float = 0.0) -> float:
     ):
         return math.inf
     least = max(floor * math.sqrt(expected.size), 1e-30)
-    error = np.linalg.norm(actual[finite] - expected[finite]) / max(np.linalg.norm(expected[finite]), least)
+    error = np.linalg.norm(actual[finite] - expected[finite]) / max(
+        float(np.linalg.norm(expected[finite])), least
+    )
     return math.inf if math.isnan(error) else float(error)

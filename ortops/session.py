@@ -4,6 +4,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from onnxruntime.capi import onnxruntime_pybind11_state as errors
 
 from ortops import _C, arrays, environment, formats
 from ortops.binding import run_bound
+from ortops.capturing import device_wait
 from ortops.cuda_graph import CudaGraphs
 from ortops.environment import CPU, CUDA
 from ortops.library import library_path
@@ -91,7 +93,8 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
         options = sess_options or quiet_options()
         if kernels:
             options.register_custom_ops_library(library_path())
-        self._load(model, chosen, options)
+        with device_wait() if CUDA in chosen else nullcontext():  # as the provider starts
+            self._load(model, chosen, options)
         if cuda_graph:
             CudaGraphs.check(self)
 

@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 import ortops
-from ortops import _C
+from ortops import _C, capturing
 from tests.harness import PROVIDERS, each_device, open_session
 from tests.nodes.comparison import assert_close, assert_same
 from tests.nodes.examples import OPS, example, middling_example
@@ -61,15 +62,38 @@ def test_two_sessions_on_their_own_streams(op):
 
 @each_device
 def test_generators_in_threads_of_their_own(device):
-    """On a GPU, each captures its graphs while the others run."""
+    """On a GPU, each captures its graphs while the others open, run and close."""
 
     def tokens(prompt):
         generator = ortops.Generator(FOLDER / "llama-draft", [PROVIDERS[device]])
         return [generator.generate([prompt] * batch, max_new_tokens=12) for batch in (1, 3)]
 
-    prompts = [[5, 6, 7 + i] for i in range(4)]
+    prompts = [[5, 6, 7 + i] for i in range(24 if device == "cuda" else 4)]
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(tokens, prompts)) == list(map(tokens, prompts))
+
+
+def test_a_capture_never_overlaps_a_wait_for_the_device(monkeypatch):
+    events, both_waiting = [], threading.Barrier(3, timeout=60)
+    monkeypatch.setattr(_C, "CudaGraph", lambda gpu, stream, work: work())
+
+    def note(name):
+        events.append(name)
+        time.sleep(0.05)
+        events.append(name)
+
+    def wait(barrier=None):
+        with capturing.device_wait():
+            if barrier:
+                barrier.wait()  # so waits do not exclude each other
+            note("wait")
+
+    with ThreadPoolExecutor(3) as pool:
+        waits = [pool.submit(wait, both_waiting) for _ in range(2)]
+        both_waiting.wait()
+        capturing.capture(0, 0, lambda: (waits.append(pool.submit(wait)), note("capture")))
+        [future.result() for future in waits]
+    assert events == ["wait"] * 4 + ["capture"] * 2 + ["wait"] * 2
 
 
 def between_products(node):

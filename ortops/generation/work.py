@@ -10,6 +10,7 @@ import numpy as np
 from ortops import _C, arrays
 from ortops.arrays import Buffer
 from ortops.binding import bind
+from ortops.capturing import capture
 from ortops.environment import CUDA
 from ortops.generation.device import Device
 from ortops.generation.folder import NEW_PREFIX
@@ -94,7 +95,7 @@ class Work:
         """Once, and only after a plain run, which has warmed the arenas and the libraries."""
         assert self._device.gpu is not None
         with self._device.lock:
-            self._graph = self._graph or _C.CudaGraph(self._device.gpu, self._device.stream, self._queue)
+            self._graph = self._graph or capture(self._device.gpu, self._device.stream, self._queue)
 
     def start(self) -> None:
         """A CUDA graph runs from here on. Any other work waits for `finish`, which may never come."""
