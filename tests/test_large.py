@@ -163,7 +163,7 @@ def assert_repeats(large, small, repeats, name):
 @pytest.mark.parametrize(("node", "repeated"), CASES)
 def test_past_2_to_the_31_elements(node, repeated, device):
     if device == "cpu" and "ELEMENTS" not in os.environ:
-        pytest.skip("takes up to 20 GB and a minute on a CPU: set ELEMENTS")
+        pytest.skip("a CPU takes a minute and tens of GB: set ELEMENTS")
     if node.op == "AllReduce":
         register_lone_group(device)
     if "NormGrad" in node.op:  # whose sums over the rows are past fp16

@@ -224,6 +224,7 @@ def test_the_command_needs_no_torch(exported, tmp_path):
     words = ["optimize", exported("bert-23")[1], tmp_path / "out.onnx", "--example", tmp_path / "example.npz"]
     result = subprocess.run([sys.executable, "-c", script, *words], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+    assert result.stderr.count("running on the CPU") <= 1
     assert "2 Attention" in result.stderr and "3 examples" in result.stderr
 
 

@@ -16,6 +16,7 @@ from ortops.optimizer.probing import Probe
 from ortops.progress import step
 from ortops.report import Report
 from ortops.saving import staged
+from ortops.session import choose_providers
 
 # In this order: each finds the nodes of those before it.
 _PASSES = (
@@ -56,14 +57,15 @@ def optimize(
     narrow = precision.named(dtype)
     if tolerance is not None and not tolerance >= 0:
         raise ValueError(f"tolerance is {tolerance}, expected a number that is not negative")
-    report = Report(destination)
+    (provider,) = choose_providers(None, cuda_graph=False)
+    report = Report(destination, checked_on=provider)
     with staged(destination) as stage:
         with step(f"reading {source}", verbose):
             model = files.load(source)
             files.require_unharmed(model, source, destination)
             inputs = Examples(model, [examples] if isinstance(examples, Mapping) else examples)
         with step("running it", verbose):
-            graph = Graph(model, Probe(model, source).trials(inputs))
+            graph = Graph(model, Probe(model, source, [provider]).trials(inputs))
         with step("rewriting", verbose):
             for rewrite in _PASSES:
                 rewrite(graph)

@@ -48,12 +48,13 @@ def _of_source(
 def check_against(
     source: Path, written: Path, examples: Examples, tolerance: float, padding: Padding | None, report: Report
 ) -> None:
-    session = InferenceSession(source, sess_options=as_written())
+    """On the provider that the report names."""
+    providers = [str(report.checked_on)]
+    session = InferenceSession(source, providers, sess_options=as_written())
     cases = _of_source(source, session, examples)
-    report.checked_on = session.get_providers()[0]
     del session  # one model in memory at a time
     try:
-        session = InferenceSession(written)
+        session = InferenceSession(written, providers)
         all_actual = [_results(session, feed) for feed, _ in cases]
     except Exception as failure:
         raise ParityError(f"the optimised model fails, and nothing was written: {failure}") from failure

@@ -1,6 +1,7 @@
 """Reads a source model, and keeps it from harm."""
 
 from pathlib import Path
+from typing import Any
 
 import onnx
 import onnx_ir as ir
@@ -8,7 +9,7 @@ from google.protobuf.message import DecodeError
 from onnx_ir.passes import common as passes
 
 from ortops import _C, bodies, formats, saving
-from ortops.optimizer.graph import made_by
+from ortops.optimizer.graph import kind, made_by
 
 _OPSET = 18  # for a source whose own is too old for the bodies
 
@@ -41,22 +42,24 @@ def load(path: Path) -> ir.Model:
 
 def _broadcast_rotary_tables(graph: ir.Graph) -> None:
     """torch writes RotaryEmbedding with tables for a batch of 1, and ONNX Runtime then refuses any other."""
-    nodes = [n for n in graph if (n.domain, n.op_type) == ("", "RotaryEmbedding") and not any(n.inputs[3:])]
-    for node in nodes:
+    shapes: dict[object, ir.Value] = {}  # [batch, 1, 1], by the batch's name
+
+    def before(node: ir.Node, label: str, op: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
+        node.prepend(added := ir.node(op, inputs, attributes))
+        added.outputs[0].name = f"{node.outputs[0].name}.{label}"
+        return added.outputs[0]
+
+    for node in [n for n in graph if kind(n) == "RotaryEmbedding" and not any(n.inputs[3:])]:
         x, table = (value and value.shape for value in node.inputs[:2])
         if (x and (x[0] == 1 or (table and table[0] == x[0]))) or made_by(node.inputs[1], "Expand"):
             continue
-        batch, ones = (
-            ir.node("Shape", node.inputs[:1], {"end": 1}),
-            ir.node("Constant", [], {"value_ints": [1, 1]}),
-        )
-        shape = ir.node("Concat", [*batch.outputs, *ones.outputs], {"axis": 0})
-        tables = [ir.node("Expand", [table, *shape.outputs]) for table in node.inputs[1:3]]
-        for new in (added := [batch, ones, shape, *tables]):
-            new.outputs[0].name = f"{node.outputs[0].name}.tables.{added.index(new)}"
-        node.prepend(added)
-        for place, expanded in enumerate(tables, 1):
-            node.replace_input_with(place, expanded.outputs[0])
+        key = str(x[0]) if x and not x.is_unknown_dim(0) else node
+        if key not in shapes:
+            batch = before(node, "batch", "Shape", node.inputs[0], end=1)
+            ones = before(node, "ones", "Constant", value_ints=[1, 1])
+            shapes[key] = before(node, "tables", "Concat", batch, ones, axis=0)
+        for place, label in ((1, "cos"), (2, "sin")):
+            node.replace_input_with(place, before(node, label, "Expand", node.inputs[place], shapes[key]))
 
 
 def _data_files(model: ir.Model) -> set[Path]:

@@ -12,7 +12,7 @@ from onnx import helper, numpy_helper
 
 from ortops import arrays
 from ortops.optimizer.examples import Examples, Feed
-from ortops.session import InferenceSession, quiet_options
+from ortops.session import InferenceSession, Provider, quiet_options
 
 Shape = tuple[int, ...]
 
@@ -64,7 +64,7 @@ def _tensors(graph: ir.Graph) -> Iterator[tuple[ir.Value, bool]]:
 
 
 class Probe:
-    def __init__(self, model: ir.Model, path: Path) -> None:
+    def __init__(self, model: ir.Model, path: Path, providers: list[Provider]) -> None:
         model.graph.sort()
         self._model, self._path, self._tensors = model, path, dict(_tensors(model.graph))
         options = as_written()
@@ -72,9 +72,11 @@ class Probe:
             "session.model_external_initializers_file_folder_path", str(path.absolute().parent)
         )
         try:
-            self._session = InferenceSession(self._with_probes().SerializeToString(), sess_options=options)
+            self._session = InferenceSession(
+                self._with_probes().SerializeToString(), providers, sess_options=options
+            )
         except (ValueError, NotImplementedError):
-            InferenceSession(path, sess_options=as_written())  # whose error names the file
+            InferenceSession(path, providers, sess_options=as_written())  # whose error names the file
             raise
 
     def _with_probes(self) -> onnx.ModelProto:
