@@ -1,5 +1,4 @@
-#include "ops/collective/all_reduce.h"
-
+// AllReduce: the sum of a tensor over a registered group of ranks.
 #include "ops/collective/groups.h"
 
 namespace ortops {
