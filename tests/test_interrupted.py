@@ -15,7 +15,7 @@ import torch
 import ortops
 from ortops import formats, saving
 from ortops.environment import CPU
-from ortops.export import export_gradients, export_pretrained, to_onnx
+from ortops.export import EagleHead, export_gradients, export_pretrained, to_onnx
 from tests import decoders
 from tests.released import FOLDER, PROMPTS
 
@@ -144,3 +144,17 @@ def test_a_full_disk(exports, tmp_path, writer, capsys):
         WRITERS[writer](folder / "model.onnx")
     assert sorted(path.name for path in folder.iterdir()) == sorted(contents(exports[0]))
     assert contents(folder) == contents(exports[0])
+
+
+@pytest.mark.parametrize("too_large", ["weights", "config"])
+def test_a_full_disk_keeps_the_earlier_draft_head(tmp_path, too_large):
+    model = decoders.build("llama")
+    EagleHead.for_model(model, version=1).save_pretrained(tmp_path)
+    earlier, head = contents(tmp_path), EagleHead.for_model(model)
+    head.settings["notes"] = " " * 2_000_000 * (too_large == "config")
+    room = 1_900_000 if too_large == "config" else 5_000
+    with pytest.raises(OSError, match="draft head could not be written"), room_for(room):
+        head.save_pretrained(tmp_path)
+    assert contents(tmp_path) == earlier and len(list(tmp_path.iterdir())) == len(earlier)
+    head.save_pretrained(tmp_path)
+    assert EagleHead.from_pretrained(tmp_path).version == 3

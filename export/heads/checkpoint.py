@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ortops.saving import staged
+
 _CONFIG_FILE, _SAFE_FILE, _PICKLE_FILE = "config.json", "model.safetensors", "pytorch_model.bin"
 LAYERS_KEY = "eagle_aux_hidden_state_layer_ids"
 
@@ -62,10 +64,14 @@ def read(source: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
 
 
 def write(folder: Path, config: dict[str, Any], weights: dict[str, Tensor], version: int) -> None:
+    from safetensors import SafetensorError
     from safetensors.torch import save_file
 
     layer = "midlayer." if version == 3 else "layers.0."
-    folder.mkdir(parents=True, exist_ok=True)
     named = {name.replace("layers.0.", layer): weight.cpu().contiguous() for name, weight in weights.items()}
-    save_file(named, folder / _SAFE_FILE)
-    (folder / _CONFIG_FILE).write_text(json.dumps(config, indent=2) + "\n")
+    with staged(folder / _SAFE_FILE) as stage:
+        try:
+            save_file(named, stage.model)
+            stage.model.with_name(_CONFIG_FILE).write_text(json.dumps(config, indent=2) + "\n")
+        except (SafetensorError, OSError) as error:
+            raise OSError(f"the draft head could not be written to {folder}: {error}") from error
