@@ -49,6 +49,7 @@ build:
 
 docs:
 	$(PYTHON) tools/op_reference.py
+	$(PYTHON) tools/speed_chart.py
 
 # mypy needs export/ where it is installed, inside ortops/.
 lint:

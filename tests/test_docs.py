@@ -5,13 +5,34 @@ from pathlib import Path
 
 import pytest
 
-from tools import op_reference
+from tools import op_reference, speed_chart
 
 ROOT = Path(__file__).parents[1]
 
 
 def test_the_node_reference_is_current():
     assert op_reference.PAGE.read_text() == op_reference.page(), "run `make docs`"
+
+
+def test_the_chart_is_current():
+    ratios = speed_chart.ratios_in(speed_chart.PAGE.read_text())
+    assert speed_chart.fingerprint(ratios) in speed_chart.CHART.read_text(), "run `make docs`"
+
+
+def test_the_chart_takes_the_fastest_peer_and_keeps_losses():
+    page = """## Products
+
+| Work | ortops | torch | fast torch | ortops fp16 | torch / ortops | Share of a copy |
+| --- | ---: | ---: | ---: | ---: | ---: | ---: |
+| a win | 2 | 6 |  | 1 | 3.00 | 90% |
+| a loss | 8 | 10 | 4 | 1 | 1.25 |  |
+| no peer | 8 |  |  | 1 |  |  |
+
+| Where | ortops | plain |
+| --- | ---: | ---: |
+| here | 1 ms | 2 ms |
+"""
+    assert speed_chart.ratios_in(page) == {"Products": [3, 0.5]}
 
 
 def anchors(page):
