@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers as hf
 
+from ortops import _C
 from ortops.cli import main
 from tests.harness import each_device
 from tests.test_pretrained import SIZES
@@ -99,5 +100,5 @@ def test_info_works_even_if_onnxruntime_does_not_import(tmp_path):
         [sys.executable, "-m", "ortops", "info"], cwd=tmp_path, capture_output=True, text=True
     )
     assert done.returncode == 0
-    assert "RMSNorm, LayerNorm, RMSNormQuant, MatMul, Linear" in done.stdout
+    assert "RMSNorm" in _C.OPS and ", ".join(sorted(_C.OPS)) in done.stdout
     assert "onnxruntime does not import (half removed): run `pip uninstall" in done.stdout
