@@ -2,7 +2,6 @@
 
 import ctypes
 import dataclasses
-import functools
 import math
 
 import numpy as np
@@ -17,6 +16,7 @@ PROVIDERS = {"cpu": CPU, "cuda": CUDA}
 GROUP = "lone"
 _PER_THREAD_STREAM = 2
 _NO_SUM = ctypes.CFUNCTYPE(*[ctypes.c_void_p] * 4)(lambda *_: None)
+_devices_with_group = {}  # by the count of group changes at which that held
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,9 +74,15 @@ class Node:
         return helper.make_model(graph, ir_version=10, opset_imports=opsets)
 
 
-@functools.cache
 def register_lone_group(device):
-    """A group of one rank, whose sum is its own tensor."""
+    """A group of one rank, whose sum is its own tensor. A mesh that closes releases it too."""
+    registered = _devices_with_group.pop(_C.group_changes(), set())
+    if device not in registered:
+        _register(device)
+    _devices_with_group[_C.group_changes()] = registered | {device}
+
+
+def _register(device):
     library = ctypes.CDLL(ortops.library_path())
 
     def call(name, *arguments):
