@@ -58,7 +58,7 @@ def optimize(
     if tolerance is not None and not tolerance >= 0:
         raise ValueError(f"tolerance is {tolerance}, expected a number that is not negative")
     (provider,) = choose_providers(None, cuda_graph=False)
-    report = Report(destination, checked_on=provider)
+    report = Report(destination)
     with staged(destination) as stage:
         with step(f"reading {source}", verbose):
             model = files.load(source)
@@ -79,7 +79,7 @@ def optimize(
         with step("writing", verbose):
             report.count_nodes(stage.save(files.with_opset_for_bodies(model), external_data, inline=False))
         with step("checking against the source", verbose):
-            check_against(source, stage.model, inputs, tolerance, padding, report)
+            check_against(source, stage.model, provider, inputs, tolerance, padding, report)
     if verbose:
         print(report, file=sys.stderr)
     return report

@@ -46,15 +46,20 @@ def _of_source(
 
 
 def check_against(
-    source: Path, written: Path, examples: Examples, tolerance: float, padding: Padding | None, report: Report
+    source: Path,
+    written: Path,
+    provider: str,
+    examples: Examples,
+    tolerance: float,
+    padding: Padding | None,
+    report: Report,
 ) -> None:
-    """On the provider that the report names."""
-    providers = [str(report.checked_on)]
-    session = InferenceSession(source, providers, sess_options=as_written())
+    report.checked_on = provider
+    session = InferenceSession(source, [provider], sess_options=as_written())
     cases = _of_source(source, session, examples)
     del session  # one model in memory at a time
     try:
-        session = InferenceSession(written, providers)
+        session = InferenceSession(written, [provider])
         all_actual = [_results(session, feed) for feed, _ in cases]
     except Exception as failure:
         raise ParityError(f"the optimised model fails, and nothing was written: {failure}") from failure
