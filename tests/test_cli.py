@@ -100,5 +100,6 @@ def test_info_works_even_if_onnxruntime_does_not_import(tmp_path):
         [sys.executable, "-m", "ortops", "info"], cwd=tmp_path, capture_output=True, text=True
     )
     assert done.returncode == 0
-    assert "RMSNorm" in _C.OPS and ", ".join(sorted(_C.OPS)) in done.stdout
+    assert "LayerNorm, LayerNormGrad, LayerNormQuant, Linear, MatMul" in done.stdout
+    assert ", ".join(sorted(_C.OPS)) in done.stdout
     assert "onnxruntime does not import (half removed): run `pip uninstall" in done.stdout
