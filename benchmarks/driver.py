@@ -4,6 +4,7 @@ import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 import onnx
@@ -40,13 +41,13 @@ class Row:
 
 
 def session_of(
-    model: bytes | str, cuda_graph: bool = False, entries: Mapping[str, str] = {}
+    model: bytes | str | Path, cuda_graph: bool = False, entries: Mapping[str, str] = {}, tf32: bool = False
 ) -> ortops.InferenceSession:
-    stream = {"user_compute_stream": torch.cuda.current_stream().cuda_stream}
+    provider = {"user_compute_stream": torch.cuda.current_stream().cuda_stream, "use_tf32": int(tf32)}
     options = quiet_options()
     for entry in entries.items():
         options.add_session_config_entry(*entry)
-    return ortops.InferenceSession(model, [(CUDA, stream)], cuda_graph, sess_options=options)
+    return ortops.InferenceSession(model, [(CUDA, provider)], cuda_graph, sess_options=options)
 
 
 def _bound_session(model: onnx.ModelProto, inputs: Tensors, outputs: Tensors, **settings: Any) -> Run:

@@ -15,6 +15,14 @@ CONFIG = hf.BertConfig()
 BATCHES = [(1, 128, 128), (32, 512, 128), (8, 128, 32), (32, 512, 512)]
 
 
+def padded_batch(batch: int, longest: int, shortest: int) -> tuple[dict[str, Tensor], Tensor]:
+    """A BERT's inputs, with evenly spread lengths, and which of the tokens are no padding."""
+    lengths = torch.linspace(longest, shortest, batch, device="cuda").long()
+    kept = torch.arange(longest, device="cuda") < lengths[:, None]
+    ids = torch.randint(CONFIG.vocab_size, kept.shape, device="cuda")
+    return {"input_ids": ids, "attention_mask": kept.long(), "token_type_ids": ids % 2}, kept
+
+
 def _stock_layers(lengths: Tensor, longest: int) -> Run:
     """With random weights, and without the embeddings."""
 
@@ -44,10 +52,7 @@ def _stock_layers(lengths: Tensor, longest: int) -> Run:
 def _rows_for(
     folder: str, quantised: dict[str, str], model: hf.BertModel, batch: int, longest: int, shortest: int
 ) -> Iterator[Row]:
-    lengths = torch.linspace(longest, shortest, batch, device="cuda").long()
-    kept = torch.arange(longest, device="cuda") < lengths[:, None]
-    ids = torch.randint(CONFIG.vocab_size, kept.shape, device="cuda")
-    inputs = {"input_ids": ids, "attention_mask": kept.long(), "token_type_ids": ids % 2}
+    inputs, kept = padded_batch(batch, longest, shortest)
     expected = model(**inputs).last_hidden_state
 
     y = torch.zeros_like(expected, dtype=torch.float16)
@@ -59,7 +64,7 @@ def _rows_for(
         assert torch.cosine_similarity(result[kept].float(), expected[kept], dim=1).min() > 0.9999
 
     name = f"{batch}x{longest}" + f", lengths from {shortest}" * (shortest < longest)
-    peer = {"stock ORT": _stock_layers(lengths, longest)}
+    peer = {"stock ORT": _stock_layers(kept.sum(1), longest)}
     yield Row(name, as_the_peer, peer, "wall")
     for kind, path in quantised.items():
         in_8_bits = bound(session_of(path, cuda_graph=True), inputs, {"last_hidden_state": y})
