@@ -14,7 +14,7 @@ from onnxruntime.capi import onnxruntime_pybind11_state as errors
 
 from ortops import _C, arrays, environment, formats
 from ortops.binding import run_bound
-from ortops.capturing import device_wait
+from ortops.capturing import close_between_captures, device_wait
 from ortops.cuda_graph import CudaGraphs
 from ortops.environment import CPU, CUDA
 from ortops.library import library_path
@@ -95,6 +95,8 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
             options.register_custom_ops_library(library_path())
         with device_wait() if CUDA in chosen else nullcontext():  # as the provider starts
             self._load(model, chosen, options)
+            if CUDA in chosen:
+                close_between_captures(self._sess)
         if cuda_graph:
             CudaGraphs.check(self)
 

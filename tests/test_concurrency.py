@@ -1,8 +1,10 @@
 """Threads, streams and stock neighbours change no bit of any op's result."""
 
+import gc
 import itertools
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -94,6 +96,55 @@ def test_a_capture_never_overlaps_a_wait_for_the_device(monkeypatch):
         capturing.capture(0, 0, lambda: (waits.append(pool.submit(wait)), note("capture")))
         [future.result() for future in waits]
     assert events == ["wait"] * 4 + ["capture"] * 2 + ["wait"] * 2
+
+
+def test_a_session_that_is_dropped_during_a_capture_closes_after_it(monkeypatch):
+    monkeypatch.setattr(_C, "CudaGraph", lambda gpu, stream, work: work())
+    held = [ortops.InferenceSession(FOLDER / "layer.onnx", [PROVIDERS["cpu"]])]
+    native = weakref.ref(held[0]._sess)
+    capturing.close_between_captures(native())
+
+    def drop():
+        held.clear()
+        assert native() is not None
+
+    capturing.capture(0, 0, drop)
+    assert native() is None
+
+
+def used_session(cuda_graph):
+    session = ortops.InferenceSession(FOLDER / "layer.onnx", [PROVIDERS["cuda"]], cuda_graph)
+    return session, session.run(None, {"src": np.cos(np.arange(192, dtype=np.float32)).reshape(3, 4, 16)})
+
+
+def used_generator():
+    generator = ortops.Generator(FOLDER / "llama-draft", [PROVIDERS["cuda"]])
+    return generator, generator.generate([[5, 6, 7]], max_new_tokens=12)
+
+
+DROPPED = {
+    "session": lambda: used_session(cuda_graph=False),
+    "graphs": lambda: used_session(cuda_graph=True),
+    "generator": used_generator,
+    "memory": lambda: _C.DeviceMemory(0, 1 << 24),
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", DROPPED)
+def test_a_capture_outlasts_what_another_thread_drops(kind, monkeypatch):
+    _, expected = used_session(cuda_graph=False)
+    held, capture = [DROPPED[kind]()], _C.CudaGraph
+
+    def drop():
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(lambda: (held.clear(), gc.collect())).result()
+
+    monkeypatch.setattr(
+        _C, "CudaGraph", lambda gpu, stream, work: capture(gpu, stream, lambda: (drop(), work()))
+    )
+    _, replayed = used_session(cuda_graph=True)
+    assert not held and np.array_equal(replayed, expected)
 
 
 def between_products(node):
