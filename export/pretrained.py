@@ -15,16 +15,14 @@ import torch
 
 import ortops
 from ortops import arrays, environment, formats
-from ortops.export.examples import examples_and_axes
-from ortops.export.exporter import export_to_stage
+from ortops.export.forward_pass import Packing, write_forward_pass
 from ortops.export.generation import adapter_for, write_for_generation
 from ortops.export.heads import EagleHead
-from ortops.export.models import inference_copy
 from ortops.export.quantization import samples
 from ortops.export.quantization.settings import Quantization, require_quantised
 from ortops.progress import step
 from ortops.report import Report
-from ortops.saving import Stage, staged
+from ortops.saving import staged
 
 _DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 _DTYPES |= {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
@@ -109,7 +107,7 @@ def export_pretrained(
             if pack_tokens:
                 raise ValueError("pack_tokens came for a decoder with a cache, and only encoders are packed")
             report, settings, last_check = write_for_generation(
-                stage, model, wanted or model.dtype, tp, draft=draft, **options
+                stage, model, wanted or model.dtype, tp, tokenizer=tokenizer, draft=draft, **options
             )
             manifest["generation"] = dataclasses.asdict(settings)
         elif draft:
@@ -117,7 +115,9 @@ def export_pretrained(
         elif tp > 1:
             raise ValueError(f"tp is {tp}, and only a decoder with a cache can be split")
         else:
-            report = _write_forward_pass(stage, inference_copy(model, wanted), pack_tokens, **options)
+            packs_unasked = pack_tokens is None and fused and _is_safe_to_pack(model)
+            packing: Packing = "if possible" if packs_unasked else bool(pack_tokens)
+            report = write_forward_pass(stage, model, wanted, packing, tokenizer, **options)
         if quantization:
             require_quantised(report)
 
@@ -153,22 +153,6 @@ def _move_to_gpu_if_it_fits(model: Any) -> None:
     needed = 1.2 * sum(weight.nbytes for weight in model.parameters()) + 8e9
     if torch.cuda.is_available() and needed < torch.cuda.mem_get_info()[0]:
         model.to("cuda")
-
-
-def _write_forward_pass(stage: Stage, model: Any, pack_tokens: bool | None, **options: Any) -> Report:
-    examples, axes = examples_and_axes(model, model.dtype)
-    if "quantization" in options:
-        settings, given = options["quantization"]
-        options["quantization"] = settings, given.like(examples[0])
-    packs_unasked = pack_tokens is None and options["fused"] and _is_safe_to_pack(model)
-    return export_to_stage(
-        stage,
-        model,
-        examples,
-        axes,
-        pack_tokens="if possible" if packs_unasked else bool(pack_tokens),
-        **options,
-    )
 
 
 def _is_safe_to_pack(model: Any) -> bool:

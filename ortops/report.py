@@ -34,6 +34,7 @@ class Report:
     fused: Counter[str] = field(default_factory=Counter)  # like "Linear+gelu" and "LayerNorm+residual"
     standard: Counter[str] = field(default_factory=Counter)  # by ONNX op type
     left: list[Left] = field(default_factory=list)
+    unapplied: dict[str, object] = field(default_factory=dict)  # the checkpoint's saved generation settings
     checked_on: str | None = None
     errors: dict[str, float] = field(default_factory=dict)  # for each output, |ours - source| / |source|
     checked_examples: int = 0
@@ -61,6 +62,9 @@ class Report:
         for (kind, reason), count in Counter((left.kind, left.reason) for left in self.left).items():
             first = next(left.module for left in self.left if (left.kind, left.reason) == (kind, reason))
             lines.append(f"left      {count} {kind}, such as {first}: {reason}")
+        if self.unapplied:
+            settings = ", ".join(f"{name}={value!r}" for name, value in self.unapplied.items())
+            lines.append(f"unapplied the checkpoint's generation settings {settings}")
         gradients = sorted(
             (name for name in self.errors if name.endswith(GRADIENT_SUFFIX)), key=self.errors.__getitem__
         )

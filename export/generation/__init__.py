@@ -134,6 +134,7 @@ def write_for_generation(
     check: bool,
     tolerance: float | None,
     verbose: bool,
+    tokenizer: Any = None,
     quantization: tuple[Quantization, Samples] | None = None,
     draft: EagleHead | None = None,
 ) -> Written:

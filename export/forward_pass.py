@@ -1,0 +1,24 @@
+"""Exports a Hugging Face model as one traced forward pass."""
+
+from typing import Any, Literal
+
+import torch
+
+from ortops.export.examples import examples_and_axes
+from ortops.export.exporter import export_to_stage
+from ortops.export.models import inference_copy
+from ortops.report import Report
+from ortops.saving import Stage
+
+Packing = bool | Literal["if possible"]
+
+
+def write_forward_pass(
+    stage: Stage, model: Any, dtype: torch.dtype | None, pack_tokens: Packing, tokenizer: Any, **options: Any
+) -> Report:
+    model = inference_copy(model, dtype)
+    examples, axes = examples_and_axes(model, model.dtype)
+    if "quantization" in options:
+        settings, given = options["quantization"]
+        options["quantization"] = settings, given.like(examples[0])
+    return export_to_stage(stage, model, examples, axes, pack_tokens=pack_tokens, **options)
