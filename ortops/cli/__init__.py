@@ -24,7 +24,9 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("folder", type=Path, help="where model.onnx and its tokenizer are written")
     export.add_argument("--dtype", help="fp32, fp16 or bf16 (default: the checkpoint's)")
     export.add_argument("--no-fuse", action="store_true", help="use standard ONNX ops only")
-    export.add_argument("--no-pack", action="store_true", help="let an encoder compute its padding too")
+    packing = export.add_mutually_exclusive_group()
+    packing.add_argument("--pack-tokens", action="store_true", help="let an encoder leave its padding out")
+    packing.add_argument("--no-pack", action="store_true", help="let an encoder compute its padding too")
     export.add_argument("--no-check", action="store_true", help="skip the comparison with eager torch")
     export.add_argument(
         "--no-cache", action="store_true", help="a decoder's plain forward pass, which cannot generate"
