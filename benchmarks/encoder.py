@@ -1,7 +1,8 @@
-"""BERT-base as a CUDA graph, against the graph of ONNX Runtime's own fused ops."""
+"""BERT-base as a CUDA graph, packed and not, against the graph of ONNX Runtime's own fused ops."""
 
 import tempfile
 from collections.abc import Iterator
+from pathlib import Path
 
 import torch
 import transformers as hf
@@ -13,6 +14,7 @@ from ortops.export import export_pretrained
 CONFIG = hf.BertConfig()
 # Batch, the longest length and the shortest.
 BATCHES = [(1, 128, 128), (32, 512, 128), (8, 128, 32), (32, 512, 512)]
+QUANTISED = ("int8", "fp8")
 
 
 def padded_batch(batch: int, longest: int, shortest: int) -> tuple[dict[str, Tensor], Tensor]:
@@ -49,9 +51,8 @@ def _stock_layers(lengths: Tensor, longest: int) -> Run:
     return stock_nodes(body, inputs, outputs, cuda_graph=True)
 
 
-def _rows_for(
-    folder: str, quantised: dict[str, str], model: hf.BertModel, batch: int, longest: int, shortest: int
-) -> Iterator[Row]:
+def _rows_for(root: Path, model: hf.BertModel, batch: int, longest: int, shortest: int) -> Iterator[Row]:
+    folder = root / "packed"
     inputs, kept = padded_batch(batch, longest, shortest)
     expected = model(**inputs).last_hidden_state
 
@@ -65,9 +66,15 @@ def _rows_for(
 
     name = f"{batch}x{longest}" + f", lengths from {shortest}" * (shortest < longest)
     peer = {"stock ORT": _stock_layers(kept.sum(1), longest)}
+    unpacked = bound(session_of(root / "unpacked", cuda_graph=True), inputs, {"last_hidden_state": y})
+    for _ in range(3):
+        unpacked()
+    assert torch.cosine_similarity(y.float(), expected, dim=2).min() > 0.9999
+    yield Row(f"{name}, unpacked", unpacked, peer, "wall")
+    name += ", packed"
     yield Row(name, as_the_peer, peer, "wall")
-    for kind, path in quantised.items():
-        in_8_bits = bound(session_of(path, cuda_graph=True), inputs, {"last_hidden_state": y})
+    for kind in QUANTISED:
+        in_8_bits = bound(session_of(root / kind, cuda_graph=True), inputs, {"last_hidden_state": y})
         for _ in range(3):
             in_8_bits()
         assert torch.cosine_similarity(y[kept].float(), expected[kept], dim=1).min() > 0.98
@@ -78,10 +85,11 @@ def _rows_for(
 def rows() -> Iterator[Row]:
     model = hf.BertModel(CONFIG, add_pooling_layer=False).eval().cuda()
     with tempfile.TemporaryDirectory() as folder:
-        export_pretrained(model, folder, "fp16")
-        quantised = {kind: f"{folder}/{kind}" for kind in ("int8", "fp8")}
-        for kind, path in quantised.items():
+        root = Path(folder)
+        export_pretrained(model, root / "unpacked", "fp16", pack_tokens=False)
+        export_pretrained(model, root / "packed", "fp16", pack_tokens=True)
+        for kind in QUANTISED:
             calibration = {"input_ids": torch.randint(CONFIG.vocab_size, (5, 512))}
-            export_pretrained(model, path, "fp16", kind, calibration=calibration)
+            export_pretrained(model, root / kind, "fp16", kind, pack_tokens=True, calibration=calibration)
         for sizes in BATCHES:
-            yield from _rows_for(folder, quantised, model, *sizes)
+            yield from _rows_for(root, model, *sizes)

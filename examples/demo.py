@@ -71,10 +71,12 @@ def main() -> None:
         else f"Running in fp16 on the {environment.platform().gpus[0].name}."
     )
 
+    # Only real tokens are read below, so an encoder that can may leave its padding out.
+    packed = model.config.model_type in ("bert", "roberta", "distilbert")
     with tempfile.TemporaryDirectory() as scratch:
         ours, plain = Path(scratch, "ortops"), Path(scratch, "plain")
-        print("\nExporting onto ortops:", flush=True)
-        export_pretrained(model, ours, dtype)
+        print(f"\nExporting onto ortops, {'packed' if packed else 'unpacked'}:", flush=True)
+        export_pretrained(model, ours, dtype, pack_tokens=packed)
         print("\nExporting with standard ops only:", flush=True)
         export_pretrained(model, plain, dtype, fused=False)
 

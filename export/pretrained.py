@@ -1,6 +1,7 @@
 """`export_pretrained`: a Hugging Face model as an export folder."""
 
 import dataclasses
+import functools
 import gc
 import json
 import logging
@@ -14,10 +15,16 @@ from typing import Any
 import torch
 
 import ortops
-from ortops import arrays, environment, formats
+from ortops import arrays, formats
 from ortops.export.forward_pass import Packing, write_forward_pass
 from ortops.export.generation import adapter_for, write_for_generation
 from ortops.export.heads import EagleHead
+from ortops.export.loading.alterations import alterations, require_unaltered_decoder
+from ortops.export.loading.checkpoint import Checkpoint
+from ortops.export.loading.generation_settings import require_whispers_features, unapplied_settings
+from ortops.export.loading.model import load_model, require_exportable
+from ortops.export.loading.pipeline import Pipeline, read_pipeline
+from ortops.export.loading.tokenizer import find_tokenizer
 from ortops.export.quantization import samples
 from ortops.export.quantization.settings import Quantization, require_quantised
 from ortops.progress import step
@@ -26,9 +33,9 @@ from ortops.saving import staged
 
 _DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 _DTYPES |= {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
-_PRETRAINING_HEADS = ("ForMaskedLM", "ForPreTraining")
-# Their heads read the first token, or each token on its own, so nothing depends on results at padding.
+# Their poolers and these heads read the first position only, which packing computes even if it is padding.
 _PACKED_MODEL_TYPES = ("bert", "roberta", "distilbert")
+_SEQUENCE_HEADS = ("ForSequenceClassification", "ForNextSentencePrediction")
 
 _log = logging.getLogger("ortops")
 
@@ -58,8 +65,10 @@ def export_pretrained(
     `model_or_name` is a transformers model, a hub name or a local folder. `dtype=None` keeps the model's own.
     A model that generates text is written for `ortops.Generator`, and split over `tp` ranks. With
     `cache=False` it is written as any other, for one forward pass.
-    `pack_tokens=None` packs BERT, RoBERTa and DistilBERT. With `quantize`, `calibration` is a .txt or .jsonl
-    file, a list of texts, or a list of the model's inputs by name; the default is a built-in text.
+    `pack_tokens=None` packs a BERT, RoBERTa or DistilBERT whose results at padding go unread: a sequence
+    classifier, or an encoder whose checkpoint declares a pooling. `tokenizer` replaces the checkpoint's.
+    With `quantize`, `calibration` is a .txt or .jsonl file, a list of texts, or a list of the model's inputs
+    by name; the default is a built-in text.
     `draft` is a head for speculative decoding: an `EagleHead`, its folder, or its hub name.
     The other arguments are those of `to_onnx`.
     """
@@ -81,23 +90,30 @@ def export_pretrained(
 
     with staged(folder / formats.MODEL_FILE) as stage:
         if isinstance(model_or_name, torch.nn.Module):
-            if not hasattr(model_or_name, "main_input_name"):
-                raise TypeError(f"{type(model_or_name).__name__} is not a transformers model: use to_onnx")
-            model: Any = model_or_name
+            model: Any = vars(model_or_name)["_modules"].get("_orig_mod", model_or_name)  # of torch.compile
+            require_exportable(model)
+            checkpoint, left = Checkpoint(os.fspath(model.name_or_path or ""), is_loaded_here=False), []
         else:
+            checkpoint = Checkpoint(os.fspath(model_or_name), is_loaded_here=True)
             with step(f"loading {model_or_name}", verbose):
-                model = _load(os.fspath(model_or_name), wanted, cache)
+                model, left = load_model(checkpoint, wanted, functools.partial(_needs_cache, cache=cache))
         manifest: dict[str, Any] = {
             "architecture": type(model).__name__,
             "dtype": arrays.dtype_name(wanted or model.dtype),
         }
         options: dict[str, Any] = {"fused": fused, "check": check, "tolerance": tolerance, "verbose": verbose}
         last_check, cached = None, _needs_cache(type(model), cache)
+        pipeline, unapplied = read_pipeline(checkpoint, model), {}
+        if cached:
+            require_unaltered_decoder(model)
+            unapplied = unapplied_settings(model)
+            if model.config.model_type == "whisper":
+                require_whispers_features(checkpoint)
         if tokenizer is None and (cached or model.main_input_name == "input_ids"):
-            tokenizer = _find_tokenizer(model.name_or_path)
+            tokenizer = find_tokenizer(checkpoint, model)
         if quantization:
             quantization.require_possible(model, fused, check)
-            if cached and model is not model_or_name:
+            if cached and checkpoint.is_loaded_here:
                 _move_to_gpu_if_it_fits(model)
             if (wanted or model.dtype) == torch.float32:
                 _log.warning("ortops: all but the products stays float32; on a GPU, the dtype fp16 is faster")
@@ -105,21 +121,25 @@ def export_pretrained(
             options["quantization"] = quantization, samples.samples_for(model, tokenizer, calibration)
         if cached:
             if pack_tokens:
-                raise ValueError("pack_tokens came for a decoder with a cache, and only encoders are packed")
+                raise ValueError("only encoders are packed, and this model generates: leave pack_tokens out")
             report, settings, last_check = write_for_generation(
                 stage, model, wanted or model.dtype, tp, tokenizer=tokenizer, draft=draft, **options
             )
             manifest["generation"] = dataclasses.asdict(settings)
         elif draft:
-            raise ValueError("draft came for a model without a cache, and only one that generates can use it")
+            raise ValueError(
+                "draft needs a model that generates, and this is one without a cache: leave it out"
+            )
         elif tp > 1:
             raise ValueError(f"tp is {tp}, and only a decoder with a cache can be split")
         else:
-            packs_unasked = pack_tokens is None and fused and _is_safe_to_pack(model)
+            packs_unasked = pack_tokens is None and fused and _leaves_padding_unread(model, pipeline)
             packing: Packing = "if possible" if packs_unasked else bool(pack_tokens)
             report = write_forward_pass(stage, model, wanted, packing, tokenizer, **options)
         if quantization:
             require_quantised(report)
+        report.left += left + pipeline.left
+        report.unapplied |= unapplied
 
         model.config.to_json_file(stage.model.with_name("config.json"))
         if tokenizer is not None:
@@ -155,20 +175,18 @@ def _move_to_gpu_if_it_fits(model: Any) -> None:
         model.to("cuda")
 
 
-def _is_safe_to_pack(model: Any) -> bool:
-    """A user's own head or hook may read any position."""
-    code = (
-        part
-        for module in model.modules()
-        for part in (
-            type(module),
-            module.forward,
-            *module._forward_hooks.values(),
-            *module._forward_pre_hooks.values(),
+def _leaves_padding_unread(model: Any, pipeline: Pipeline) -> bool:
+    """Packing gives zeros there. A user's own class, layer or hook may read any position."""
+    kind, config = type(model), model.config
+    return (
+        config.model_type in _PACKED_MODEL_TYPES
+        and kind.__module__.startswith("transformers.")
+        and (
+            kind.__name__.endswith(_SEQUENCE_HEADS)
+            or (model.base_model is model and pipeline.ignores_padding)
         )
-    )
-    return model.config.model_type in _PACKED_MODEL_TYPES and all(
-        str(getattr(part, "__module__", "")).startswith(("transformers.", "torch.")) for part in code
+        and not config.output_hidden_states
+        and not any(alterations(model))
     )
 
 
@@ -182,48 +200,3 @@ def _write_manifest(folder: Path, facts: dict[str, Any]) -> None:
         "data_bytes": {name: (folder / name).stat().st_size for name in files if name.endswith(".data")},
     }
     (folder / formats.MANIFEST_FILE).write_text(json.dumps(manifest, indent=2) + "\n")
-
-
-def _load(name: str, dtype: torch.dtype | None, cache: bool | None) -> Any:
-    """The class that the checkpoint names, but the bare encoder in place of a pretraining head."""
-    import transformers
-
-    try:
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise ValueError(f"{name} is not a transformers model in a folder or on the hub: {reason}") from error
-    named = (config.architectures or [""])[0]
-    is_known_task = hasattr(transformers, named) and not named.endswith(_PRETRAINING_HEADS)
-    loader = getattr(transformers, named) if is_known_task else transformers.AutoModel
-    if is_known_task:
-        _needs_cache(loader, cache)  # before the weights are fetched
-    if dtype is None and config.dtype == torch.bfloat16 and environment.cuda_problems():
-        _log.warning("ortops: exporting in float32, as bfloat16 needs a GPU; set dtype to keep bfloat16")
-        dtype = torch.float32
-    model, loading = loader.from_pretrained(name, dtype=dtype or "auto", output_loading_info=True)
-
-    # transformers fills missing weights with random numbers.
-    missing = sorted(loading["missing_keys"])
-    if missing and all(key.startswith("pooler.") for key in missing):
-        model.pooler = None
-    elif missing:
-        raise ValueError(
-            f"{name} lacks {len(missing)} weights of {type(model).__name__}, such as {missing[0]}"
-        )
-    return model
-
-
-def _find_tokenizer(source: str) -> Any:
-    import transformers
-
-    def has(file: str) -> bool:
-        try:
-            return bool(transformers.utils.cached_file(source, file))
-        except OSError:
-            return False
-
-    # Without its files, AutoTokenizer makes an empty tokenizer.
-    if source and any(map(has, ("tokenizer.json", "tokenizer_config.json", "vocab.txt"))):
-        return transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-    return None

@@ -58,7 +58,7 @@ FAMILIES = {
 }
 # The families that have an adapter, and their Attention nodes.
 ADAPTED = {"bert": 2, "roberta": 2, "distilbert": 2, "vit": 2, "t5": 6, "t5_encoder": 2, "whisper": 6}
-PACKED = ["bert", "roberta", "distilbert"]
+EMBEDDED = ["bert", "roberta", "distilbert"]  # in one node
 
 
 def build(family):
@@ -116,7 +116,7 @@ def test_families(tmp_path, family, setting):
     if family in ADAPTED:
         assert_attention_stands_alone(report.path, ADAPTED[family])
     ends = [report.fused[op] for op in ("PackTokens", "EmbedLayerNorm", "TakeRows")]
-    assert ends == [int(family in PACKED)] * 3
+    assert ends == [0, int(family in EMBEDDED), 0]
     assert not {"LayerNormalization", "ReduceMean", "Gemm", "GatherND"} & report.standard.keys()
 
     session = open_session(tmp_path, device, cuda_graph=device == "cuda")
@@ -124,7 +124,7 @@ def test_families(tmp_path, family, setting):
         inputs = inputs_for(session, getattr(torch, dtype))
         expected = model(**{k: v.float() if v.is_floating_point() else v for k, v in inputs.items()})[0]
         # A padded position may see no key, and then torch and standard ONNX attention disagree.
-        real = ... if family in ADAPTED and family not in PACKED else inputs["attention_mask"].bool()
+        real = ... if family in ADAPTED else inputs["attention_mask"].bool()
         for outputs in (session.run(None, inputs), run_stock(report.path, inputs, device)):
             error = (outputs[0].float() - expected)[real].norm() / expected[real].norm()
             assert error < {"float32": 1e-5, "float16": 5e-3, "bfloat16": 4e-2}[dtype]
@@ -185,7 +185,8 @@ def test_a_users_own_layer_gets_the_mask_that_it_expects(tmp_path):
 
 
 def test_a_head_size_without_a_kernel_stays_standard(tmp_path):
-    report = export_pretrained(hf.BertModel(hf.BertConfig(**SIZES | {"hidden_size": 48}, **TEXT)), tmp_path)
+    config = hf.BertConfig(**SIZES | {"hidden_size": 48}, **TEXT)
+    report = export_pretrained(hf.BertForSequenceClassification(config), tmp_path)
     *layers, packing = report.left
     assert ["the head size is 12" in left.reason for left in layers] == [True, True]
     assert packing.reason.startswith("pack_tokens: the model has no self attention")
@@ -253,7 +254,10 @@ def test_whisper_tiny_matches_eager_torch(tmp_path):
 def test_minilm_matches_eager_torch(tmp_path, device):
     model = pretrained(hf.AutoModel, MINILM)
     dtype, floor = ("float16", 0.999) if device == "cuda" else ("float32", 0.9999)
-    assert_attention_stands_alone(export_pretrained(MINILM, tmp_path, dtype, verbose=False).path, 6)
+    report = export_pretrained(MINILM, tmp_path, dtype, verbose=False)
+    assert_attention_stands_alone(report.path, 6)
+    assert report.fused["PackTokens"] == 1
+    assert [left.kind for left in report.left] == ["Pooling (mean)", "Normalize"]
     session, tokenizer = open_session(tmp_path, device), hf.AutoTokenizer.from_pretrained(tmp_path)
     texts = [
         "Hi.",

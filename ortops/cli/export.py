@@ -8,12 +8,11 @@ from ortops.progress import step
 def main(arguments: Namespace) -> None:
     try:
         with step("importing torch and transformers"):
-            import transformers
+            import transformers  # noqa: F401 (its absence is found before any work)
 
             from ortops.export import export_pretrained
     except ModuleNotFoundError as error:
         raise RuntimeError(f"exporting needs {error.name}: install ortops with its [export] extra") from error
-    transformers.logging.set_verbosity_error()  # missing weights are an error of ours
     export_pretrained(
         arguments.model,
         arguments.folder,
@@ -21,7 +20,7 @@ def main(arguments: Namespace) -> None:
         arguments.quantize,
         fused=not arguments.no_fuse,
         check=not arguments.no_check,
-        pack_tokens=False if arguments.no_pack else None,
+        pack_tokens=False if arguments.no_pack else arguments.pack_tokens or None,
         cache=False if arguments.no_cache else None,
         tp=arguments.tp,
         calibration=arguments.calibration,
