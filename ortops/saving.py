@@ -6,8 +6,8 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -115,14 +115,12 @@ def _export_files(folder: Path) -> set[str]:
     return {formats.MANIFEST_FILE, *(Path(n).name for n in manifest.get("files", ()))} if manifest else set()
 
 
-def _set_aside(folder: Path, scratch: Path) -> None:
-    """Gives the folder's export a second set of names, all at once. `formats.whole_export` finds them."""
+def _set_aside(folder: Path, names: Iterable[str], scratch: Path) -> None:
+    """Gives the files a second set of names, all at once. `formats.whole_export` finds them."""
     scratch.mkdir()
-    for name in _export_files(folder):
-        if not (folder / name).is_file():
-            continue
+    for name in names:
         try:
-            os.link(folder / name, scratch / name)
+            os.link((folder / name).resolve(), scratch / name)
         except OSError:  # a file system without hard links
             _sync(shutil.copyfile(folder / name, scratch / name))
     _sync(scratch)
@@ -131,25 +129,34 @@ def _set_aside(folder: Path, scratch: Path) -> None:
 
 
 @contextmanager
-def _replacing_export(folder: Path, names: set[str], scratch: Path) -> Iterator[None]:
-    """An export folder's files belong together, and the block can only replace them one by one."""
-    earlier = folder / formats.EARLIER_FOLDER
-    ours = _export_files(folder) | _export_files(earlier)
-    if foreign := sorted(name for name in names - ours if (folder / name).exists()):
-        raise FileExistsError(f"{folder} has {foreign}, which ortops did not write: choose another folder")
-    if ours and not earlier.exists():
-        _set_aside(folder, scratch / "aside")
+def _keeping_whole(folder: Path, names: Iterable[str], scratch: Path) -> Iterator[None]:
+    """The files belong together, and the block can only replace them one by one."""
+    earlier, present = folder / formats.EARLIER_FOLDER, [name for name in names if (folder / name).is_file()]
+    if present and not earlier.exists():
+        _set_aside(folder, present, scratch / "aside")
     yield
-    for name in ours - names:  # such as the tokenizer of another model
-        (folder / name).unlink(missing_ok=True)
     if earlier.exists():
         earlier.rename(scratch / "replaced")
         _sync(folder)
 
 
 @contextmanager
-def staged(destination: Path) -> Iterator[Stage]:
-    """An error in the block, or a kill at any time, leaves the destination as it was."""
+def _replacing_export(folder: Path, names: set[str], scratch: Path) -> Iterator[None]:
+    ours = _export_files(folder) | _export_files(folder / formats.EARLIER_FOLDER)
+    if foreign := sorted(name for name in names - ours if (folder / name).exists()):
+        raise FileExistsError(f"{folder} has {foreign}, which ortops did not write: choose another folder")
+    with _keeping_whole(folder, ours, scratch):
+        yield
+        for name in ours - names:  # such as the tokenizer of another model
+            (folder / name).unlink(missing_ok=True)
+
+
+@contextmanager
+def staged(destination: Path, together: Collection[str] = ()) -> Iterator[Stage]:
+    """An error in the block, or a kill at any time, leaves the destination as it was.
+
+    Without a manifest, `together` names the files that are read as one, from `formats.whole_export`.
+    """
     if destination.is_dir():
         raise IsADirectoryError(f"{destination} is a folder, expected the name of a file such as model.onnx")
     folder = destination.absolute().parent
@@ -172,8 +179,11 @@ def staged(destination: Path) -> Iterator[Stage]:
         if not folder.exists() and _became(stage, folder):
             return
         names = {path.name for path in files}
-        is_folder = formats.MANIFEST_FILE in names
-        with _replacing_export(folder, names, Path(temporary)) if is_folder else nullcontext():
+        with ExitStack() as stack:
+            if formats.MANIFEST_FILE in names:
+                stack.enter_context(_replacing_export(folder, names, Path(temporary)))
+            elif together:
+                stack.enter_context(_keeping_whole(folder, together, Path(temporary)))
             replaced = [path for path in data_files_of(destination) if path.name not in names]
             for path in files:
                 path.replace(folder / path.name)

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 import resource
 import shutil
 import signal
@@ -17,6 +18,7 @@ from ortops import formats, saving
 from ortops.environment import CPU
 from ortops.export import EagleHead, export_gradients, export_pretrained, to_onnx
 from tests import decoders
+from tests.heads import Checkpoint
 from tests.released import FOLDER, PROMPTS
 
 # Installs the files of argv[1] as an export to argv[2], and dies before its argv[3]-th change of a name.
@@ -113,6 +115,36 @@ def test_a_file_keeps_its_weights_after_a_kill_at_any_step(tmp_path):
         np.testing.assert_allclose(y, results[step == 2], atol=1e-5)
 
 
+@pytest.mark.parametrize("layout", ["specforge", "eagle3"])  # in safetensors, and in a pickle
+def test_a_draft_head_is_whole_after_a_kill_at_any_step(tmp_path, monkeypatch, layout):
+    model = decoders.build("llama")
+    folder = Checkpoint(model, layout).save(tmp_path / "head")
+    heads = [EagleHead.from_pretrained(folder), EagleHead.for_model(model)]
+    left = []  # what a kill before each change of a name would leave
+
+    def watched(change):
+        def call(*arguments, **options):
+            left.append(shutil.copytree(folder, tmp_path / str(len(left))))
+            return change(*arguments, **options)
+
+        return call
+
+    with monkeypatch.context() as patch:
+        for name in ("rename", "replace", "link", "unlink"):
+            patch.setattr(os, name, watched(getattr(os, name)))
+        heads[1].save_pretrained(folder)
+    seen = []
+    for state in (*left, folder):
+        found = EagleHead.from_pretrained(state)
+        seen.append(found.settings == heads[1].settings)
+        torch.testing.assert_close(found.state_dict(), heads[seen[-1]].state_dict())
+        assert found.settings == heads[seen[-1]].settings
+
+        heads[1].save_pretrained(state)  # the next save clears up
+        assert contents(state) == contents(folder) and formats.whole_export(state) == state
+    assert seen == sorted(seen) and seen.count(False) >= 6 and seen[-1]
+
+
 @contextlib.contextmanager
 def room_for(size):
     """A write past this size fails, as one on a full disk does."""
@@ -151,7 +183,7 @@ def test_a_full_disk_keeps_the_earlier_draft_head(tmp_path, too_large):
     model = decoders.build("llama")
     EagleHead.for_model(model, version=1).save_pretrained(tmp_path)
     earlier, head = contents(tmp_path), EagleHead.for_model(model)
-    head.settings["notes"] = " " * 2_000_000 * (too_large == "config")
+    head.settings["_name_or_path"] = " " * 2_000_000 * (too_large == "config")
     room = 1_900_000 if too_large == "config" else 5_000
     with pytest.raises(OSError, match="draft head could not be written"), room_for(room):
         head.save_pretrained(tmp_path)

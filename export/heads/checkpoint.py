@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ortops import formats
 from ortops.saving import staged
 
 _CONFIG_FILE, _SAFE_FILE, _PICKLE_FILE = "config.json", "model.safetensors", "pytorch_model.bin"
@@ -30,11 +31,13 @@ def _find(source: str, *names: str) -> Path:
 
 
 def _flattened(config: dict[str, Any]) -> dict[str, Any]:
-    """The speculators library nests the layer's settings. SpecForge names layers by their outputs."""
-    config = {**config, **config.get("transformer_layer_config", {})}
-    if outputs := (config.get("eagle_config") or {}).get(LAYERS_KEY):
-        config[LAYERS_KEY] = [layer + 1 for layer in outputs]
-    return config
+    """The speculators library nests the layer's settings. `eagle_config` names layers by their outputs."""
+    nested = {name: value for name, value in (config.get("eagle_config") or {}).items() if value is not None}
+    if outputs := nested.pop(LAYERS_KEY, None):
+        nested[LAYERS_KEY] = [layer + 1 for layer in outputs]
+    if nested.pop("return_hidden_post_norm", False):
+        nested["norm_output"] = True
+    return {**config, **config.get("transformer_layer_config", {}), **nested}
 
 
 def read(source: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -42,6 +45,8 @@ def read(source: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
     from safetensors import SafetensorError
     from safetensors.torch import load_file
 
+    if Path(source).is_dir():
+        source = str(formats.whole_export(Path(source)))
     path = _find(source, _CONFIG_FILE)
     try:
         config = _flattened(json.loads(path.read_text(encoding="utf-8-sig")))
@@ -60,7 +65,10 @@ def read(source: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
         OSError,
     ) as error:
         raise ValueError(f"{path} is damaged, or holds more than weights: {error}") from error
-    return config, {name: weight for name, weight in named.items() if not name.endswith("inv_freq")}
+    if len(named) < len(weights):
+        raise ValueError(f"{path} has both midlayer and layers.0, which name the same layer: remove one")
+    # As in transformers, the config gives the frequencies.
+    return config, {name: x for name, x in named.items() if not name.endswith("rotary_emb.inv_freq")}
 
 
 def write(folder: Path, config: dict[str, Any], weights: dict[str, Tensor], version: int) -> None:
@@ -69,7 +77,7 @@ def write(folder: Path, config: dict[str, Any], weights: dict[str, Tensor], vers
 
     layer = "midlayer." if version == 3 else "layers.0."
     named = {name.replace("layers.0.", layer): weight.cpu().contiguous() for name, weight in weights.items()}
-    with staged(folder / _SAFE_FILE) as stage:
+    with staged(folder / _SAFE_FILE, together=(_CONFIG_FILE, _SAFE_FILE, _PICKLE_FILE)) as stage:
         try:
             save_file(named, stage.model)
             stage.model.with_name(_CONFIG_FILE).write_text(json.dumps(config, indent=2) + "\n")
