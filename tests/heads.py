@@ -8,11 +8,19 @@ from torch.nn import functional as F
 
 HEADS, KV_HEADS, COLUMNS, THETA = 2, 1, 40, 50.0
 LAYOUTS = ["eagle", "eagle_deep", "eagle3", "speculators", "specforge"]
+# Layouts with further settings.
+VARIANTS = {
+    "input_norm": ("eagle3", {"norm_before_fc": True, "norm_output": True}),
+    "fc_norm": ("specforge", {"fc_norm": True, "norm_output": True, "sliding_window": 3}),
+    "window": ("eagle_deep", {"sliding_window": 3}),
+}
 
 
 class Checkpoint:
     def __init__(self, model, layout):
         torch.manual_seed(3)
+        layout, settings = VARIANTS.get(layout, (layout, {}))
+        self.settings = settings
         self.model, self.layout, self.is_third = (
             model,
             layout,
@@ -63,6 +71,11 @@ class Checkpoint:
                 [1, 1, 1],
                 {"eagle_aux_hidden_state_layer_ids": [0, 0, 0]},
             )
+        self.config |= settings
+        if settings.get("norm_before_fc"):
+            shapes["input_norm.weight"] = (3 * size,)
+        if settings.get("fc_norm"):
+            shapes |= {f"fc_norm.{index}.weight": (size,) for index in range(3)}
         for index, prefix in enumerate(self.prefixes):
             shapes |= {f"{prefix}.{name}": shape for name, shape in self._layer_shapes(index, size).items()}
         self.weights = {
@@ -117,16 +130,19 @@ class Checkpoint:
         angles = torch.arange(len(x))[:, None] * THETA ** -(torch.arange(0, self.size, 2) / self.size)
         turned = (torch.complex(*part.chunk(2, -1)) * torch.polar(torch.ones(()), angles) for part in (q, k))
         q, k = (torch.cat([part.real, part.imag], -1) for part in turned)
-        y = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+        seen = torch.ones(len(x), len(x)).tril().triu(1 - self.settings.get("sliding_window", len(x)))
+        y = F.scaled_dot_product_attention(q, k, v, seen.bool(), enable_gqa=True)
         return self._linear(f"{prefix}.self_attn.o_proj", y.transpose(0, 1).flatten(1))
 
     def features(self, ids):
         states = self.model(torch.tensor([ids]), output_hidden_states=True).hidden_states
-        return (
-            self._linear("fc", torch.cat([states[i][0] for i in self.taps], -1))
-            if self.is_third
-            else states[-1][0]
-        )
+        if not self.is_third:
+            return states[-1][0]
+        parts = [states[i][0] for i in self.taps]
+        if self.settings.get("fc_norm"):
+            parts = [self._norm(f"fc_norm.{index}", part) for index, part in enumerate(parts)]
+        x = torch.cat(parts, -1)
+        return self._linear("fc", self._norm("input_norm", x) if self.settings.get("norm_before_fc") else x)
 
     def run(self, features, next_ids):
         """The state and the logits of each position."""
@@ -144,7 +160,8 @@ class Checkpoint:
             gate, up = (self._linear(f"{prefix}.mlp.{name}_proj", read) for name in ("gate", "up"))
             x = x + self._linear(f"{prefix}.mlp.down_proj", F.silu(gate) * up)
         if self.is_third:
-            return x, self._linear("lm_head", self._norm("norm", x))
+            y = self._norm("norm", x)
+            return y if self.settings.get("norm_output") else x, self._linear("lm_head", y)
         return x, F.linear(x, self.model.get_output_embeddings().weight)
 
     def proposals(self, features, ids, drafts):

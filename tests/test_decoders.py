@@ -1,4 +1,4 @@
-"""Each family's export against eager torch: small random models, and four with their real weights."""
+"""Each family's export against eager torch: small random models, and five with their real weights."""
 
 import wave
 
@@ -159,6 +159,26 @@ def test_real_models_give_hugging_faces_tokens(tmp_path, name, loader, texts):
             model, tokenizer.apply_chat_template(chat, add_generation_prompt=True).input_ids, 12
         )
         assert Generator(tmp_path, [CPU], kernels=False).generate([chat], 12) == [tokenizer.decode(wanted)]
+
+
+@pytest.mark.hub
+def test_flan_t5_in_fp16_gives_hugging_faces_text(tmp_path):
+    name = "google/flan-t5-small"
+    model = pretrained(hf.T5ForConditionalGeneration, name)
+    export_pretrained(name, tmp_path, "fp16", verbose=False)
+    texts = ["Translate to German: The old bridge was closed in May.", "Why is the sky blue?"]
+    tokenizer, generator = hf.AutoTokenizer.from_pretrained(name), Generator(tmp_path)
+    prompts = tokenizer(texts).input_ids
+    expected = [eager_tokens(model, prompt, 24) for prompt in prompts]
+    assert generator.generate(texts, 24) == tokenizer.batch_decode(expected, skip_special_tokens=True)
+    targets = [[0, *tokens] for tokens in expected]
+    for actual, *row in zip(
+        generator.logits(prompts, decoder_prompts=targets), prompts, targets, strict=True
+    ):
+        ours, wanted = (
+            x - x.mean(1, keepdim=True) for x in (torch.from_numpy(actual), eager_logits(model, *row))
+        )
+        assert (ours - wanted).norm() / wanted.norm() < TOLERANCES["float16"]
 
 
 @pytest.mark.hub

@@ -18,7 +18,7 @@ from ortops.generation.completion import Completion
 from ortops.generation.trees import plan_trees, usual_nodes
 from tests.decoders import MODELS, build, byte_tokenizer, eager_logits, eager_tokens
 from tests.harness import PROVIDERS, each_device, kernels_of
-from tests.heads import LAYOUTS, Checkpoint
+from tests.heads import LAYOUTS, VARIANTS, Checkpoint
 
 # With so few tokens, a random head is often right.
 VOCABULARY, POSITIONS = 8, 300
@@ -72,7 +72,7 @@ def test_speculative_greedy_output_is_the_models_for_every_tree(model, folder, d
 
 
 @each_device
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", [*LAYOUTS, *VARIANTS])
 def test_speculative_rounds_accept_what_the_checkpoint_drafts(model, tmp_path, device, layout):
     """The tokens are right with any drafts. Only the count of rounds shows that the head ran as it should."""
     head, prompts = Checkpoint(model, layout), prompts_of(1, 17, 9)

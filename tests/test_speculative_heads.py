@@ -1,18 +1,20 @@
 """Reading, writing and exporting draft heads."""
 
 import itertools
+import json
 import sys
 from types import SimpleNamespace
 
 import pytest
 import torch
+import transformers as hf
 from safetensors.torch import load_file
 
 from examples import train_head
 from ortops import Generator
 from ortops.export import EagleHead, ParityError, export_pretrained
 from tests.decoders import build, byte_tokenizer, eager_tokens, token_lists
-from tests.heads import LAYOUTS, Checkpoint
+from tests.heads import LAYOUTS, VARIANTS, Checkpoint
 
 
 @pytest.fixture(scope="module")
@@ -20,7 +22,7 @@ def model():
     return build("llama", num_hidden_layers=5)
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", [*LAYOUTS, *VARIANTS])
 def test_speculative_layouts_load_and_save(model, tmp_path, layout):
     checkpoint, (ids,) = Checkpoint(model, layout), token_lists(20)
     expected = checkpoint.run(checkpoint.features(ids[:-1]), ids[1:])
@@ -32,6 +34,60 @@ def test_speculative_layouts_load_and_save(model, tmp_path, layout):
         torch.testing.assert_close([x[0] for x in results], list(expected), rtol=1e-3, atol=1e-3)
     if layout != "speculators":
         torch.testing.assert_close(load_file(tmp_path / "saved" / "model.safetensors"), checkpoint.weights)
+
+
+@pytest.mark.parametrize(
+    ("settings", "window"),
+    [
+        ({"sliding_window": 512, "use_sliding_window": False, "max_window_layers": 28}, None),
+        ({"sliding_window": 512, "use_sliding_window": True, "max_window_layers": 28}, None),
+        ({"sliding_window": 512, "use_sliding_window": True}, 512),
+        ({"sliding_window": 512, "layer_types": ["full_attention"]}, None),
+        ({"sliding_window": 512, "layer_types": ["sliding_attention"]}, 512),
+        (
+            {"sliding_window": None, "rope_scaling": None, "quantization_config": None, "norm_output": False},
+            None,
+        ),
+        (
+            {
+                "architectures": ["Eagle3Speculator"],
+                "auto_map": {},
+                "speculators_config": {"algorithm": "eagle3"},
+            },
+            None,
+        ),
+        (
+            {
+                "speculators_model_type": "eagle3",
+                "speculators_version": "0.3.0",
+                "embed_requires_grad": False,
+            },
+            None,
+        ),
+        (
+            {
+                "eagle_config": {
+                    "use_aux_hidden_state": True,
+                    "use_last_layernorm": True,
+                    "parallel_draft_step": 1,
+                }
+            },
+            None,
+        ),
+        (
+            {"torch_dtype": "float16", "use_cache": True, "top_k": 50, "pruned_heads": {}, "pad_token_id": 0},
+            None,
+        ),
+        (hf.LlamaConfig().to_dict(), None),
+    ],
+)
+def test_speculative_ordinary_configs_load(model, tmp_path, settings, window):
+    checkpoint = Checkpoint(model, "specforge")
+    config = (
+        settings | checkpoint.config | ({"eagle_config": x} if (x := settings.get("eagle_config")) else {})
+    )
+    (checkpoint.save(tmp_path) / "config.json").write_text(json.dumps(config), encoding="utf-8-sig")
+    assert EagleHead.from_pretrained(tmp_path).windows == [window]
 
 
 def test_speculative_export_checks_the_head(model, tmp_path):
@@ -68,6 +124,30 @@ def test_speculative_heads_that_do_not_fit(model, tmp_path, layout, name, change
         ({}, {"intermediate_size": 41}, r"has shape \[40, 48\], and its config asks for \[41, 48\]"),
         ({}, {"hidden_size": None}, "lacks the integer hidden_size"),
         ({}, {"num_attention_heads": 5}, "the draft head's config"),
+        ({}, {"partial_rotary_factor": 0.5}, "partial_rotary_factor=0.5, and ortops exports only 1"),
+        ({}, {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor=0.5"),
+        ({}, {"rope_scaling": {"type": "default", "mrope_section": [2, 3, 3]}}, "mrope_section="),
+        (
+            {},
+            {"rope_scaling": {"type": "dynamic", "factor": 2.0}, "max_position_embeddings": 64},
+            "past 64 tokens",
+        ),
+        ({}, {"logit_scale": 0.5}, "logit_scale=0.5"),
+        ({}, {"model_type": "gemma2"}, "model_type='gemma2'"),
+        (
+            {},
+            {"attn_logit_softcapping": 50.0},
+            "attn_logit_softcapping=50.0, a setting that ortops does not know",
+        ),
+        ({}, {"transformer_layer_config": {"qk_layernorm": True}}, "qk_layernorm=True"),
+        ({}, {"eagle_config": {"use_aux_hidden_state": False}}, "use_aux_hidden_state=False"),
+        ({}, {"layer_types": ["linear_attention"]}, "layer_types are"),
+        ({}, {"sliding_window": 0}, "sliding_window is 0"),
+        ({}, {"fc_norm": True}, r"lacks fc_norm\.0\.weight"),
+        ({}, {"eagle_config": {"norm_before_fc": True}}, r"lacks input_norm\.weight"),
+        ({}, {"fc_norm": True, "norm_before_fc": True}, "both fc_norm and norm_before_fc"),
+        ({"input_norm.weight": torch.ones(144)}, {}, "input_norm.weight, which is in no layout"),
+        ({"layers.0.hidden_norm.weight": torch.ones(48)}, {}, "both midlayer and layers.0"),
         ({"d2t": None}, {}, "74 tokens and no d2t"),
         ({"d2t": torch.full([74], 26)}, {}, "d2t leads outside"),
     ],

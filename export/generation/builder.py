@@ -1,7 +1,7 @@
 """Writes an ONNX graph node by node. A weight is joined and cast only as it is saved, one at a time."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -29,13 +29,28 @@ def _joined(parts: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
 
 
 class Builder:
-    def __init__(self, dtype: torch.dtype) -> None:
-        self.dtype = dtype
+    def __init__(self, dtype: torch.dtype, fp32_weights: Collection[int] = ()) -> None:
+        """`fp32_weights` are the addresses of those that stay in fp32, whatever `dtype` is."""
+        self.dtype, self._fp32_weights = dtype, fp32_weights
+        self._fp32_values: set[ir.Value] = set()
         self._graph = ir.Graph([], [], nodes=[], opset_imports={"": _OPSET, _C.DOMAIN: 1}, name="decoder")
         self._weights: dict[object, ir.Value] = {}
 
     def model(self) -> ir.Model:
         return ir.Model(self._graph, ir_version=_IR_VERSION, producer_name="ortops")
+
+    def dtype_for(self, *weights: Tensor) -> torch.dtype:
+        return torch.float32 if any(x.data_ptr() in self._fp32_weights for x in weights) else self.dtype
+
+    def dtype_of(self, value: ir.Value) -> torch.dtype:
+        """Of floats, which are in the model's dtype or in fp32."""
+        return torch.float32 if value in self._fp32_values or value.dtype == ir.DataType.FLOAT else self.dtype
+
+    def _append(self, node: ir.Node, dtype: torch.dtype) -> Sequence[ir.Value]:
+        self._graph.append(node)
+        if dtype == torch.float32:
+            self._fp32_values.update(node.outputs)
+        return node.outputs
 
     def input(self, name: str, dtype: torch.dtype, axes: Axes) -> ir.Value:
         value = ir.Value(name=name, type=ir.TensorType(_ir_type(dtype)), shape=ir.Shape(axes))
@@ -86,19 +101,25 @@ class Builder:
         return self.weight(name, torch.tensor([value], dtype=torch.float64), dtype=torch.float32)
 
     def standard(self, op: str, *inputs: ir.Value, **attributes: Any) -> ir.Value:
-        self._graph.append(node := ir.node(op, inputs, attributes))
-        return node.outputs[0]
+        return self._append(ir.node(op, inputs, attributes), self.dtype_of(inputs[0]))[0]
 
     def cast(self, value: ir.Value, dtype: torch.dtype) -> ir.Value:
         """Between the model's dtype and fp32."""
-        return value if self.dtype == torch.float32 else self.standard("Cast", value, to=int(_ir_type(dtype)))
+        if self.dtype_of(value) == dtype:
+            return value
+        return self._append(ir.node("Cast", [value], {"to": int(_ir_type(dtype))}), dtype)[0]
+
+    def promoted(self, *values: ir.Value) -> list[ir.Value]:
+        """All in fp32 if one is, as the terms of a sum are in torch."""
+        dtype = torch.float32 if torch.float32 in map(self.dtype_of, values) else self.dtype
+        return [self.cast(value, dtype) for value in values]
 
     def ours(self, op: str, outputs: int = 1, /, **arguments: Any) -> Sequence[ir.Value]:
         """An ai.ortops node, from its inputs and attributes by name. None leaves one out."""
+        dtype = self.dtype_of(arguments["target_type" if op == "QuantLinear" else _C.OPS[op].inputs[0].name])
         inputs = [arguments.pop(argument.name, None) for argument in _C.OPS[op].inputs]
         while inputs[-1] is None:
             inputs.pop()
         kinds = {attribute.name: type(attribute.default) for attribute in _C.OPS[op].attributes}
         attributes = {name: kinds[name](value) for name, value in arguments.items() if value is not None}
-        self._graph.append(node := ir.node(op, inputs, attributes, domain=_C.DOMAIN, num_outputs=outputs))
-        return node.outputs
+        return self._append(ir.node(op, inputs, attributes, domain=_C.DOMAIN, num_outputs=outputs), dtype)

@@ -1,9 +1,10 @@
 """One description of a decoder, which every family's adapter fills with views of the model's weights."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from ortops.export.quantization.activations import Activations
@@ -110,6 +111,8 @@ class Taps(NamedTuple):
 
     layers: list[int]
     product: Linear | None
+    norms: Sequence[Norm] = ()  # of each of those inputs
+    joined_norm: Norm | None = None  # of all of them, side by side
 
 
 @dataclass(frozen=True)
@@ -125,6 +128,8 @@ class Decoder:
     residual_is_normalised: bool = False
     logit_softcap: float | None = None
     taps: Taps | None = None
+    # For an export in 16 bits, the addresses of the model's weights that stay in fp32.
+    fp32_weights: Mapping[torch.dtype, Collection[int]] = field(default_factory=dict)
 
     # What tells positions apart. The last three are fp32.
     position_table: Tensor | None = None

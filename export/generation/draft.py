@@ -12,6 +12,7 @@ from ortops.export.generation.families import llama_layer
 from ortops.export.generation.layers import Layers
 from ortops.export.generation.modules import linear, norm
 from ortops.export.generation.products import Hidden, NamedNorm, Products
+from ortops.export.generation.rotary import depends_on_length, rotary_length
 from ortops.export.heads import EagleHead
 from ortops.generation.trees import MAX_NODES
 from ortops.mesh import Mesh
@@ -19,8 +20,20 @@ from ortops.mesh import Mesh
 
 def with_taps(decoder: Decoder, head: EagleHead, model: Any) -> Decoder:
     """The head's rotary table needs an end, even where the model's positions have none."""
-    taps = Taps(head.feature_layers(model), linear(head.fc) if head.version == 3 else None)
-    return replace(decoder, taps=taps, max_length=decoder.max_length or head.config.max_position_embeddings)
+    taps = Taps(
+        head.feature_layers(model),
+        linear(head.fc) if head.version == 3 else None,
+        [norm(module) for module in head.fc_norm],
+        head.input_norm and norm(head.input_norm),
+    )
+    reach = rotary_length(head.config)
+    max_length = decoder.max_length or reach
+    if max_length > reach and depends_on_length(head.config):
+        raise ValueError(
+            f"the draft head's rope_type is {head.config.rope_parameters['rope_type']!r}, whose frequencies "
+            f"change past {reach} tokens, and the model takes {max_length}: use a head with a fixed scaling"
+        )
+    return replace(decoder, taps=taps, max_length=max_length)
 
 
 def _halves(layer: Linear) -> tuple[Linear, Linear]:
@@ -55,6 +68,8 @@ class DraftGraph:
         (x,) = op.ours("TakeRows", x=hidden.x, indices=rows)
         last = linear(head.lm_head if head.version == 3 else model.get_output_embeddings())
         final = NamedNorm("final_norm", norm(head.norm)) if head.version == 3 else None
+        if final and head.settings.get("norm_output"):
+            x, final = self.products.norm(final, Hidden(x))[0], None
         op.output(x, "hidden", dtype, ["rows", size])
         op.output(
             self.products.linear("head", last, x, final), "logits", dtype, ["rows", len(last.weights[0])]
@@ -67,15 +82,13 @@ class DraftGraph:
         x = self.products.linear("fc.embedding", of_token, embedded)
         hidden = Hidden(self.products.linear("fc.features", of_features, features, residual=x))
         for index, block in enumerate(head.layers):
-            hidden = self._layers.write(
-                index, llama_layer(block, head.config, head.config.hidden_act), hidden
-            )
+            hidden = self._layers.write(index, llama_layer(block, head.windows[index]), hidden)
         return hidden
 
     def _eagle3(self, embedded: ir.Value, features: ir.Value) -> Hidden:
         head, products = self._head, self.products
         (block,) = head.layers
-        layer = llama_layer(block, head.config, head.config.hidden_act)
+        layer = llama_layer(block, head.windows[0])
         of_token, of_features = _halves(layer.attention.qkv)
         qkv = products.linear(
             "qkv.embedding", of_token, embedded, NamedNorm("embedding_norm", norm(block.input_layernorm))

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ortops.export.generation.description import Decoder, Linear
+from ortops.export.models.huggingface import left_in_fp32
 
 
 def _joined(layer: Linear) -> nn.Linear:
@@ -21,9 +22,13 @@ class _Encoder(nn.Module):
         super().__init__()
         self.encoder = model.get_encoder()
         self.projections = nn.ModuleList(_joined(layer.cross.kv) for layer in decoder.layers if layer.cross)
+        left = set(map(id, left_in_fp32(model).values()))
+        self._keep_in_fp32_modules_strict = [
+            f"^{name}$" for name, x in self.named_parameters() if id(x) in left
+        ]
 
     def _encode(self, **inputs: Tensor) -> tuple[Tensor, ...]:
-        hidden = self.encoder(**inputs).last_hidden_state
+        hidden = self.encoder(**inputs)[0]
         return tuple(projection(hidden) for projection in self.projections)
 
 

@@ -7,35 +7,36 @@ from typing import Any
 import torch
 
 from ortops import formats
-from ortops.export.generation.description import CrossAttention, Decoder, Layer, SelfAttention
-from ortops.export.generation.modules import joined_qkv, linear, norm, rotary_tables
+from ortops.export.generation.configs import require_known_settings, windows_of
+from ortops.export.generation.description import CrossAttention, Decoder, Layer, Linear, SelfAttention
+from ortops.export.generation.modules import activation_name, joined_qkv, linear, norm
+from ortops.export.generation.rotary import rotary_tables
+from ortops.export.models.huggingface import kept_in_fp32, left_in_fp32
 from ortops.export.ops.alibi import alibi_slopes
 
 
-def llama_layer(block: Any, config: Any, activation: str) -> Layer:
+def llama_layer(block: Any, window: int | None) -> Layer:
     own, mlp = block.self_attn, block.mlp
     attention = SelfAttention(
         linear(own.q_proj, own.k_proj, own.v_proj),
         linear(own.o_proj),
-        config.num_attention_heads,
-        config.num_key_value_heads,
+        own.q_proj.weight.shape[0] // own.head_dim,
+        own.k_proj.weight.shape[0] // own.head_dim,
         own.head_dim,
         own.scaling,
-        window=config.sliding_window
-        if config.model_type == "mistral"
-        else getattr(own, "sliding_window", None),
+        window=window,
         softcap=getattr(own, "attn_logit_softcapping", None),
         qk_norms=(norm(own.q_norm), norm(own.k_norm)) if hasattr(own, "q_norm") else None,
     )
-    up, down = linear(mlp.gate_proj, mlp.up_proj, activation=activation), linear(mlp.down_proj)
+    up = linear(mlp.gate_proj, mlp.up_proj, activation=activation_name(mlp.act_fn))
     first = None if isinstance(block.input_layernorm, torch.nn.Identity) else norm(block.input_layernorm)
-    return Layer(first, attention, norm(block.post_attention_layernorm), up, down)
+    return Layer(first, attention, norm(block.post_attention_layernorm), up, linear(mlp.down_proj))
 
 
-def _llama(model: Any, activation: str | None = None) -> Decoder:
+def _llama(model: Any) -> Decoder:
     """Also Mistral, Qwen2 and Qwen3."""
     body, config = model.model, model.config
-    layers = [llama_layer(block, config, activation or config.hidden_act) for block in body.layers]
+    layers = list(map(llama_layer, body.layers, windows_of(config, len(body.layers))))
     rotary = rotary_tables(body.rotary_emb, config)
     head = linear(model.lm_head)
     return Decoder(body.embed_tokens.weight, layers, norm(body.norm), head, len(rotary[0]), rotary=rotary)
@@ -43,9 +44,7 @@ def _llama(model: Any, activation: str | None = None) -> Decoder:
 
 def _gemma2(model: Any) -> Decoder:
     config = model.config
-    if getattr(config, "use_bidirectional_attention", False):
-        raise ValueError("the model has use_bidirectional_attention, and a cache needs causal attention")
-    plain = _llama(model, config.hidden_activation)
+    plain = _llama(model)
     layers = [
         replace(
             layer,
@@ -59,18 +58,24 @@ def _gemma2(model: Any) -> Decoder:
 
 
 def _gpt2(model: Any) -> Decoder:
-    body, config = model.transformer, model.config
-    heads, size = config.n_head, config.n_embd // config.n_head
-    layers = []
-    for number, block in enumerate(body.h, 1):
-        scale = size**-0.5 if config.scale_attn_weights else 1.0
-        scale /= number if config.scale_attn_by_inverse_layer_idx else 1
-        qkv, out = joined_qkv(block.attn.c_attn, 1), linear(block.attn.c_proj)
-        up, down = linear(block.mlp.c_fc, activation=config.activation_function), linear(block.mlp.c_proj)
-        attention = SelfAttention(qkv, out, heads, heads, size, scale)
+    body, layers = model.transformer, []
+    for block in body.h:
+        own, mlp = block.attn, block.mlp
+        qkv, out = joined_qkv(own.c_attn, 1), linear(own.c_proj)
+        up, down = linear(mlp.c_fc, activation=activation_name(mlp.act)), linear(mlp.c_proj)
+        attention = SelfAttention(qkv, out, own.num_heads, own.num_heads, own.head_dim, own.scaling)
         layers.append(Layer(norm(block.ln_1), attention, norm(block.ln_2), up, down))
     head, table = linear(model.lm_head), body.wpe.weight
     return Decoder(body.wte.weight, layers, norm(body.ln_f), head, len(table), position_table=table)
+
+
+def _bloom_output(owner: Any, layer: Any) -> Linear:
+    """transformers leaves the bias out where it multiplies slice by slice."""
+    return (
+        replace(linear(layer), biases=None)
+        if owner.slow_but_exact and owner.pretraining_tp > 1
+        else linear(layer)
+    )
 
 
 def _bloom(model: Any) -> Decoder:
@@ -79,8 +84,8 @@ def _bloom(model: Any) -> Decoder:
     for block in body.h:
         own, mlp = block.self_attention, block.mlp
         qkv, size = joined_qkv(own.query_key_value, heads), own.head_dim
-        attention = SelfAttention(qkv, linear(own.dense), heads, heads, size, size**-0.5)
-        up, down = linear(mlp.dense_h_to_4h, activation="gelu_new"), linear(mlp.dense_4h_to_h)
+        attention = SelfAttention(qkv, _bloom_output(own, own.dense), heads, heads, size, size**-0.5)
+        up, down = linear(mlp.dense_h_to_4h, activation="gelu_new"), _bloom_output(mlp, mlp.dense_4h_to_h)
         layers.append(
             Layer(norm(block.input_layernorm), attention, norm(block.post_attention_layernorm), up, down)
         )
@@ -91,9 +96,23 @@ def _bloom(model: Any) -> Decoder:
         linear(model.lm_head),
         max_length=None,
         embedding_norm=norm(body.word_embeddings_layernorm),
-        residual_is_normalised=model.config.apply_residual_connection_post_layernorm,
+        residual_is_normalised=body.h[0].apply_residual_connection_post_layernorm,
         alibi_slopes=alibi_slopes(heads),
     )
+
+
+def _t5_distance_bias(attention: Any) -> torch.Tensor:
+    """[heads, distances]. All further distances fall into the last bucket."""
+    reach, buckets = attention.relative_attention_max_distance, attention.relative_attention_num_buckets
+    if reach <= buckets // 2:
+        raise ValueError(
+            f"the model's relative_attention_max_distance is {reach}, which leaves long distances without a "
+            f"bucket: it must be above half of relative_attention_num_buckets, {buckets}"
+        )
+    reach = max(reach, buckets)
+    with torch.no_grad():
+        bias: torch.Tensor = attention.compute_bias(1, reach + 1, past_seen_tokens=reach)
+    return bias[0, :, 0].flip(1)
 
 
 def _t5(model: Any) -> Decoder:
@@ -105,20 +124,16 @@ def _t5(model: Any) -> Decoder:
         cross = CrossAttention(
             norm(second.layer_norm), linear(other.q), linear(other.k, other.v), linear(other.o)
         )
-        up = linear(
-            *((mlp.wi_0, mlp.wi_1) if config.is_gated_act else (mlp.wi,)), activation=config.dense_act_fn
-        )
+        parts = (mlp.wi,) if hasattr(mlp, "wi") else (mlp.wi_0, mlp.wi_1)
+        up = linear(*parts, activation=activation_name(mlp.act))
         layers.append(
             Layer(norm(first.layer_norm), attention, norm(third.layer_norm), up, linear(mlp.wo), cross)
         )
 
-    # All further distances fall into the last bucket.
-    reach = max(config.relative_attention_max_distance, config.relative_attention_num_buckets)
-    with torch.no_grad():
-        bias = body.block[0].layer[0].SelfAttention.compute_bias(1, reach + 1, past_seen_tokens=reach)
+    bias = _t5_distance_bias(body.block[0].layer[0].SelfAttention)
     final = norm(body.final_layer_norm, config.d_model**-0.5 if config.scale_decoder_outputs else 1.0)
     head = linear(model.lm_head)
-    return Decoder(body.embed_tokens.weight, layers, final, head, None, distance_bias=bias[0, :, 0].flip(1))
+    return Decoder(body.embed_tokens.weight, layers, final, head, None, distance_bias=bias)
 
 
 def _whisper(model: Any) -> Decoder:
@@ -130,7 +145,7 @@ def _whisper(model: Any) -> Decoder:
         cross = CrossAttention(
             norm(block.encoder_attn_layer_norm), linear(other.q_proj), kv, linear(other.out_proj)
         )
-        up, down = linear(block.fc1, activation=model.config.activation_function), linear(block.fc2)
+        up, down = linear(block.fc1, activation=activation_name(block.activation_fn)), linear(block.fc2)
         layers.append(
             Layer(norm(block.self_attn_layer_norm), attention, norm(block.final_layer_norm), up, down, cross)
         )
@@ -153,6 +168,16 @@ _ADAPTERS: dict[str, Callable[[Any], Decoder]] = {
 }
 
 
+def _describe(model: Any) -> Decoder:
+    require_known_settings(model)
+    left = left_in_fp32(model).values()
+    fp32_weights = {
+        dtype: {weight.data_ptr() for weight in (*kept_in_fp32(model, dtype), *left)}
+        for dtype in (torch.float16, torch.bfloat16)
+    }
+    return replace(_ADAPTERS[type(model).__name__](model), fp32_weights=fp32_weights)
+
+
 def adapter_for(kind: type) -> Callable[[Any], Decoder]:
     """By exact class, as a subclass may compute anything."""
     if kind.__name__ not in _ADAPTERS or not kind.__module__.startswith("transformers.models."):
@@ -161,4 +186,4 @@ def adapter_for(kind: type) -> Callable[[Any], Decoder]:
             f"{', '.join(formats.GENERATING_ARCHITECTURES)}. "
             "cache=False (--no-cache) exports a plain forward pass"
         )
-    return _ADAPTERS[kind.__name__]
+    return _describe

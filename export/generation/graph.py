@@ -19,7 +19,7 @@ _SAMPLING = {
 
 class DecoderGraph:
     def __init__(self, decoder: Decoder, dtype: torch.dtype, mesh: Mesh, logit_bias: bool) -> None:
-        self._decoder, self._op = decoder, Builder(dtype)
+        self._decoder, self._op = decoder, Builder(dtype, decoder.fp32_weights.get(dtype, ()))
         self.products = Products(self._op)
         ids, self._positions = (
             self._op.input(name, torch.int32, ["batch", "tokens"]) for name in ("input_ids", "positions")
@@ -39,18 +39,24 @@ class DecoderGraph:
     def _norm(self, name: str, norm: Norm, hidden: Hidden) -> ir.Value:
         return self.products.norm(NamedNorm(name, norm), hidden)[0]
 
+    def _look_up(self, name: str, table: torch.Tensor, indices: ir.Value) -> ir.Value:
+        op = self._op
+        return op.ours("TakeRows", x=op.weight(name, table, dtype=op.dtype_for(table)), indices=indices)[0]
+
     def _embed(self, ids: ir.Value) -> Hidden:
         op, decoder = self._op, self._decoder
-        (x,) = op.ours("TakeRows", x=op.weight("embedding", decoder.embedding), indices=ids)
+        x = self._look_up("embedding", decoder.embedding, ids)
         if decoder.embedding_scale != 1:
-            scale = op.number("embedding_scale", torch.tensor(decoder.embedding_scale).to(op.dtype).item())
-            x = op.cast(op.standard("Mul", op.cast(x, torch.float32), scale), op.dtype)
+            dtype = op.dtype_of(x)
+            scale = op.number("embedding_scale", torch.tensor(decoder.embedding_scale).to(dtype).item())
+            x = op.cast(op.standard("Mul", op.cast(x, torch.float32), scale), dtype)
         if decoder.embedding_norm:
             x = self._norm("embedding_norm", decoder.embedding_norm, Hidden(x))
         if decoder.position_table is None:
             return Hidden(x)
-        table = op.weight("position_table", decoder.position_table)
-        return Hidden(x, op.ours("TakeRows", x=table, indices=self._positions)[0])
+        return Hidden(
+            *op.promoted(x, self._look_up("position_table", decoder.position_table, self._positions))
+        )
 
     def _placing(self) -> dict[str, ir.Value | None]:
         op, decoder = self._op, self._decoder
@@ -70,17 +76,23 @@ class DecoderGraph:
         if hidden.residual is None:
             return hidden.x
         terms = (self._op.cast(term, torch.float32) for term in (hidden.x, hidden.residual))
-        return self._op.cast(self._op.standard("Add", *terms), self._op.dtype)
+        return self._op.cast(self._op.standard("Add", *terms), self._op.dtype_of(hidden.x))
 
     def _give_features(self, taps: Taps, states: list[Hidden]) -> None:
         """`states` are the layers' inputs, and then the last one's result."""
         if taps.product:
-            joined = self._op.standard("Concat", *(self._whole(states[i]) for i in taps.layers), axis=2)
-            features = self.products.linear("features", taps.product, joined)
+            parts = [self._whole(states[i]) for i in taps.layers]
+            for index, norm in enumerate(taps.norms):
+                parts[index] = self._norm(f"features_norm.{index}", norm, Hidden(parts[index]))
+            joined = self._op.standard("Concat", *self._op.promoted(*parts), axis=2)
+            before = taps.joined_norm and NamedNorm("features_norm", taps.joined_norm)
+            features = self.products.linear("features", taps.product, joined, before)
         else:
             features = self._norm("features_norm", self._decoder.final_norm, states[-1])
         size = len(taps.product.weights[0]) if taps.product else self._decoder.embedding.shape[1]
-        self._op.output(features, "features", self._op.dtype, ["batch", "tokens", size])
+        self._op.output(
+            self._op.cast(features, self._op.dtype), "features", self._op.dtype, ["batch", "tokens", size]
+        )
 
     def _head(self, hidden: Hidden, rows: ir.Value) -> ir.Value:
         final, is_whole = NamedNorm("final_norm", self._decoder.final_norm), hidden.residual is None
@@ -89,13 +101,13 @@ class DecoderGraph:
 
     def _choose_tokens(self, logits: ir.Value, sampling: dict[str, ir.Value], logit_bias: bool) -> None:
         op, vocabulary = self._op, len(self._decoder.head.weights[0])
-        scores = logits
+        scores, dtype = logits, op.dtype_of(logits)
         if softcap := self._decoder.logit_softcap:
             cap = op.number("logit_softcap", softcap)
             scores = op.standard("Div", op.cast(logits, torch.float32), cap)
-            scores = logits = op.cast(op.standard("Mul", op.standard("Tanh", scores), cap), op.dtype)
+            scores = logits = op.cast(op.standard("Mul", op.standard("Tanh", scores), cap), dtype)
         if logit_bias:
             bias = op.input("logit_bias", torch.float32, [vocabulary])
             scores = op.standard("Add", op.cast(logits, torch.float32), bias)
         op.output(op.ours("SampleTokens", logits=scores, **sampling)[0], "tokens", torch.int32, ["rows"])
-        op.output(logits, "logits", op.dtype, ["rows", vocabulary])
+        op.output(logits, "logits", dtype, ["rows", vocabulary])

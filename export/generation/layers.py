@@ -67,15 +67,25 @@ class Layers:
     def _last_product(
         self, name: str, layer: Linear, x: ir.Value, residual: ir.Value, output_norm: Norm | None = None
     ) -> Hidden:
+        dtype = self._products.dtype_of(layer)
+        if self._mesh.tp > 1 and dtype != self._op.dtype:
+            raise ValueError(
+                f"tp is {self._mesh.tp}, and the model keeps {name} in fp32, while the all-reduce is "
+                f"in {self._op.dtype}: export it with tp=1, or in fp32"
+            )
         # An all-reduce with the residual in it would round at the residual's size, once for each rank.
-        if self._mesh.tp == 1 and output_norm is None:
+        if (
+            self._mesh.tp == 1
+            and output_norm is None
+            and self._op.dtype_of(residual).itemsize <= dtype.itemsize
+        ):
             return Hidden(self._products.linear(name, layer, x, residual=residual))
         x = self._products.linear(name, layer, x)
         if self._mesh.tp > 1:
             (x,) = self._op.ours("AllReduce", x=x, **self._mesh.place("tp")._asdict())
         if output_norm:
             (x,) = self._products.norm(NamedNorm(f"{name}_norm", output_norm), Hidden(x))
-        return Hidden(x, residual)
+        return Hidden(*self._op.promoted(x, residual))
 
     def _self_attention(self, index: int, attention: SelfAttention, qkv: ir.Value) -> ir.Value:
         op, name = self._op, f"layers.{index}"
@@ -85,7 +95,7 @@ class Layers:
         y, *written = op.ours(
             "CachedAttention",
             3,
-            qkv=qkv,
+            qkv=op.cast(qkv, op.dtype),
             **caches,
             **self._placing,
             q_norm=q_norm and op.weight(f"{name}.q_norm", q_norm.weight),
@@ -103,6 +113,7 @@ class Layers:
     def _cross_attention(self, index: int, like: SelfAttention, q: ir.Value) -> ir.Value:
         op = self._op
         kv = op.input(cross_name(index), op.dtype, ["batch", "source", 2 * like.heads * like.head_size])
+        q = op.cast(q, op.dtype)
         return op.ours(
             "Attention", q=q, k=kv, key_lengths=self._source_lengths, num_heads=like.heads, scale=like.scale
         )[0]

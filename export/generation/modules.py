@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from ortops.export.generation.description import Linear, Norm
@@ -11,6 +10,20 @@ from ortops.export.ops.activation import GATED
 _TANH_FORMS = ("gelu_new", "gelu_fast", "gelu_pytorch_tanh", "gelu_python_tanh", "gelu_accurate")
 _ACTIVATIONS = {"relu": "relu", "gelu": "gelu", "gelu_python": "gelu", "silu": "silu", "swish": "silu"}
 _ACTIVATIONS |= dict.fromkeys(_TANH_FORMS, "gelu_tanh")
+
+
+def activation_name(module: Any) -> str:
+    """As a config would name it. The module counts, as a config may change after its model is built."""
+    from transformers.activations import ACT2CLS
+
+    if type(module) is nn.GELU:
+        return "gelu" if module.approximate == "none" else "gelu_new"
+    names = (
+        name
+        for name, kind in ACT2CLS.items()
+        if type(module) is (kind[0] if isinstance(kind, tuple) else kind)
+    )
+    return next(names, type(module).__name__)
 
 
 def _activation(name: str, gated: bool) -> str:
@@ -64,15 +77,3 @@ def norm(module: Any, factor: float = 1.0) -> Norm:
         return Norm("LayerNorm", weight, module.bias.detach(), module.eps)
     eps = module.variance_epsilon if hasattr(module, "variance_epsilon") else module.eps
     return Norm("RMSNorm", weight, None, eps, type(module).__name__ == "Gemma2RMSNorm", factor)
-
-
-def rotary_tables(module: Any, config: Any) -> tuple[Tensor, Tensor]:
-    """Up to the length from which a scaling would change the frequencies of tokens that are cached."""
-    length, scaling = config.max_position_embeddings, config.rope_parameters
-    if scaling["rope_type"] == "longrope":
-        length = scaling["original_max_position_embeddings"]
-    with torch.device("cpu"):
-        # A new module, as the model's own frequencies may have been rounded to 16 bits.
-        cos, sin = type(module)(config)(torch.zeros((), dtype=torch.float32), torch.arange(length)[None])
-    half = cos.shape[2] // 2
-    return cos[0, :, :half], sin[0, :, :half]

@@ -37,7 +37,12 @@ class Products:
         self.weight_bytes = 0
 
     def norm(self, named: NamedNorm, hidden: Hidden, outputs: int = 1) -> Sequence[ir.Value]:
-        return self._op.ours(named.norm.op, outputs, **hidden._asdict(), **self._norm_arguments(named))
+        arguments = self._norm_arguments(named, hidden.x)
+        return self._op.ours(named.norm.op, outputs, **hidden._asdict(), **arguments)
+
+    def dtype_of(self, layer: Linear) -> torch.dtype:
+        """That of its input and its result."""
+        return self._op.dtype_for(*(module.weight for module in layer.modules))
 
     def linear(
         self,
@@ -47,11 +52,16 @@ class Products:
         before: NamedNorm | None = None,
         residual: ir.Value | None = None,
     ) -> ir.Value:
-        """One node, with the norm before it and the residual after it."""
+        """With the norm before it and the residual after it: one node, unless their dtypes differ."""
+        dtype = self.dtype_of(layer)
+        if before and self._op.dtype_of(x).itemsize > dtype.itemsize:  # x may not fit until it is normalised
+            assert residual is None
+            return self._after_norm(name, layer, Hidden(x), before)[0]
+        x, residual = self._op.cast(x, dtype), residual and self._op.cast(residual, dtype)
         rounding = self._rounding(layer, before)
         given = self._weights(name, layer, rounding) | {"x": x, "residual": residual}
         if before:
-            norm = self._norm_arguments(before, rounding)
+            norm = self._norm_arguments(before, x, rounding)
             given |= {
                 "norm_weight": norm.pop("weight"),
                 "norm_bias": norm.pop("bias"),
@@ -69,23 +79,31 @@ class Products:
         """The product of the state's norm, and the state as one tensor."""
         if hidden.residual is None:
             return self.linear(name, layer, hidden.x, before), hidden.x
+        return self._after_norm(name, layer, hidden, before)
+
+    def _after_norm(
+        self, name: str, layer: Linear, hidden: Hidden, before: NamedNorm
+    ) -> tuple[ir.Value, ir.Value]:
+        """As `after_sum`, with the norm as a node of its own."""
+        adds = hidden.residual is not None
         if (rounding := self._rounding(layer, before)) is None:
-            x, total = self.norm(before, hidden, outputs=2)
-            return self.linear(name, layer, x), total
+            results = self.norm(before, hidden, outputs=1 + adds)
+            return self.linear(name, layer, results[0]), results[-1] if adds else hidden.x
         op, kind = self._op, f"{before.norm.op}Quant"
         weights = self._weights(name, layer, rounding)
-        q, row_scale, *_, total = op.ours(
+        q, row_scale, *rest = op.ours(
             kind,
-            len(_C.OPS[kind].outputs),
+            len(_C.OPS[kind].outputs) if adds else 2,
             **hidden._asdict(),
-            **self._norm_arguments(before, rounding),
+            **self._norm_arguments(before, hidden.x, rounding),
             target_type=op.type_constant(rounding.dtype),
             scale=weights["scale"],
         )
         scales = {} if weights["scale"] else {"row_scale": row_scale}
-        return op.ours("QuantLinear", x=q, target_type=op.type_constant(op.dtype), **scales, **weights)[
-            0
-        ], total
+        (y,) = op.ours(
+            "QuantLinear", x=q, target_type=op.type_constant(self.dtype_of(layer)), **scales, **weights
+        )
+        return y, rest[-1] if adds else hidden.x
 
     @staticmethod
     def _rounding(layer: Linear, before: NamedNorm | None) -> Rounding | None:
@@ -97,7 +115,9 @@ class Products:
             return rounding_for_logits(seen, layer.weights[0], settings, centre)
         return Rounding(seen, _matrices(layer), settings, centre)
 
-    def _norm_arguments(self, named: NamedNorm, rounding: Rounding | None = None) -> dict[str, Any]:
+    def _norm_arguments(
+        self, named: NamedNorm, x: ir.Value, rounding: Rounding | None = None
+    ) -> dict[str, Any]:
         op, (name, norm) = self._op, named
         if rounding:
             gain, offset = rounding.folded_into(
@@ -108,20 +128,21 @@ class Products:
                 "bias": op.fp32(f"{name}.bias", offset),
                 "eps": norm.eps,
             }
+        dtype = torch.promote_types(op.dtype_of(x), op.dtype_for(norm.weight))
         weight = (
-            op.weight(f"{name}.weight", norm.weight)
+            op.weight(f"{name}.weight", norm.weight, dtype=dtype)
             if norm.factor == 1
             else op.fp32(f"{name}.weight", norm.weight.float() * norm.factor)
         )
-        bias = None if norm.bias is None else op.weight(f"{name}.bias", norm.bias)
+        bias = None if norm.bias is None else op.weight(f"{name}.bias", norm.bias, dtype=dtype)
         return {"weight": weight, "bias": bias, "eps": norm.eps, "zero_centered": norm.zero_centered}
 
     def _weights(self, name: str, layer: Linear, rounding: Rounding | None) -> dict[str, Any]:
         op, biases, given = self._op, layer.biases, dict[str, Any](activation=layer.activation)
-        size = sum(part.numel() for part in layer.weights)
-        self.weight_bytes += size * (1 if rounding else op.dtype.itemsize)
+        size, floats = sum(part.numel() for part in layer.weights), self.dtype_of(layer)
+        self.weight_bytes += size * (1 if rounding else floats.itemsize)
         if rounding is None:
-            given["weight"] = op.weight(f"{name}.weight", *layer.weights, rank=2)
+            given["weight"] = op.weight(f"{name}.weight", *layer.weights, rank=2, dtype=floats)
         else:
             scales = torch.cat([rounding.weight_scale(part) for part in _matrices(layer)])
             shape, dtype = [len(scales), size // len(scales)], rounding.dtype
@@ -133,4 +154,4 @@ class Products:
             if rounding.shift.any():
                 shifts = torch.cat([rounding.shift_in_outputs(part) for part in _matrices(layer)])
                 biases = [shifts + (torch.cat([bias.flatten() for bias in biases]).cpu() if biases else 0)]
-        return given | {"bias": op.weight(f"{name}.bias", *biases, rank=1) if biases else None}
+        return given | {"bias": op.weight(f"{name}.bias", *biases, rank=1, dtype=floats) if biases else None}

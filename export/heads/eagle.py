@@ -10,11 +10,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ortops.export.heads import checkpoint
+from ortops.export.heads.settings import LLAMA_SETTINGS, ROTARY_SETTINGS, SIZES, require_known, windows_of
 
-_SIZES = ("hidden_size", "intermediate_size", "num_attention_heads", "vocab_size")
-_LLAMA_SETTINGS = (*_SIZES, "num_key_value_heads", "head_dim", "hidden_act", "rms_norm_eps")
-_ROTARY_SETTINGS = ("max_position_embeddings", "rope_parameters", "rope_scaling", "rope_theta")
 _TAPS = 3  # the model's layers that EAGLE-3 reads
+_POSITIONS = -1  # in a cache, beside the layers' keys and values
 
 
 def _usual_layers(count: int) -> list[int]:
@@ -34,10 +33,11 @@ class EagleHead(nn.Module):
         super().__init__()
         if version not in (1, 3):
             raise ValueError(f"version is {version!r}, expected 1 (EAGLE and EAGLE-2) or 3")
-        if missing := [name for name in _SIZES if not isinstance(settings.get(name), int)]:
+        if missing := [name for name in SIZES if not isinstance(settings.get(name), int)]:
             raise ValueError(f"the draft head's config lacks the integer {missing[0]}")
+        require_known(settings, version)
         self.settings, self.version = dict(settings), version
-        known = {name: settings.get(name) for name in (*_LLAMA_SETTINGS, *_ROTARY_SETTINGS)}
+        known = {name: settings.get(name) for name in (*LLAMA_SETTINGS, *ROTARY_SETTINGS)}
         known = {name: value for name, value in known.items() if value is not None}
         try:
             self.config: Any = llama.LlamaConfig(**known)
@@ -47,6 +47,7 @@ class EagleHead(nn.Module):
             raise ValueError(f"the draft head's config is not that of a Llama layer: {error}") from error
         size, count = self.config.hidden_size, 1 if version == 3 else settings.get("num_hidden_layers", 1)
         self._frequencies, self._rotary_scale = rotary.inv_freq, rotary.attention_scaling  # never cast
+        self.windows = windows_of(settings, count)
 
         self.layers: Any = nn.ModuleList(
             llama.LlamaDecoderLayer(self.config, index) for index in range(count)
@@ -54,17 +55,24 @@ class EagleHead(nn.Module):
         self.embed_tokens: nn.Embedding | None = None  # the model's serves
         self.d2t: Tensor | None
         self.register_buffer("d2t", None)  # a token's id in the model, less its id here
+        self.fc_norm = nn.ModuleList()  # of each of the model's states that EAGLE-3 reads
+        self.input_norm: nn.Module | None = None  # of all of them, side by side
         first = self.layers[0]
         if version == 1:
             self.fc = nn.Linear(2 * size, size, bias=settings.get("bias", True))
             first.input_layernorm = nn.Identity()
             return
         taps = len(settings.get(checkpoint.LAYERS_KEY) or range(_TAPS))
-        self.fc = nn.Linear(taps * (settings.get("target_hidden_size") or size), size, bias=False)
+        width, eps = settings.get("target_hidden_size") or size, self.config.rms_norm_eps
+        self.fc = nn.Linear(taps * width, size, bias=False)
+        if settings.get("fc_norm"):
+            self.fc_norm.extend(llama.LlamaRMSNorm(width, eps) for _ in range(taps))
+        if settings.get("norm_before_fc"):
+            self.input_norm = llama.LlamaRMSNorm(taps * width, eps)
         for name in ("q_proj", "k_proj", "v_proj"):
             outputs = getattr(first.self_attn, name).out_features
             setattr(first.self_attn, name, nn.Linear(2 * size, outputs, bias=False))
-        first.hidden_norm, self.norm = (llama.LlamaRMSNorm(size, self.config.rms_norm_eps) for _ in range(2))
+        first.hidden_norm, self.norm = (llama.LlamaRMSNorm(size, eps) for _ in range(2))
         self.lm_head = nn.Linear(size, settings.get("draft_vocab_size") or self.config.vocab_size, bias=False)
 
     @classmethod
@@ -73,7 +81,7 @@ class EagleHead(nn.Module):
         config, size = model.config, model.config.hidden_size
         settings = {"intermediate_size": 4 * size} | {
             name: value
-            for name in (*_LLAMA_SETTINGS, "max_position_embeddings")
+            for name in (*LLAMA_SETTINGS, "max_position_embeddings")
             if (value := getattr(config, name, None)) is not None
         }
         settings |= {"model_type": "llama", "num_hidden_layers": 1, "hidden_act": "silu"}
@@ -152,9 +160,11 @@ class EagleHead(nn.Module):
         """From what the model gives with `output_hidden_states=True`."""
         if self.version == 1:
             return hidden_states[-1]
-        features: Tensor = self.fc(
-            torch.cat([hidden_states[layer] for layer in self.feature_layers(model)], -1)
-        )
+        parts = [hidden_states[layer] for layer in self.feature_layers(model)]
+        for index, norm in enumerate(self.fc_norm):
+            parts[index] = norm(parts[index])
+        joined = torch.cat(parts, -1)
+        features: Tensor = self.fc(self.input_norm(joined) if self.input_norm else joined)
         return features
 
     def forward(
@@ -168,11 +178,13 @@ class EagleHead(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """Its stand-in for the next position's features [B,S,H], and its logits.
 
-        Attention is causal, or follows the boolean `mask` [S,keys]. A `cache`, which starts as an empty dict,
-        puts the keys of earlier calls before this one's.
+        Attention is causal, or follows the boolean `mask` [S,keys], within any window. A `cache`, which
+        starts as an empty dict, puts the keys of earlier calls before this one's.
         """
         if positions is None:
             positions = torch.arange(next_ids.shape[1], device=next_ids.device)
+        cache = {} if cache is None else cache
+        cache[_POSITIONS] = torch.cat([cache.get(_POSITIONS, positions[..., :0]), positions], -1)
         embedded = F.embedding(next_ids, self.embedding(model)).to(features.dtype)
         hidden = features if self.version == 3 else self.fc(torch.cat([embedded, features], -1))
         for layer in self.layers:
@@ -182,12 +194,11 @@ class EagleHead(nn.Module):
                 hidden = normalised if self.settings.get("norm_before_residual") else hidden
             else:
                 x = layer.input_layernorm(hidden)
-            hidden = hidden + self._attend(
-                layer.self_attn, x, positions, mask, {} if cache is None else cache
-            )
+            hidden = hidden + self._attend(layer.self_attn, x, positions, mask, cache)
             hidden = hidden + layer.mlp(layer.post_attention_layernorm(hidden))
         if self.version == 3:
-            return hidden, self.lm_head(self.norm(hidden))
+            normalised = self.norm(hidden)
+            return normalised if self.settings.get("norm_output") else hidden, self.lm_head(normalised)
         return hidden, F.linear(hidden, model.get_output_embeddings().weight)
 
     def _attend(
@@ -204,6 +215,9 @@ class EagleHead(nn.Module):
         )
         earlier = [cache[own.layer_idx]] if own.layer_idx in cache else []
         k, v = cache[own.layer_idx] = torch.cat([*earlier, torch.stack([k, v])], -2)
+        if window := self.windows[own.layer_idx]:
+            distances = positions[..., None] - cache[_POSITIONS][..., None, :]
+            mask = (distances >= 0 if mask is None else mask) & (distances < window)
         y = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=True)
         return own.o_proj(y.transpose(1, 2).flatten(2))
 
@@ -218,6 +232,10 @@ class EagleHead(nn.Module):
             not model.config.is_encoder_decoder, "the model has an encoder, and heads are for plain decoders"
         )
         (vocabulary, size), layers = model.get_output_embeddings().weight.shape, self.feature_layers(model)
+        require(
+            layers or getattr(model.config, "tie_last_hidden_states", None) is not False,
+            "it reads the result of the final norm, and the model has tie_last_hidden_states=False",
+        )
         read = self.fc.in_features // (len(layers) or 2)
         require(read == size, f"it reads a hidden size of {read}, and the model's is {size}")
         rows, columns = self.embedding(model).shape

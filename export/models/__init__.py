@@ -23,10 +23,14 @@ def inference_copy(module: nn.Module, dtype: torch.dtype | None = None) -> nn.Mo
 
 
 def working_copy(module: nn.Module, dtype: torch.dtype | None = None) -> nn.Module:
-    """A copy that shares the parameters, unless they are cast. Tied ones stay tied."""
+    """A copy that shares the parameters, unless they are cast. Tied ones stay tied.
+
+    What a Hugging Face model declares too large or too fine for `dtype` is cast to fp32.
+    """
     if not isinstance(module, nn.Module):
         raise TypeError(f"module is a {type(module).__name__}, expected a torch.nn.Module")
     copies: dict[int, Any] = {}
+    in_fp32 = set(map(id, huggingface.kept_in_fp32(module, dtype)))
 
     def once(original: Any, make: Callable[[Any], Any]) -> Any:
         if original is not None and id(original) not in copies:
@@ -34,7 +38,8 @@ def working_copy(module: nn.Module, dtype: torch.dtype | None = None) -> nn.Modu
         return copies.get(id(original))
 
     def cast(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.to(dtype) if dtype and tensor.is_floating_point() else tensor
+        wanted = torch.float32 if id(tensor) in in_fp32 else dtype
+        return tensor.to(wanted) if wanted and tensor.is_floating_point() else tensor
 
     def copy_parameter(parameter: nn.Parameter) -> nn.Parameter:
         converted = cast(parameter)

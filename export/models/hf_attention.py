@@ -85,11 +85,20 @@ def _takes_our_masks(module: nn.Module) -> bool:
     return not (is_own and any("mask" in name for name in inspect.signature(module.forward).parameters))
 
 
+def _has_own_attention(config: Any) -> bool:
+    """A function that a user has registered with transformers may compute anything."""
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+    function = ALL_ATTENTION_FUNCTIONS.get(config._attn_implementation, _attend)
+    function = getattr(function, "func", function)  # a kernel from the hub is a partial of transformers' own
+    return function is not _attend and not function.__module__.startswith("transformers.")
+
+
 def _adapt(model: Any) -> Any:
     import transformers
 
     _refuse_unhandled(type(model).__name__, {name: getattr(model.config, name, None) for name in _HANDLED})
-    if not all(map(_takes_our_masks, model.modules())):
+    if _has_own_attention(model.config) or not all(map(_takes_our_masks, model.modules())):
         return model
     transformers.AttentionInterface.register(_IMPLEMENTATION, _attend)
     transformers.AttentionMaskInterface.register(_IMPLEMENTATION, _make_mask)
