@@ -140,6 +140,7 @@ def export_to_stage(
             )
     with step("translating to ONNX", verbose), tracing.exporting(working):
         model = translate(program, dynamic_shapes, input_names, names, opset)
+        report.ranges = tracing.enforce_ranges(model.graph, program)
     with step("writing", verbose):
         report.count_nodes(stage.save(model, external_data, inline=not fused))
     if check:

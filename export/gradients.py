@@ -91,6 +91,7 @@ def export_gradients(
         names = ["loss", *_result_names(forward, has_loss=not loss), *joint.gradient_names]
         with step("translating to ONNX", verbose), tracing.exporting(working):
             model = translate(program, axes, [*inputs, *parameters], names, opset)
+            report.ranges = tracing.enforce_ranges(model.graph, forward)
         _store_parameters(model.graph, parameters)
         with step("writing", verbose):
             report.count_nodes(stage.save(model, external_data, inline=False))

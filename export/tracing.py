@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import onnx_ir as ir
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, InputSpec
@@ -14,6 +15,7 @@ from torch.fx.experimental import _config as shape_config
 from torch.utils import _pytree as pytree
 
 from ortops import _C
+from ortops.export import ranges
 
 # Errors that start so need no more context.
 _OUR_SUBJECTS = {*_C.OPS, "Mesh", "loss", "module", "pack_tokens"}
@@ -99,22 +101,40 @@ def size_oblivious() -> Any:
 
 def trace(module: torch.nn.Module, example: Example, dynamic_shapes: Any) -> ExportedProgram:
     dims = pytree.tree_map_only(str, lambda _: torch.export.Dim.DYNAMIC, dynamic_shapes)
-    with size_oblivious():
+    with size_oblivious(), ranges.recording_branches() as branches:
         program = torch.export.export(module, *example.cloned(), dynamic_shapes=dims, strict=False)
-    _equate_namesakes(program, dynamic_shapes)
+    labels = dict(_labels(program, dynamic_shapes))
+    ranges.record(program, user_inputs(program), labels, branches)
+    _equate_namesakes(program, labels)
     return program
 
 
-def _equate_namesakes(program: ExportedProgram, dynamic_shapes: Any) -> None:
+def _labels(program: ExportedProgram, dynamic_shapes: Any) -> Iterator[tuple[tuple[str, int], str]]:
+    """The names of dynamic axes, by argument and axis."""
+    inputs = graph_inputs(program, user_inputs(program))
+    for node, axes in zip(inputs, axes_of_inputs(program, dynamic_shapes) or (), strict=False):
+        if isinstance(axes, Mapping | Sequence) and isinstance(traced := node.meta["val"], torch.Tensor):
+            for axis, dim in axes.items() if isinstance(axes, Mapping) else enumerate(axes):
+                if label := dim if isinstance(dim, str) else getattr(dim, "__name__", None):
+                    yield (node.name, axis % traced.ndim), label
+
+
+def _equate_namesakes(program: ExportedProgram, labels: Mapping[tuple[str, int], str]) -> None:
     """Axes of one name are traced apart. The file calls them equal, so the rewrites may know it too."""
-    inputs = graph_inputs(program, [node.meta.get("val") for node in user_inputs(program)])
+    traced = {node.name: node.meta.get("val") for node in user_inputs(program)}
     first_of: dict[str, torch.SymInt] = {}
-    for traced, axes in zip(inputs, axes_of_inputs(program, dynamic_shapes) or (), strict=False):
-        for axis, label in axes.items() if isinstance(axes, Mapping) else enumerate(axes or ()):
-            if isinstance(label, str) and isinstance(size := traced.shape[axis], torch.SymInt):
-                first = first_of.setdefault(label, size)
-                if first.node.hint == size.node.hint:
-                    torch._check(first == size)
+    for (name, axis), label in labels.items():
+        if isinstance(size := traced[name].shape[axis], torch.SymInt):
+            first = first_of.setdefault(label, size)
+            if first.node.hint == size.node.hint:
+                torch._check(first == size)
+
+
+def enforce_ranges(graph: ir.Graph, program: ExportedProgram) -> list[str]:
+    """The graph has the program's inputs first. Gives the conditions."""
+    assumed = ranges.Ranges.of(program)
+    ranges.enforce(graph, assumed, graph_inputs(program, range(len(user_inputs(program)))))
+    return assumed.described()
 
 
 def tensors_in(result: Any) -> list[torch.Tensor]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import onnx
 
-from ortops import _C
+from ortops import _C, guards
 from ortops.bodies import walk_nodes
 from ortops.formats import GRADIENT_SUFFIX
 
@@ -35,6 +35,7 @@ class Report:
     standard: Counter[str] = field(default_factory=Counter)  # by ONNX op type
     left: list[Left] = field(default_factory=list)
     unapplied: dict[str, object] = field(default_factory=dict)  # the checkpoint's saved generation settings
+    ranges: list[str] = field(default_factory=list)  # conditions on the sizes, which the file enforces
     checked_on: str | None = None
     errors: dict[str, float] = field(default_factory=dict)  # for each output, |ours - source| / |source|
     checked_examples: int = 0
@@ -42,6 +43,8 @@ class Report:
 
     def count_nodes(self, model: onnx.ModelProto) -> None:
         for node in walk_nodes(model.graph.node):
+            if node.name.startswith(guards.NODE_PREFIX):
+                continue
             if node.domain != _C.DOMAIN:
                 self.standard[node.op_type] += 1
                 continue
@@ -62,6 +65,7 @@ class Report:
         for (kind, reason), count in Counter((left.kind, left.reason) for left in self.left).items():
             first = next(left.module for left in self.left if (left.kind, left.reason) == (kind, reason))
             lines.append(f"left      {count} {kind}, such as {first}: {reason}")
+        lines += [f"range     {condition}" for condition in self.ranges]
         if self.unapplied:
             settings = ", ".join(f"{name}={value!r}" for name, value in self.unapplied.items())
             lines.append(f"unapplied the checkpoint's generation settings {settings}")

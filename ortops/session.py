@@ -12,7 +12,7 @@ import numpy as np
 import onnxruntime as ort
 from onnxruntime.capi import onnxruntime_pybind11_state as errors
 
-from ortops import _C, arrays, environment, formats
+from ortops import _C, arrays, environment, formats, guards
 from ortops.binding import run_bound
 from ortops.capturing import close_between_captures, device_wait
 from ortops.cuda_graph import CudaGraphs
@@ -168,6 +168,9 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
         self.check_groups()
         try:
             return self._run(output_names, input_feed, run_options)
+        except Exception as error:  # ORT's errors share no narrower base
+            guards.explain(error)
+            raise
         finally:
             self.check_groups()
 
