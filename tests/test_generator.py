@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from ortops.export import export_pretrained
 from ortops.generation.completion import Completion
 from tests.decoders import build, byte_tokenizer, eager_logits, eager_tokens, token_lists
 from tests.harness import PROVIDERS, each_device, kernels_of
+from tests.text_cases import tokenizer_of
 
 TOKENIZER = byte_tokenizer()
 TEXTS = ["Why is the sky blue?", "é"]
@@ -66,6 +68,7 @@ def test_texts_chats_and_streams(model, folder, device):
     message = {"role": "user", "content": TEXTS[0]}
     answer = [eager_text(model, chat_ids(message), 9)]
     assert generator.generate([[message]], 9) == generator.generate(TEXTS[:1], 9, chat=True) == answer
+    assert generator.generate([message], 9) == answer[0]
 
 
 @each_device
@@ -83,6 +86,49 @@ def test_each_row_ends_on_its_own(model, folder, device, caplog):
     whole = generator.generate(TEXTS, 40)
     stop = whole[0][10:13]
     assert generator.generate(TEXTS, 40, stop=["never", stop]) == [text.partition(stop)[0] for text in whole]
+
+
+def test_a_result_continues_its_prompt_and_stops_at_a_special_token(tmp_path):
+    tokenizer = tokenizer_of("sentencepiece")
+    model, prompt = build("llama", vocab_size=len(tokenizer)), tokenizer("we saw").input_ids
+    first, second = eager_tokens(model, prompt, 2)
+    for token, piece in ((first, "▁a"), (second, "<|done|>")):  # the model is to say these
+        rows = [token, tokenizer.convert_tokens_to_ids(piece)]
+        for weight in (model.lm_head.weight, model.get_input_embeddings().weight):
+            weight[rows] = weight[rows[::-1]]
+    export_pretrained(model, tmp_path, tokenizer=tokenizer, check=False, verbose=False)
+    generator = Generator(tmp_path, [CPU])
+    pieces = generator.stream("we saw", stop="<|done|>")
+    assert [(piece.text, piece.end) for piece in pieces] == [(" a", None), ("", "stop")]
+    assert generator.generate([prompt], stop="<|done|>") == [eager_tokens(model, prompt, 2)]
+
+    chat, tools = [{"role": "user", "content": "Hi"}], [{"name": "f"}]
+    ids = tokenizer.apply_chat_template(chat, tools, add_generation_prompt=True, think=False).input_ids
+    options = {"tools": tools, "chat_template_kwargs": {"think": False}}
+    assert [piece.token for piece in generator.stream(chat, 5, **options)] == eager_tokens(model, ids, 5)
+    assert len(generator.logits(chat, **options)[0]) == len(ids)
+
+
+def test_a_model_without_a_last_position_has_stated_limits(folder, tmp_path):
+    export_pretrained(build("bloom"), tmp_path, check=False, verbose=False)
+    bloom, t5 = Generator(tmp_path, [CPU]), Generator(Path(__file__).parent / "data/format1/t5", [CPU])
+    for generator, most in ((bloom, 65536), (t5, 16384)):
+        generator.stream([[5] * most], 65536)
+        with pytest.raises(ValueError, match="max_new_tokens is 65537, and the limit is 65536"):
+            generator.stream([[5]], 65537)
+        with pytest.raises(ValueError, match=f"it has {most + 1} tokens, and the .*limit is {most}"):
+            generator.logits([[5] * (most + 1)])
+    Generator(tmp_path, [CPU], max_length=70000).stream([[5] * 70000], 70000)
+    for generator in (Generator(tmp_path, [CPU], max_length=600), Generator(folder, [CPU])):
+        pieces = generator.stream([[5] * 599], 10**9, eos_token_ids=[])
+        assert [piece.end for piece in pieces] == [None, "cache"]
+
+
+def test_an_unknown_option_is_named(folder):
+    generator = Generator(folder, [CPU])
+    for method in ("generate", "stream"):
+        with pytest.raises(TypeError, match=rf"^{method}\(\) has no option 'topk'; its options are .*top_k"):
+            getattr(generator, method)("a", topk=5)
 
 
 def test_pieces_hold_back_parts_of_characters_and_of_stop_strings():
@@ -194,6 +240,7 @@ def test_generation_needs_no_torch(model, folder, tmp_path):
         ("a", {"top_p": 0}, ValueError, "top_p is 0"),
         ("a", {"seed": -1}, ValueError, "seed is -1"),
         ("a", {"stop": [""]}, ValueError, "stop is"),
+        ("a", {"stop": 5}, ValueError, "stop is 5"),
         ("a", {"language": "en"}, ValueError, "language is 'en'"),
         ("a", {"decoder_prompts": [[1]]}, ValueError, "a model without an encoder"),
     ],

@@ -79,8 +79,10 @@ def _parser() -> argparse.ArgumentParser:
 
     generate = commands.add_parser("generate", help="generate text from an export folder")
     generate.add_argument("folder", type=Path, help="what `ortops export` wrote")
-    generate.add_argument("prompts", nargs="+", metavar="PROMPT", help="a text, or for Whisper a WAV file")
-    generate.add_argument("--max-new-tokens", type=int, default=256, metavar="N", help="default: 256")
+    generate.add_argument("prompts", nargs="+", metavar="PROMPT", help="a text, or for Whisper an audio file")
+    generate.add_argument(
+        "--max-new-tokens", type=int, metavar="N", help="default: 256, and for Whisper its own limit"
+    )
     generate.add_argument("--temperature", type=float, default=0.0, help="default: 0, which is greedy")
     generate.add_argument("--top-k", type=int, metavar="K", help="draw among the K best tokens")
     generate.add_argument(
@@ -92,8 +94,10 @@ def _parser() -> argparse.ArgumentParser:
     )
     generate.add_argument("--raw", action="store_true", help="do not use the model's chat template")
     generate.add_argument("--system", metavar="TEXT", help="a system message for the chat template")
-    generate.add_argument("--language", help="for Whisper, such as en (default: detected)")
-    generate.add_argument("--task", help="for Whisper: transcribe or translate")
+    generate.add_argument(
+        "--language", help="for Whisper, such as de or german (default: as saved, or detected)"
+    )
+    generate.add_argument("--task", help="for Whisper: transcribe or translate (default: as saved)")
     generate.add_argument("--max-length", type=int, metavar="N", help="the most tokens in a prompt's cache")
     generate.add_argument("--no-draft", action="store_true", help="do not use the folder's draft head")
     generate.add_argument("--tree", choices=["dynamic", "static"], help="of the drafts (default: dynamic)")

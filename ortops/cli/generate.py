@@ -10,6 +10,8 @@ from ortops.cli.devices import providers_for
 from ortops.generation import DynamicTree, Generator, Piece, StaticTree, Statistics
 from ortops.mesh import Mesh
 
+_USUAL_NEW_TOKENS = 256
+
 
 def _prompts(arguments: Namespace, chat: bool) -> list[Any]:
     if arguments.system is None:
@@ -36,7 +38,7 @@ def _tree(arguments: Namespace) -> DynamicTree | StaticTree | None:
     if arguments.tree is None and arguments.nodes is None and arguments.depth is None:
         return None
     if arguments.no_draft:
-        raise ValueError("--tree, --nodes and --depth are for a draft head, and --no-draft came with them")
+        raise ValueError("--tree, --nodes and --depth need the draft head: leave out --no-draft")
     return (StaticTree if arguments.tree == "static" else DynamicTree)(arguments.nodes, arguments.depth)
 
 
@@ -67,6 +69,8 @@ def main(arguments: Namespace) -> None:
         chat = generator.has_chat_template and not arguments.raw
         names = ("max_new_tokens", "temperature", "top_k", "top_p", "seed", "stop", "language", "task")
         options = {name: getattr(arguments, name) for name in names}
+        if arguments.max_new_tokens is None and not generator.takes_audio:
+            options["max_new_tokens"] = _USUAL_NEW_TOKENS
         pieces = generator.stream(_prompts(arguments, chat), chat=chat, tree=tree, **options)
         if mesh and mesh.rank:
             list(pieces)

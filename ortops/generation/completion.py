@@ -1,9 +1,15 @@
 """One prompt's new tokens: their text as it grows, and when they end."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
+from ortops.generation.detokenizer import Decode, Detokenizer
+
 End = Literal["eos", "stop", "length", "cache"]
+
+# A special token has no text. While stops are matched, a surrogate stands for it, as no text has those.
+_FIRST_MARK, _MARKS = 0xD800, re.compile("[\ud800-\udfff]")
 
 
 class Piece(NamedTuple):
@@ -23,15 +29,25 @@ class Completion:
         limits: dict[End, int],
         eos_token_ids: Collection[int],
         stops: Sequence[str],
-        decode: Callable[[Sequence[int]], str] | None,
+        decode: Decode | None,
+        *,
+        before: Sequence[int] = (),
+        cleans_spaces: bool = False,
+        stop_tokens: Mapping[int, str] | None = None,
     ) -> None:
+        """The text continues that of `before`. `stop_tokens` are the special tokens that `stops` spell."""
         self.prompt, self.length = prompt, prompt_length  # the latter with the new tokens
-        self._eos, self._stops, self._decode = eos_token_ids, stops, decode
+        self._eos, self._stops = eos_token_ids, list(stops)
+        self._detokenizer = Detokenizer(decode, before, cleans_spaces) if decode else None
+        self._marks: dict[int, str] = {}
+        for token, spelling in sorted((stop_tokens or {}).items(), key=lambda item: -len(item[1])):
+            self._marks[token] = mark = chr(_FIRST_MARK + len(self._marks))
+            stops = [stop.replace(spelling, mark) for stop in stops]
+        self._stops += [stop for stop in stops if stop not in self._stops]
         self._limit_name = min(limits, key=limits.__getitem__)
         self._limit = limits[self._limit_name]
         self.ids: list[int] = []
         self.end: End | None = None
-        self._context = self._decoded = 0  # the tokens between these gave the latest text
         self._held, self._given = "", 0
 
     def add(self, *tokens: int) -> None:
@@ -50,24 +66,23 @@ class Completion:
 
     def pieces(self) -> Iterator[Piece]:
         while self._given < len(self.ids):
+            token = self.ids[self._given]
             self._given += 1
             end = self.end if self._given == len(self.ids) else None
-            text = self._held + self._new_text(bool(end))
-            if found := [place for stop in self._stops if (place := text.find(stop)) >= 0]:
-                self.end = end = "stop"
-                del self.ids[self._given :]
-            open_places = (i for i in range(len(text)) if any(s.startswith(text[i:]) for s in self._stops))
-            certain = min(found) if found else len(text) if end else next(open_places, len(text))
-            self._held = text[certain:]
-            yield Piece(self.prompt, self.ids[self._given - 1], text[:certain], end)
+            text = ""
+            if self._detokenizer:
+                text = self._detokenizer.add(token)
+                if end or token in self._marks:
+                    text += self._detokenizer.flush() + self._marks.get(token, "")
+            if self._stops:
+                text, end = self._before_stops(self._held + text, end)
+            yield Piece(self.prompt, token, text, end)
 
-    def _new_text(self, is_last: bool) -> str:
-        """A token's text depends on the tokens before it, so those are decoded with it."""
-        if self._decode is None:
-            return ""
-        known = self._decode(self.ids[self._context : self._decoded])
-        text = self._decode(self.ids[self._context : self._given])
-        if len(text) <= len(known) or (text.endswith("\N{REPLACEMENT CHARACTER}") and not is_last):
-            return ""
-        self._context, self._decoded = self._decoded, self._given
-        return text[len(known) :]
+    def _before_stops(self, text: str, end: End | None) -> tuple[str, End | None]:
+        if found := [place for stop in self._stops if (place := text.find(stop)) >= 0]:
+            self.end = end = "stop"
+            del self.ids[self._given :]
+        open_places = (i for i in range(len(text)) if any(s.startswith(text[i:]) for s in self._stops))
+        certain = min(found) if found else len(text) if end else next(open_places, len(text))
+        text, self._held = text[:certain], text[certain:]
+        return _MARKS.sub("", text) if self._marks else text, end

@@ -12,6 +12,8 @@ ENCODER_FILE = "encoder.onnx"
 DRAFT_FILE = "draft.onnx"
 DRAFT_TOKENS_FILE = "draft_tokens.npy"
 MEL_FILTERS_FILE = "mel_filters.npy"
+TEMPLATE_FILE = "chat_template.jinja"
+TOOL_TEMPLATE_FILE = "chat_template.tool_use.jinja"  # some tokenizers have another for chats with tools
 NEW_PREFIX = "new_"  # before a cache's name, for the output that is its new state
 
 
@@ -37,6 +39,12 @@ class Settings:
     language_ids: dict[str, int] | None = None
     task_ids: dict[str, int] | None = None
     no_timestamps_token_id: int | None = None
+    language_codes: dict[str, str] | None = None  # by the language's name
+    language: str | None = None  # a key of language_ids; this and the task are the saved defaults
+    task: str | None = None
+    forced_tokens: list[int] | None = (
+        None  # follow the first token, if there is neither a language nor a task
+    )
     # With a draft head.
     draft_weight_bytes: int | None = None  # that one of its layers of a tree reads
 
@@ -53,6 +61,10 @@ def _is_a(value: object, kind: Any) -> bool:
 
 def damaged(path: Path, cause: object) -> ValueError:
     return ValueError(f"{path} is damaged ({cause}): export the model again")
+
+
+def lacks_text_extra(need: str) -> RuntimeError:
+    return RuntimeError(f"{need}: install ortops with its [text] extra")
 
 
 def _check_files(folder: Path, files: Any, data_bytes: Any) -> None:

@@ -14,12 +14,14 @@ import numpy as np
 
 from ortops import formats
 from ortops.environment import CUDA
-from ortops.generation.completion import Completion, End, Piece
+from ortops.generation.completion import Completion, Piece
 from ortops.generation.decoder import Decoder, Model, Workspace
 from ortops.generation.device import Device
 from ortops.generation.drafter import Drafter
 from ortops.generation.encoder import Encoder
-from ortops.generation.folder import ENCODER_FILE, damaged, decoder_file, read_settings
+from ortops.generation.folder import ENCODER_FILE, TEMPLATE_FILE, damaged, decoder_file, read_settings
+from ortops.generation.limits import MOST_TOKENS
+from ortops.generation.options import Options
 from ortops.generation.prompts import Batch, PromptReader
 from ortops.generation.sampling import Sampler, require_integer
 from ortops.generation.speculation import Speculation, SpeculativeWorkspace
@@ -29,6 +31,8 @@ from ortops.generation.text import Text
 from ortops.generation.trees import Trees, plan_trees, usual_nodes
 from ortops.mesh import Mesh
 from ortops.session import Provider, choose_providers
+
+_USUAL_NEW_TOKENS = 64
 
 
 def _mesh_for(folder: Path, ranks: int, providers: Sequence[Provider] | None) -> Mesh:
@@ -97,15 +101,19 @@ class Generator:
         self._encoder = Encoder(device, folder / ENCODER_FILE, kernels) if has_encoder else None
         features = self._encoder.features if self._encoder else None
         self._text = Text(folder)
-        self._reader = PromptReader(folder, settings, self._text, features)
-        self.has_tokenizer, self.has_chat_template = self._text.has_tokenizer, self._text.has_template
+        self._reader = PromptReader(folder, settings, self._text, features, self.max_length)
+        self.has_tokenizer, self.has_chat_template = (
+            self._text.has_tokenizer,
+            (folder / TEMPLATE_FILE).exists(),
+        )
+        self.takes_audio = features is not None
         self.statistics = Statistics()  # of the latest call
 
     def generate(
-        self, prompts: Any, max_new_tokens: int = 64, temperature: float = 0.0, **options: Any
+        self, prompts: Any, max_new_tokens: int | None = None, temperature: float = 0.0, **options: Any
     ) -> Any:
         """What follows each prompt: a text for a text, and ids for ids. The options are those of `stream`."""
-        batch, pieces = self._start(prompts, max_new_tokens, temperature, **options)
+        batch, pieces = self._start(prompts, max_new_tokens, temperature, Options.of("generate", options))
         found: list[list[Piece]] = [[] for _ in batch.prompts]
         for piece in pieces:
             found[piece.prompt].append(piece)
@@ -113,24 +121,36 @@ class Generator:
             "".join(piece.text for piece in row) if batch.wants_text else [piece.token for piece in row]
             for row in found
         ]
-        return results[0] if isinstance(prompts, str | Path) else results
+        return results[0] if batch.is_lone else results
 
     def stream(
-        self, prompts: Any, max_new_tokens: int = 64, temperature: float = 0.0, **options: Any
+        self, prompts: Any, max_new_tokens: int | None = None, temperature: float = 0.0, **options: Any
     ) -> Iterator[Piece]:
         """Each new token of each prompt, as it comes. A prompt is a text, a list of messages, or token ids.
 
+        `max_new_tokens` is 64 by default, and for Whisper all that its positions hold.
         Options: `top_k`, `top_p` and `seed` for a temperature above 0; `stop`, a string or several;
-        `eos_token_ids` in place of the model's; `chat=True` to send texts through the chat template.
+        `eos_token_ids` in place of the model's; `chat=True` to send texts through the chat template,
+        which gets `tools` and the variables in `chat_template_kwargs`.
         Encoder-decoders take `decoder_prompts`, and Whisper `language` and `task`.
         With a draft head, `tree` is a DynamicTree, a StaticTree, paths, or paths for each prompt.
         """
-        return self._start(prompts, max_new_tokens, temperature, **options)[1]
+        return self._start(prompts, max_new_tokens, temperature, Options.of("stream", options))[1]
 
-    def logits(self, prompts: Any, *, chat: bool = False, decoder_prompts: Any = None) -> list[Any]:
+    def logits(
+        self,
+        prompts: Any,
+        *,
+        chat: bool = False,
+        tools: Any = None,
+        chat_template_kwargs: Any = None,
+        decoder_prompts: Any = None,
+    ) -> list[Any]:
         """For each prompt, fp32 [tokens, vocabulary]: the logits after each token that the decoder reads."""
-        batch = self._reader.read(prompts, chat, decoder_prompts)
-        self._check_lengths(batch)
+        options = Options(
+            chat=chat, tools=tools, chat_template_kwargs=chat_template_kwargs, decoder_prompts=decoder_prompts
+        )
+        batch = self._reader.read(prompts, options)
         if not batch.prompts:
             return []
         with self._decoder.workspace(len(batch.prompts), max(map(len, batch.prompts)), batch.source) as space:
@@ -148,46 +168,54 @@ class Generator:
         self.close()
 
     def _start(
-        self,
-        prompts: Any,
-        max_new_tokens: int,
-        temperature: float,
-        *,
-        top_k: int | None = None,
-        top_p: float = 1.0,
-        seed: int | None = None,
-        stop: str | Sequence[str] | None = None,
-        eos_token_ids: Sequence[int] | None = None,
-        chat: bool = False,
-        decoder_prompts: Any = None,
-        language: str | None = None,
-        task: str | None = None,
-        tree: Any = None,
+        self, prompts: Any, max_new_tokens: int | None, temperature: float, options: Options
     ) -> tuple[Batch, Iterator[Piece]]:
         """Checks everything at once, and leaves the work to the iterator."""
-        require_integer("max_new_tokens", max_new_tokens, 0)
-        batch = self._reader.read(prompts, chat, decoder_prompts, language, task)
-        self._check_lengths(batch)
+        if max_new_tokens is not None:
+            max_new_tokens = require_integer("max_new_tokens", max_new_tokens, 0)
+            if not self.max_length and max_new_tokens > MOST_TOKENS:
+                raise ValueError(
+                    f"max_new_tokens is {max_new_tokens}, and the limit is {MOST_TOKENS} for a model without "
+                    "a last position: lower it, or set max_length"
+                )
+        batch, seed = self._reader.read(prompts, options), options.seed
         if seed is None:
             seed = self._mesh.from_first(secrets.randbits(64)) if self._mesh else secrets.randbits(64)
-        sampler = Sampler(len(batch.prompts), temperature, top_k, top_p, seed)
-        stops = [stop] if isinstance(stop, str) else list(stop or ())
-        if not all(isinstance(text, str) and text for text in stops):
-            raise ValueError(f"stop is {stop!r}, expected strings that are not empty")
-        ends = self._settings.eos_token_ids if eos_token_ids is None else np.ravel(eos_token_ids).tolist()
-        eos = {require_integer("an entry of eos_token_ids", token, 0) for token in ends}
-        decode = self._text.decode if (batch.wants_text or stops) and self._text.tokenizer else None
-        trees = self._plan_trees(tree, len(batch.prompts))
-
-        room = self.max_length or sys.maxsize
-        rows = []
-        for index, prompt in enumerate(batch.prompts):
-            limits: dict[End, int] = {"length": max_new_tokens, "cache": room - len(prompt) + 1}
-            rows.append(Completion(index, len(prompt), limits, eos, stops, decode))
-        if not rows or not max_new_tokens:
+        sampler = Sampler(len(batch.prompts), temperature, options.top_k, options.top_p, seed)
+        counts = [self._usual_count(p) if max_new_tokens is None else max_new_tokens for p in batch.prompts]
+        rows = self._completions(batch, counts, options)
+        trees = self._plan_trees(options.tree, len(batch.prompts))
+        if not any(counts):
             return batch, iter(())
-        slots = min(max(map(len, batch.prompts)) + max_new_tokens - 1, room)  # the last token needs none
+        # The last token needs no slot.
+        slots = min(max(map(len, batch.prompts)) + max(counts) - 1, self.max_length or sys.maxsize)
         return batch, self._pieces(batch, slots, rows, sampler, trees)
+
+    def _usual_count(self, prompt: list[int]) -> int:
+        if self.takes_audio and self._settings.max_length:
+            return max(self._settings.max_length - len(prompt), 1)
+        return _USUAL_NEW_TOKENS
+
+    def _completions(self, batch: Batch, counts: list[int], options: Options) -> list[Completion]:
+        stops, given, text = options.stops(), options.eos_token_ids, self._text
+        ends = self._settings.eos_token_ids if given is None else np.ravel(given).tolist()
+        eos = {require_integer("an entry of eos_token_ids", token, 0) for token in ends}
+        decode = text.decode if (batch.wants_text or stops) and text.tokenizer else None
+        stop_tokens, room = text.special_tokens_in(stops), self.max_length or sys.maxsize
+        return [
+            Completion(
+                index,
+                len(prompt),
+                {"length": counts[index], "cache": room - len(prompt) + 1},
+                eos,
+                stops,
+                decode,
+                before=prompt if batch.continues[index] else (),
+                cleans_spaces=decode is not None and text.cleans_spaces,
+                stop_tokens=stop_tokens,
+            )
+            for index, prompt in enumerate(batch.prompts)
+        ]
 
     def _plan_trees(self, tree: Any, batch: int) -> Trees | None:
         if self._drafter:
@@ -196,16 +224,8 @@ class Generator:
             )
             return plan_trees(tree, batch, self._drafter.vocabulary, nodes)
         if tree is not None:
-            raise ValueError("tree came for a generator without a draft head")
+            raise ValueError("`tree` is not for a generator without a draft head: export with --draft")
         return None
-
-    def _check_lengths(self, batch: Batch) -> None:
-        for number, prompt in enumerate(batch.prompts, 1):
-            if len(prompt) > (self.max_length or len(prompt)):
-                raise ValueError(
-                    f"prompt {number} is too long: it has {len(prompt)} tokens, and the cache holds "
-                    f"{self.max_length} (max_length)"
-                )
 
     @contextmanager
     def _workspace(self, batch: int, slots: int, source: int, trees: Trees | None) -> Iterator[Workspace]:

@@ -1,15 +1,17 @@
 """From what a caller passes to the token ids and the encoder inputs of a batch."""
 
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ortops import arrays
-from ortops.generation import speech
-from ortops.generation.folder import Settings
+from ortops.generation import limits, speech
+from ortops.generation.chat import ChatTemplate
+from ortops.generation.folder import TEMPLATE_FILE, TOOL_TEMPLATE_FILE, Settings
+from ortops.generation.messages import is_conversation, messages_of, template_variables
+from ortops.generation.options import Options
 from ortops.generation.text import Text
 
 _SOURCE_STEP = 32  # an encoder's texts are padded to a multiple of this, so that similar calls share a graph
@@ -17,6 +19,8 @@ _SOURCE_STEP = 32  # an encoder's texts are padded to a multiple of this, so tha
 
 class Batch(NamedTuple):
     prompts: list[list[int]]  # the decoder's
+    continues: list[bool]  # whether each result's text goes on from its prompt's, as a chat's answer does not
+    is_lone: bool  # one prompt stood in place of the list
     wants_text: bool
     encoder_inputs: dict[str, Any]
     source_lengths: list[int]  # of the encoder's results
@@ -29,52 +33,90 @@ def _on_host(value: Any) -> Any:
     return (value.float() if value.is_floating_point() else value).numpy(force=True)
 
 
-def _is_conversation(prompt: Any) -> bool:
-    return isinstance(prompt, Sequence) and any(isinstance(message, Mapping) for message in prompt[:1])
-
-
 class PromptReader:
     def __init__(
-        self, folder: Path, settings: Settings, text: Text, features: tuple[int, int] | None
+        self,
+        folder: Path,
+        settings: Settings,
+        text: Text,
+        features: tuple[int, int] | None,
+        max_length: int | None,
     ) -> None:
         """`features` is the shape of a speech encoder's input."""
         self._folder, self._settings, self._text, self._features = folder, settings, text, features
+        self._max_length = max_length
+        self._has_encoder = settings.decoder_start_token_id is not None
+        self._most_tokens = (
+            limits.MOST_SOURCE_TOKENS if self._has_encoder else max_length or limits.MOST_TOKENS
+        )
+        self._templates: dict[str, ChatTemplate] = {}
 
-    def read(
-        self,
-        prompts: Any,
-        chat: bool = False,
-        decoder_prompts: Any = None,
-        language: str | None = None,
-        task: str | None = None,
-    ) -> Batch:
-        if isinstance(prompts, Mapping | bytes) or not hasattr(prompts, "__iter__"):
-            raise TypeError(f"prompts is a {type(prompts).__name__}, expected a list of prompts")
-        given = [prompts] if isinstance(prompts, str | Path) else list(map(_on_host, prompts))
+    def read(self, prompts: Any, options: Options) -> Batch:
+        given, is_lone = self._listed(prompts)
         labelled = [(prompt, f"prompt {number}") for number, prompt in enumerate(given, 1)]
-        tasks = speech.task_tokens(self._settings, language, task)
+        tasks = speech.task_tokens(self._settings, options.language, options.task)
+        is_chat = [not self._features and (options.chat or is_conversation(prompt)) for prompt in given]
+        if (options.tools or options.chat_template_kwargs) and not all(is_chat):
+            raise ValueError("tools and chat_template_kwargs need lists of messages, or texts with chat=True")
+
+        inputs: dict[str, Any] = {}
         if self._features:
             features = [speech.features_of(*entry, self._folder, self._features) for entry in labelled]
-            length, starts = self._features[1] // 2, self._starts(len(given), decoder_prompts, tasks)
-            inputs = {"input_features": np.array(features)}
-            return Batch(starts, self._text.has_tokenizer, inputs, [length] * len(given), length)
+            source, wants_text = self._features[1] // 2, self._text.has_tokenizer
+            lengths, inputs["input_features"] = [source] * len(given), np.array(features)
+        else:
+            ids = [self._ids_of(*entry, options) for entry in labelled]
+            kinds = {isinstance(prompt, str) or is_conversation(prompt) for prompt in given}
+            if len(kinds) > 1:
+                raise TypeError("prompts has both texts and token ids, expected one kind")
+            wants_text = True in kinds
+            if not self._has_encoder:
+                if options.decoder_prompts is not None:
+                    raise ValueError("decoder_prompts is not for a model without an encoder: leave it out")
+                continues = [not chat for chat in is_chat]
+                return Batch(self._fitting(ids), continues, is_lone, wants_text, {}, [], 0)
+            lengths = self._source_lengths(ids)
+            source = -(-max(lengths, default=0) // _SOURCE_STEP) * _SOURCE_STEP
+            inputs["input_ids"] = np.array([row + [0] * (source - len(row)) for row in ids])
+            inputs["attention_mask"] = np.arange(source) < np.array(lengths)[:, None]
+        starts = self._fitting(self._starts(len(given), options.decoder_prompts, tasks))
+        continues = [options.decoder_prompts is not None] * len(given)
+        return Batch(starts, continues, is_lone, wants_text, inputs, lengths, source)
 
-        ids = [self._ids_of(*entry, chat) for entry in labelled]
-        kinds = {isinstance(prompt, str) or _is_conversation(prompt) for prompt in given}
-        if len(kinds) > 1:
-            raise TypeError("prompts has both texts and token ids, expected one kind")
-        if self._settings.decoder_start_token_id is None:
-            if decoder_prompts is not None:
-                raise ValueError("decoder_prompts came for a model without an encoder")
-            return Batch(ids, True in kinds, {}, [], 0)
+    def _listed(self, prompts: Any) -> tuple[list[Any], bool]:
+        """The prompts, and whether one stood alone."""
+        if isinstance(prompts, str | Path):
+            return [prompts], True
+        if isinstance(prompts, Mapping | bytes) or not hasattr(prompts, "__iter__"):
+            raise TypeError(f"prompts is a {type(prompts).__name__}, expected a list of prompts")
+        given = _on_host(prompts)
+        if not isinstance(given, np.ndarray):
+            given = list(map(_on_host, given))
+        is_lone = speech.is_one_recording(given, self._features) if self._features else is_conversation(given)
+        return [given] if is_lone else list(given), is_lone
 
-        lengths = [len(row) for row in ids]
-        source = -(-max(lengths, default=0) // _SOURCE_STEP) * _SOURCE_STEP
-        inputs = {
-            "input_ids": np.array([row + [0] * (source - len(row)) for row in ids]),
-            "attention_mask": np.arange(source) < np.array(lengths)[:, None],
-        }
-        return Batch(self._starts(len(ids), decoder_prompts, tasks), True in kinds, inputs, lengths, source)
+    def _fitting(self, prompts: list[list[int]]) -> list[list[int]]:
+        most = self._max_length or limits.MOST_TOKENS
+        for number, prompt in enumerate(prompts, 1):
+            if len(prompt) > most:
+                raise ValueError(
+                    f"prompt {number} is too long: it has {len(prompt)} tokens, and "
+                    + (
+                        f"the cache holds {most} (max_length)"
+                        if self._max_length
+                        else f"the limit is {most}: shorten it, or set max_length"
+                    )
+                )
+        return prompts
+
+    def _source_lengths(self, sources: list[list[int]]) -> list[int]:
+        for number, source in enumerate(sources, 1):
+            if len(source) > limits.MOST_SOURCE_TOKENS:
+                raise ValueError(
+                    f"prompt {number} is too long: it has {len(source)} tokens, and the encoder's limit is "
+                    f"{limits.MOST_SOURCE_TOKENS}: cut it into parts"
+                )
+        return list(map(len, sources))
 
     def _starts(self, count: int, given: Any, tasks: list[int]) -> list[list[int]]:
         if given is None:
@@ -83,22 +125,31 @@ class PromptReader:
             raise ValueError(f"there are {len(given)} decoder_prompts, expected {count}, one for each prompt")
         return [self._checked(_on_host(ids), f"decoder prompt {n}") for n, ids in enumerate(given, 1)]
 
-    def _ids_of(self, prompt: Any, label: str, chat: bool) -> list[int]:
+    def _ids_of(self, prompt: Any, label: str, options: Options) -> list[int]:
         if isinstance(prompt, str):
             if not prompt:
                 raise ValueError(f"{label} is empty")
-            if re.search("[\ud800-\udfff]", prompt):  # as a command line in another encoding has
-                raise ValueError(f"{label} has bytes that are not UTF-8")
-            prompt = [{"role": "user", "content": prompt}] if chat else self._text.encode(prompt)
-        elif chat and not _is_conversation(prompt):
+            limits.require_text_fits(prompt, label, self._most_tokens)
+            prompt = [{"role": "user", "content": prompt}] if options.chat else self._text.encode(prompt)
+        elif options.chat and not is_conversation(prompt):
             raise TypeError(f"{label} is neither a text nor a list of messages, and chat=True needs one")
-        if _is_conversation(prompt):
-            if not all(
-                isinstance(message, Mapping) and {"role", "content"} <= message.keys() for message in prompt
-            ):
-                raise ValueError(f"{label} has a message without a role and a content")
-            prompt = self._text.encode_chat(prompt)
+        if is_conversation(prompt):
+            messages = messages_of(prompt, label)
+            variables = template_variables(options.tools, options.chat_template_kwargs)
+            prompt = self._template(options.tools is not None).encode(
+                messages, variables, label, self._most_tokens
+            )
         return self._checked(prompt, label)
+
+    def _template(self, has_tools: bool) -> ChatTemplate:
+        name = (
+            TOOL_TEMPLATE_FILE
+            if has_tools and (self._folder / TOOL_TEMPLATE_FILE).exists()
+            else TEMPLATE_FILE
+        )
+        if name not in self._templates:
+            self._templates[name] = ChatTemplate(self._folder / name, self._text)
+        return self._templates[name]
 
     def _checked(self, prompt: Any, label: str) -> list[int]:
         try:

@@ -1,22 +1,17 @@
-"""An export's tokenizer and chat template."""
+"""An export's tokenizer."""
 
 import functools
 import json
 import re
-from collections.abc import Mapping, Sequence
-from datetime import datetime
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from ortops import environment
-from ortops.generation.folder import damaged
+from ortops.generation.folder import damaged, lacks_text_extra
 
-_TEMPLATE_FILE = "chat_template.jinja"
-_INSTALL = "install ortops with its [text] extra"
-
-
-def _refuse(message: str) -> NoReturn:
-    raise ValueError(f"the chat template refuses the conversation: {message}")
+_TIMESTAMP = re.compile(r"<\|\d+\.\d+\|>")  # Whisper's are not special tokens, yet no part of a transcript
+_CLEANS_BPE = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
 
 
 class Text:
@@ -25,7 +20,14 @@ class Text:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self.has_tokenizer = (folder / "tokenizer.json").exists()
-        self.has_template = (folder / _TEMPLATE_FILE).exists()
+
+    @functools.cached_property
+    def config(self) -> dict[str, Any]:
+        path = self._folder / "tokenizer_config.json"
+        try:
+            return {**json.loads(path.read_bytes())} if path.exists() else {}
+        except (ValueError, TypeError) as error:
+            raise damaged(path, error) from error
 
     @functools.cached_property
     def tokenizer(self) -> Any:
@@ -33,7 +35,7 @@ class Text:
         if not self.has_tokenizer:
             raise FileNotFoundError(f"text needs {path}, which does not exist: use token ids")
         if not (environment.package_version("tokenizers") or "").startswith("0."):
-            raise RuntimeError(f"text needs tokenizers, below version 1: {_INSTALL}")
+            raise lacks_text_extra("text needs tokenizers, below version 1")
         from tokenizers import Tokenizer
 
         try:
@@ -42,47 +44,37 @@ class Text:
             raise damaged(path, error) from error
         tokenizer.no_truncation()
         tokenizer.no_padding()
+        tokenizer.encode_special_tokens = bool(self.config.get("split_special_tokens"))
         return tokenizer
 
     @functools.cached_property
-    def _template(self) -> Any:
-        """With the settings and the names that Hugging Face's templates are written for."""
-        if not self.has_template:
-            raise ValueError(f"{self._folder} has no chat template: give it plain text")
-        try:
-            import jinja2.sandbox
-        except ModuleNotFoundError as error:
-            raise RuntimeError(f"chat templates need jinja2: {_INSTALL}") from error
-        engine = jinja2.sandbox.ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        engine.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
-        names: dict[str, Any] = {
-            "raise_exception": _refuse,
-            "strftime_now": lambda form: datetime.now().strftime(form),
-        }
-        path = self._folder / "tokenizer_config.json"
-        try:
-            for name, token in json.loads(path.read_bytes()).items():
-                if name.endswith("_token") and isinstance(token, str | dict):
-                    names[name] = token["content"] if isinstance(token, dict) else token
-            path = self._folder / _TEMPLATE_FILE
-            # These tags only mark text for training.
-            source = re.sub(
-                r"(\{%-?\s*(?:end)?)generation(\s*-?%\})", r"\1with\2", path.read_text("utf-8-sig")
-            )
-            return engine.from_string(source, names)
-        except (ValueError, KeyError, AttributeError, jinja2.TemplateError) as error:
-            raise damaged(path, error) from error
+    def cleans_spaces(self) -> bool:
+        """Whether transformers would drop the spaces before punctuation."""
+        applies = type(self.tokenizer.model).__name__ != "BPE" or self.config.get(_CLEANS_BPE)
+        return bool(self.config.get("clean_up_tokenization_spaces") and applies)
+
+    @functools.cached_property
+    def _special_tokens(self) -> dict[int, str]:
+        added = self.tokenizer.get_added_tokens_decoder()
+        return {id: token.content for id, token in added.items() if token.special}
+
+    @functools.cached_property
+    def _has_timestamps(self) -> bool:
+        return str(self.config.get("tokenizer_class")).startswith("Whisper")
+
+    def special_tokens_in(self, texts: Sequence[str]) -> dict[int, str]:
+        tokens = self._special_tokens.items() if texts else ()
+        return {id: spelling for id, spelling in tokens if any(spelling in text for text in texts)}
 
     def encode(self, text: str) -> list[int]:
-        return list(self.tokenizer.encode(text).ids)
-
-    def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
-        text = self._template.render(
-            messages=messages, tools=None, documents=None, add_generation_prompt=True
-        )
-        return list(self.tokenizer.encode(text, add_special_tokens=False).ids)
+        """A text that starts with its own BOS, as one from a chat template does, gets no further tokens."""
+        encoding = self.tokenizer.encode(text)
+        ids: list[int] = encoding.ids
+        added = encoding.special_tokens_mask
+        own = [id for id, is_added in zip(ids, added, strict=True) if not is_added]
+        return own if own and added[0] and own[0] == ids[0] else ids
 
     def decode(self, ids: Sequence[int]) -> str:
-        return str(self.tokenizer.decode(ids, skip_special_tokens=True))
+        """Without special tokens, and before any cleaning of spaces."""
+        text: str = self.tokenizer.decode(ids, skip_special_tokens=True)
+        return _TIMESTAMP.sub("", text) if self._has_timestamps else text
