@@ -28,7 +28,7 @@ from ortops.export.loading.tokenizer import find_tokenizer
 from ortops.export.quantization import samples
 from ortops.export.quantization.settings import Quantization, require_quantised
 from ortops.progress import step
-from ortops.report import Report
+from ortops.report import Left, Report
 from ortops.saving import staged
 
 _DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
@@ -92,7 +92,8 @@ def export_pretrained(
         if isinstance(model_or_name, torch.nn.Module):
             model: Any = vars(model_or_name)["_modules"].get("_orig_mod", model_or_name)  # of torch.compile
             require_exportable(model)
-            checkpoint, left = Checkpoint(os.fspath(model.name_or_path or ""), is_loaded_here=False), []
+            checkpoint = Checkpoint(os.fspath(model.name_or_path or ""), is_loaded_here=False)
+            left: list[Left] = []
         else:
             checkpoint = Checkpoint(os.fspath(model_or_name), is_loaded_here=True)
             with step(f"loading {model_or_name}", verbose):

@@ -282,7 +282,7 @@ ALTERATIONS = {
     "0.mlp has a forward of its": lambda m: setattr(first(m).mlp, "forward", m.model.layers[1].mlp.forward),
     "has a generate of its own": lambda m: setattr(m, "generate", types.MethodType(print, m)),
     "model.norm is a .*Doubled": lambda m: setattr(m.model, "norm", Doubled(48)),
-    "act_fn is a .*ReLU": lambda m: setattr(first(m).mlp, "act_fn", nn.ReLU()),
+    "act_fn is a .*Softmax": lambda m: setattr(first(m).mlp, "act_fn", nn.Softmax(-1)),
     "lm_head has the added tensor scale": lambda m: m.lm_head.register_buffer("scale", torch.ones(1)),
     "0 has the added tensor gate": lambda m: setattr(first(m), "gate", nn.Parameter(torch.ones(1))),
     "v_head is an added Linear": lambda m: setattr(m, "v_head", nn.Linear(48, 1)),
@@ -322,6 +322,7 @@ def test_harmless_changes_to_a_decoder_are_exported(tmp_path):
     conv, block.mlp.c_fc = block.mlp.c_fc, nn.Linear(32, 128)
     block.mlp.c_fc.load_state_dict({"weight": conv.weight.t(), "bias": conv.bias})
     block.mlp.dropout, block.attn.forward, model.loss = nn.Identity(), block.attn.forward, nn.MSELoss()
+    block.mlp.act = nn.ReLU()
     assert_generates_as(model, tmp_path, torch.compile(model))
     model.forward = torch.compile(model.forward)
     assert export_pretrained(model, tmp_path / "out", **QUICK).fused["CachedAttention"] == 2

@@ -18,7 +18,6 @@ _HARMLESS_WRAPPERS = ("torch._dynamo.", "torch.amp.", "accelerate.hooks", "accel
 _INTERCHANGEABLE = (
     {"Linear", "Conv1D"},
     {"Dropout", "Identity"},
-    {"SiLU", "SiLUActivation"},
     {"RMSNorm", "LlamaRMSNorm", "MistralRMSNorm", "Qwen2RMSNorm", "Qwen3RMSNorm", "T5LayerNorm"},
 )
 # An export reads these from the module, or they act in training only.
@@ -41,13 +40,14 @@ def require_unaltered_decoder(model: Any) -> None:
 
 def alterations(model: Any, but_for: nn.Module | None = None) -> Iterator[str]:
     """Each says what was changed, and how to undo it."""
-    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, PreTrainedModel
 
     if nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
         yield "a global forward hook is registered for all modules: remove it"
-    attention = model.config._attn_implementation
-    if attention in ALL_ATTENTION_FUNCTIONS and not _is_from(ALL_ATTENTION_FUNCTIONS[attention], _LIBRARIES):
-        yield f"the model has the attn_implementation {attention!r} of your own: set it to 'sdpa'"
+    parts = (part for part in model.modules() if isinstance(part, PreTrainedModel) and part is not but_for)
+    for attention in {part.config._attn_implementation for part in parts}:
+        if (function := ALL_ATTENTION_FUNCTIONS.get(attention)) and not _is_from(function, _LIBRARIES):
+            yield f"the model has the attn_implementation {attention!r} of your own: set it to 'sdpa'"
     config = copy.deepcopy(model.config)
     config._attn_implementation = "eager"
     with torch.device("meta"):
@@ -76,10 +76,7 @@ def _changes(module: Any, twin: nn.Module) -> Iterator[str]:
         yield "has a PEFT adapter: merge it into the weights, with the PeftModel's merge_and_unload()"
     if nn.utils.parametrize.is_parametrized(module):
         yield "has a parametrization: fold it in, with torch.nn.utils.parametrize.remove_parametrizations"
-    if kind is not type(twin) and not (
-        kind.__module__.startswith(("transformers.", "torch.nn.modules."))
-        and any({kind.__name__, expected} <= group for group in _INTERCHANGEABLE)
-    ):
+    if not _can_stand_for(kind, type(twin)):
         expected = "plain linear layer" if expected in _INTERCHANGEABLE[0] else expected
         yield (
             f"is a {kind.__module__}.{kind.__name__}, expected a {expected}: "
@@ -103,7 +100,18 @@ def _changes(module: Any, twin: nn.Module) -> Iterator[str]:
     yield from _tensor_changes(module, twin)
 
 
-def _tensor_changes(module: Any, twin: nn.Module) -> Iterator[str]:
+def _can_stand_for(kind: type, expected: type) -> bool:
+    """An export reads each of these kinds by its own class."""
+    from transformers.activations import ACT2CLS
+
+    activations = {nn.GELU, *(entry[0] if isinstance(entry, tuple) else entry for entry in ACT2CLS.values())}
+    if kind is expected or {kind, expected} <= activations:
+        return True
+    names = {kind.__name__, expected.__name__}
+    return kind.__module__.startswith(_LIBRARIES) and any(names <= group for group in _INTERCHANGEABLE)
+
+
+def _tensor_changes(module: Any, twin: Any) -> Iterator[str]:
     saved = {name: x for name, x in module._buffers.items() if name not in module._non_persistent_buffers_set}
     for name, tensor in (module._parameters | saved).items():
         if tensor is None:
@@ -137,6 +145,8 @@ def _is_own_method(module: Any, name: str) -> bool:
     """Whether the instance's attribute is still its class's method, at most in a harmless wrapper."""
     if type(getattr(module, "_hf_hook", None)).__name__ not in ("NoneType", "AlignDevicesHook"):
         return False
+    if name == "forward" and "_kernel_repo" in vars(module):  # transformers gave it a kernel from the hub
+        return True
     code, own = vars(module)[name], getattr(type(module), name)
     while getattr(code, "__self__", module) is module:
         if getattr(code, "__func__", code) is own:
