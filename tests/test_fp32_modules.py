@@ -1,5 +1,6 @@
 """Modules that stay in fp32 in a 16-bit export, as T5's `wo` must where its results pass 65504."""
 
+import numpy as np
 import onnx
 import pytest
 import torch
@@ -7,6 +8,8 @@ import transformers as hf
 
 from ortops import Generator
 from ortops.export import EagleHead, export_pretrained
+from ortops.export.generation import adapter_for
+from ortops.export.generation.encoder import encoder_of
 from ortops.export.models import working_copy
 from tests.decoders import build, eager_logits, eager_tokens, token_lists
 from tests.harness import PROVIDERS, each_device, open_session
@@ -113,6 +116,14 @@ def test_a_copy_has_the_dtypes_that_transformers_loads(tmp_path, monkeypatch, dt
     torch.testing.assert_close(working_copy(model, dtype).state_dict(), loaded.state_dict(), atol=0, rtol=0)
 
 
+def test_an_encoder_keeps_what_the_user_left_in_fp32():
+    model = build("t5").bfloat16()
+    model.encoder.block[1].layer[1].DenseReluDense.wo.float()
+    encoder = working_copy(encoder_of(model, adapter_for(type(model))(model)), torch.bfloat16)
+    wide = [name for name, x in encoder.named_parameters() if x.dtype == torch.float32]
+    assert wide == ["encoder.block.1.layer.1.DenseReluDense.wo.weight"]
+
+
 @each_device
 @pytest.mark.parametrize("options", [{}, {"tp": 2}, {"draft": 1}, {"draft": 3}], ids=str)
 def test_an_output_layer_that_the_user_left_in_fp32(tmp_path, device, options):
@@ -130,6 +141,31 @@ def test_an_output_layer_that_the_user_left_in_fp32(tmp_path, device, options):
     assert options or expected.max() > LARGEST
     assert error(generator.logits([prompt])[0], expected) < 6e-3
     assert generator.generate([prompt], 4) == [eager_tokens(model, prompt, 4)]
+
+
+@each_device
+@pytest.mark.parametrize(
+    ("name", "kept"),
+    [
+        ("qwen3", "embed_tokens"),
+        ("llama_biased", "up_proj"),
+        ("llama_wide", "q_proj"),
+        ("gemma2", "o_proj"),
+        ("gpt2", "wpe"),
+        ("gpt2_wide", "ln_"),
+        ("bloom_post_norm", "dense_4h_to_h"),
+    ],
+)
+def test_any_part_of_a_decoder_can_stay_in_fp32(tmp_path, device, name, kept):
+    model, (prompt,) = build(name), token_lists(20)
+    model._keep_in_fp32_modules = {kept}
+    export_pretrained(model, tmp_path, "fp16", draft=EagleHead.for_model(model), check=False, verbose=False)
+    generator = Generator(tmp_path, [PROVIDERS[device]])
+    assert error(generator.logits([prompt])[0], eager_logits(model, prompt)) < 6e-3
+    assert len(generator.generate([prompt], 5, eos_token_ids=[])[0]) == 5
+    weights = onnx.load(tmp_path / "model.onnx").graph.initializer
+    wanted = next(x for key, x in model.named_parameters() if kept in key)
+    assert any(np.isin(wanted, onnx.numpy_helper.to_array(x)).all() for x in weights)  # not rounded
 
 
 def test_ranks_do_not_add_up_a_layer_in_fp32(tmp_path):

@@ -91,10 +91,17 @@ def test_speculative_ordinary_configs_load(model, tmp_path, settings, window):
 
 
 def test_speculative_export_checks_the_head(model, tmp_path):
+    class Negated(EagleHead):
+        def forward(self, *arguments):
+            hidden, logits = super().forward(*arguments)
+            return hidden, -logits
+
+    with pytest.raises(ParityError, match="draft logits differ"):
+        export_pretrained(model, tmp_path / "out", draft=Negated.for_model(model), verbose=False)
     head = EagleHead.for_model(model)
     head.lm_head.register_forward_hook(lambda _module, _inputs, logits: -logits)
-    with pytest.raises(ParityError, match="draft logits differ"):
-        export_pretrained(model, tmp_path / "out", draft=head, verbose=False)
+    with pytest.raises(ValueError, match=r"the draft head\.lm_head has a hook"):
+        export_pretrained(model, tmp_path / "out", draft=head, check=False, verbose=False)
     assert not list(tmp_path.iterdir())
 
 
@@ -105,6 +112,7 @@ def test_speculative_export_checks_the_head(model, tmp_path):
         ("eagle3", "llama", {"hidden_size": 64}, "a hidden size of 48, and the model's is 64"),
         ("eagle", "llama", {"vocab_size": 120}, "vocabulary of 99, and the model's is 120"),
         ("eagle3", "llama", {}, r"the layers \[2, 1, -1\], and the model has 0 to 1"),
+        ("eagle", "llama", {"tie_last_hidden_states": False}, "tie_last_hidden_states=False"),
         ("eagle", "t5", {}, "the model has an encoder"),
     ],
 )

@@ -42,11 +42,9 @@ def require_known_settings(model: Any) -> None:
     config, defaults = model.config, model.config_class()
     if getattr(config, "use_bidirectional_attention", False):
         raise _refusal("use_bidirectional_attention", True, "and a KV cache needs causal attention")
-    for field in dataclasses.fields(defaults):
-        if field.name not in _KNOWN and (value := getattr(config, field.name)) != getattr(
-            defaults, field.name
-        ):
-            raise _refusal(field.name, value, "which ortops cannot export for generation")
+    for name in (field.name for field in dataclasses.fields(defaults) if field.name not in _KNOWN):
+        if (value := getattr(config, name)) != getattr(defaults, name):
+            raise _refusal(name, value, "which ortops cannot export for generation")
     # T5's encoder and decoder each have a copy of the config.
     for part in (config, model.get_decoder().config):
         if not getattr(part, "is_causal", True):

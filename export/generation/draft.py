@@ -20,11 +20,17 @@ from ortops.mesh import Mesh
 
 def with_taps(decoder: Decoder, head: EagleHead, model: Any) -> Decoder:
     """The head's rotary table needs an end, even where the model's positions have none."""
+    for name, module in head.named_modules(prefix="head"):
+        if module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module):
+            raise ValueError(
+                f"the draft {name} has a hook or a forward of its own, and only its weights are exported: "
+                "remove that, or fold its effect into the weights"
+            )
     taps = Taps(
         head.feature_layers(model),
         linear(head.fc) if head.version == 3 else None,
         [norm(module) for module in head.fc_norm],
-        head.input_norm and norm(head.input_norm),
+        norm(head.input_norm) if head.input_norm else None,
     )
     reach = rotary_length(head.config)
     max_length = decoder.max_length or reach

@@ -54,9 +54,8 @@ class DecoderGraph:
             x = self._norm("embedding_norm", decoder.embedding_norm, Hidden(x))
         if decoder.position_table is None:
             return Hidden(x)
-        return Hidden(
-            *op.promoted(x, self._look_up("position_table", decoder.position_table, self._positions))
-        )
+        places = self._look_up("position_table", decoder.position_table, self._positions)
+        return Hidden(*op.promoted(x, places))
 
     def _placing(self) -> dict[str, ir.Value | None]:
         op, decoder = self._op, self._decoder
@@ -85,14 +84,13 @@ class DecoderGraph:
             for index, norm in enumerate(taps.norms):
                 parts[index] = self._norm(f"features_norm.{index}", norm, Hidden(parts[index]))
             joined = self._op.standard("Concat", *self._op.promoted(*parts), axis=2)
-            before = taps.joined_norm and NamedNorm("features_norm", taps.joined_norm)
+            before = NamedNorm("features_norm", taps.joined_norm) if taps.joined_norm else None
             features = self.products.linear("features", taps.product, joined, before)
         else:
             features = self._norm("features_norm", self._decoder.final_norm, states[-1])
         size = len(taps.product.weights[0]) if taps.product else self._decoder.embedding.shape[1]
-        self._op.output(
-            self._op.cast(features, self._op.dtype), "features", self._op.dtype, ["batch", "tokens", size]
-        )
+        features = self._op.cast(features, self._op.dtype)
+        self._op.output(features, "features", self._op.dtype, ["batch", "tokens", size])
 
     def _head(self, hidden: Hidden, rows: ir.Value) -> ir.Value:
         final, is_whole = NamedNorm("final_norm", self._decoder.final_norm), hidden.residual is None

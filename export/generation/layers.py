@@ -73,12 +73,9 @@ class Layers:
                 f"tp is {self._mesh.tp}, and the model keeps {name} in fp32, while the all-reduce is "
                 f"in {self._op.dtype}: export it with tp=1, or in fp32"
             )
+        holds_residual = self._op.dtype_of(residual).itemsize <= dtype.itemsize
         # An all-reduce with the residual in it would round at the residual's size, once for each rank.
-        if (
-            self._mesh.tp == 1
-            and output_norm is None
-            and self._op.dtype_of(residual).itemsize <= dtype.itemsize
-        ):
+        if self._mesh.tp == 1 and output_norm is None and holds_residual:
             return Hidden(self._products.linear(name, layer, x, residual=residual))
         x = self._products.linear(name, layer, x)
         if self._mesh.tp > 1:
