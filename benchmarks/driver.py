@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import onnx
+import onnxruntime as ort
 import torch
 import torch._functorch.config
 from torch.profiler import ProfilerActivity, profile
@@ -68,7 +69,8 @@ def bound(session: ortops.InferenceSession, inputs: Tensors, outputs: Tensors) -
                 tensor.shape,
                 tensor.data_ptr(),
             )
-    return lambda _alive=(inputs, outputs): session.run_with_iobinding(binding)
+    # ONNX Runtime's own call, and so its own CUDA graph, for us and for the peers alike.
+    return lambda _alive=(inputs, outputs): ort.InferenceSession.run_with_iobinding(session, binding)
 
 
 def _outputs_like(op: str, inputs: Tensors, options: Mapping[str, Any]) -> dict[str, torch.Tensor]:

@@ -1,11 +1,42 @@
-"""One run through ORT's I/O binding, which takes every dtype from any device."""
+"""Runs through ORT's I/O binding, which takes every dtype from any device."""
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import onnxruntime as ort
 
+from ortops import _C
 from ortops.arrays import Buffer
 from ortops.capturing import device_wait
+
+
+def _changing(method: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(method)
+    def change(binding: "ReplayedBinding", *args: Any, **kwargs: Any) -> None:
+        binding.forget()
+        method(binding, *args, **kwargs)
+
+    return change
+
+
+class ReplayedBinding(ort.IOBinding):  # type: ignore[misc]
+    """Has a CUDA graph, which holds its buffers' addresses, for as long as those stay the same."""
+
+    has_run = False
+    graph: _C.CudaGraph | None = None
+    group_changes = 0  # a graph holds its communicators too
+
+    def forget(self) -> None:
+        self.has_run, self.graph = False, None
+
+    bind_cpu_input = _changing(ort.IOBinding.bind_cpu_input)
+    bind_input = _changing(ort.IOBinding.bind_input)
+    bind_ortvalue_input = _changing(ort.IOBinding.bind_ortvalue_input)
+    bind_output = _changing(ort.IOBinding.bind_output)
+    bind_ortvalue_output = _changing(ort.IOBinding.bind_ortvalue_output)
+    clear_binding_inputs = _changing(ort.IOBinding.clear_binding_inputs)
+    clear_binding_outputs = _changing(ort.IOBinding.clear_binding_outputs)
 
 
 def _device(gpu: int | None) -> tuple[str, int]:

@@ -16,15 +16,23 @@ import onnxruntime as ort
 
 from ortops import _C
 from ortops.arrays import Buffer, Caller, transfers
-from ortops.binding import run_bound
+from ortops.binding import ReplayedBinding, run_bound
 from ortops.capturing import capture
+from ortops.environment import CPU, CUDA
 
 # ORT may still use a stream while its session is torn down, so streams are reused and never destroyed.
 _idle_streams: defaultdict[int, list[int]] = defaultdict(list)
 
 
-def claim_stream(owner: object, gpu: int, provider_options: dict[str, Any]) -> int:
+def claim_stream(owner: object, gpu: int, providers: Mapping[str, dict[str, Any]]) -> int:
     """The stream in the CUDA provider's options. If they have none, they get one for the life of `owner`."""
+    # A session's nodes all run on the stream of its first GPU provider.
+    if (first := next(name for name in providers if name != CPU)) != CUDA:
+        raise ValueError(
+            f"providers has {first} before {CUDA}, and CUDA graphs and generation order their work on "
+            f"CUDA's stream, which ONNX Runtime would then not use: list {CUDA} first"
+        )
+    provider_options = providers[CUDA]
     if not int(provider_options.get("user_compute_stream", 0)):
         idle = _idle_streams[gpu]
         provider_options["user_compute_stream"] = idle.pop() if idle else _C.new_stream(gpu)
@@ -39,6 +47,17 @@ def run_options(synchronise: bool) -> ort.RunOptions:
     return options
 
 
+def _entry(options: ort.RunOptions | None, name: str) -> str | None:
+    try:
+        return None if options is None else str(options.get_run_config_entry(name))
+    except RuntimeError:  # it is not set
+        return None
+
+
+def skips_graphs(options: ort.RunOptions | None) -> bool:
+    return _entry(options, "gpu_graph_id") == "-1"
+
+
 class _Graph(NamedTuple):
     """A replay reads and writes fixed buffers."""
 
@@ -50,7 +69,7 @@ class _Graph(NamedTuple):
 class CudaGraphs:
     """Holds no reference to its session, so that dropping the session frees both at once."""
 
-    def __init__(self, gpu: int, limit: int, provider_options: dict[str, Any]) -> None:
+    def __init__(self, gpu: int, limit: int, providers: Mapping[str, dict[str, Any]]) -> None:
         """Adds what a capture needs to the CUDA provider's options."""
         self._gpu, self._limit = gpu, limit
         self._graphs: dict[object, _Graph] = {}
@@ -61,8 +80,8 @@ class CudaGraphs:
         # In this mode ORT keeps library handles for each thread that ever calls it, so only one does.
         self._worker = ThreadPoolExecutor(1, "ortops-graph")
 
-        provider_options["enable_cuda_graph"] = 1  # makes ORT refuse Memcpy and control-flow nodes
-        self._stream = claim_stream(self, gpu, provider_options)
+        providers[CUDA]["enable_cuda_graph"] = 1  # makes ORT refuse Memcpy and control-flow nodes
+        self._stream = claim_stream(self, gpu, providers)
 
     def __len__(self) -> int:
         return len(self._graphs)
@@ -99,7 +118,9 @@ class CudaGraphs:
                 if len(self._graphs) >= self._limit:
                     self._say_past_limit()
                     return caller.copies_of([outputs[name] for name in output_names])
-                self._graphs[key] = self._worker.submit(self._capture, session, inputs, outputs).result()
+                self._graphs[key] = self._worker.submit(
+                    self._with_own_buffers, session, inputs, outputs
+                ).result()
 
             graph = self._graphs[key]
             graph.graph.start(transfers(graph.inputs, list(inputs.values())), caller.stream)
@@ -109,7 +130,33 @@ class CudaGraphs:
                 _C.copy([], self._gpu, caller.stream)  # the next run must not start beside this one
                 raise
 
-    def _capture(
+    def run_binding(
+        self, session: ort.InferenceSession, binding: ort.IOBinding, options: ort.RunOptions | None
+    ) -> None:
+        if not isinstance(binding, ReplayedBinding):
+            raise TypeError("with cuda_graph=True, the binding must come from session.io_binding()")
+        with self._lock:
+            if binding.group_changes != (changes := _C.group_changes()):
+                binding.forget()
+                binding.group_changes = changes
+            if not binding.has_run:
+                self._worker.submit(session.run_with_iobinding, binding, run_options(True)).result()
+                binding.has_run = True
+                return
+            binding.graph = binding.graph or self._worker.submit(self._captured, session, binding).result()
+            binding.graph.start([], self._stream)
+            if _entry(options, "disable_synchronize_execution_providers") != "1":
+                _C.copy([], self._gpu, self._stream)
+
+    def _captured(self, session: ort.InferenceSession, binding: ort.IOBinding) -> _C.CudaGraph:
+        try:
+            return capture(
+                self._gpu, self._stream, lambda: session.run_with_iobinding(binding, run_options(False))
+            )
+        except ValueError as error:
+            raise ValueError(f"the model cannot run with cuda_graph=True, as {error}") from error
+
+    def _with_own_buffers(
         self, session: ort.InferenceSession, inputs: Mapping[str, Buffer], outputs: Mapping[str, Buffer]
     ) -> _Graph:
         def fixed_buffer(bind: Any, name: str, like: Buffer) -> Buffer:
@@ -122,13 +169,7 @@ class CudaGraphs:
         fixed_outputs = {
             entry[0]: fixed_buffer(binding.bind_ortvalue_output, *entry) for entry in outputs.items()
         }
-        try:
-            graph = capture(
-                self._gpu, self._stream, lambda: session.run_with_iobinding(binding, run_options(False))
-            )
-        except ValueError as error:
-            raise ValueError(f"the model cannot run with cuda_graph=True, as {error}") from error
-        return _Graph(graph, fixed_inputs, fixed_outputs)
+        return _Graph(self._captured(session, binding), fixed_inputs, fixed_outputs)
 
     def _say_past_limit(self) -> None:
         if not self._past_limit:

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import onnx
 
 from ortops import _C, guards
-from ortops.bodies import walk_nodes
 from ortops.formats import GRADIENT_SUFFIX
+from ortops.inspection import walk_nodes
 
 
 class Left(NamedTuple):

@@ -12,10 +12,10 @@ import numpy as np
 import onnxruntime as ort
 from onnxruntime.capi import onnxruntime_pybind11_state as errors
 
-from ortops import _C, arrays, environment, formats, guards
-from ortops.binding import run_bound
+from ortops import _C, arrays, environment, formats, guards, inspection
+from ortops.binding import ReplayedBinding, run_bound
 from ortops.capturing import close_between_captures, device_wait
-from ortops.cuda_graph import CudaGraphs
+from ortops.cuda_graph import CudaGraphs, skips_graphs
 from ortops.environment import CPU, CUDA
 from ortops.library import library_path
 
@@ -88,8 +88,9 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
             providers = list(zip(map(str, providers), provider_options, strict=True))
         model = path if isinstance(path, bytes) else formats.model_file(Path(path))
         chosen = choose_providers(providers, cuda_graph)
+        inspection.inspect(model, cuda_graph)
         self._gpu = int(chosen[CUDA].get("device_id", 0)) if CUDA in chosen else None
-        self._graphs = CudaGraphs(self._gpu or 0, max_graphs, chosen[CUDA]) if cuda_graph else None
+        self._graphs = CudaGraphs(self._gpu or 0, max_graphs, chosen) if cuda_graph else None
         options = sess_options or quiet_options()
         if kernels:
             options.register_custom_ops_library(library_path())
@@ -173,6 +174,20 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
             raise
         finally:
             self.check_groups()
+
+    def io_binding(self) -> ort.IOBinding:
+        return super().io_binding() if self._graphs is None else ReplayedBinding(self)
+
+    def run_with_iobinding(self, iobinding: ort.IOBinding, run_options: ort.RunOptions | None = None) -> None:
+        """With `cuda_graph=True`, a binding is captured at its second run, and anew after it has changed."""
+        try:
+            if self._graphs is None or skips_graphs(run_options):
+                super().run_with_iobinding(iobinding, run_options)
+            else:
+                self._graphs.run_binding(self, iobinding, run_options)
+        except Exception as error:  # ORT's errors share no narrower base
+            guards.explain(error)
+            raise
 
     def check_groups(self) -> None:
         """An all-reduce on a GPU fails after its node has returned, and by itself only leaves NaN."""

@@ -77,6 +77,11 @@ class Call(torch.nn.Module):
         return self.function(**dict(zip(self.names, tensors, strict=True)), **self.options)
 
 
+def parsed(signature, body):
+    header = '<ir_version: 10, opset_import: ["": 21]>'
+    return onnx.parser.parse_model(f"{header} model {signature} {{ {body} }}").SerializeToString()
+
+
 def open_session(model, device, **options):
     """A session in which every ai.ortops node is proved to run on the device's provider."""
     session = ortops.InferenceSession(model, [PROVIDERS[device]], **options)

@@ -311,3 +311,13 @@ def test_session_refuses_a_wrong_attribute(device, attributes, message):
 def test_tensors_on_two_devices():
     with pytest.raises(ValueError, match="weight is on cpu, expected cuda:0"):
         functional.rms_norm(X.cuda(), W)
+
+
+@each_device
+def test_a_misspelt_attribute_is_refused(device):
+    message = "RMSNorm: the node .* has the attribute zero_centred, expected one of eps, zero_centered"
+    with pytest.raises(ValueError, match=message):
+        rms_norm_session(device, eps=1e-5, zero_centred=1)
+    model = node_model("RMSNorm", {"x": F32, "weight": F32}, {"y": F32}, eps=1e-5, zero_centred=1)
+    with pytest.raises(ValueError, match=message):
+        ortops.attach_bodies(model)

@@ -18,7 +18,7 @@ import ortops
 from ortops import _C, environment
 from ortops.environment import CPU, CUDA
 from ortops.export import to_onnx
-from tests.harness import PROVIDERS, each_device, node_model, on_gpu, open_session
+from tests.harness import PROVIDERS, each_device, node_model, on_gpu, open_session, parsed
 
 each_mode = pytest.mark.parametrize("mode", ["cpu", on_gpu("cuda"), on_gpu("cuda-graph")])
 
@@ -150,11 +150,6 @@ def test_graphs_are_refused_for_an_input_that_lives_on_the_host():
     model = node_model("Reshape", {"x": torch.float32, "shape": torch.int64}, {"y": torch.float32}, domain="")
     with pytest.raises(ValueError, match=r"keeps \['shape'\] on the host"):
         ortops.InferenceSession(model.SerializeToString(), cuda_graph=True)
-
-
-def parsed(signature, body):
-    header = '<ir_version: 10, opset_import: ["": 21]>'
-    return onnx.parser.parse_model(f"{header} model {signature} {{ {body} }}").SerializeToString()
 
 
 @pytest.mark.gpu

@@ -3,12 +3,13 @@
 import importlib
 import itertools
 import pkgutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 
 import onnx
 
 from ortops import _C, formats
 from ortops.bodies.builder import Body
+from ortops.inspection import nodes_of, require_known_attributes
 
 _WITHOUT_BODIES = [name for name in _C.OPS if name.endswith("Grad") or name == "AllReduce"]
 
@@ -18,15 +19,6 @@ for _module in pkgutil.iter_modules(__path__, f"{__name__}."):
     _BUILDERS |= getattr(importlib.import_module(_module.name), "BODIES", {})
 MIN_OPSET = 15  # CastLike
 _MIN_IR_VERSION = 10  # function overloads
-
-
-def walk_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
-    """The nodes, and those of their subgraphs."""
-    for node in nodes:
-        yield node
-        for attribute in node.attribute:
-            if attribute.type == onnx.AttributeProto.GRAPH:
-                yield from walk_nodes(attribute.g.node)
 
 
 def _element_types(model: onnx.ModelProto, nodes: list[onnx.NodeProto]) -> dict[str, int]:
@@ -61,13 +53,13 @@ def attach_bodies(model: onnx.ModelProto) -> onnx.ModelProto:
     """
     if not isinstance(model, onnx.ModelProto):
         raise TypeError(f"model is a {type(model).__name__}, expected an onnx.ModelProto, as from onnx.load")
-    foreign = [function for function in model.functions if function.domain != _C.DOMAIN]
-    nodes = list(walk_nodes([*model.graph.node, *(node for function in foreign for node in function.node)]))
+    nodes = nodes_of(model)
     ours = [node for node in nodes if node.domain == _C.DOMAIN]
     if not ours:
         return model
     if unknown := {node.op_type for node in ours} - _BUILDERS.keys():
         raise ValueError(f"this ortops has no op {sorted(unknown)}, only {sorted(_BUILDERS)}: upgrade it")
+    require_known_attributes(ours)
     opsets = {entry.domain: entry.version for entry in model.opset_import}
     opset = opsets.get("", 21)
     if opset < MIN_OPSET:

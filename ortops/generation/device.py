@@ -25,7 +25,7 @@ class Device:
         self.stream = 0
         if (options := self._providers.get(CUDA)) is not None:
             self.gpu = int(options.get("device_id", 0))
-            self.stream = claim_stream(self, self.gpu, options)
+            self.stream = claim_stream(self, self.gpu, self._providers)
         # Runs and graphs share the session's arena, so nothing may come between one's kernels.
         self.lock = threading.RLock()
         self._unsynchronised = run_options(synchronise=False)
