@@ -5,11 +5,13 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+import sympy
 
 from ortops.optimizer import linear, masks, views
 from ortops.optimizer.casts import past_casts, unwidened
-from ortops.optimizer.graph import Graph, UnfitError, attribute, inputs_of
-from ortops.optimizer.probing import Shape
+from ortops.optimizer.graph import Graph, UnfitError
+from ortops.optimizer.nodes import attribute, inputs_of
+from ortops.optimizer.proof.algebra import Dims, equal
 from ortops.optimizer.views import Heads
 
 HEADS_FIRST = (0, 2, 1, 3)
@@ -66,7 +68,7 @@ def replace_heads_first(
     **options: Any,
 ) -> None:
     """q, v and the result y are [B,H,S,D]."""
-    heads, y = graph.shape(q)[1], past_casts(graph, y)
+    heads, y = graph.size(q, 1), past_casts(graph, y)
     narrow, given = (
         {graph[x].dtype for x in xs} for xs in ([unwidened(graph, x) for x in (q, k, v)], (q, k, v))
     )
@@ -83,6 +85,8 @@ def replace_heads_first(
     if not queries or not pairs:
         raise UnfitError("its heads change with the input, or differ for keys and values")
     result = attend(graph, queries[0], *pairs[0], scale, **options)
+    # The node takes no mask or keys that would stretch its result.
+    graph.shapes.learn(graph.dims(y), graph.dims(q))
     if joined := views.joined_heads(graph, y):
         is_flat = len(graph.shape(joined)) == 2
         return graph.replace(
@@ -97,13 +101,13 @@ def heads_of(graph: Graph, x: ir.Value, count: int) -> Heads:
     """Of x [B,S,H*D]."""
     if len(graph.shape(x)) != 3:
         raise UnfitError("its heads are not side by side in three axes")
-    columns = graph.shape(x)[2]
+    columns = graph.size(x, 2)
     return Heads(x, count, columns // count, 1.0, np.arange(columns))
 
 
-def score_shapes(graph: Graph, q: ir.Value, k: ir.Value, heads: int) -> list[Shape]:
+def score_dims(graph: Graph, q: ir.Value, k: ir.Value, heads: int) -> Dims:
     """For a q and a k whose last axis but one is the sequence."""
-    return [(x[0], heads, x[-2], y[-2]) for x, y in zip(graph[q].shapes, graph[k].shapes, strict=True)]
+    return graph.dims(q)[0], sympy.Integer(heads), graph.dims(q)[-2], graph.dims(k)[-2]
 
 
 def _rewrite(graph: Graph, node: ir.Node) -> None:
@@ -111,17 +115,17 @@ def _rewrite(graph: Graph, node: ir.Node) -> None:
     known = ["is_causal", "q_num_heads", "kv_num_heads", "scale", "softcap", "softmax_precision"]
     graph.require_plain(node, 4, dict.fromkeys([*known, "qk_matmul_output_mode"]))
     is_flat = len(graph.shape(q)) == 3
-    heads = attribute(node, "q_num_heads") if is_flat else graph.shape(q)[1]
-    scale = attribute(node, "scale", 1 / math.sqrt(graph.shape(q)[-1] // (heads if is_flat else 1)))
-    scores, options = score_shapes(graph, q, k, heads), {"softcap": attribute(node, "softcap", 0.0)}
+    heads = attribute(node, "q_num_heads") if is_flat else graph.size(q, 1)
+    scale = attribute(node, "scale", 1 / math.sqrt(graph.size(q, -1) // (heads if is_flat else 1)))
+    scores, options = score_dims(graph, q, k, heads), {"softcap": attribute(node, "softcap", 0.0)}
     if mask:
         if options["softcap"]:
             raise UnfitError("releases of ONNX differ on whether its mask comes before its softcap")
-        if any(shape[-1] != keys for shape, (*_, keys) in zip(graph[mask].shapes, scores, strict=True)):
+        if graph[mask].reshaped(lambda shape: shape[-1:]).shapes != graph.shapes.in_trials(scores[3:]):
             raise UnfitError("its mask does not cover the keys")
         options |= masks.options_for(graph, mask, scores)
     if attribute(node, "is_causal"):  # which counts from the first key
-        if options.get("causal") and any(queries != keys for *_, queries, keys in scores):
+        if options.get("causal") and not equal(scores[2:3], scores[3:]):
             raise UnfitError("both its mask and its flag are causal")
         options |= {"causal": True, "row_offset": graph.literal(0)}
     if not is_flat:

@@ -2,7 +2,8 @@
 
 import onnx_ir as ir
 
-from ortops.optimizer.graph import Graph, made_by, sole_user
+from ortops.optimizer.graph import Graph
+from ortops.optimizer.nodes import made_by, sole_user
 
 FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 

@@ -7,10 +7,12 @@ import numpy as np
 import onnx_ir as ir
 
 from ortops.optimizer import masks
-from ortops.optimizer.attention import attend, heads_of, score_shapes
-from ortops.optimizer.graph import Graph, UnfitError, attribute, inputs_of, is_used, kind, made_by, sole_user
+from ortops.optimizer.attention import attend, heads_of, score_dims
+from ortops.optimizer.graph import Graph, UnfitError
 from ortops.optimizer.linear import transposed
-from ortops.optimizer.probing import Facts, Shape
+from ortops.optimizer.nodes import attribute, inputs_of, is_used, kind, made_by, sole_user
+from ortops.optimizer.probing import Facts
+from ortops.optimizer.proof.algebra import Dims, equal
 
 # Where an op has the bias of its first input.
 _BIASES = {
@@ -50,15 +52,27 @@ def split_biases(graph: Graph) -> None:
                 node.replace_input_with(3, None)
 
 
-def _hiding(graph: Graph, mask: ir.Value, scores: list[Shape]) -> dict[str, Any]:
+def _before_narrowing(graph: Graph, x: ir.Value) -> ir.Value:
+    """The contrib ops take int32."""
+    while (cast := made_by(x, "Cast")) and graph[cast.inputs[0]].dtype == ir.DataType.INT64:
+        x = cast.inputs[0]
+    return x
+
+
+def _lengths(graph: Graph, mask: ir.Value) -> ir.Value:
+    counts = graph[mask].reshaped(lambda shape: shape[:1])
+    if graph.model.opset_imports[""] < 13:
+        return graph.standard("ReduceSum", [mask], counts, axes=[1], keepdims=0)
+    return graph.standard("ReduceSum", [mask, graph.literal([1])], counts, keepdims=0)
+
+
+def _hiding(graph: Graph, mask: ir.Value, scores: Dims) -> dict[str, Any]:
     embedding = made_by(mask, "ms.EmbedLayerNormalization")
-    if embedding and (padding := inputs_of(embedding, 8)[7]):  # which it turns into lengths
-        mask = padding
-    if graph[mask].shapes == tuple((batch, keys) for batch, _, _, keys in scores):
-        while (cast := made_by(mask, "Cast")) and graph[cast.inputs[0]].dtype == ir.DataType.INT64:
-            mask = cast.inputs[0]
-        return {"mask": masks.for_keys(graph, mask)}
-    if graph[mask].shapes == tuple(shape[:1] for shape in scores):
+    if embedding and (padding := inputs_of(embedding, 8)[7]):  # which it only counts
+        mask = graph.once((padding, "lengths"), lambda: _lengths(graph, padding))
+    if graph[mask].shapes == graph.shapes.in_trials(scores[::3]):
+        return {"mask": masks.for_keys(graph, _before_narrowing(graph, mask))}
+    if graph[mask].shapes == graph.shapes.in_trials(scores[:1]):
         return {"key_lengths": mask}
     raise UnfitError("its mask is neither [batch] nor [batch, keys]")
 
@@ -80,9 +94,9 @@ def _attention(graph: Graph, node: ir.Node) -> None:
             raise UnfitError("its inputs are packed, or have a bias that no product can take")
         parts = [heads_of(graph, x, count) for x in (q, k, v)]
 
-    scores = score_shapes(graph, parts[0].source, parts[1].source, count)
+    scores = score_dims(graph, parts[0].source, parts[1].source, count)
     options = {"causal": bool(attribute(node, "unidirectional"))}
-    if options["causal"] and any(queries != keys for *_, queries, keys in scores):
+    if options["causal"] and not equal(scores[2:3], scores[3:]):
         raise UnfitError("it is causal, with other keys than queries")
     if mask and attribute(node, "mask_filter_value", masks.HIDING) > masks.HIDING:
         raise UnfitError("its mask_filter_value does not hide a key")
@@ -115,9 +129,10 @@ def _embedding(graph: Graph, node: ir.Node) -> None:
     given = {"weight": weight, "bias": bias, "eps": attribute(node, "epsilon", 1e-12)}
     for suffix, (table, indices) in zip(("", "2", "3"), lookups, strict=True):
         if table and indices:
-            while (cast := made_by(indices, "Cast")) and graph[cast.inputs[0]].dtype == ir.DataType.INT64:
-                indices = cast.inputs[0]
-            given |= {f"table{suffix}": table, f"ids{suffix}": graph.cast(indices, ir.DataType.INT64)}
+            given |= {
+                f"table{suffix}": table,
+                f"ids{suffix}": graph.cast(_before_narrowing(graph, indices), ir.DataType.INT64),
+            }
     graph.replace_node(node, graph.ours("EmbedLayerNorm", **given))
 
 

@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError
 from onnx_ir.passes import common as passes
 
 from ortops import _C, bodies, formats, saving
-from ortops.optimizer.graph import kind, made_by
+from ortops.optimizer.nodes import kind, made_by
 
 _OPSET = 18  # for a source whose own is too old for the bodies
 
@@ -23,8 +23,6 @@ def load(path: Path) -> ir.Model:
     if not model.graph.outputs:
         raise ValueError(f"{path} is not an ONNX file, or is cut short")
     formats.check_version(model.metadata_props.get(formats.VERSION_KEY, 1), path)
-    if missing := [file for file in _data_files(model) if not file.is_file()]:
-        raise FileNotFoundError(f"{path} keeps weights in {missing[0]}, which does not exist")
 
     for key in [key for key, function in model.functions.items() if function.domain == _C.DOMAIN]:
         del model.functions[key]  # saving writes them again
@@ -36,8 +34,25 @@ def load(path: Path) -> ir.Model:
         model.ir_version = 4
     passes.InlinePass()(model)
     passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
+    _resolve_links(model, path)
     _broadcast_rotary_tables(model.graph)
     return model
+
+
+def _resolve_links(model: ir.Model, path: Path) -> None:
+    """As in ONNX Runtime, weights lie in the model's folder, or in that of the file that it links to."""
+    folders = path.absolute().parent.resolve(), path.resolve().parent
+    for value in (value for graph in model.graphs() for value in graph.initializers.values()):
+        if not isinstance(tensor := value.const_value, ir.ExternalTensor):
+            continue
+        file = (folders[0] / tensor.location).resolve()
+        if not any(map(file.is_relative_to, folders)):
+            raise ValueError(f"{path} keeps weights in {file}, outside its folder: copy them beside it")
+        if not file.is_file():
+            raise FileNotFoundError(f"{path} keeps weights in {file}, which does not exist")
+        value.const_value = ir.ExternalTensor(
+            file, tensor.offset, tensor.length, tensor.dtype, shape=tensor.shape, name=str(value.name)
+        )
 
 
 def _broadcast_rotary_tables(graph: ir.Graph) -> None:

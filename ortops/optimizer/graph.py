@@ -1,4 +1,4 @@
-"""A model under rewriting, with what its trials showed of each value."""
+"""A model under rewriting, with what its trials showed of each value and what can be proved of it."""
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,10 +10,12 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from ortops import _C, arrays
+from ortops.optimizer.nodes import attribute, is_used, kind, made_by
 from ortops.optimizer.probing import Facts, Shape
+from ortops.optimizer.proof.algebra import Dims, UnprovenError, equal
+from ortops.optimizer.proof.shapes import Shapes
 from ortops.report import Left
 
-_PREFIXES = {"": "", "com.microsoft": "ms.", _C.DOMAIN: "ortops."}
 _NEVER_REWRITTEN = {
     **dict.fromkeys(["If", "Loop", "Scan"], "the nodes of a subgraph are not rewritten"),
     **dict.fromkeys(["MatMulInteger", "MatMulNBits", "QLinearMatMul", "QAttention"], "it is quantised"),
@@ -25,55 +27,12 @@ class UnfitError(Exception):
     """Says why a node stays as it is."""
 
 
-def kind(node: ir.Node | None) -> str:
-    """The op's name, with "ms." before a contrib op's and "ortops." before ours."""
-    if node is None:
-        return ""
-    return _PREFIXES.get(node.domain, f"{node.domain}.") + node.op_type
-
-
-def made_by(value: ir.Value | None, *kinds: str) -> Any:
-    """The value's node, if it is of one of these kinds."""
-    return value.producer() if value is not None and kind(value.producer()) in kinds else None
-
-
-def is_used(value: ir.Value) -> bool:
-    return bool(value.uses()) or value.is_graph_output()
-
-
-def sole_user(value: ir.Value, *kinds: str) -> Any:
-    """The only node that reads the value, if it is of one of these kinds."""
-    users = value.consumers()
-    is_sole = len(users) == 1 and not value.is_graph_output() and kind(users[0]) in kinds
-    return users[0] if is_sole and users[0].graph is value.graph else None
-
-
-def inputs_of(node: ir.Node, count: int) -> list[Any]:
-    """With None for those that are omitted."""
-    return [*node.inputs, *[None] * count][:count]
-
-
-def other_input(node: ir.Node, value: ir.Value) -> Any:
-    return node.inputs[node.inputs[0] is value]
-
-
-def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
-    return node.attributes[name].value if name in node.attributes else default
-
-
-def arguments(node: ir.Node) -> dict[str, Any]:
-    """Of one of our nodes: its inputs and attributes, as `Graph.ours` takes them."""
-    signature = _C.OPS[node.op_type]
-    inputs = {known.name: x for known, x in zip(signature.inputs, node.inputs, strict=False) if x is not None}
-    given = (known for known in signature.attributes if known.name in node.attributes)
-    return inputs | {known.name: type(known.default)(attribute(node, known.name)) for known in given}
-
-
 class Graph:
     """New nodes go last, and `tidy` puts them in their places."""
 
     def __init__(self, model: ir.Model, facts: dict[ir.Value, Facts]) -> None:
         self.model, self._facts = model, facts
+        self.shapes = Shapes(model, facts)
         self.trials = range(len(next(iter(facts.values())).shapes))
         self._reasons: dict[ir.Node, str] = {}
         self._made: dict[object, Any] = {}
@@ -94,8 +53,23 @@ class Graph:
         return self._facts[value]
 
     def shape(self, value: ir.Value) -> Shape:
-        """In the first trial."""
+        """In the first trial. It holds for all inputs only in its rank, and for a constant."""
         return self[value].shapes[0]
+
+    def dims(self, value: ir.Value) -> Dims:
+        """For all inputs."""
+        try:
+            return self.shapes.of(value)
+        except UnprovenError:
+            raise UnfitError("a subgraph or a sequence has a part in it") from None
+
+    def size(self, value: ir.Value, axis: int) -> int:
+        if not (size := self.dims(value)[axis]).is_Integer:
+            raise UnfitError("its width or its heads are not known to be the same for all inputs")
+        return int(size)
+
+    def same_shape(self, first: ir.Value, second: ir.Value) -> bool:
+        return equal(self.dims(first), self.dims(second))
 
     def dtypes(self) -> set[int]:
         """Of the values between nodes. Unsigned codes count as int8."""
@@ -140,11 +114,8 @@ class Graph:
         return [x for x in self.behind(value) if x.is_graph_input()]
 
     def number(self, value: ir.Value | None) -> float | None:
-        """Of a constant with one element."""
-        if value is None or value not in self._facts or np.prod(self.shape(value)) != 1:
-            return None
-        array = self.constant(value)
-        return None if array is None else float(array.item())
+        """Of a value with one element, which no input or size changes."""
+        return None if value is None else self.shapes.number(value)
 
     def weight(self, make: Callable[[], Any], dtype: int, shape: Sequence[int]) -> ir.Value:
         """Made when it is written, so that a large model is not in memory twice."""
@@ -179,6 +150,7 @@ class Graph:
                 value.type = ir.TensorType(ir.DataType(facts.dtype))
                 value.shape = ir.Shape([None] * len(facts.shapes[0]))
         self.model.graph.append(node)
+        self.shapes.infer(node)
         return node.outputs
 
     def standard(self, op: str, inputs: Sequence[ir.Value], result: Facts, **attributes: Any) -> ir.Value:
@@ -243,6 +215,7 @@ class Graph:
             return
         if self[old].shapes != self[new].shapes:
             raise UnfitError("it broadcasts its result")
+        self.shapes.learn(self.dims(old), self.dims(new))
         new = self.cast(new, self[old].dtype)
         if old.is_graph_output():
             old.name, new.name = new.name, old.name

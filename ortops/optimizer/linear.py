@@ -6,16 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from ortops.optimizer.graph import (
-    Graph,
-    UnfitError,
-    arguments,
-    attribute,
-    inputs_of,
-    made_by,
-    other_input,
-    sole_user,
-)
+from ortops.optimizer.graph import Graph, UnfitError
+from ortops.optimizer.nodes import arguments, attribute, inputs_of, made_by, other_input, sole_user
+from ortops.optimizer.proof.algebra import equal
 
 
 class Columns(NamedTuple):
@@ -91,11 +84,9 @@ def _unflattened(graph: Graph, x: ir.Value, y: ir.Value) -> tuple[ir.Value, ir.V
     if not before or not after:
         return x, y
     outer = before.inputs[0], after.outputs[0]
-    rows = {graph[value].reshaped(lambda shape: shape[:-1]).shapes for value in outer}
-    keeps_columns = all(
-        graph.shape(a)[-1:] == graph.shape(b)[-1:] for a, b in zip(outer, (x, y), strict=True)
-    )
-    return outer if len(rows) == 1 and keeps_columns else (x, y)
+    first, last = map(graph.dims, outer)
+    is_by_row = equal(first, (*last[:-1], graph.dims(x)[-1])) and equal(last[-1:], graph.dims(y)[-1:])
+    return outer if is_by_row else (x, y)
 
 
 def _rewrite(graph: Graph, node: ir.Node) -> None:

@@ -1,38 +1,27 @@
 """Turns a mask that a graph builds into padding and causality, whose hidden tiles the kernels skip."""
 
+import itertools
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from ortops.optimizer.graph import Graph, kind, made_by
-from ortops.optimizer.probing import Facts, Shape
+from ortops.optimizer.graph import Graph
+from ortops.optimizer.nodes import made_by
+from ortops.optimizer.probing import Facts
+from ortops.optimizer.proof.algebra import (
+    ONE,
+    Broadcast,
+    Dims,
+    Domain,
+    Index,
+    Stretched,
+    UnprovenError,
+    natural,
+)
+from ortops.optimizer.proof.elements import NONZERO, Element, stretched
 
 HIDING = -9984.0  # -10000 in bf16. An added score up to this hides its key.
-SMALL = 16  # a trial is longer than this, and so shows what such a number does to a mask
-
-_FILLS = ("Mul", "Where", "Expand", "Cast", "CastLike")
-
-
-def _may_act_only_later(graph: Graph, value: ir.Value) -> bool:
-    """For a part of a mask. A window of 4096 keys looks like causality in every trial."""
-    if node := made_by(value, "Trilu"):
-        return not all(map(graph.is_constant, filter(None, node.inputs[1:])))
-    if value.const_value is None:
-        return False
-    numbers = value.const_value.numpy().astype(np.float64)
-    is_float = value.const_value.dtype.is_floating_point()
-    is_fill = is_float and all(kind(user) in _FILLS for user in value.consumers())
-    is_small, is_endless = np.abs(numbers) <= SMALL, np.abs(numbers) >= 2**31 - 1
-    return numbers.size > 4 or not (is_small | is_endless | (is_fill & (numbers <= HIDING))).all()
-
-
-def _kept(values: Any, is_inverted: bool) -> Any:
-    """None for a bias that does more than hide."""
-    if values.dtype == bool:
-        return values != is_inverted
-    values = values.astype(np.float64)
-    return values == 0 if ((values == 0) | (values <= HIDING)).all() else None
 
 
 def for_keys(graph: Graph, padding: ir.Value) -> ir.Value:
@@ -40,42 +29,67 @@ def for_keys(graph: Graph, padding: ir.Value) -> ir.Value:
     return graph.reshape(graph.cast(padding, ir.DataType.BOOL), [0, 1, 1, -1])
 
 
-def _as_rules(graph: Graph, mask: ir.Value, is_inverted: bool, scores: list[Shape]) -> dict[str, Any] | None:
-    """If the mask follows from causality and one input [B,Sk], wherever a query sees a key."""
-    values, inputs = graph[mask].values, list(graph.inputs_behind(mask))
-    if not values or len(inputs) > 1 or max(min(shape[2:]) for shape in scores) <= SMALL + 1:
-        return None
-    kept = [_kept(x, is_inverted) for x in values]
-    if any(x is None for x in kept) or any(_may_act_only_later(graph, x) for x in graph.behind(mask)):
-        return None
-    keys = [np.ones((batch, length), bool) for batch, _, _, length in scores]
-    if inputs:
-        given = graph[inputs[0]].values or ()
-        is_per_key = [x.shape for x in given] == [x.shape for x in keys]
-        if not is_per_key or not all(np.isin(x, (0, 1)).all() for x in given):
-            return None
-        keys = [x != 0 for x in given]
-        if not any((x.any(1) & ~x.all(1)).any() for x in keys):  # no trial has a partly padded row
-            return None
+def _follows(
+    graph: Graph, term: ir.Value, is_inverted: bool, scores: Dims, padding: ir.Value | None, causal: bool
+) -> bool:
+    """Works out the term's element for any query and key, in each case that the rule tells apart."""
+    index = batch, _, query, key = tuple(map(natural, "bhqk"))
+    behind = query + scores[3] - scores[2] - key  # how far the key is behind the query
+    sides = {True: [behind], False: [-behind - 1]} if causal else {True: []}
+    # Only an integer padding mask may be taken to hold 0 and 1.
+    is_binary = padding is None or padding.dtype == ir.DataType.BOOL
+    is_binary |= bool(
+        padding and ir.DataType(graph[padding].dtype).is_integer() and "mask" in str(padding.name).lower()
+    )
+    marks = [1] if padding is None else [0, 1 if is_binary else NONZERO]
 
-    def follows(causal: bool) -> bool:
-        for actual, visible, (_, _, queries, length) in zip(kept, keys, scores, strict=True):
-            offset = length - queries if causal else length
-            rule = visible[:, None, None] & np.tri(queries, length, offset, dtype=bool)
-            if ((actual != rule) & rule.any(-1, keepdims=True)).any():
-                return False
-        return True
+    for (is_behind, facts), mark in itertools.product(sides.items(), marks):
 
+        def read(x: ir.Value, place: Index, mark: Element = mark) -> Element:
+            """The padding of this very key."""
+            for found, i, own, size in zip(place, (batch, key), graph.dims(x), scores[::3], strict=False):
+                if x is not padding or found not in (i, Stretched(i, own), Stretched(i, size)):
+                    raise UnprovenError
+            return mark
+
+        elements = graph.shapes.elements(Domain(dict(zip(index, scores, strict=True)), facts), read)
+        try:
+            found = elements.at(term, stretched(index, graph.dims(term), scores))
+        except UnprovenError:
+            return False
+        is_kept = is_behind and mark != 0
+        if graph[term].dtype == ir.DataType.BOOL:
+            agrees = bool(found) == (is_kept != is_inverted)
+        else:
+            agrees = isinstance(found, float) and (found == 0 if is_kept else found <= HIDING)
+        if not agrees:
+            return False
+    return True
+
+
+def _as_rules(graph: Graph, term: ir.Value, is_inverted: bool, scores: Dims) -> dict[str, Any] | None:
+    """If the term provably does what causality and one input [B,Sk] do."""
+    padding, *others = graph.inputs_behind(term) or [None]
+    if others or len(graph.dims(term)) > 4:
+        return None
+    if padding and graph[padding].shapes != graph.shapes.in_trials(scores[::3]):
+        return None
+    # The node checks the padding's shape. No other size may stretch the scores, as the term will be gone.
+    batch, keys = graph.dims(padding) if padding else (ONE, ONE)
+    checked = map(Broadcast, scores[::-1], (keys, ONE, ONE, batch))
+    if any(Broadcast(own, size) != size for own, size in zip(graph.dims(term)[::-1], checked, strict=False)):
+        return None
     for causal in (False, True):
-        if follows(causal):
-            return {"causal": causal, "mask": for_keys(graph, inputs[0]) if inputs else None}
+        if _follows(graph, term, is_inverted, scores, padding, causal):
+            return {"causal": causal, "mask": padding and for_keys(graph, padding)}
     return None
 
 
-def options_for(
-    graph: Graph, term: ir.Value, scores: list[Shape], is_inverted: bool = False
-) -> dict[str, Any]:
-    """Attention's options for a bias, or for a boolean mask, which keeps unless `is_inverted`."""
+def options_for(graph: Graph, term: ir.Value, scores: Dims, is_inverted: bool = False) -> dict[str, Any]:
+    """Attention's options for a bias, or for a boolean mask, which keeps unless `is_inverted`.
+
+    `scores` is [B,H,Sq,Sk].
+    """
     if rules := _as_rules(graph, term, is_inverted, scores):
         return rules
     if node := made_by(term, "Where"):

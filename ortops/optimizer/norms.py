@@ -6,9 +6,9 @@ import numpy as np
 import onnx_ir as ir
 
 from ortops.optimizer.casts import past_casts, unwidened
-from ortops.optimizer.graph import (
-    Graph,
-    UnfitError,
+from ortops.optimizer.graph import Graph, UnfitError
+from ortops.optimizer.linear import next_with_vector
+from ortops.optimizer.nodes import (
     arguments,
     attribute,
     inputs_of,
@@ -18,7 +18,6 @@ from ortops.optimizer.graph import (
     other_input,
     sole_user,
 )
-from ortops.optimizer.linear import next_with_vector
 
 _WHOLE = {
     "LayerNormalization": "LayerNorm",
@@ -114,7 +113,7 @@ def _written_out(graph: Graph, root: ir.Node) -> None:
     ):
         return
     y, weight = next_with_vector(graph, past_casts(graph, y), "Mul")
-    weight = weight or graph.literal(np.ones(graph.shape(y)[-1]), graph[y].dtype)
+    weight = weight or graph.literal(np.ones(graph.size(y, -1)), graph[y].dtype)
     if not uncentred:
         return _replace(graph, "RMSNorm", x, y, weight=weight, eps=eps)
     y, bias = next_with_vector(graph, y, "Add")
@@ -169,7 +168,7 @@ def fold_sums(graph: Graph) -> None:
                 continue
             # A weight that is made from the sum would have to come both before and after the norm.
             has_fixed_weights = all(map(graph.is_constant, filter(None, norm.inputs[1:])))
-            if has_fixed_weights and graph[add.inputs[0]].shapes == graph[add.inputs[1]].shapes:
+            if has_fixed_weights and graph.same_shape(*add.inputs):
                 y, summed = graph.ours(
                     norm.op_type, **given | {"x": add.inputs[0], "residual": add.inputs[1]}
                 )

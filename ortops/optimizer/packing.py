@@ -3,12 +3,14 @@
 import onnx_ir as ir
 
 from ortops import _C
-from ortops.optimizer.graph import Graph, arguments, is_used, kind, made_by
+from ortops.optimizer.graph import Graph
+from ortops.optimizer.nodes import arguments, is_used, kind, made_by
 from ortops.optimizer.padding import Padding
+from ortops.optimizer.proof.algebra import equal
 
 _BY_ROW = ("ortops.Linear", "ortops.LayerNorm", "ortops.RMSNorm")
 # These depend on a token's position, or bring other tokens.
-_OBSTACLES = ("k", "bias", "alibi_slopes", "key_lengths", "cu_seqlens_q", "causal", "dropout", "return_lse")
+_OBSTACLES = ("k", "bias", "alibi_slopes", "cu_seqlens_q", "causal", "dropout", "return_lse")
 
 
 def _padding_of(graph: Graph, attention: ir.Node) -> ir.Value | None:
@@ -16,15 +18,31 @@ def _padding_of(graph: Graph, attention: ir.Node) -> ir.Value | None:
     given = arguments(attention)
     if any(map(given.get, _OBSTACLES)) or not (given.get("num_heads") and given.get("batch_first", True)):
         return None
-    if not (reshape := made_by(given.get("mask"), "Reshape")):
-        return None
-    mask = reshape.inputs[0]
-    mask = cast.inputs[0] if (cast := made_by(mask, "Cast")) else mask
     tokens = graph[given["q"]].reshaped(lambda shape: shape[:2]).shapes
-    fits = graph[mask].shapes == tokens and graph[given["mask"]].shapes == tuple(
-        (b, 1, 1, s) for b, s in tokens
+    if "key_lengths" in given:  # as the contrib ops count them
+        reader = "mask" not in given and made_by(given["key_lengths"], "ReduceSum")
+    else:
+        is_per_key = "mask" in given and graph[given["mask"]].shapes == tuple((b, 1, 1, s) for b, s in tokens)
+        reader = is_per_key and made_by(given["mask"], "Reshape")
+    if not reader:
+        return None
+    mask = reader.inputs[0]
+    mask = cast.inputs[0] if (cast := made_by(mask, "Cast")) else mask
+    return mask if graph[mask].shapes == tokens and mask.is_graph_input() else None
+
+
+def _for_each_token(graph: Graph, mask: ir.Value, first: ir.Node) -> ir.Value:
+    """PackTokens' input. Attention would have broadcast a mask of one row."""
+    is_float, int64 = ir.DataType(graph[mask].dtype).is_floating_point(), ir.DataType.INT64
+    marks = graph.cast(mask, ir.DataType.BOOL) if is_float else mask
+    tokens = next(x for name, x in arguments(first).items() if name in ("ids", "x", "q"))
+    if equal(graph.dims(mask), graph.dims(tokens)[:2]):
+        return marks
+    shape = graph.standard(
+        "Shape", [tokens], graph[tokens].reshaped(lambda s: [len(s)])._replace(dtype=int64)
     )
-    return mask if fits and mask.is_graph_input() else None
+    sizes = graph.standard("Gather", [shape, graph.literal([0, 1])], graph[shape].reshaped(lambda _: [2]))
+    return graph.standard("Expand", [marks, sizes], graph[marks])
 
 
 def _token_inputs(graph: Graph, node: ir.Node, mask: ir.Value) -> list[str] | None:
@@ -60,8 +78,7 @@ def rewrite(graph: Graph) -> Padding:
             "one QKV product, and neither a bias nor causality"
         )
     encoder = _encoder_around(graph, attentions, mask)
-    is_float = ir.DataType(graph[mask].dtype).is_floating_point()
-    results = graph.ours("PackTokens", mask=graph.cast(mask, ir.DataType.BOOL) if is_float else mask)
+    results = graph.ours("PackTokens", mask=_for_each_token(graph, mask, next(iter(encoder))))
     layout = dict(zip((known.name for known in _C.OPS["PackTokens"].outputs), results, strict=True))
     packed: dict[ir.Value, ir.Value] = {}
     for node, names in encoder.items():

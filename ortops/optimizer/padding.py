@@ -6,13 +6,15 @@ import numpy as np
 import onnx_ir as ir
 
 from ortops.optimizer.examples import Feed, marks_padding
-from ortops.optimizer.graph import Graph, arguments
+from ortops.optimizer.graph import Graph
+from ortops.optimizer.nodes import arguments
 
 
 class Padding(NamedTuple):
     mask: str  # an input [B,S]
     axes: dict[str, int]  # of each output [B,...] that has one for the mask's last tokens
     value: int = 0  # of the mask, at padding
+    only_leading: bool = False  # later padding sees the tokens before it
 
     @staticmethod
     def of(graph: Graph, mask: ir.Value, queries: ir.Value) -> "Padding":
@@ -29,16 +31,26 @@ class Padding(NamedTuple):
         if not (axis := self.axes.get(name)):
             return y
         y = np.moveaxis(y, axis, 1).copy()
-        y[feed[self.mask][:, -y.shape[1] :] == self.value] = 0
+        is_padding = feed[self.mask] == self.value
+        is_padding = np.logical_and.accumulate(is_padding, 1) if self.only_leading else is_padding
+        y[is_padding[:, -y.shape[1] :]] = 0
         return y
 
 
 def of_blind_queries(graph: Graph) -> Padding | None:
     """In a decoder, a padded token may see no key. It gets zeros, where the source averages the values."""
+    found = []
     for given in map(arguments, graph.nodes("ortops.Attention")):
-        if "mask" in given and (given.get("causal") or graph.shape(given["mask"])[-2:-1] > (1,)):
-            keys = graph[given["mask"]].reshaped(lambda shape: (*shape[:1], *shape[-1:])).shapes
-            for mask in graph.inputs_behind(given["mask"]):
-                if graph[mask].shapes == keys:
-                    return Padding.of(graph, mask, given["q"])._replace(value=marks_padding(mask))
-    return None
+        if term := given.get("mask"):
+            is_per_query = graph.shape(term)[-2:-1] > (1,)
+            if not (is_per_query or given.get("causal")) or not given.get("batch_first", True):
+                continue
+            keys = tuple(
+                (q[0], hidden[-1])
+                for q, hidden in zip(graph[given["q"]].shapes, graph[term].shapes, strict=True)
+                if hidden
+            )
+            for mask in (mask for mask in graph.inputs_behind(term) if graph[mask].shapes == keys):
+                padding = Padding.of(graph, mask, given["q"])
+                found.append(padding._replace(value=marks_padding(mask), only_leading=not is_per_query))
+    return min(found, key=lambda padding: padding.only_leading, default=None)

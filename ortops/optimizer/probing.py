@@ -1,5 +1,6 @@
 """Runs a source model, to learn each value's type and shape. Files rarely state them, and never all."""
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,7 +12,9 @@ import onnxruntime as ort
 from onnx import helper, numpy_helper
 
 from ortops import arrays
+from ortops.inspection import walk_nodes
 from ortops.optimizer.examples import Examples, Feed
+from ortops.optimizer.nodes import is_used
 from ortops.session import InferenceSession, Provider, quiet_options
 
 Shape = tuple[int, ...]
@@ -23,7 +26,6 @@ _TAG = "ortops.probe."
 class Facts(NamedTuple):
     dtype: int
     shapes: tuple[Shape, ...]  # one for each trial
-    values: tuple[Any, ...] | None = None  # likewise, if no weight has a part in them
 
     def reshaped(self, change: Any) -> "Facts":
         return Facts(self.dtype, tuple(tuple(change(shape)) for shape in self.shapes))
@@ -35,16 +37,8 @@ def as_written() -> ort.SessionOptions:
     return options
 
 
-def _tensors(graph: ir.Graph) -> Iterator[tuple[ir.Value, bool]]:
-    """Each result that is in use, and whether it is light: made of sizes, ids and masks."""
-    light = {x for x in graph.inputs if not x.is_initializer() and x.shape is not None and len(x.shape) <= 2}
-    for value in graph.initializers.values():
-        if (
-            (tensor := value.const_value) is not None
-            and (tensor.size <= 4 or not tensor.dtype.is_floating_point())
-            and tensor.size <= 2**16
-        ):
-            light.add(value)
+def _tensors(graph: ir.Graph) -> Iterator[ir.Value]:
+    """Each result that is in use, or that has a part in the places of those that are."""
     others: set[ir.Value | None] = set()
     for node in graph:
         makes_sequence = node.op_type.startswith("Sequence") and node.op_type not in (
@@ -58,41 +52,45 @@ def _tensors(graph: ir.Graph) -> Iterator[tuple[ir.Value, bool]]:
         ):
             others.update(node.outputs)
             continue
-        if node.op_type in ("Shape", "Size") or all(x in light for x in node.inputs if x is not None):
-            light.update(node.outputs)
-        yield from ((y, y in light) for y in node.outputs if y.uses() or y.is_graph_output())
+        yield from (y for y in node.outputs if is_used(y) or node.op_type == "Split")
+
+
+def _relative_to_one_folder(proto: onnx.ModelProto) -> str:
+    """`files.load` has made the paths of external weights absolute, which ONNX Runtime refuses."""
+    graphs = [proto.graph, *(a.g for node in walk_nodes(proto.graph.node) for a in node.attribute)]
+    entries = (entry for graph in graphs for tensor in graph.initializer for entry in tensor.external_data)
+    locations = [entry for entry in entries if entry.key == "location"]
+    folder = os.path.commonpath([os.path.dirname(entry.value) for entry in locations] or ["."])
+    for entry in locations:
+        entry.value = os.path.relpath(entry.value, folder)
+    return folder
 
 
 class Probe:
     def __init__(self, model: ir.Model, path: Path, providers: list[Provider]) -> None:
         model.graph.sort()
-        self._model, self._path, self._tensors = model, path, dict(_tensors(model.graph))
-        options = as_written()
+        self._model, self._path, self._tensors = model, path, list(_tensors(model.graph))
+        options, proto = as_written(), self._with_probes()
         options.add_session_config_entry(
-            "session.model_external_initializers_file_folder_path", str(path.absolute().parent)
+            "session.model_external_initializers_file_folder_path", _relative_to_one_folder(proto)
         )
         try:
-            self._session = InferenceSession(
-                self._with_probes().SerializeToString(), providers, sess_options=options
-            )
+            self._session = InferenceSession(proto.SerializeToString(), providers, sess_options=options)
         except (ValueError, NotImplementedError):
             InferenceSession(path, providers, sess_options=as_written())  # whose error names the file
             raise
 
     def _with_probes(self) -> onnx.ModelProto:
-        """A heavy value shows its type through none of its elements, so that its memory is freed as usual."""
+        """A value shows its type through none of its elements, so that its memory is freed as usual."""
         proto = ir.to_proto(self._model)
         graph = proto.graph
         for name, numbers in (("flat", [-1]), ("none", [])):
             graph.initializer.append(numpy_helper.from_array(np.array(numbers, np.int64), _TAG + name))
-        for index, (value, is_light) in enumerate(self._tensors.items()):
+        for index, value in enumerate(self._tensors):
             shape, flat, sample = (f"{_TAG}{index}.{part}" for part in ("shape", "flat", "sample"))
             graph.node.append(helper.make_node("Shape", [str(value.name)], [shape]))
-            graph.node.append(
-                helper.make_node("Reshape", [str(value.name), _TAG + "flat"], [sample if is_light else flat])
-            )
-            if not is_light:
-                graph.node.append(helper.make_node("Gather", [flat, _TAG + "none"], [sample]))
+            graph.node.append(helper.make_node("Reshape", [str(value.name), _TAG + "flat"], [flat]))
+            graph.node.append(helper.make_node("Gather", [flat, _TAG + "none"], [sample]))
             graph.output.extend(map(helper.make_empty_tensor_value_info, (shape, sample)))
         return proto
 
@@ -115,15 +113,12 @@ class Probe:
         names = [entry.name for entry in self._session.get_outputs() if entry.name.startswith(_TAG)]
         runs = [self._session.run(names, feed) for feed in feeds]
         facts = {}
-        for index, (value, is_light) in enumerate(self._tensors.items()):
+        for index, value in enumerate(self._tensors):
             shapes = tuple(tuple(run[2 * index].tolist()) for run in runs)
-            samples = [run[2 * index + 1] for run in runs]
-            values = tuple(map(np.reshape, samples, shapes)) if is_light else None
-            facts[value] = Facts(arrays.onnx_type(samples[0].dtype) or 0, shapes, values)
+            facts[value] = Facts(arrays.onnx_type(runs[0][2 * index + 1].dtype) or 0, shapes)
         for value in self._model.graph.inputs:
             if not value.is_initializer():
-                given = tuple(feed[str(value.name)] for feed in feeds)
-                facts[value] = Facts(value.dtype or 0, tuple(x.shape for x in given), given)
+                facts[value] = Facts(value.dtype or 0, tuple(feed[str(value.name)].shape for feed in feeds))
         for value in self._model.graph.initializers.values():
             if (tensor := value.const_value) is not None:
                 facts[value] = Facts(tensor.dtype, (tuple(tensor.shape.numpy()),) * len(feeds))

@@ -7,7 +7,8 @@ import onnx_ir as ir
 from ortops.optimizer import masks, views
 from ortops.optimizer.attention import HEADS_FIRST, replace_heads_first
 from ortops.optimizer.casts import FLOATS, past_casts
-from ortops.optimizer.graph import Graph, UnfitError, attribute, kind, made_by, other_input, sole_user
+from ortops.optimizer.graph import Graph, UnfitError
+from ortops.optimizer.nodes import attribute, kind, made_by, other_input, sole_user
 
 _PRODUCTS = ("MatMul", "ms.FusedMatMul")
 _MOST_STEPS = 10
@@ -44,14 +45,14 @@ def _path_to(graph: Graph, scores: ir.Value, steps: int = _MOST_STEPS) -> list[A
     return next(([*path, scores] for path in paths if path), None)
 
 
-def _options(graph: Graph, path: list[Any], head_size: int) -> dict[str, Any]:
+def _options(graph: Graph, path: list[Any]) -> dict[str, Any]:
     """What the work between the product and the softmax comes to."""
     scale, softcap, is_in_tanh = 1.0, 0.0, False
     hiding: dict[str, Any] = {}
-    shapes = list(graph[path[0]].shapes)
+    shapes = graph.dims(path[0])
     for x, y in zip(path, path[1:], strict=False):  # noqa: RUF007
         node = y.producer()
-        step, fill = views.factor_of(graph, y, head_size), None
+        step, fill = views.factor_of(graph, y), None
         if kind(node) == "Where":
             fill = graph.number(node.inputs[2 if node.inputs[1] is x else 1])
         if kind(node) == "Cast":
@@ -94,7 +95,7 @@ def _rewrite(graph: Graph, softmax: ir.Node) -> None:
     graph.require_plain(
         first, 2, {"alpha": None, "transB": None, "transA": 0, "transBatchA": 0, "transBatchB": 0}
     )
-    options = _options(graph, path, graph.shape(q)[3])
+    options = _options(graph, path)
     options["scale"] *= attribute(first, "alpha", 1.0)
     key_order = HEADS_FIRST if attribute(first, "transB") else (0, 3, 1, 2)
     replace_heads_first(graph, second.outputs[0], q, k, v, key_order, **options)

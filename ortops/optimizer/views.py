@@ -1,23 +1,37 @@
-"""Finds where attention's heads come from, and go to. A view is known by what it does to indices."""
+"""Finds where attention's heads come from, and go to. A view is known by what it does to any index."""
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
+import sympy
 
 from ortops.optimizer import linear
-from ortops.optimizer.graph import Graph, attribute, inputs_of, is_used, kind, made_by
+from ortops.optimizer.graph import Graph
+from ortops.optimizer.nodes import inputs_of, kind, made_by
+from ortops.optimizer.proof.algebra import (
+    ZERO,
+    Dims,
+    Domain,
+    Expr,
+    Index,
+    Quotient,
+    Remainder,
+    UnprovenError,
+    equal,
+    natural,
+)
+from ortops.optimizer.proof.elements import VIEWS
 
-_KEEP_ORDER = ("Reshape", "Squeeze", "Unsqueeze", "Flatten", "Identity", "Cast")
-_VIEWS = (*_KEEP_ORDER, "Transpose", "Expand", "Split", "Slice", "Gather")
+_INDEX = _BATCH, _TOKEN, _HEAD, _CHANNEL = tuple(map(natural, ("batch", "token", "head", "channel")))
+_ON_ARRAYS = {sympy.Add: np.add, sympy.Mul: np.multiply, Quotient: np.floor_divide, Remainder: np.remainder}
 
 
 class Step(NamedTuple):
     source: ir.Value
-    result: ir.Value
-    factor: float = 1.0
+    factor: float
 
 
 class Heads(NamedTuple):
@@ -31,125 +45,105 @@ class Heads(NamedTuple):
     order: tuple[int, ...] = ()  # or else the transpose that makes the source [B,S,number,size]
 
 
-def factor_of(graph: Graph, y: ir.Value, head_size: int) -> Step | None:
+def factor_of(graph: Graph, y: ir.Value) -> Step | None:
     """For a product with a number. TorchScript's exports compute that from the head size at each run."""
     if not (node := made_by(y, "Mul", "Div")):
         return None
-    powers = [head_size**power for power in (-0.5, -0.25, 0.25, 0.5)]
     for x, other in [node.inputs, node.inputs[::-1]][: 1 if kind(node) == "Div" else 2]:
-        number, values = graph.number(other), graph[other].values
-        if number is None and values and not graph.inputs_behind(other) and all(v.size == 1 for v in values):
-            near = (p for p in powers if all(math.isclose(v.item(), p, rel_tol=4e-3) for v in values))
-            number = next(near, None)
-        if number and graph[x].shapes == graph[y].shapes:
-            return Step(x, y, 1 / number if kind(node) == "Div" else number)
+        if (number := graph.number(other)) and graph.same_shape(x, y):
+            return Step(x, 1 / number if kind(node) == "Div" else number)
     return None
 
 
-def _is_view(graph: Graph, node: ir.Node) -> bool:
-    """A cut counts only along axes of fixed size: another may cut nothing in the trials, and much later."""
-    if kind(node) not in _VIEWS or not all(map(is_used, node.outputs)):
-        return False
-    x, y = graph[inputs_of(node, 1)[0]], graph[node.outputs[0]]
-    if kind(node) == "Gather":
-        return graph.number(node.inputs[1]) is not None
-    if kind(node) == "Slice":
-        is_fixed = len(node.inputs) > 3 and all(map(graph.is_constant, filter(None, node.inputs[1:])))
-        return is_fixed and all(
-            len({shape[axis] for shape in x.shapes}) == 1 and y.shapes[0][axis] < x.shapes[0][axis]
-            for axis in graph.constant(node.inputs[3])
-        )
-    return x.dtype == y.dtype
+def _any_index(dims: Dims) -> Index:
+    """Into [B,S,H,D]."""
+    return tuple(ZERO if size == 1 else i for i, size in zip(_INDEX, dims, strict=True))
 
 
-def _replayed(graph: Graph, steps: Sequence[Step], indices: Any, trial: int) -> Any:
-    for step in steps:
-        node: Any = step.result.producer()
-        shape, axis = graph[step.result].shapes[trial], attribute(node, "axis", 0)
-        if kind(node) == "Transpose":
-            indices = indices.transpose(attribute(node, "perm"))
-        elif kind(node) == "Split":
-            ends = np.cumsum([graph[y].shapes[trial][axis] for y in node.outputs])
-            indices = np.split(indices, ends[:-1], axis)[node.outputs.index(step.result)]
-        elif kind(node) == "Gather":
-            indices = indices.take(graph.constant(node.inputs[1]), axis)
-        elif kind(node) == "Slice":
-            starts, stops, axes, strides = map(graph.constant, inputs_of(node, 5)[1:])
-            for i, axis in enumerate(axes):
-                cut = slice(starts[i], stops[i], None if strides is None else strides[i])
-                indices = indices.take(np.arange(indices.shape[axis])[cut], axis)
-        else:
-            indices = np.broadcast_to(indices, shape) if kind(node) == "Expand" else indices.reshape(shape)
-    return indices
-
-
-def _indices(shape: Sequence[int]) -> Any:
-    return np.arange(math.prod(shape)).reshape(shape)
-
-
-def _readings(
-    graph: Graph, source: ir.Value, steps: Sequence[Step], order: tuple[int, ...]
-) -> Iterator[Heads]:
-    """`order` makes the steps' result [B,S,H,D]."""
-    sources = [_indices(shape) for shape in graph[source].shapes]
-    seen = [_replayed(graph, steps, x, trial).transpose(order) for trial, x in enumerate(sources)]
-    heads, size = seen[0].shape[2:]
-    factor, first = math.prod(step.factor for step in steps), seen[0][0, 0]
-    count = len(np.unique(first[:, 0]))
-    if heads % count or any(y.shape[2:] != (heads, size) for y in seen):
-        return
-    if not all(np.array_equal(y, y[:, :, :: heads // count].repeat(heads // count, 2)) for y in seen):
-        return
-    pairs = [(x, y[:, :, :: heads // count]) for x, y in zip(sources, seen, strict=True)]
-    if sources[0].ndim == 3:
-        columns = pairs[0][1][0, 0]
-        is_all = np.array_equal(columns.ravel(), np.arange(sources[0].shape[2]))
-        fits = columns.max() < sources[0].shape[2] and all(
-            np.array_equal(x[:, :, columns], y) for x, y in pairs
-        )
-        if fits and (is_all or linear.plain_layer(graph, source)):
-            yield Heads(source, count, size, factor, columns.ravel())
-    elif sources[0].ndim == 4:
-        for turn in ((0, 1, 2, 3), (0, 2, 1, 3), (0, 3, 1, 2)):
-            if all(np.array_equal(x.transpose(turn), y) for x, y in pairs):
-                yield Heads(source, count, size, factor, order=turn)
+def _origins(
+    graph: Graph, value: ir.Value, index: Index, dims: Dims, scalable: bool
+) -> Iterator[tuple[ir.Value, Index, float]]:
+    """Each value that this one is a view of, nearest first, with the element's place there and a factor."""
+    elements, factor = graph.shapes.elements(Domain(dict(zip(_INDEX, dims, strict=True)))), 1.0
+    with suppress(UnprovenError):
+        while True:
+            yield value, index, factor
+            if scalable and (scaled := factor_of(graph, value)):
+                value, factor = scaled.source, factor * scaled.factor
+            elif (cast := made_by(value, "Cast")) and graph[cast.inputs[0]].dtype == graph[value].dtype:
+                value = cast.inputs[0]
+            elif (view := made_by(value, *VIEWS)) and graph.knows(inputs_of(view, 1)[0]):
+                value, index = elements.origin(value, index)
+            else:
                 return
 
 
+def _on_grid(x: Expr, heads: int, size: int) -> Any:
+    """[heads, size], for an index that depends on nothing else."""
+    if x.is_Integer:
+        return np.full((heads, size), int(x))
+    if x in (_HEAD, _CHANNEL):
+        return np.indices((heads, size))[int(x == _CHANNEL)]
+    if x.func not in _ON_ARRAYS:
+        raise UnprovenError
+    return _ON_ARRAYS[x.func].reduce([_on_grid(part, heads, size) for part in x.args])
+
+
+def _without_repeats(grid: Any) -> Any:
+    """Each key head may serve a run of query heads."""
+    repeats, rest = divmod(len(grid), len(np.unique(grid[:, 0])))
+    if rest or not np.array_equal(grid, grid[::repeats].repeat(repeats, 0)):
+        raise UnprovenError
+    return grid[::repeats]
+
+
+def _reading(graph: Graph, source: ir.Value, index: Index, dims: Dims, factor: float) -> Heads:
+    """`dims` is [B,S,H,D]."""
+    own, (heads, size), wanted = graph.dims(source), map(int, dims[2:]), _any_index(dims)
+    if len(own) == 3 and own[2].is_Integer and equal(own[:2] + index[:2], dims[:2] + wanted[:2]):
+        columns = _without_repeats(_on_grid(index[2], heads, size))
+        if np.array_equal(columns.ravel(), np.arange(int(own[2]))) or linear.plain_layer(graph, source):
+            return Heads(source, len(columns), size, factor, columns.ravel())
+    for turn in ((0, 1, 2, 3), (0, 2, 1, 3), (0, 3, 1, 2)) if len(own) == 4 else ():
+        batch, token, head, channel = (index[axis] for axis in turn)
+        if equal([batch, token, channel], [*wanted[:2], wanted[3]]):
+            picked = _without_repeats(_on_grid(head, heads, size))
+            is_all = equal([own[axis] for axis in turn], [*dims[:2], len(picked), size])
+            if is_all and (np.arange(len(picked)) == picked.T).all():
+                return Heads(source, len(picked), size, factor, order=turn)
+    raise UnprovenError
+
+
 def readings(graph: Graph, value: ir.Value, order: tuple[int, ...], scalable: bool) -> list[Heads]:
-    """The ways to read a value of four axes, from the earliest source on. The last is the value itself."""
-    steps: list[Step] = []
-    source, found = value, list(_readings(graph, value, [], order))
-    while node := source.producer():
-        scaled = factor_of(graph, source, graph.shape(value)[order[3]]) if scalable else None
-        if not scaled and not _is_view(graph, node):
-            break
-        steps.insert(0, scaled or Step(inputs_of(node, 1)[0], source))
-        source = steps[0].source
-        found[:0] = _readings(graph, source, steps, order)
+    """The ways to read a value, from the earliest source on. `order` makes the value [B,S,H,D]."""
+    dims = tuple(graph.dims(value)[axis] for axis in order)
+    if not all(size.is_Integer for size in dims[2:]):
+        return []
+    index, found = tuple(_any_index(dims)[order.index(axis)] for axis in range(4)), list[Heads]()
+    for source, place, factor in _origins(graph, value, index, dims, scalable):
+        with suppress(UnprovenError):
+            found.insert(0, _reading(graph, source, place, dims, factor))
     return found
 
 
 def joined_heads(graph: Graph, y: ir.Value) -> ir.Value | None:
     """The value [B,S,H*D] or [B*S,H*D] that views make of y [B,H,S,D], if y has no other use."""
-    steps: list[Step] = []
-    value, found = y, None
+    batch, heads, length, size = graph.dims(y)
+    dims, value, found = (batch, length, heads, size), y, None
+    b, s, h, d = _any_index(dims)
+    layouts = [
+        ((batch, length, heads * size), (b, s, h * size + d)),
+        ((batch * length, heads * size), (b * length + s, h * size + d)),
+    ]
     while not value.is_graph_output():
         users = [node for node in value.consumers() if kind(node) != "Shape"]
-        if (
-            len(users) != 1
-            or kind(users[0]) not in (*_KEEP_ORDER, "Transpose")
-            or users[0].graph is not y.graph
-            or not _is_view(graph, users[0])
-        ):
+        if len(users) != 1 or kind(users[0]) not in (*VIEWS, "Cast") or users[0].graph is not y.graph:
             break
-        steps.append(Step(value, value := users[0].outputs[0]))
-        sources = [_indices(shape) for shape in graph[y].shapes]
-        axes = len(graph.shape(value))
-        wanted = [x.transpose(0, 2, 1, 3).reshape(x.shape[0], x.shape[2], -1) for x in sources]
-        if all(
-            np.array_equal(_replayed(graph, steps, x, trial), np.vstack(y) if axes == 2 else y)
-            for trial, (x, y) in enumerate(zip(sources, wanted, strict=True))
+        value = users[0].outputs[0]
+        for index in (
+            index for shape, index in layouts if graph.knows(value) and equal(graph.dims(value), shape)
         ):
-            found = value
+            origins = _origins(graph, value, index, dims, scalable=False)
+            if any(source is y and equal(place, (b, h, s, d)) for source, place, _ in origins):
+                found = value
     return found

@@ -1,0 +1,53 @@
+"""Reads ONNX nodes."""
+
+from typing import Any
+
+import onnx_ir as ir
+
+from ortops import _C
+
+_PREFIXES = {"": "", "com.microsoft": "ms.", _C.DOMAIN: "ortops."}
+
+
+def kind(node: ir.Node | None) -> str:
+    """The op's name, with "ms." before a contrib op's and "ortops." before ours."""
+    if node is None:
+        return ""
+    return _PREFIXES.get(node.domain, f"{node.domain}.") + node.op_type
+
+
+def made_by(value: ir.Value | None, *kinds: str) -> Any:
+    """The value's node, if it is of one of these kinds."""
+    return value.producer() if value is not None and kind(value.producer()) in kinds else None
+
+
+def is_used(value: ir.Value) -> bool:
+    return bool(value.uses()) or value.is_graph_output()
+
+
+def sole_user(value: ir.Value, *kinds: str) -> Any:
+    """The only node that reads the value, if it is of one of these kinds."""
+    users = value.consumers()
+    is_sole = len(users) == 1 and not value.is_graph_output() and kind(users[0]) in kinds
+    return users[0] if is_sole and users[0].graph is value.graph else None
+
+
+def inputs_of(node: ir.Node, count: int) -> list[Any]:
+    """With None for those that are omitted."""
+    return [*node.inputs, *[None] * count][:count]
+
+
+def other_input(node: ir.Node, value: ir.Value) -> Any:
+    return node.inputs[node.inputs[0] is value]
+
+
+def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
+    return node.attributes[name].value if name in node.attributes else default
+
+
+def arguments(node: ir.Node) -> dict[str, Any]:
+    """Of one of our nodes: its inputs and attributes, as `Graph.ours` takes them."""
+    signature = _C.OPS[node.op_type]
+    inputs = {known.name: x for known, x in zip(signature.inputs, node.inputs, strict=False) if x is not None}
+    given = (known for known in signature.attributes if known.name in node.attributes)
+    return inputs | {known.name: type(known.default)(attribute(node, known.name)) for known in given}
