@@ -1,11 +1,13 @@
 """Gives an Attention node its mask and its bias in their smallest forms.
 
 torch's layers turn a boolean mask into a bias of 0 and -inf. As a mask again, it lets the kernel skip tiles.
+So does the causal flag, which takes the place of a mask that is built as a triangle.
 """
 
 import math
 from typing import Any
 
+import torch
 from torch.fx import Node
 
 from ortops.export.fusion import views
@@ -21,6 +23,8 @@ from ortops.export.fusion.graph import (
 )
 
 _ZEROS = (aten.zeros.default, aten.zeros_like.default, aten.new_zeros.default)
+_ONES = (aten.ones.default, aten.ones_like.default, aten.new_ones.default)
+_FULL = (aten.full.default, aten.full_like.default, aten.new_full.default)
 
 
 def simplify(rewriter: Rewriter, node: Node) -> None:
@@ -30,10 +34,21 @@ def simplify(rewriter: Rewriter, node: Node) -> None:
     mask, bias = _unexpanded(call["mask"]), _unexpanded(call["bias"])
     if is_op(bias, *_ZEROS):
         bias = None
+    causal = call["causal"]
+    if call["row_offset"] is None and not call["num_heads"] and not call["bias_before_scale"]:
+        length = value(call["q"]).shape[int(call["batch_first"])]
+        is_square = call["k"] is None or same_sizes(
+            [length], [value(call["k"]).shape[int(call["batch_first"])]]
+        )
+        if is_square and _triangle(mask, length) == (True, False):
+            mask, causal = None, True
+        for term, rest in [(bias, None), *_sums(bias)]:
+            if is_square and _triangle(term, length) == (0, -math.inf):
+                bias, causal = rest, True
     # A bias before a scale that is not positive would not be -inf.
     if mask is None and bias is not None and not call["bias_before_scale"]:
         mask, bias = _mask_and_rest(rewriter, node, bias)
-    rewriter.update(node, mask=mask, bias=bias)
+    rewriter.update(node, mask=mask, bias=bias, causal=causal)
 
 
 def _unexpanded(node: Any) -> Any:
@@ -42,14 +57,55 @@ def _unexpanded(node: Any) -> Any:
     return node
 
 
-def _mask_and_rest(rewriter: Rewriter, before: Node, bias: Node) -> tuple[Node | None, Node | None]:
-    sums = [
+def _triangle(node: Any, length: Any) -> tuple[Any, Any] | None:
+    """Of [..., length, length] or a number: its value up to the diagonal, and its value above."""
+    if isinstance(node, int | float):
+        return node, node
+    if not (is_tensor(node) and node.op == "call_function" and hasattr(node.target, "_schema")):
+        return None
+    call, dtype = arguments(node), value(node).dtype
+    if is_op(node, *_ZEROS, *_ONES, *_FULL):
+        fill = call.get("fill_value", is_op(node, *_ONES))
+        return (
+            _triangle(fill, length)
+            if fill in (0, 1) or (dtype.is_floating_point and fill == -math.inf)
+            else None
+        )
+    if not same_sizes(value(node).shape[-2:], (length, length)):
+        return None
+    if is_op(node, aten.masked_fill.Scalar, aten.where.Scalar):
+        operands = [node.args[i] for i in ((1, 2, 0) if "mask" in call else (0, 1, 2))]
+        parts: list[Any] = [_triangle(operand, length) for operand in operands]
+        return (
+            None if None in parts else tuple(x if chosen else y for chosen, x, y in zip(*parts, strict=True))
+        )
+    if not (is_tensor(next(iter(node.args), None)) and (source := _triangle(node.args[0], length))):
+        return None
+    lower, upper = source
+    if is_op(node, aten.triu.default) and call["diagonal"] == 1:
+        return 0, upper
+    if is_op(node, aten.tril.default) and call["diagonal"] == 0:
+        return lower, 0
+    if is_op(node, aten.logical_not.default, aten.bitwise_not.default) and dtype == torch.bool:
+        return not lower, not upper
+    if is_op(node, *views.CASTS, *views.COPIES, aten.unsqueeze.default) and (
+        dtype == torch.bool or dtype.is_floating_point
+    ):
+        return (bool(lower), bool(upper)) if dtype == torch.bool else (lower, upper)
+    return None
+
+
+def _sums(bias: Any) -> list[tuple[Node, Node]]:
+    return [
         (_unexpanded(term), _unexpanded(rest))
         for term, rest in both_orders(bias, aten.add.Tensor)
         if all(is_tensor(x) and value(x).dtype == value(bias).dtype for x in (term, rest))
     ]
+
+
+def _mask_and_rest(rewriter: Rewriter, before: Node, bias: Node) -> tuple[Node | None, Node | None]:
     # The term that all queries share comes first: it is the padding.
-    sums.sort(key=lambda terms: not same_sizes(value(terms[0]).shape[-2:-1], (1,)))
+    sums = sorted(_sums(bias), key=lambda terms: not same_sizes(value(terms[0]).shape[-2:-1], (1,)))
     for term, rest in [(bias, None), *sums]:
         if mask := _as_mask(rewriter, before, term):
             return mask, rest

@@ -1,7 +1,7 @@
 """Finds out what a chain of views does to a dense tensor, however it is spelt.
 
 The chain is run again on a tensor without data, whose strides then tell. Each dynamic size has a large value
-of its own there, so that no two agree by chance.
+of its own there, so that no two agree by chance. So has each function of sizes, such as min(n, 4096).
 """
 
 import functools
@@ -9,6 +9,7 @@ import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import sympy
 import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
@@ -64,7 +65,8 @@ def _stand_in(symbol: object) -> int:
 
 def _concrete(size: Any) -> Any:
     if isinstance(size, torch.SymInt):
-        return int(size.node.expr.subs({symbol: _stand_in(symbol) for symbol in size.node.expr.free_symbols}))
+        unknowns = size.node.expr.atoms(sympy.Symbol, sympy.core.function.Application)
+        return int(size.node.expr.xreplace({part: sympy.Integer(_stand_in(part)) for part in unknowns}))
     return size
 
 

@@ -49,7 +49,9 @@ class MultiheadAttention(nn.MultiheadAttention):
         if key_padding_mask is not None:
             bias = _as_bias(key_padding_mask, q.dtype)
             biases.append(bias[:, None, None] if is_batched else bias)
-        if attn_mask is not None and not is_causal:  # which says that the mask is the causal one
+        # As in torch, the hint stands for the mask only where no other work needs that mask.
+        is_causal = is_causal and key_padding_mask is None and not need_weights
+        if attn_mask is not None and not is_causal:
             bias = _as_bias(attn_mask, q.dtype)
             biases.append(bias.unflatten(0, (-1, self.num_heads)) if bias.ndim == 3 else bias)
         y = attention(
