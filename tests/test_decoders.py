@@ -11,6 +11,7 @@ import transformers as hf
 from ortops import Generator, formats
 from ortops.environment import CPU, CUDA
 from ortops.export import ParityError, export_pretrained
+from ortops.export.generation import families
 from tests.decoders import MODELS, build, eager_logits, eager_tokens, prompts_for, token_lists
 from tests.harness import PROVIDERS, each_device, on_gpu
 from tests.test_pretrained import pretrained
@@ -101,8 +102,7 @@ def opt():
     [
         (opt, {}, ValueError, "OPTForCausalLM cannot be exported for generation.*LlamaForCausalLM, Mistral"),
         (lambda: build("llama").model, {"cache": True}, ValueError, "LlamaModel cannot be exported for"),
-        (hooked, {}, ParityError, "logits differ from eager torch's"),
-        (hooked, {"tp": 2}, ParityError, "logits differ from eager torch's"),
+        (hooked, {}, ValueError, "mlp has the forward hook"),
         (adapted, {}, ValueError, "Adapted, expected a plain linear layer"),
         (lambda: build("llama", hidden_act="mish"), {}, ValueError, "the model's gate is 'mish'"),
         (lambda: build("llama", head_dim=12), {}, ValueError, "has the head size 12"),
@@ -117,6 +117,14 @@ def opt():
 def test_refusals(tmp_path, make, options, error, message):
     with pytest.raises(error, match=message):
         export_pretrained(make(), tmp_path, **options)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("tp", [1, 2])
+def test_the_check_sees_a_wrong_description(tmp_path, monkeypatch, tp):
+    monkeypatch.setattr(families, "activation_name", lambda _: "gelu")
+    with pytest.raises(ParityError, match="logits differ from eager torch's"):
+        export_pretrained(build("llama"), tmp_path, tp=tp, verbose=False)
     assert not list(tmp_path.iterdir())
 
 
