@@ -121,7 +121,7 @@ def _labels(program: ExportedProgram, dynamic_shapes: Any) -> Iterator[tuple[tup
 
 def _equate_namesakes(program: ExportedProgram, labels: Mapping[tuple[str, int], str]) -> None:
     """Axes of one name are traced apart. The file calls them equal, so the rewrites may know it too."""
-    traced = {node.name: node.meta.get("val") for node in user_inputs(program)}
+    traced: dict[str, Any] = {node.name: node.meta.get("val") for node in user_inputs(program)}
     first_of: dict[str, torch.SymInt] = {}
     for (name, axis), label in labels.items():
         if isinstance(size := traced[name].shape[axis], torch.SymInt):

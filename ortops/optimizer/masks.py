@@ -29,6 +29,13 @@ def for_keys(graph: Graph, padding: ir.Value) -> ir.Value:
     return graph.reshape(graph.cast(padding, ir.DataType.BOOL), [0, 1, 1, -1])
 
 
+def _holds_0_and_1(x: ir.Value) -> bool:
+    """That may be assumed of an integer padding mask, but not of ids or of floats."""
+    return x.dtype == ir.DataType.BOOL or bool(
+        x.dtype and x.dtype.is_integer() and "mask" in str(x.name).lower()
+    )
+
+
 def _follows(
     graph: Graph, term: ir.Value, is_inverted: bool, scores: Dims, padding: ir.Value | None, causal: bool
 ) -> bool:
@@ -36,12 +43,7 @@ def _follows(
     index = batch, _, query, key = tuple(map(natural, "bhqk"))
     behind = query + scores[3] - scores[2] - key  # how far the key is behind the query
     sides = {True: [behind], False: [-behind - 1]} if causal else {True: []}
-    # Only an integer padding mask may be taken to hold 0 and 1.
-    is_binary = padding is None or padding.dtype == ir.DataType.BOOL
-    is_binary |= bool(
-        padding and ir.DataType(graph[padding].dtype).is_integer() and "mask" in str(padding.name).lower()
-    )
-    marks = [1] if padding is None else [0, 1 if is_binary else NONZERO]
+    marks = [1] if padding is None else [0, 1 if _holds_0_and_1(padding) else NONZERO]
 
     for (is_behind, facts), mark in itertools.product(sides.items(), marks):
 
@@ -69,8 +71,9 @@ def _follows(
 
 def _as_rules(graph: Graph, term: ir.Value, is_inverted: bool, scores: Dims) -> dict[str, Any] | None:
     """If the term provably does what causality and one input [B,Sk] do."""
-    padding, *others = graph.inputs_behind(term) or [None]
-    if others or len(graph.dims(term)) > 4:
+    inputs = graph.inputs_behind(term)
+    padding = inputs[0] if inputs else None
+    if len(inputs) > 1 or len(graph.dims(term)) > 4:
         return None
     if padding and graph[padding].shapes != graph.shapes.in_trials(scores[::3]):
         return None

@@ -41,16 +41,13 @@ def of_blind_queries(graph: Graph) -> Padding | None:
     """In a decoder, a padded token may see no key. It gets zeros, where the source averages the values."""
     found = []
     for given in map(arguments, graph.nodes("ortops.Attention")):
-        if term := given.get("mask"):
-            is_per_query = graph.shape(term)[-2:-1] > (1,)
-            if not (is_per_query or given.get("causal")) or not given.get("batch_first", True):
-                continue
-            keys = tuple(
-                (q[0], hidden[-1])
-                for q, hidden in zip(graph[given["q"]].shapes, graph[term].shapes, strict=True)
-                if hidden
-            )
-            for mask in (mask for mask in graph.inputs_behind(term) if graph[mask].shapes == keys):
-                padding = Padding.of(graph, mask, given["q"])
-                found.append(padding._replace(value=marks_padding(mask), only_leading=not is_per_query))
+        mask = given.get("mask")
+        is_per_query = bool(mask) and graph.shape(given["mask"])[-2:-1] > (1,)
+        if not (is_per_query or (mask and given.get("causal"))):
+            continue
+        shapes = zip(graph[given["q"]].shapes, graph[given["mask"]].shapes, strict=True)
+        keys = tuple((*q[:1], *visible[-1:]) for q, visible in shapes)
+        for x in (x for x in graph.inputs_behind(given["mask"]) if graph[x].shapes == keys):
+            padding = Padding.of(graph, x, given["q"])
+            found.append(padding._replace(value=marks_padding(x), only_leading=not is_per_query))
     return min(found, key=lambda padding: padding.only_leading, default=None)

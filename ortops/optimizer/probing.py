@@ -60,7 +60,7 @@ def _relative_to_one_folder(proto: onnx.ModelProto) -> str:
     graphs = [proto.graph, *(a.g for node in walk_nodes(proto.graph.node) for a in node.attribute)]
     entries = (entry for graph in graphs for tensor in graph.initializer for entry in tensor.external_data)
     locations = [entry for entry in entries if entry.key == "location"]
-    folder = os.path.commonpath([os.path.dirname(entry.value) for entry in locations] or ["."])
+    folder: str = os.path.commonpath([os.path.dirname(entry.value) for entry in locations] or ["."])
     for entry in locations:
         entry.value = os.path.relpath(entry.value, folder)
     return folder

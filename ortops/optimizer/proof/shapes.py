@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 import sympy
@@ -214,6 +215,15 @@ class Shapes:
             )
         return sizes
 
+    def _fixed_integers(self, x: ir.Value) -> Any:
+        """As an array, if they are few, as axes and sizes are."""
+        dims = self.of(x)
+        if self._dtype(x) != ir.DataType.INT64 or not all(size.is_Integer and size <= 16 for size in dims):
+            return None
+        listed = _or_none(self._sizes.listed, x)
+        is_fixed = listed is not None and all(number.is_Integer for number in listed)
+        return np.array(listed, np.int64).reshape(list(map(int, dims))) if is_fixed else None
+
     def _by_schema(self, node: ir.Node) -> list[list[Expr | None] | None]:
         """onnx's own inference, which passes named sizes through and computes with fixed ones."""
         opset = self._model.opset_imports.get("", 0)
@@ -225,14 +235,8 @@ class Shapes:
             sizes |= {f"size {hash(size)}": size for size in self.of(x)}
             stated = [int(size) if size.is_Integer else f"size {hash(size)}" for size in self.of(x)]
             types[str(x.name)] = onnx.helper.make_tensor_type_proto(self._dtype(x), stated)
-            is_short = stated == [] or (len(stated) == 1 and stated[0] in range(17))
-            listed = (
-                _or_none(self._sizes.listed, x) if is_short and self._dtype(x) == ir.DataType.INT64 else None
-            )
-            if listed is not None and all(number.is_Integer for number in listed):
-                known[str(x.name)] = onnx.helper.make_tensor(
-                    "", self._dtype(x), stated, list(map(int, listed))
-                )  # type: ignore[arg-type]
+            if (numbers := self._fixed_integers(x)) is not None:
+                known[str(x.name)] = onnx.numpy_helper.from_array(numbers)
         try:
             schema = onnx.defs.get_schema(node.op_type, opset)
             found = onnx.shape_inference.infer_node_outputs(schema, ir.to_proto(node), types, known)
