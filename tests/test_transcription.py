@@ -70,7 +70,9 @@ def write_wav(path, samples, rate, bits, extensible=False):
     )
     if extensible:
         form += struct.pack("<HHII", 22, 8 * width, 0, code) + bytes.fromhex("00001000800000aa00389b71")
-    body = b"WAVEfmt " + struct.pack("<I", len(form)) + form + b"data" + struct.pack("<I", len(data)) + data
+    title = b"INFOINAM\4\0\0\0\xe9t\xe9\0"  # in Latin-1, as Windows writes it
+    chunks = {b"fmt ": form, b"LIST": title, b"data": data}
+    body = b"WAVE" + b"".join(name + struct.pack("<I", len(chunk)) + chunk for name, chunk in chunks.items())
     path.write_bytes(b"RIFF" + struct.pack("<I", len(body)) + body)
     return path
 
@@ -150,6 +152,7 @@ def test_a_lone_array_is_one_prompt(folder):
     for prompts, message in [
         (features[:, :30], r"float32 \[8, 30\], expected floats"),
         (np.zeros((6401, 2)), "lasts 0.40 s, and the model takes 0.4: cut it"),
+        ([np.zeros(0), mono], "prompt 1 is empty"),
         (np.full(99, np.nan), "NaN or infinite"),
         (np.zeros(99, np.int16), "int16"),
     ]:

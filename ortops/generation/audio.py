@@ -27,8 +27,12 @@ def read_audio(path: Path, most_samples: int) -> Any:
 
     parts, count = [np.zeros(0)], 0
     # FFmpeg gets an open file and no protocol, so neither a name nor a playlist makes it open anything else.
+    options = {"protocol_whitelist": "none"}
     try:
-        with path.open("rb") as file, av.open(file, "r", options={"protocol_whitelist": "none"}) as container:
+        with (
+            path.open("rb") as file,
+            av.open(file, "r", options=options, metadata_errors="ignore") as container,
+        ):
             if not container.streams.audio:
                 raise ValueError(f"{path} has no audio stream")
             # The channels stay, as FFmpeg's mix of floats is louder than their mean.

@@ -67,7 +67,7 @@ class ControlTokens:
         return f"<{self._secret}{id}>"
 
     @functools.cached_property
-    def _aliased(self) -> tuple[Any, dict[int, int]]:
+    def _aliased(self) -> tuple[Any, dict[Any, int]]:
         """A tokenizer that knows control tokens only by their aliases, and its added tokens' real ids."""
         from tokenizers import AddedToken, Tokenizer
 

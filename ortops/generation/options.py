@@ -31,8 +31,8 @@ class Options:
         return cls(**given)
 
     def stops(self) -> list[str]:
-        stop: Any = self.stop or ()
-        stops = [self.stop] if isinstance(self.stop, str) or not hasattr(stop, "__iter__") else list(stop)
+        stop: Any = () if self.stop is None else self.stop
+        stops = [stop] if isinstance(stop, str) or not hasattr(stop, "__iter__") else list(stop)
         if not all(isinstance(text, str) and text for text in stops):
             raise ValueError(f"stop is {self.stop!r}, expected strings that are not empty")
         return stops

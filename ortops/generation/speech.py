@@ -32,7 +32,9 @@ def is_one_recording(prompts: Sequence[Any], shape: tuple[int, int]) -> bool:
         return True
     if not isinstance(first, list | tuple | np.ndarray) or np.ndim(first) != 1:
         return False
-    return len(first) < min(_HOP, len(prompts)) or (len(prompts) == shape[0] and len(first) <= shape[1])
+    is_channels = len(first) < min(_HOP, len(prompts))
+    is_features = len(prompts) == shape[0] and len(first) <= shape[1]
+    return (is_channels or is_features) and np.shape(prompts[-1]) == np.shape(first)
 
 
 def features_of(prompt: Any, label: str, folder: Path, shape: tuple[int, int]) -> Any:
