@@ -14,7 +14,7 @@ from ortops.export.models import inference_copy, swap_modules
 from ortops.export.quantization.program import rewrite as quantise_program
 from ortops.export.quantization.quality import OutputErrors
 from ortops.export.quantization.samples import Samples, listed_examples
-from ortops.export.quantization.settings import ADVICE, TOLERANCE, Quantization, require_quantised
+from ortops.export.quantization.settings import Quantization, require_quantised
 from ortops.export.translation import translate
 from ortops.progress import step
 from ortops.report import Left, Report
@@ -49,7 +49,7 @@ def to_onnx(
     is as in `torch.onnx.export`. With `fused=False` the file has standard ONNX ops only. With
     `pack_tokens`, an encoder leaves its padding out, so its results there are unspecified.
 
-    The file is run on `args`, and on each of `check_args` or else on a variation of `args` with other sizes
+    The file is run on `args`, and on each of `check_args`, and on variations of `args` with other sizes
     and padding. It is written only if its relative error against eager torch is within `tolerance`, which by
     default suits the model's dtype. Weights go to a second file if they are over 2 GB, or with
     `external_data=True`. The opset is 21, or 22 for a bf16 model.
@@ -107,18 +107,20 @@ def export_to_stage(
     verbose: bool,
     pack_tokens: bool | Literal["if possible"],
     quantization: tuple[Quantization, Samples] | None = None,
+    reference: parity.Reference | None = None,
 ) -> Report:
-    """Traces the first example, and checks on all."""
+    """Traces the first example, and checks on all: against `reference`, or else against the module."""
     if pack_tokens and not fused:
         raise ValueError("pack_tokens came with fused=False, and it needs the ortops ops")
     working = inference_copy(module)
     examples = [tracing.Example.of(working, given) for given in examples]
     if isinstance(dynamic_shapes, Mapping):
         dynamic_shapes = tracing.in_signature_order(working, dynamic_shapes)
-    report = Report(stage.destination)
+    report, reference = Report(stage.destination), reference or parity.Reference(module)
 
     with step(f"tracing {type(working).__name__}", verbose), tracing.exporting(working):
         program = tracing.trace(swap_modules(working) if fused else working, examples[0], dynamic_shapes)
+        variations = variation.Variations(program, module, examples, reference.refill)
         program, report.left = fusion.rewrite(program, fused)
         try:
             padding = packing.rewrite(program) if pack_tokens else None
@@ -131,10 +133,9 @@ def export_to_stage(
     quality = None
     if quantization:
         settings, samples = quantization
-        tolerance = TOLERANCE if tolerance is None else tolerance
         with step("calibrating and quantising", verbose), tracing.plain_inference():
             if check:
-                quality = OutputErrors(inference_copy(module), program, samples, names, padding)
+                quality = OutputErrors(reference, program, samples, names, padding)
             report.left += quantise_program(
                 program, settings, [tracing.Example.of(working, x) for x in samples.calibration]
             )
@@ -144,9 +145,11 @@ def export_to_stage(
     with step("writing", verbose):
         report.count_nodes(stage.save(model, external_data, inline=not fused))
     if check:
-        with step("checking against eager torch", verbose), parity.advising(quantization and ADVICE):
-            cases = variation.cases(program, examples, lambda x: parity.run_eager(inference_copy(module), x))
-            run_file = parity.check(stage.model, program, cases, names, tolerance, report, padding=padding)
+        with step("checking against eager torch", verbose):
+            checker = parity.checker_for(report, tracing.dtypes_in(program), tolerance, bool(quantization))
+            run_file = parity.open_file(stage.model, program, report)
+            parity.check(checker, run_file, reference.run, program, variations, names, padding=padding)
+            reference.after_check(run_file)
             if quality:
                 quality.measure(run_file, report)
     return report

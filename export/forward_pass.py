@@ -4,7 +4,8 @@ from typing import Any, Literal
 
 import torch
 
-from ortops.export.examples import examples_and_axes
+from ortops.export import parity
+from ortops.export.examples import Tokens, examples_and_axes
 from ortops.export.exporter import export_to_stage
 from ortops.export.models import inference_copy
 from ortops.report import Report
@@ -16,9 +17,16 @@ Packing = bool | Literal["if possible"]
 def write_forward_pass(
     stage: Stage, model: Any, dtype: torch.dtype | None, pack_tokens: Packing, tokenizer: Any, **options: Any
 ) -> Report:
-    model = inference_copy(model, dtype)
-    examples, axes = examples_and_axes(model, model.dtype)
+    tokens = Tokens(model, tokenizer)
+    examples, axes = examples_and_axes(model, dtype or model.dtype, tokens)
     if "quantization" in options:
         settings, given = options["quantization"]
         options["quantization"] = settings, given.like(examples[0])
-    return export_to_stage(stage, model, examples, axes, pack_tokens=pack_tokens, **options)
+    if options["check"]:
+        eager: Any = parity.widened(model)
+        options["reference"] = parity.Reference(eager, eager.dtype, tokens.refill)
+    report = export_to_stage(
+        stage, inference_copy(model, dtype), examples, axes, pack_tokens=pack_tokens, **options
+    )
+    report.checked_text = tokens.are_text
+    return report

@@ -68,6 +68,9 @@ def export_gradients(
         report = Report(stage.destination)
         with step(f"tracing {type(working).__name__}", verbose):
             traced, lost = _trace_forward(working, example, dynamic_shapes)
+            # All ranks must run as many examples, whatever their own sizes are.
+            is_alone = objective.mesh.size == 1
+            variations = variation.Variations(traced, module, [example], far=is_alone)
             with tracing.exporting(working):
                 forward, report.left = fusion.rewrite(traced, fused=True, differentiable=True)
         if lost and not check:
@@ -99,10 +102,16 @@ def export_gradients(
         if check:
             with step("checking against eager torch", verbose):
                 run = functools.partial(_run_eager, module, forward, inputs, objective)
-                cases = ((flat(x), result) for x, result in variation.cases(forward, [example], run))
+                run_file = parity.open_file(stage.model, program, report, len(parameters))
                 try:
                     parity.check(
-                        stage.model, program, cases, names, tolerance, report, _floors, len(parameters)
+                        parity.checker_for(report, tracing.dtypes_in(program), tolerance, quantised=False),
+                        lambda example: run_file(flat(example)),
+                        run,
+                        forward,
+                        variations,
+                        names,
+                        floors=_floors,
                     )
                 except parity.ParityError as error:
                     if lost:

@@ -1,30 +1,57 @@
-"""Compares an export with eager torch."""
+"""Runs a traced export and eager torch, for the checker."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
 
 from ortops import environment, parity
 from ortops.export.fusion.packing import Padding
+from ortops.export.models import inference_copy
+from ortops.export.quantization.settings import ADVICE
 from ortops.export.tracing import Example, dtypes_in, graph_inputs, plain_inference, tensors_in
+from ortops.export.validity import CheckedIndices, has_blind_query, interpret
+from ortops.export.variation import Variations
 from ortops.mesh import Mesh
-from ortops.parity import ParityError, tolerance_for
+from ortops.parity import Checker, Kind, ParityError
 from ortops.report import Report
 from ortops.session import InferenceSession
 
+Runner = Callable[[Example], list[torch.Tensor]]
 
-@contextmanager
-def advising(advice: str | None) -> Iterator[None]:
-    try:
-        yield
-    except ParityError as error:
-        if advice and not error.__cause__:  # which says that the file did not run at all
-            error.args = (f"{error}: {advice}",)
-        raise
+_MOST_WIDENED_PARAMETERS = 2e9
+
+
+class Reference(NamedTuple):
+    """What a file is held to, where that is not just the module that was traced."""
+
+    module: torch.nn.Module
+    dtype: torch.dtype | None = None  # of its floating inputs
+    refill: Callable[[Example], Example] = lambda example: example  # as in `Variations`
+    after_check: Callable[[Runner], None] = lambda _: None  # gets what runs the file
+
+    def run(self, example: Example) -> Any:
+        if self.dtype:
+            example = Example(*pytree.tree_map_only(torch.Tensor, self._cast, tuple(example)))
+        return run_eager(inference_copy(self.module), example)
+
+    def _cast(self, x: torch.Tensor) -> torch.Tensor:
+        return x.to(self.dtype) if x.is_floating_point() else x
+
+
+def widened(model: torch.nn.Module) -> torch.nn.Module:
+    """A copy of a Hugging Face model in fp32, if there is room: 16 bits round coarsely, and may overflow."""
+    weights = list(model.parameters())
+    count, device = sum(x.numel() for x in weights), weights[0].device
+    has_room = count <= _MOST_WIDENED_PARAMETERS
+    if device.type == "cuda":
+        has_room = 8 * count + 4e9 < torch.cuda.mem_get_info(device)[0]  # for the file's weights too
+    is_narrow = any(x.is_floating_point() and x.itemsize < 4 for x in weights)
+    return inference_copy(model, torch.float32 if is_narrow and has_room else None)
 
 
 def run_eager(module: torch.nn.Module, example: Example) -> Any:
@@ -33,9 +60,20 @@ def run_eager(module: torch.nn.Module, example: Example) -> Any:
         return module(*args, **kwargs)
 
 
-def relative_error(actual: torch.Tensor, expected: torch.Tensor, floor: float = 0.0) -> float:
-    ours, theirs = (x.detach().cpu().double().numpy() for x in (actual, expected))
-    return parity.relative_error(ours, theirs, floor)
+def as_array(x: torch.Tensor) -> Any:
+    """numpy has no bf16 or fp8."""
+    x = x.detach().cpu()
+    return (x.float() if x.is_floating_point() and x.itemsize < 4 else x).numpy()
+
+
+def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    return parity.relative_error(as_array(actual), as_array(expected))
+
+
+def checker_for(
+    report: Report, dtypes: Iterable[torch.dtype], tolerance: float | None, quantised: bool
+) -> Checker:
+    return Checker(report, "eager torch", dtypes, tolerance, quantised=quantised, advice=ADVICE * quantised)
 
 
 def _providers(report: Report) -> list[Any]:
@@ -44,10 +82,11 @@ def _providers(report: Report) -> list[Any]:
     return [(environment.CPU if environment.cuda_problems() else environment.CUDA, {})]
 
 
-def _runner(
-    path: Path, program: ExportedProgram, report: Report, stored_inputs: int
-) -> Callable[[Example], list[torch.Tensor]]:
-    """Opens the file, and tells the report where it runs."""
+def open_file(path: Path, program: ExportedProgram, report: Report, stored_inputs: int = 0) -> Runner:
+    """Tells the report where it runs.
+
+    The last `stored_inputs` are not fed, so that the file's own values for them are checked.
+    """
     providers = _providers(report)
     report.checked_on = providers[0][0]
     try:
@@ -56,7 +95,7 @@ def _runner(
         if report.checked_on != environment.CPU or torch.bfloat16 not in dtypes_in(program):
             raise
         report.checked_on = "the rewritten torch graph, not the file (ONNX Runtime needs a GPU for bf16)"
-        return lambda example: tensors_in(run_eager(program.module(), example))
+        return lambda example: _interpreted(program, example)
 
     def run(example: Example) -> list[torch.Tensor]:
         fed = graph_inputs(program, example.leaves())
@@ -70,46 +109,63 @@ def _runner(
     return run
 
 
-def check(
-    path: Path,
-    program: ExportedProgram,
-    cases: Iterable[tuple[Example, Any]],
-    output_names: Sequence[str],
-    tolerance: float | None,
-    report: Report,
-    floors: Callable[[Mapping[str, torch.Tensor]], Mapping[str, float]] = lambda _: {},
-    stored_inputs: int = 0,
-    padding: Padding | None = None,
-) -> Callable[[Example], list[torch.Tensor]]:
-    """Runs the file on each example, and records its errors against that example's eager result.
+def _interpreted(program: ExportedProgram, example: Example) -> list[torch.Tensor]:
+    with plain_inference():
+        results = interpret(torch.fx.Interpreter(program.graph_module), program, example)
+    return tensors_in(results[-len(program.graph_signature.user_outputs) :])
 
-    `floors` takes that result by name, and gives `relative_error`'s floor for some outputs.
-    The last `stored_inputs` are not fed, so that the file's own values for them are checked.
-    Results at `padding` do not count. Gives what runs the file, for further examples.
+
+def check(
+    checker: Checker,
+    run_file: Runner,
+    run_source: Callable[[Example], Any],
+    program: ExportedProgram,
+    variations: Variations,
+    output_names: Sequence[str],
+    *,
+    floors: Callable[[Mapping[str, torch.Tensor]], Mapping[str, float]] = lambda _: {},
+    padding: Padding | None = None,
+) -> None:
+    """Holds the file to its source, on the user's examples and on made-up ones.
+
+    `floors` takes the source's results by name, and gives the checker's. Results at `padding` do not count.
     """
-    if tolerance is None:
-        tolerance = tolerance_for(dtypes_in(program))
-    run = _runner(path, program, report, stored_inputs)
-    for example, eager in cases:
-        shapes = [list(tensor.shape) for tensor in tensors_in(tuple(example))]
-        try:
-            actual = run(example)
-        except Exception as failure:
-            raise ParityError(
-                f"the export fails on inputs of the shapes {shapes}, and nothing was written: {failure}"
-            ) from failure
-        report.checked_examples += 1
-        wanted = tensors_in(eager)
-        if padding:
-            actual, wanted = (padding.cleared(outputs, example.leaves()) for outputs in (actual, wanted))
-        least = floors(dict(zip(output_names, wanted, strict=False)))
-        for name, ours, expected in zip(output_names, actual, wanted, strict=False):
-            error = relative_error(ours, expected, least.get(name, 0.0))
-            if error > tolerance:
-                raise ParityError(
-                    f"the export's {name} {list(ours.shape)} differs from eager torch's "
-                    f"{list(expected.shape)} by {error:.2g} (relative) on inputs of the shapes {shapes}, "
-                    f"and the tolerance is {tolerance:g}; nothing was written"
+
+    def compare(example: Example, eager: Any, kind: Kind) -> None:
+        inputs = parity.shapes_of(example.leaves())
+        with checker.running(inputs):
+            if not variations.allows(example):  # the file refuses it too, but may not be what runs
+                raise ValueError(
+                    f"they are outside its range, which is {' and '.join(checker.report.ranges)}"
                 )
-            report.errors[name] = max(error, report.errors.get(name, 0.0))
-    return run
+            results = [run_file(example), tensors_in(eager)]
+        if padding:
+            results = [padding.cleared(outputs, example.leaves()) for outputs in results]
+        least = floors(dict(zip(output_names, results[1], strict=False)))
+        actual, expected = (dict(zip(output_names, map(as_array, x), strict=False)) for x in results)
+        length = variations.longest_axis(example)
+        checker.compare(inputs, actual, expected, kind=kind, floors=least, length=length)
+
+    def tried(example: Example, kind: Kind) -> bool:
+        """False if the source has no result for it: made-up values need not suit their sizes."""
+        on_gpu = any(x.is_cuda for x in tensors_in(tuple(example)))
+        try:
+            with CheckedIndices() if on_gpu else nullcontext():
+                eager = run_source(example)
+        except Exception:
+            return False
+        if any(x.is_floating_point() and x.float().isnan().any() for x in tensors_in(eager)):
+            return False
+        try:
+            compare(example, eager, kind)
+        except ParityError as error:
+            if error.__cause__ or not has_blind_query(program, example):
+                raise
+            plain = variations.unpadded(example)
+            return plain is not None and tried(plain, kind)
+        return True
+
+    for example in variations.given:
+        compare(example, run_source(example), "usual")
+    for kind, examples in variations.made_up(checker.report):
+        any(tried(example, kind) for example in examples)

@@ -1,16 +1,29 @@
-"""How close a written model must come to its source."""
+"""The one checker, which holds every written model to its source. docs/checking.md describes it."""
 
 import math
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, Literal
 
 import numpy as np
 
 from ortops import arrays
+from ortops.difference import ROW_ROOM, Difference, difference, relative_error
+from ortops.report import Report
+
+__all__ = ["Checker", "ParityError", "relative_error", "shapes_of", "tolerance_for"]
+
+Outputs = Mapping[str, Any]
+Kind = Literal["usual", "least", "long"]  # of a case. The last two are made up, with far other sizes.
 
 # The relative error that rounding can explain over a deep model, by the coarsest dtype in it.
 _TOLERANCES = {"float16": 2e-2, "bfloat16": 8e-2, "float8_e4m3fn": 2e-2, "int8": 1e-2}
 _FP32_TOLERANCE = 1e-3
+_QUANTISED_TOLERANCE = 0.3  # which finds a broken export, and does not judge the rounding
+# The part of a common offset that rounding can turn into noise around it.
+_OFFSET_NOISE = {"float16": 2.5e-3, "bfloat16": 1e-2}
+_FP32_OFFSET_NOISE = 1e-5
+_JUMPING_OPS = {"ArgMax", "ArgMin", "TopK", "Round", "Sign"}
 
 
 class ParityError(RuntimeError):
@@ -23,19 +36,89 @@ def tolerance_for(dtypes: Iterable[object]) -> float:
     return max(found, default=_FP32_TOLERANCE)
 
 
-def relative_error(actual: Any, expected: Any, floor: float = 0.0) -> float:
-    """|actual - expected| / |expected| in the 2-norm. Infinities and NaNs must agree.
+def shapes_of(inputs: Iterable[Any]) -> str:
+    return f"inputs of the shapes {[list(x.shape) for x in inputs if hasattr(x, 'shape')]}"
 
-    `expected` counts as at least as large as an array that is filled with `floor`.
-    """
-    actual, expected = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
-    finite = np.isfinite(expected)
-    if actual.shape != expected.shape or not np.array_equal(
-        actual[~finite], expected[~finite], equal_nan=True
-    ):
-        return math.inf
-    least = max(floor * math.sqrt(expected.size), 1e-30)
-    error = np.linalg.norm(actual[finite] - expected[finite]) / max(
-        float(np.linalg.norm(expected[finite])), least
-    )
-    return math.inf if math.isnan(error) else float(error)
+
+class Checker:
+    """Compares outputs, and fills in the report. `dtypes` are all that the two models compute in."""
+
+    def __init__(
+        self,
+        report: Report,
+        source: str,
+        dtypes: Iterable[object],
+        tolerance: float | None = None,
+        *,
+        quantised: bool = False,
+        advice: str = "",
+    ) -> None:
+        names = {arrays.dtype_name(dtype) for dtype in dtypes}
+        if tolerance is None:
+            tolerance = _QUANTISED_TOLERANCE if quantised else tolerance_for(names)
+        if not tolerance >= 0:
+            raise ValueError(f"tolerance is {tolerance}, expected a number that is not negative")
+        self.report, self._source, self._tolerance = report, source, tolerance
+        self._advice = advice and f": {advice}"
+        noise = max([_FP32_OFFSET_NOISE, *(_OFFSET_NOISE.get(name, 0) for name in names)])
+        self._offset_share = noise / max(tolerance, noise)
+        self._is_coarse = quantised or tolerance_for(names) > _FP32_TOLERANCE
+
+    @contextmanager
+    def running(self, inputs: str) -> Iterator[None]:
+        """Around a run of the written model, on what its source has run."""
+        try:
+            yield
+        except Exception as failure:  # ORT's errors share no narrower base
+            raise ParityError(
+                f"the export fails on {inputs}, and nothing was written: {failure}"
+            ) from failure
+
+    def compare(
+        self,
+        inputs: str,
+        actual: Outputs,
+        expected: Outputs,
+        *,
+        kind: Kind = "usual",
+        floors: Mapping[str, float] | None = None,
+        examples: int = 1,
+        length: int = 0,
+    ) -> None:
+        """Raises ParityError, or else notes the examples, and the `length` of their longest dynamic axis.
+
+        `inputs` describes them. `floors` are `relative_error`'s, by output.
+        """
+        errors = {}
+        for name, wanted in expected.items():
+            error, where = self._difference(actual[name], wanted, (floors or {}).get(name, 0.0), kind)
+            if not error <= self._tolerance:
+                raise ParityError(
+                    f"the export's {name} differ{'s' * (not name.endswith('s'))} from {self._source}'s by "
+                    f"{error:.2g} (relative{where and '; '}{where}) on {inputs}, and the tolerance is "
+                    f"{self._tolerance:g}; nothing was written{self._advice}"
+                )
+            errors[name] = max(error, self.report.errors.get(name, 0.0))
+        self.report.errors |= errors
+        self.report.checked_examples += examples
+        self.report.checked_length = max(self.report.checked_length, length)
+
+    def _difference(self, actual: Any, expected: Any, floor: float, kind: Kind) -> Difference:
+        """An output may also be a sequence, a map or strings."""
+        if isinstance(expected, dict):
+            actual = np.array([actual.get(key, np.nan) for key in expected])
+            expected = np.array(list(expected.values()))
+        if isinstance(expected, list):
+            if len(actual) != len(expected):
+                return Difference(math.inf, f"it has {len(actual)} entries, not {len(expected)}")
+            parts = (self._difference(*pair, floor, kind) for pair in zip(actual, expected, strict=True))
+            return max(parts, default=Difference(0.0))
+        letter = np.asarray(expected).dtype.kind
+        if letter in "OUS":
+            return Difference(0.0 if np.array_equal(actual, expected) else math.inf)
+        # Among the many rows of a long input, 16 bits always decide some near tie the other way.
+        jumps = self._is_coarse and (letter in "biu" or bool(_JUMPING_OPS & self.report.standard.keys()))
+        whole, finer = difference(actual, expected, self._offset_share, floor, jumps)
+        if kind == "least":  # a lone token is one row, and often the noisiest
+            whole, finer = (x._replace(error=x.error / ROW_ROOM) for x in (whole, finer))
+        return finer if (jumps and kind == "long") or finer.error > whole.error else whole

@@ -37,8 +37,11 @@ class Report:
     unapplied: dict[str, object] = field(default_factory=dict)  # the checkpoint's saved generation settings
     ranges: list[str] = field(default_factory=list)  # conditions on the sizes, which the file enforces
     checked_on: str | None = None
-    errors: dict[str, float] = field(default_factory=dict)  # for each output, |ours - source| / |source|
+    errors: dict[str, float] = field(default_factory=dict)  # for each output, the worst relative error
     checked_examples: int = 0
+    checked_length: int = 0  # of the longest dynamic axis among them
+    checked_text: bool = False  # whether their tokens were those of a text
+    unchecked: list[str] = field(default_factory=list)  # what was out of the check's reach
     quality: dict[str, Change] = field(default_factory=dict)  # "perplexity", or "error of " each output
 
     def count_nodes(self, model: onnx.ModelProto) -> None:
@@ -78,8 +81,12 @@ class Report:
         if gradients:
             errors += f", gradients up to {self.errors[gradients[-1]]:.1e} ({gradients[-1]})"
         examples = f"{self.checked_examples} example{'s' * (self.checked_examples != 1)}"
+        examples += " of text" * self.checked_text + f" up to a size of {self.checked_length}" * bool(
+            self.checked_length
+        )
         checked = f"on {self.checked_on}, {examples}; relative error: {errors}"
         lines.append(f"checked   {checked if self.checked_on else 'no'}")
+        lines += [f"unchecked {note}" for note in self.unchecked]
         for name, (before, after, sample) in self.quality.items():
             figures = (
                 f"{before:.3f} before, {after:.3f} after ({after / before - 1:+.1%})"

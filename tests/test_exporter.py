@@ -108,7 +108,7 @@ class BranchesOnData(nn.Module):
 @pytest.mark.parametrize(
     ("module", "error", "message"),
     [
-        (DiffersWhenExported(32, 32), ParityError, "differs from eager torch's .* by 0.01"),
+        (DiffersWhenExported(32, 32), ParityError, "differs from eager torch's by 0.01"),
         (BranchesOnData(), RuntimeError, "BranchesOnData does not export: .*data-dependent"),
         (torch.sin, TypeError, "expected a torch.nn.Module"),
     ],
@@ -137,7 +137,8 @@ def test_the_check_varies_a_lone_example(tmp_path, module):
     inputs, axes = (torch.randn(2, 7), torch.ones(2, 7)), ({0: "batch", 1: "sequence"},) * 2
     with pytest.raises(ParityError, match=r"on inputs of the shapes \[\[3, 6\], \[3, 6\]\]"):
         to_onnx(module, inputs, tmp_path / "model.onnx", axes)
-    assert to_onnx(module, inputs, tmp_path / "model.onnx", axes, check_args=[inputs]).checked_examples == 2
+    with pytest.raises(ParityError):
+        to_onnx(module, inputs, tmp_path / "model.onnx", axes, check_args=[inputs])
 
 
 def test_a_variation_that_the_module_cannot_run_is_left_out(tmp_path):
@@ -145,7 +146,7 @@ def test_a_variation_that_the_module_cannot_run_is_left_out(tmp_path):
         def forward(self, x, rows):
             return x.index_select(0, rows)
 
-    for row, examples in ((0, 2), (2, 1)):
+    for row, examples in ((0, 4), (2, 2)):
         report = to_onnx(Picks(), (X, torch.tensor([row])), tmp_path / "model.onnx", ({0: "rows"}, None))
         assert report.checked_examples == examples
 

@@ -57,10 +57,10 @@ def test_a_torch_layer_goes_onto_our_ops_and_takes_any_shape(tmp_path, device, c
     state, path = copy.deepcopy(layer.state_dict()), tmp_path / "layer.onnx"
     axes = {"src": {0: "batch", 1: "sequence"}}
     report = export_gradients(layer, X.clone().requires_grad_(), path, axes, loss=square)
-    assert (report.fused["AttentionGrad"], report.fused["LayerNormGrad"], report.checked_examples) == (
+    assert (report.fused["AttentionGrad"], report.fused["LayerNormGrad"], report.checked_length) == (
         1,
         2,
-        2,
+        300,
     )
     assert "gradients up to" in capsys.readouterr().err
     assert layer.training and all(parameter.grad is None for parameter in layer.parameters())
@@ -247,7 +247,7 @@ def test_the_check_finds_a_wrong_gradient(tmp_path, monkeypatch):
         return found | {"bias": 2 * found["bias"]}
 
     monkeypatch.setattr(matmul.LINEAR, "_gradient", rule._replace(apply=doubled))
-    with pytest.raises(ParityError, match=r"bias\.grad \[4\] differs from eager torch's"):
+    with pytest.raises(ParityError, match=r"bias\.grad differs from eager torch's"):
         export_gradients(nn.Linear(16, 4), X, tmp_path / "model.onnx", loss=square, verbose=False)
     assert not list(tmp_path.iterdir())
 

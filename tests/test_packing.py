@@ -172,7 +172,7 @@ def test_own_modules_are_packed_on_request(tmp_path):
     path, example = tmp_path / "model.onnx", (torch.randn(4, 9, 32), MASK[:4])
     assert "PackTokens" not in to_onnx(Pooled(masked=False), example, path, (AXES, AXES)).fused
     report = to_onnx(Pooled(masked=True), example, path, (AXES, AXES), pack_tokens=True)
-    assert (report.fused["PackTokens"], report.checked_examples) == (1, 2)
+    assert (report.fused["PackTokens"], report.checked_length) == (1, 300)
     with pytest.raises(ParityError):
         to_onnx(Pooled(masked=False), example, path, (AXES, AXES), pack_tokens=True)
 
@@ -224,7 +224,7 @@ class Embedded(nn.Module):
 )
 def test_which_embeddings_join_their_norm(tmp_path, combine, count):
     report = to_onnx(Embedded(combine), torch.randint(20, (3, 5)), tmp_path / "model.onnx", (AXES,))
-    assert (report.fused["EmbedLayerNorm"], report.checked_examples) == (count, 2)
+    assert (report.fused["EmbedLayerNorm"], report.checked_examples) == (count, 5)
 
 
 @pytest.mark.gpu

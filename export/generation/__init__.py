@@ -2,17 +2,24 @@
 
 import dataclasses
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from ortops.export import parity
-from ortops.export.examples import example_inputs, examples_and_axes
+from ortops.export.examples import Tokens, example_inputs, examples_and_axes
 from ortops.export.exporter import export_to_stage
 from ortops.export.generation import calibration
-from ortops.export.generation.check import Case, predicted_tokens, random_case, run_check, sample_case
+from ortops.export.generation.check import (
+    Case,
+    eager_copy,
+    made_up_cases,
+    provider_for,
+    run_check,
+    sample_cases,
+)
 from ortops.export.generation.description import Decoder
 from ortops.export.generation.draft import DraftGraph, with_taps
 from ortops.export.generation.draft_check import DraftCase
@@ -24,8 +31,8 @@ from ortops.export.generation.settings import save_mel_filters, settings_of
 from ortops.export.heads import EagleHead
 from ortops.export.models import inference_copy
 from ortops.export.ops.attention import takes_heads
-from ortops.export.quantization.samples import Inputs, Samples
-from ortops.export.quantization.settings import ADVICE, TOLERANCE, Quantization
+from ortops.export.quantization.samples import Samples
+from ortops.export.quantization.settings import ADVICE, Quantization
 from ortops.generation.folder import DRAFT_FILE, DRAFT_TOKENS_FILE, ENCODER_FILE, Settings, decoder_file
 from ortops.mesh import Mesh
 from ortops.progress import step
@@ -34,7 +41,6 @@ from ortops.saving import Stage
 
 __all__ = ["Written", "adapter_for", "write_for_generation"]
 
-_MOST_CASES = 8
 _WORRYING_RISE = 1.1
 
 _log = logging.getLogger("ortops")
@@ -71,9 +77,16 @@ def _write_encoder(
     decoder: Decoder,
     dtype: torch.dtype,
     quantization: tuple[Quantization, Samples] | None,
+    tokens: Tokens,
     **options: Any,
-) -> Report:
-    examples, axes = examples_and_axes(model, dtype, encoder_only=True)
+) -> tuple[Report, parity.Runner | None]:
+    """Also gives what runs its file, if that was checked."""
+    examples, axes = examples_and_axes(model, dtype, tokens, encoder_only=True)
+    encoder, runners = encoder_of(model, decoder), list[parity.Runner]()
+    if options["check"]:
+        eager = parity.widened(encoder)
+        first = next(eager.parameters())
+        options["reference"] = parity.Reference(eager, first.dtype, tokens.refill, runners.append)
     if quantization:
         options["quantization"] = (
             calibration.for_encoder(model, decoder, quantization[0]),
@@ -81,15 +94,20 @@ def _write_encoder(
         )
     if model.main_input_name == "input_features":
         save_mel_filters(model, stage.model.parent)
-    return export_to_stage(
+    report = export_to_stage(
         stage.beside(ENCODER_FILE),
-        inference_copy(encoder_of(model, decoder), dtype),
+        inference_copy(encoder, dtype),
         examples,
         axes,
         output_names=[cross_name(index) for index in range(len(decoder.layers))],
         pack_tokens=False,
         **options,
     )
+    report.path = stage.destination
+    report.errors = {"encoder": max(report.errors.values())} if report.errors else {}
+    if report.quality:
+        report.quality = {"error of the encoder": max(report.quality.values(), key=lambda x: x.after)}
+    return report, runners.pop() if runners else None
 
 
 def _write_draft(
@@ -103,19 +121,14 @@ def _write_draft(
     return graph.products.weight_bytes
 
 
-def _eager(model: Any) -> Any:
-    model = inference_copy(model)
-    model.config._attn_implementation = "eager"  # the others leave out Gemma 2's softcap
-    return model
-
-
-def _cases(model: Any, decoder: Decoder, held_out: Sequence[Inputs] | None) -> list[Case]:
-    """A quantised model is checked on inputs like those of its calibration."""
-    encoder = encoder_of(model, decoder) if model.config.is_encoder_decoder else None
-    if held_out:
-        return [sample_case(model, encoder, inputs) for inputs in held_out[:_MOST_CASES]]
-    source = example_inputs(model, 2, 9, model.dtype, encoder_only=True)[0] if encoder else {}
-    return [random_case(model, decoder.max_length, encoder, source)]
+def _report_perplexity(cases: list[Case], loss: float, samples: Samples, report: Report) -> None:
+    """`loss` is that of the files."""
+    count = sum(len(prompt) - 1 for case in cases if case.has_loss for prompt in case.prompts)
+    losses = torch.tensor([sum(case.loss for case in cases), loss], dtype=torch.float64)
+    before, after = (losses / count).exp().tolist()
+    report.quality["perplexity"] = Change(before, after, samples.describe(count, "token"))
+    if after > _WORRYING_RISE * before:
+        _log.warning("ortops: quantising raised the perplexity from %.3g to %.3g: %s", before, after, ADVICE)
 
 
 def _inputs_of_generation(model: Any, samples: Samples) -> Samples:
@@ -146,30 +159,27 @@ def write_for_generation(
     samples, kept = None, list[Left]()
     if quantization:
         samples = _inputs_of_generation(model, quantization[1])
-        tolerance = TOLERANCE if tolerance is None else tolerance
         with step("calibrating", verbose):
             decoder, kept = calibration.calibrate(model, decoder, quantization[0], samples.calibration)
     meshes = [Mesh(tp=tp, rank=rank) for rank in range(tp)]
     shards = [decoder.shard(mesh) for mesh in meshes]
     stages = [stage.beside(decoder_file(rank, tp)) for rank in range(tp)]
     settings = settings_of(model, decoder, tp)
-    report = Report(stages[0].destination)
+    report, run_encoder = Report(stages[0].destination), None
+    tokens = Tokens(model, tokenizer)
     if model.config.is_encoder_decoder:
-        report = _write_encoder(
+        report, run_encoder = _write_encoder(
             stage,
             model,
             decoder,
             dtype,
             quantization,
+            tokens,
             fused=fused,
             check=check,
             tolerance=tolerance,
             verbose=verbose,
         )
-        report.path = stage.destination
-        report.errors = {"encoder": max(report.errors.values())} if report.errors else {}
-        if report.quality:
-            report.quality = {"error of the encoder": max(report.quality.values(), key=lambda x: x.after)}
     report.left += kept
 
     logit_bias = bool(settings.suppress_tokens or settings.begin_suppress_tokens or settings.language_ids)
@@ -187,24 +197,24 @@ def write_for_generation(
     if not check:
         return Written(report, settings, None)
 
+    report.checked_on, report.checked_text = provider_for(tp), tokens.are_text and not samples
+    checker = parity.checker_for(report, [dtype, model.dtype], tolerance, quantised=bool(samples))
     with step("running eager torch", verbose):
-        eager = _eager(model)
-        expected = _cases(eager, decoder, samples.held_out if samples else None)
-        prompt, file = expected[0].prompts[0], stage.model.with_name(DRAFT_FILE)
-        drafted = DraftCase(draft, eager, prompt, file) if draft else None
-    limit = parity.tolerance_for([dtype, model.dtype]) if tolerance is None else tolerance
+        eager = eager_copy(model)
+        if samples:
+            cases = sample_cases(eager, decoder, samples.held_out, report)
+        else:
+            cases = made_up_cases(eager, decoder, tokens, report)
+        prompt = max((case.prompts[0] for case in cases), key=len)
+        drafted = DraftCase(draft, eager, prompt, stage.model.with_name(DRAFT_FILE)) if draft else None
+        if run_encoder:
+            for case in cases:
+                case.encode(run_encoder, dtype, checker)
     files = [place.model for place in stages]
 
     def last_check() -> None:
-        with parity.advising(ADVICE if samples else None):
-            before, after = run_check(files, expected, drafted, limit, report)
+        loss = run_check(files, cases, drafted, checker)
         if samples:
-            report.quality["perplexity"] = Change(
-                before, after, samples.describe(predicted_tokens(expected), "token")
-            )
-            if after > _WORRYING_RISE * before:
-                _log.warning(
-                    "ortops: quantising raised the perplexity from %.3g to %.3g: %s", before, after, ADVICE
-                )
+            _report_perplexity(cases, loss, samples, report)
 
     return Written(report, settings, last_check)

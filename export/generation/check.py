@@ -1,172 +1,238 @@
-"""Compares the logits that a decoder's files give, through their caches, with eager torch's."""
+"""Runs a decoder's files through their caches, and eager torch, for the checker."""
 
+import itertools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
-import onnx_ir as ir
 import torch
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
-from ortops import environment
-from ortops.bodies import attach_bodies
-from ortops.export import parity
+from ortops import environment, lengths
+from ortops.export import parity, thresholds
+from ortops.export.examples import Tokens, example_inputs
+from ortops.export.generation.description import Decoder
 from ortops.export.generation.draft_check import DraftCase
 from ortops.export.generation.layers import cross_name
+from ortops.export.generation.ranks import all_ranks_in_one
+from ortops.export.models import inference_copy
+from ortops.export.quantization.samples import Inputs
 from ortops.export.tracing import Example
-from ortops.generation.decoder import Model, Workspace
+from ortops.generation.decoder import Model, Step, Workspace
 from ortops.generation.device import Device
-from ortops.generation.folder import NEW_PREFIX
+from ortops.parity import Checker
 from ortops.report import Report
 
-_LENGTHS = (25, 10)
-_CHUNK = 12  # tokens of each prompt at a time, so that the last step has one
-_SAMPLE_CHUNK = 256
-_COMPARED = 64  # of a prompt's tokens, whose logits are kept
+_PROMPTS, _SOURCES = (25, 10, 1), (9, 1, 30)  # the lengths in one batch
+_SHORT_CHUNK, _CHUNK = 12, 256  # tokens of each prompt at a time
+_KEPT_LOGITS = 2**23  # of one prompt
+_MOST_SAMPLES = 8
+_LARGE_MODEL = 5e8  # parameters, from which a CPU is too slow to get past a window
 
 
-def _all_ranks_in_one(files: Sequence[Path]) -> onnx.ModelProto:
-    """One graph, in which Sum nodes stand for the all-reduces. Each rank keeps its own weights and caches."""
-    first, *others = models = [ir.from_proto(onnx.load(file, load_external_data=False)) for file in files]
-    sums = zip(
-        *([node for node in model.graph if node.op_type == "AllReduce"] for model in models), strict=True
-    )
-    shared = {value.name: value for value in first.graph.inputs}
-    for rank, graph in enumerate((model.graph for model in others), 1):
-        nodes, weights = list(graph), list(graph.initializers.values())
-        inputs, outputs = list(graph.inputs), list(graph.outputs)
-        caches = {value.name.removeprefix(NEW_PREFIX) for value in outputs if value.name}
-        for held in (graph.initializers, graph.inputs, graph.outputs):
-            held.clear()
-        graph.remove(nodes)
-        for value in [*weights, *(value for node in nodes for value in node.outputs)]:
-            value.name = f"{value.name}.rank{rank}"
-        for value in inputs:
-            if value.name in caches:
-                value.name = f"{value.name}.rank{rank}"
-                first.graph.inputs.append(value)
-            else:
-                value.replace_all_uses_with(shared[value.name])
-        for node in nodes:
-            node.name = f"{node.name}.rank{rank}"
-        for value in weights:
-            first.graph.register_initializer(value)
-        first.graph.extend(nodes)
-        first.graph.outputs.extend(outputs)
-
-    for nodes_of_sum in sums:
-        parts = [ir.node("Cast", [node.inputs[0]], {"to": onnx.TensorProto.FLOAT}) for node in nodes_of_sum]
-        total = ir.node("Sum", [part.outputs[0] for part in parts])
-        rounded = ir.node("Cast", total.outputs, {"to": int(first.graph.outputs[0].dtype or 0)})
-        first.graph.extend([*parts, total, rounded])
-        for node in nodes_of_sum:
-            node.outputs[0].replace_all_uses_with(rounded.outputs[0])
-        first.graph.remove(nodes_of_sum, safe=True)
-    first.graph.sort()
-    return attach_bodies(ir.to_proto(first))
+def eager_copy(model: Any) -> Any:
+    """In fp32 and on the GPU, as far as there is room and need."""
+    count = model.num_parameters()
+    has_gpu = not environment.cuda_problems() and torch.cuda.is_available()
+    is_slow = has_gpu and model.device.type == "cpu" and count > _LARGE_MODEL
+    room = torch.cuda.mem_get_info()[0] - 16e9 if is_slow else 0  # less the scores of a long prompt
+    if sum(x.nbytes for x in model.parameters()) < room:
+        eager: Any = inference_copy(model)
+        _move(eager, "cuda", torch.float32 if 4 * count < room else None)
+    else:
+        eager = parity.widened(model)
+    eager.config._attn_implementation = "eager"  # the others leave out Gemma 2's softcap
+    return eager
 
 
-def _loss(logits: Sequence[torch.Tensor], prompts: Sequence[list[int]]) -> float:
-    """Summed over each token but a prompt's first."""
-    pairs = zip(logits, prompts, strict=True)
-    return sum(
-        float(
-            F.cross_entropy(
-                rows[:-1].float().cpu(), torch.tensor(ids[1:], dtype=torch.int64), reduction="sum"
-            )
-        )
-        for rows, ids in pairs
-    )
+def _move(copy: torch.nn.Module, device: str, dtype: torch.dtype | None) -> None:
+    """`to` would move the parameters that the copy shares with its model."""
+    moved = {
+        x: x.detach().to(device, dtype if x.is_floating_point() else None)
+        for x in (*copy.parameters(), *copy.buffers())
+    }
+    for part in set(copy.modules()):
+        held: dict[str, Any]
+        for held in (part._parameters, part._buffers):
+            held.update({name: moved[x] for name, x in held.items() if x is not None})
+
+
+def _kept_rows(length: int, vocabulary: int) -> list[int]:
+    """The positions whose logits are compared: all, or an even spread with both ends."""
+    return sorted({*np.linspace(0, length - 1, min(max(_KEPT_LOGITS // vocabulary, 2), length), dtype=int)})
+
+
+def _loss(logits: torch.Tensor, prompt: list[int]) -> float:
+    """Summed over each token but the first."""
+    targets = torch.tensor(prompt[1:], dtype=torch.int64)
+    return float(F.cross_entropy(logits[:-1].float().cpu(), targets, reduction="sum"))
 
 
 class Case:
-    """Keeps eager torch's results, and not the model, which can then go before the files are opened."""
+    """A batch. It keeps eager torch's results and not the model, which can then go before the files open.
+
+    Eager torch reads each prompt, and its source, alone and whole. The files read them padded and in chunks.
+    """
 
     def __init__(
-        self, model: Any, encoder: Any, source: dict[str, torch.Tensor], prompts: list[list[int]], chunk: int
+        self, model: Any, prompts: list[list[int]], sources: Sequence[Inputs] = (), has_loss: bool = False
     ) -> None:
-        self.prompts, self._chunk = prompts, chunk
-        self._state: dict[str, torch.Tensor] = {}
-        self._source = 0
-        if encoder is not None:  # whose file has a check of its own
-            crosses = parity.run_eager(encoder, Example((), source))
-            self._source = crosses[0].shape[1]
-            self._state = {cross_name(index): kv.float().cpu() for index, kv in enumerate(crosses)}
-            mask = source.get("attention_mask", torch.ones(crosses[0].shape[:2]))
-            self._state["source_lengths"] = mask.sum(1).cpu()
+        self.prompts, self.has_loss, self._sources = prompts, has_loss, sources
+        self._state: dict[str, Any] = {}
+        self._kept = [_kept_rows(len(prompt), model.config.vocab_size) for prompt in prompts]
+        self._computed = [list(range(len(prompt))) for prompt in prompts] if has_loss else self._kept
+        self.description = f"prompts of {[len(prompt) for prompt in prompts]} tokens"
+        runs = zip(prompts, sources or [{}] * len(prompts), self._computed, strict=True)
+        self.expected, self.loss = self._summed_up([self._eager_logits(model, *run) for run in runs])
 
-        # Padding on the right changes nothing before it.
-        ids = pad_sequence([torch.tensor(prompt) for prompt in prompts], batch_first=True).to(model.device)
-        inputs = {**source, "input_ids" if encoder is None else "decoder_input_ids": ids}
-        padded = parity.run_eager(model, Example((), inputs)).logits
-        logits = [rows[: len(prompt)] for rows, prompt in zip(padded, prompts, strict=True)]
-        self.expected = torch.cat([rows[:_COMPARED] for rows in logits]).cpu()
-        self.loss = _loss(logits, prompts)
+    @staticmethod
+    def _eager_logits(model: Any, prompt: list[int], source: Inputs, rows: list[int]) -> torch.Tensor:
+        inputs = {**source, "decoder_input_ids" if source else "input_ids": torch.tensor([prompt])}
+        inputs = {
+            name: x.to(model.device, model.dtype if x.is_floating_point() else None)
+            for name, x in inputs.items()
+        }
+        with model.get_output_embeddings().register_forward_pre_hook(lambda _, args: args[0][:, rows]):
+            logits: torch.Tensor = parity.run_eager(model, Example((), inputs))[0][0].cpu()
+        if logits.isnan().any():
+            raise ValueError(
+                f"{type(model).__name__} gives NaN in eager torch in {model.dtype}, so its export cannot be "
+                "checked: load it in bf16 or fp32"
+            )
+        return logits
 
-    def logits(self, model: Model) -> list[torch.Tensor]:
-        sizes = {"batch": len(self.prompts), "slots": max(map(len, self.prompts)), "source": self._source}
-        space = Workspace(model, sizes)
+    def _summed_up(self, logits: Sequence[torch.Tensor]) -> tuple[Any, float]:
+        """The rows that are compared, and the loss."""
+        if not self.has_loss:
+            return parity.as_array(torch.cat(list(logits))), 0.0
+        kept = torch.cat([rows[kept] for rows, kept in zip(logits, self._kept, strict=True)])
+        return parity.as_array(kept), sum(map(_loss, logits, self.prompts))
+
+    def encode(self, run_encoder: parity.Runner, dtype: torch.dtype, checker: Checker) -> None:
+        """The decoder then reads what the encoder's file gave."""
+        inputs = {
+            name: pad_sequence([source[name][0] for source in self._sources], batch_first=True)
+            for name in ("input_ids", "attention_mask", "input_features")
+            if name in self._sources[0]
+        }
+        inputs = {name: x.to(dtype) if x.is_floating_point() else x for name, x in inputs.items()}
+        with checker.running(self.description):
+            crosses = run_encoder(Example((), inputs))
+        self._state = {cross_name(index): parity.as_array(kv) for index, kv in enumerate(crosses)}
+        counts = inputs.get("attention_mask", torch.ones(crosses[0].shape[:2])).sum(1).int().tolist()
+        self._state["source_lengths"] = counts
+        self.description += f", and sources of {counts}"
+
+    def run(self, model: Model) -> tuple[Any, float]:
+        """What the files make of `expected` and `loss`. The last step has one token."""
+        longest = max(map(len, self.prompts))
+        source = self._state[cross_name(0)].shape[1] if self._state else 0
+        space = Workspace(model, {"batch": len(self.prompts), "slots": longest, "source": source})
         for name, values in self._state.items():
-            space.write(name, values.numpy())
-        found = space.of_every_token("logits", self.prompts, self._chunk * len(self.prompts))
-        return [torch.from_numpy(rows) for rows in found]
+            space.write(name, values)
+        chunk = _SHORT_CHUNK if longest <= max(_PROMPTS) else _CHUNK
+        found: list[list[torch.Tensor]] = [[] for _ in self.prompts]
+        for first, end in itertools.pairwise([*range(0, longest - 1, chunk), longest - 1, longest]):
+            wanted = [[at - first for at in rows if first <= at < end] for rows in self._computed]
+            rows = [row * (end - first) + at for row, places in enumerate(wanted) for at in places]
+            sizes = {**space.sizes, "tokens": end - first, "rows": max(len(rows), 1)}
+            step = Step(model, space.state, sizes, ["tokens", "logits"])
+            step.controls["logit_rows"][: len(rows)] = rows
+            for row, part in enumerate(prompt[first:end] for prompt in self.prompts):
+                step.controls["input_ids"][row, : len(part)] = part
+                step.controls["positions"][row, : len(part)] = np.arange(first, first + len(part))
+            step.run()
+            logits = torch.from_numpy(model.device.read(step.results["logits"]).astype(np.float32))
+            for parts, own in zip(found, logits[: len(rows)].split(list(map(len, wanted))), strict=True):
+                parts.append(own)
+        return self._summed_up([torch.cat(parts) for parts in found])
 
 
-def random_case(model: Any, max_length: int | None, encoder: Any, source: dict[str, torch.Tensor]) -> Case:
-    random = torch.Generator().manual_seed(0)
-    lengths = [min(length, max_length or length) for length in _LENGTHS]
-    ids = torch.randint(model.config.vocab_size, (len(lengths), max(lengths)), generator=random)
-    return Case(
-        model,
-        encoder,
-        source,
-        [row[:length].tolist() for row, length in zip(ids, lengths, strict=True)],
-        _CHUNK,
+def _long_length(model: Any, decoder: Decoder, report: Report) -> int:
+    """The windows are the model's own, as the description may have lost one."""
+    attention, count = decoder.layers[0].attention, model.num_parameters()
+    width = len(decoder.layers) * attention.heads * attention.head_size
+    return lengths.long_length(
+        thresholds.in_settings(model),
+        decoder.max_length,
+        lambda length: (length * (count + 2 * width * length), attention.heads * length**2),
+        lengths.work_limit(report, model.device.type == "cuda"),
+        report,
     )
 
 
-def sample_case(model: Any, encoder: Any, inputs: dict[str, torch.Tensor]) -> Case:
-    source = dict(inputs)
-    prompts = source.pop("input_ids" if encoder is None else "decoder_input_ids").tolist()
-    return Case(model, encoder, source, prompts, _SAMPLE_CHUNK)
+def made_up_cases(model: Any, decoder: Decoder, tokens: Tokens, report: Report) -> list[Case]:
+    """A padded batch of short prompts, and a long prompt."""
+
+    def source(row: int, length: int) -> Inputs:
+        if model.main_input_name != "input_ids":  # the seed is the length
+            return example_inputs(model, 1, 3 + row, model.dtype, encoder_only=True)[0]
+        ids = torch.tensor([tokens.sequence(row, length)])
+        return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+
+    def case(prompts: Sequence[int], sources: Sequence[int]) -> Case:
+        sizes = [min(length, decoder.max_length or length) for length in prompts]
+        if not model.config.is_encoder_decoder:
+            return Case(model, list(itertools.starmap(tokens.sequence, enumerate(sizes))))
+        targets = list(itertools.starmap(tokens.target, enumerate(sizes)))
+        return Case(model, targets, list(itertools.starmap(source, enumerate(sources))))
+
+    long = _long_length(model, decoder, report)
+    return [case(_PROMPTS, _SOURCES), *([case([long], [long])] if long > max(_PROMPTS) else [])]
 
 
-def _open(files: Sequence[Path], report: Report) -> Model:
+def sample_cases(model: Any, decoder: Decoder, held_out: Sequence[Inputs], report: Report) -> list[Case]:
+    """A quantised model is checked on inputs like those of its calibration, joined to get past a window."""
+    name = "decoder_input_ids" if model.config.is_encoder_decoder else "input_ids"
+    sources = [{n: x for n, x in inputs.items() if n != name} for inputs in held_out[:_MOST_SAMPLES]]
+    prompts = [inputs[name][0].tolist() for inputs in held_out[:_MOST_SAMPLES]]
+    cases = [
+        Case(model, [prompt], [source] if source else (), has_loss=True)
+        for prompt, source in zip(prompts, sources, strict=True)
+    ]
+    if max(thresholds.in_settings(model), default=0) >= max(map(len, prompts)):
+        length = _long_length(model, decoder, report)
+        joined = itertools.islice(itertools.cycle(itertools.chain(*prompts)), length)
+        cases.append(Case(model, [list(joined)], sources[:1] if sources[0] else ()))
+    return cases
+
+
+def provider_for(ranks: int) -> str:
     """Several ranks' files run on the CPU, as together they may not fit a GPU."""
-    on_cpu = len(files) > 1 or environment.cuda_problems()
-    report.checked_on = environment.CPU if on_cpu else environment.CUDA
+    return environment.CPU if ranks > 1 or environment.cuda_problems() else environment.CUDA
+
+
+def _open(files: Sequence[Path]) -> Model:
     joined = files[0].with_name("all-ranks.onnx")
     try:
         if len(files) > 1:
-            onnx.save(_all_ranks_in_one(files), joined)
-        return Model(Device([report.checked_on]), joined if len(files) > 1 else files[0], False, True)
+            onnx.save(all_ranks_in_one(files), joined)
+        return Model(Device([provider_for(len(files))]), joined if len(files) > 1 else files[0], False, True)
     finally:
         joined.unlink(missing_ok=True)
 
 
 def run_check(
-    files: Sequence[Path], cases: Sequence[Case], draft: DraftCase | None, tolerance: float, report: Report
-) -> list[float]:
-    """Gives the perplexity of eager torch, and that of the files."""
-    model, compared, loss = _open(files, report), [], 0.0
+    files: Sequence[Path], cases: Sequence[Case], draft: DraftCase | None, checker: Checker
+) -> float:
+    """Gives the files' loss."""
+    model, loss = _open(files), 0.0
     for case in cases:
-        logits = case.logits(model)
-        compared += [rows[:_COMPARED].clone() for rows in logits]
-        loss += _loss(logits, case.prompts)
-    errors = {"logits": parity.relative_error(torch.cat(compared), torch.cat([c.expected for c in cases]))}
-    for name, error in (errors | (draft.errors(model) if draft else {})).items():
-        if error > tolerance:
-            raise parity.ParityError(
-                f"the export's {name} differ from eager torch's by {error:.2g} (relative), and the tolerance "
-                f"is {tolerance:g}; nothing was written"
-            )
-        report.errors[name] = error
-    report.checked_examples = len(compared)
-    losses = torch.tensor([sum(case.loss for case in cases), loss], dtype=torch.float64)
-    return (losses / predicted_tokens(cases)).exp().tolist()
-
-
-def predicted_tokens(cases: Sequence[Case]) -> int:
-    return sum(len(prompt) - 1 for case in cases for prompt in case.prompts)
+        with checker.running(case.description):
+            logits, own_loss = case.run(model)
+        checker.compare(
+            case.description,
+            {"logits": logits},
+            {"logits": case.expected},
+            examples=len(case.prompts),
+            length=max(map(len, case.prompts)),
+        )
+        loss += own_loss
+    if draft:
+        with checker.running(draft.description):
+            actual = draft.run(model)
+        checker.compare(draft.description, actual, draft.expected, examples=0)
+    return loss

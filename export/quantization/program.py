@@ -18,7 +18,8 @@ from ortops.export.ops.torch_op import TorchOp
 from ortops.export.quantization.activations import Activations
 from ortops.export.quantization.rounding import Rounding
 from ortops.export.quantization.settings import KEPT, Quantization
-from ortops.export.tracing import Example, stored_inputs, tensors_in, user_inputs
+from ortops.export.tracing import Example, stored_inputs, tensors_in
+from ortops.export.validity import interpret
 from ortops.report import Left
 
 
@@ -37,13 +38,8 @@ def _recipe(node: Node) -> str:
 
 
 def run(interpreter: Interpreter, program: ExportedProgram, example: Example) -> Any:
-    """Without the guards of `program.module()`, which may refuse a batch of one."""
-    inputs: dict[Node, Any] = {node: stored.tensor for node, stored in stored_inputs(program).items()}
-    interpreter.extra_traceback = False
     try:
-        return interpreter.run(
-            initial_env=inputs | dict(zip(user_inputs(program), example.cloned().leaves(), strict=True))
-        )
+        return interpret(interpreter, program, example)
     except Exception as error:
         shapes = [list(x.shape) for x in tensors_in(tuple(example))]
         raise ValueError(f"calibration fails on inputs of the shapes {shapes}: {error}") from error

@@ -20,13 +20,13 @@ class OutputErrors:
 
     def __init__(
         self,
-        module: torch.nn.Module,
+        reference: parity.Reference,
         program: ExportedProgram,
         samples: Samples,
         names: Sequence[str],
         padding: Padding | None,
     ) -> None:
-        self._examples = [Example.of(module, given) for given in samples.held_out[:_MOST_EXAMPLES]]
+        self._examples = [Example.of(reference.module, given) for given in samples.held_out[:_MOST_EXAMPLES]]
         self._names, self._padding = names, padding
         self._sample = samples.describe(len(self._examples), "example")
         found = self._joined(
@@ -34,7 +34,7 @@ class OutputErrors:
                 -len(names) :
             ]
         )
-        self._expected = self._joined(lambda example: tensors_in(parity.run_eager(module, example)))
+        self._expected = self._joined(lambda example: tensors_in(reference.run(example)))
         self._before = list(map(parity.relative_error, found, self._expected))
 
     def _joined(self, outputs_for: Callable[[Example], list[torch.Tensor]]) -> list[torch.Tensor]:

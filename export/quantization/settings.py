@@ -12,8 +12,6 @@ from ortops.report import Report
 
 _CODE_TYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
 
-# Of the check against eager torch. It finds a broken export, and does not judge the rounding.
-TOLERANCE = 0.3
 ADVICE = "try scales for each token, another alpha, keeping some layers, or other calibration examples"
 KEPT = "keep names it, so it is not quantised"
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ortops import arrays, formats, parity
+from ortops import arrays, formats
 from ortops.optimizer import activations, attention, contrib, files, linear, norms, packing, precision, scores
 from ortops.optimizer.checking import check_against
 from ortops.optimizer.examples import Examples
@@ -73,13 +73,12 @@ def optimize(
             padding = packing.rewrite(graph) if pack_tokens else of_blind_queries(graph)
             precision.lower(graph, narrow, tf32)
             report.left = graph.left()
-        if tolerance is None:
-            dtypes = [arrays.NUMPY_DTYPES.get(number) for number in graph.dtypes()]
-            tolerance = parity.tolerance_for([*dtypes, *["float16"] * tf32])  # TF32 has its digits
+        # TF32 has the digits of fp16.
+        dtypes = [*map(arrays.NUMPY_DTYPES.get, graph.dtypes()), *["float16"] * tf32]
         with step("writing", verbose):
             report.count_nodes(stage.save(files.with_opset_for_bodies(model), external_data, inline=False))
         with step("checking against the source", verbose):
-            check_against(source, stage.model, provider, inputs, tolerance, padding, report)
+            check_against(source, stage.model, provider, inputs, dtypes, tolerance, padding, report)
     if verbose:
         print(report, file=sys.stderr)
     return report

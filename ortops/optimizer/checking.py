@@ -1,48 +1,66 @@
-"""Holds an optimised file to its source."""
+"""Runs an optimised file and its source, for the checker."""
 
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
+import onnx
 
+from ortops import _C, parity
 from ortops.optimizer.examples import Examples, Feed
 from ortops.optimizer.padding import Padding
 from ortops.optimizer.probing import as_written
-from ortops.parity import ParityError, relative_error
+from ortops.parity import Checker, Kind, Outputs, ParityError
 from ortops.report import Report
-from ortops.session import InferenceSession
+from ortops.session import InferenceSession, quiet_options
 
-_ROUNDING = ". A model that rounds its activations magnifies the least change: start from its float form"
+_ROUNDING = "a model that rounds its activations magnifies the least change, so start from its float form"
 
 
-def _results(session: InferenceSession, feed: Feed) -> dict[str, Any]:
+class _Case(NamedTuple):
+    feed: Feed
+    expected: Outputs
+    kind: Kind
+    made_up: bool
+
+
+def _results(session: InferenceSession, feed: Feed) -> Outputs:
     return dict(zip((entry.name for entry in session.get_outputs()), session.run(None, feed), strict=True))
 
 
-def _error(actual: Any, expected: Any) -> float:
-    """An output may also be a sequence, a map or strings."""
-    if isinstance(expected, dict):
-        return _error([actual.get(key, np.nan) for key in expected], list(expected.values()))
-    if isinstance(expected, list):
-        return max(map(_error, actual, expected), default=0.0) if len(actual) == len(expected) else np.inf
-    if np.asarray(expected).dtype.kind in "OUS":
-        return 0.0 if np.array_equal(actual, expected) else np.inf
-    return relative_error(actual, expected)
+def _has_nan(outputs: Outputs) -> bool:
+    return any(isinstance(y, np.ndarray) and (y != y).any() for y in outputs.values())
 
 
-def _of_source(
-    source: Path, session: InferenceSession, examples: Examples
-) -> list[tuple[Feed, dict[str, Any]]]:
-    """A made-up size may be past a limit of the source's own."""
-    cases, failures = [], []
-    for feed in examples.for_check():
-        try:
-            cases.append((feed, _results(session, feed)))
-        except Exception as failure:  # ORT's errors share no narrower base
-            failures.append(failure)
+def _of_source(source: Path, provider: str, examples: Examples, report: Report) -> list[_Case]:
+    """A made-up size may be past a limit of the source's own, and made-up values outside what it takes."""
+    session = InferenceSession(source, [provider], sess_options=as_written())
+    cases, failures = [_Case(feed, _results(session, feed), "usual", False) for feed in examples.given], []
+    for kind, feeds in examples.for_check(report):
+        for feed in feeds:
+            try:
+                cases.append(_Case(feed, _results(session, feed), kind, True))
+                break
+            except Exception as failure:  # ORT's errors share no narrower base
+                failures.append(failure)
     if not cases:
         raise ValueError(f"{source} runs on no input of the check, so give examples: {failures[0]}")
-    return cases
+    return [case for case in cases if not (case.made_up and _has_nan(case.expected))] or cases
+
+
+def _has_blind_query(written: Path, provider: str, feed: Feed) -> bool:
+    """Our Attention gives zeros to a query that sees no key."""
+    model = onnx.load(written, load_external_data=False)
+    names = [x.output[0] for x in model.graph.node if (x.domain, x.op_type) == (_C.DOMAIN, "Attention")]
+    known = {output.name for output in model.graph.output}
+    model.graph.output.extend(onnx.helper.make_empty_tensor_value_info(x) for x in names if x not in known)
+    options = quiet_options()
+    options.add_session_config_entry(
+        "session.model_external_initializers_file_folder_path", str(written.absolute().parent)
+    )
+    session = InferenceSession(model.SerializeToString(), [provider], sess_options=options)
+    return bool(names) and any((y == 0).all(-1).any() for y in session.run(names, feed))
 
 
 def check_against(
@@ -50,31 +68,40 @@ def check_against(
     written: Path,
     provider: str,
     examples: Examples,
-    tolerance: float,
+    dtypes: Iterable[object],
+    tolerance: float | None,
     padding: Padding | None,
     report: Report,
 ) -> None:
+    """Results at `padding` count, unless the file packs its tokens, or some query sees no key."""
     report.checked_on = provider
-    session = InferenceSession(source, [provider], sess_options=as_written())
-    cases = _of_source(source, session, examples)
-    del session  # one model in memory at a time
-    try:
-        session = InferenceSession(written, [provider])
-        all_actual = [_results(session, feed) for feed, _ in cases]
-    except Exception as failure:
-        raise ParityError(f"the optimised model fails, and nothing was written: {failure}") from failure
-
     advice = _ROUNDING * any("Quantize" in op for op in report.standard)
-    for (feed, expected), actual in zip(cases, all_actual, strict=True):
-        report.checked_examples += 1
-        for name in expected:
-            error = _error(
-                *(padding.cleared(name, x[name], feed) if padding else x[name] for x in (actual, expected))
-            )
-            if error > tolerance:
-                raise ParityError(
-                    f"the optimised model's {name} differs from the source's by {error:.2g} (relative) on "
-                    f"inputs of the shapes {[list(x.shape) for x in feed.values()]}, and the tolerance is "
-                    f"{tolerance:g}; nothing was written{advice}"
-                )
-            report.errors[name] = max(error, report.errors.get(name, 0.0))
+    checker = Checker(report, "the source", dtypes, tolerance, advice=advice)
+    cases = _of_source(source, provider, examples, report)  # one model in memory at a time
+    with checker.running("opening"):
+        session = InferenceSession(written, [provider])
+
+    def compare(feed: Feed, actual: Outputs, expected: Outputs, kind: Kind) -> None:
+        inputs, length = parity.shapes_of(feed.values()), examples.longest_axis(feed)
+        checker.compare(inputs, actual, expected, kind=kind, length=length)
+
+    def cleared(feed: Feed, outputs: Outputs) -> Outputs:
+        return {name: padding.cleared(name, y, feed) for name, y in outputs.items()} if padding else outputs
+
+    unspecified = []
+    for feed, expected, kind, made_up in cases:
+        with checker.running(parity.shapes_of(feed.values())):
+            actual = _results(session, feed)
+        if "PackTokens" in report.fused:
+            actual, expected = cleared(feed, actual), cleared(feed, expected)
+        try:
+            compare(feed, actual, expected, kind)
+        except ParityError as error:
+            if not examples.has_masks or not _has_blind_query(written, provider, feed):
+                raise
+            if padding or not made_up:
+                compare(feed, cleared(feed, actual), cleared(feed, expected), kind)
+            else:
+                unspecified.append(error)
+    if not report.checked_examples:
+        raise unspecified[0]

@@ -1,12 +1,16 @@
 """The inputs that a source model runs on: the user's, and made-up ones."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
-from ortops import arrays
+from ortops import arrays, lengths
+from ortops.optimizer import thresholds
+from ortops.parity import Kind
+from ortops.report import Report
 
 Feed = dict[str, Any]
 
@@ -14,12 +18,19 @@ Feed = dict[str, Any]
 class Sizes(NamedTuple):
     batch: int
     length: int
-    padding: str  # of the last row of a mask: "right", or "scattered" with the first token hidden
+    padding: str  # of the last row of a mask: a key of `_HIDDEN`
+    is_odd: bool = False  # float masks then hold fractions too, and masks for each query are inverted
 
 
 # Odd lengths, so that no two axes can be mistaken for each other. The longest is past `masks.SMALL`.
 _TRIALS = [Sizes(2, 5, "right"), Sizes(3, 19, "scattered")]
-_CHECKS = [Sizes(1, 11, "right"), Sizes(4, 23, "right")]
+_CHECKS = [Sizes(1, 11, "right"), Sizes(4, 23, "right", is_odd=True)]
+_HIDDEN: dict[str, Callable[[Any, int], Any]] = {  # of the keys, and their count
+    "right": lambda keys, count: keys > count // 2,
+    "scattered": lambda keys, count: (keys % 3 == 0) & (count > 1),
+    "holes": lambda keys, count: np.isin(keys, (1, count - 1)) & (count > 2),  # too few to fill a window
+}
+_FRACTIONS = (0.1, 0.5, 0.9999)
 _IDS_PASS_THROUGH = ("Cast", "Reshape", "Identity", "Unsqueeze", "Squeeze")
 
 
@@ -46,6 +57,18 @@ def _dynamic_axes(value: ir.Value) -> dict[int, str]:
     }
 
 
+def _is_mask(value: ir.Value) -> bool:
+    return "mask" in str(value.name).lower() or value.dtype == ir.DataType.BOOL
+
+
+def _masks_each_query(value: ir.Value, lengths: set[str]) -> bool:
+    """[..., queries, keys], and not [batch, keys]. `lengths` are the names of all axes but first ones."""
+    shape = value.shape or ()
+    if not _is_mask(value) or len(shape) < 2 or shape[-2] == 1:
+        return False
+    return len(shape) > 2 or (_dynamic_axes(value).get(0) in lengths and "padding" not in str(value.name))
+
+
 class Examples:
     def __init__(self, model: ir.Model, given: Sequence[Mapping[str, Any]]) -> None:
         self._inputs = {str(value.name): value for value in model.graph.inputs if not value.is_initializer()}
@@ -54,6 +77,13 @@ class Examples:
                 raise ValueError(f"the input {name} is a {value.type}, expected a tensor of numbers")
         self.given = [self._read(example) for example in given]
         self._axes_by_name: bool | None = None  # None where no made-up inputs run
+        # Of the source, since a wrong rewrite may lose the constant that would show it.
+        self._thresholds, self._limit = thresholds.of(model.graph), thresholds.last_position(model.graph)
+        self._weights = sum(
+            x.const_value.size for x in model.graph.initializers.values() if x.const_value is not None
+        )
+        later = {name for x in self._inputs.values() for axis, name in _dynamic_axes(x).items() if axis}
+        self._query_masks = {name for name, x in self._inputs.items() if _masks_each_query(x, later)}
 
     def _read(self, example: Mapping[str, Any]) -> Feed:
         if not isinstance(example, Mapping):
@@ -71,8 +101,49 @@ class Examples:
             self._require_telling()
         return self._made_up(_TRIALS) + self.given
 
-    def for_check(self) -> list[Feed]:
-        return self._made_up(_CHECKS) + self.given
+    def for_check(self, report: Report) -> Iterator[tuple[Kind, Iterable[Feed]]]:
+        """For each made-up case, feeds to try until the source runs one."""
+        axes = [entry for value in self._inputs.values() for entry in _dynamic_axes(value).items()]
+        if self._axes_by_name is None:
+            note = "other sizes than those of the examples, as the source does not run on made-up inputs"
+            report.unchecked += [note] * bool(axes)
+            return
+        yield from (("usual", [feed]) for feed in self._made_up(_CHECKS))
+        if axes:
+            yield "least", self._made_up([Sizes(1, 1, "right")])
+        if any(axis for axis, _ in axes):
+            yield "long", self._long(lambda length: Sizes(1, length, "holes"), report)
+        # As in torch's own layers, the tokens may come first.
+        if any(not axis and "batch" not in name.lower() for axis, name in axes):
+            yield "long", self._long(lambda length: Sizes(length, 2, "right"), report)
+
+    def _long(self, sizes_for: Callable[[int], Sizes], report: Report) -> Iterator[Feed]:
+        def shapes(length: int) -> dict[str, list[int]]:
+            sizes = sizes_for(length)
+            return {n: self._shape(x, sizes, self._named_sizes(sizes)) for n, x in self._inputs.items()}
+
+        def cost(length: int) -> tuple[float, float]:
+            """Rough: each weight meets each token, and attention is as wide as their square root."""
+            found = shapes(length)
+            names = self._inputs.keys() - self._query_masks
+            tokens = max(
+                (math.prod(found[n][a] for a in _dynamic_axes(self._inputs[n])) for n in names), default=1
+            )
+            work = tokens * (self._weights + 2 * length * math.sqrt(self._weights))
+            return work, max(16 * length**2, *(16 * math.prod(shape) for shape in found.values()))
+
+        spare = max(self._named_sizes(sizes_for(lengths.USUAL)).values()) - lengths.USUAL  # other axes' lead
+        limit = self._limit and max(self._limit - spare % lengths.USUAL, 1)
+        longest = lengths.long_length(self._thresholds, limit, cost, lengths.work_limit(report, True), report)
+        return (self._made_up([sizes_for(length)])[0] for length in lengths.shorter(longest))
+
+    @property
+    def has_masks(self) -> bool:
+        return any(map(_is_mask, self._inputs.values()))
+
+    def longest_axis(self, feed: Feed) -> int:
+        """Of the dynamic ones."""
+        return max((feed[n].shape[a] for n, x in self._inputs.items() for a in _dynamic_axes(x)), default=0)
 
     def _require_telling(self) -> None:
         """An axis of size 1 hides what a view does with it."""
@@ -87,23 +158,27 @@ class Examples:
     def _made_up(self, all_sizes: Sequence[Sizes]) -> list[Feed]:
         if self._axes_by_name is None:
             return []
-        feeds = []
-        for sizes in all_sizes:
-            rng, named = np.random.default_rng(sizes.length), self._named_sizes(sizes)
-            feeds.append(
-                {
-                    name: _filled(name, x, self._shape(x, sizes, named), sizes, rng)
-                    for name, x in self._inputs.items()
-                }
-            )
-        return feeds
+        return [self._feed(sizes) for sizes in all_sizes]
+
+    def _feed(self, sizes: Sizes) -> Feed:
+        rng, named, feed = np.random.default_rng(sizes.length), self._named_sizes(sizes), {}
+        for name, value in self._inputs.items():
+            fill = _query_mask if name in self._query_masks else _filled
+            feed[name] = fill(value, self._shape(value, sizes, named), sizes, rng)
+        return feed
+
+    def _axes(self, value: ir.Value) -> list[tuple[int, str, bool]]:
+        """The dynamic ones with their names, and whether each is a length and not the batch."""
+        has_no_batch = value.name in self._query_masks and len(value.shape or ()) == 2
+        return [(axis, name, axis > 0 or has_no_batch) for axis, name in _dynamic_axes(value).items()]
 
     def _named_sizes(self, sizes: Sizes) -> dict[str, int]:
         named: dict[str, int] = {}
-        axes = [entry for value in self._inputs.values() for entry in _dynamic_axes(value).items()]
-        for axis, name in axes:
-            lengths = [size for size in named.values() if size >= sizes.length]
-            named.setdefault(name, sizes.length + 2 * len(lengths) if axis else sizes.batch)
+        taken = 0  # lengths
+        for _, name, is_length in (entry for value in self._inputs.values() for entry in self._axes(value)):
+            if name not in named:
+                named[name] = sizes.length + 2 * taken if is_length else sizes.batch
+                taken += is_length
         # A decoder's mask covers its cache and its new tokens.
         totals = [name for name in named if "+" in name or "total" in name]
         if pasts := [name for name in named if "past" in name and name not in totals]:
@@ -114,22 +189,39 @@ class Examples:
         if value.shape is None:
             raise ValueError(f"the input {value.name} has no shape")
         dynamic = {
-            axis: named[name] if self._axes_by_name else sizes.length if axis else sizes.batch
-            for axis, name in _dynamic_axes(value).items()
+            axis: named[name] if self._axes_by_name else sizes.length if is_length else sizes.batch
+            for axis, name, is_length in self._axes(value)
         }
         return [size if isinstance(size, int) else dynamic[axis] for axis, size in enumerate(value.shape)]
 
 
-def _filled(name: str, value: ir.Value, shape: list[int], sizes: Sizes, rng: np.random.Generator) -> Any:
+def _with_fractions(mask: Any, sizes: Sizes, rng: np.random.Generator) -> Any:
+    """A float mask may hold anything. Its first key stays whole, so that every query has one that does."""
+    if "float" in mask.dtype.name and sizes.is_odd:
+        changes = (mask == 1) & (rng.random(mask.shape) < 0.3) & (np.arange(mask.shape[-1]) > 0)
+        mask[changes] = rng.choice(_FRACTIONS, changes.sum())
+    return mask
+
+
+def _query_mask(value: ir.Value, shape: list[int], sizes: Sizes, rng: np.random.Generator) -> Any:
+    """Either value may be the one that hides, so each row has both. The first key has one in all rows."""
     dtype = arrays.NUMPY_DTYPES[value.dtype or 0]
-    is_float = "float" in dtype.name
-    if "mask" in name.lower() and shape and (len(shape) == 2 or not is_float):
+    mask = rng.random(shape) < 0.6
+    mask[..., -1:], mask[..., :1] = False, True
+    if "float" in dtype.name:
+        return _with_fractions(mask.astype(dtype), sizes, rng)
+    return (mask != sizes.is_odd).astype(dtype)
+
+
+def _filled(value: ir.Value, shape: list[int], sizes: Sizes, rng: np.random.Generator) -> Any:
+    name, dtype = str(value.name).lower(), arrays.NUMPY_DTYPES[value.dtype or 0]
+    if _is_mask(value) and shape:
         mask = np.ones(shape, dtype)
         row = mask[-1:] if len(shape) > 1 else mask
-        row[..., slice(shape[-1] // 2 + 1, None) if sizes.padding == "right" else slice(0, None, 3)] = 0
-        return ~mask if marks_padding(value) else mask
-    if is_float:
+        row[..., _HIDDEN[sizes.padding](np.arange(shape[-1]), shape[-1])] = 0
+        return ~mask if marks_padding(value) else _with_fractions(mask, sizes, rng)
+    if "float" in dtype.name:
         return np.array(rng.standard_normal(shape), dtype)
-    if "position" in name.lower() and shape:
+    if "position" in name and shape:
         return np.broadcast_to(np.arange(shape[-1], dtype=dtype), shape).copy()
     return np.array(rng.integers(min(_table_rows(value), default=1), size=shape), dtype)
