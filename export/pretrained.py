@@ -27,6 +27,7 @@ from ortops.export.loading.pipeline import Pipeline, read_pipeline
 from ortops.export.loading.tokenizer import find_tokenizer
 from ortops.export.quantization import samples
 from ortops.export.quantization.settings import Quantization, require_quantised
+from ortops.generation.folder import TOOL_TEMPLATE_FILE
 from ortops.progress import step
 from ortops.report import Left, Report
 from ortops.saving import staged
@@ -145,8 +146,7 @@ def export_pretrained(
         model.config.to_json_file(stage.model.with_name("config.json"))
         if tokenizer is not None:
             tokenizer.save_pretrained(stage.model.parent)
-            # An export is a flat list of files, and only the default template is used.
-            shutil.rmtree(stage.model.with_name("additional_chat_templates"), ignore_errors=True)
+            _flatten_chat_templates(stage.model.parent)
         if last_check:
             del model, draft  # if it was loaded here, its weights make room for the export's
             gc.collect()
@@ -189,6 +189,14 @@ def _leaves_padding_unread(model: Any, pipeline: Pipeline) -> bool:
         and not config.output_hidden_states
         and not any(alterations(model))
     )
+
+
+def _flatten_chat_templates(folder: Path) -> None:
+    """An export is a flat list of files. Of the further templates, only that for tools is ever chosen."""
+    further = folder / "additional_chat_templates"
+    if (further / "tool_use.jinja").exists():
+        (further / "tool_use.jinja").rename(folder / TOOL_TEMPLATE_FILE)
+    shutil.rmtree(further, ignore_errors=True)
 
 
 def _write_manifest(folder: Path, facts: dict[str, Any]) -> None:

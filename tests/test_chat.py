@@ -1,11 +1,9 @@
 """From texts and conversations to token ids, against transformers."""
 
-import shutil
-
 import pytest
 
 from ortops import environment
-from ortops.generation.folder import TOOL_TEMPLATE_FILE
+from ortops.export.pretrained import _flatten_chat_templates
 from ortops.generation.text import Text
 from tests.text_cases import KINDS, SPECIAL, TAGS, Frontend, hub_tokenizer, tokenizer_of
 
@@ -130,7 +128,7 @@ def test_a_template_that_needs_a_content_gets_an_empty_one(tmp_path, caplog):
 def test_tools_take_their_own_template_if_there_is_one(tmp_path):
     templates = {"default": "a{{ messages[0].content }}", "tool_use": "b{{ tools | length }}"}
     frontend = Frontend(tokenizer_of("byte_level", templates), tmp_path)
-    shutil.copy(tmp_path / "additional_chat_templates" / "tool_use.jinja", tmp_path / TOOL_TEMPLATE_FILE)
+    _flatten_chat_templates(tmp_path)  # as an export does
     for tools in (None, [TOOL]):
         assert frontend.ids(CHAT, tools=tools) == expected_ids(frontend.tokenizer, CHAT, tools=tools)
 
