@@ -87,18 +87,20 @@ def enforce(graph: ir.Graph, ranges: Ranges, arguments: list[int]) -> None:
     inputs = dict(zip(arguments, graph.inputs, strict=False))
     builder = _Builder(ranges, inputs)
     limited = {ranges.sizes[s].argument for condition in ranges.conditions for s in condition.free_symbols}
-    first = min(inputs, key=lambda i: (not inputs[i].uses(), not inputs[i].shape, i not in limited))
-    # So that no other node fails first, all that follows from the sizes comes after the guard.
-    readers = {
-        x: [use for use in x.uses() if i == first or use.node.op_type == "Shape"] for i, x in inputs.items()
-    }
+    uses = {x: list(x.uses()) for x in inputs.values()}
+    first = min(inputs, key=lambda i: (not uses[inputs[i]], not inputs[i].shape, i not in limited))
     holds = functools.reduce(functools.partial(builder.add, "And"), map(builder.of, ranges.conditions))
-    for x in (x for x, uses in readers.items() if uses or x is inputs[first]):
-        shape = builder.add("Where", holds, builder.shape_of(x), builder.constant(guards.IMPOSSIBLE_SIZE))
-        checked = builder.add("Reshape", x, shape, allowzero=1)
-        builder.nodes[-1].name = guards.node_name(str(checked.name), ranges.described())
-        checked.type, checked.shape = x.type, x.shape
-        for node, place in readers[x]:
+    gated: list[ir.Value] = []
+    for x in sorted(inputs.values(), key=lambda x: x is not inputs[first]):
+        # So that no other node fails first, all that follows from any input's sizes comes after the guard.
+        readers = [use for use in uses[x] if not gated or use.node.op_type == "Shape"]
+        checked = next((y for y in gated if y.shape == x.shape), None)
+        if checked is None and (readers or not gated):
+            shape = builder.add("Where", holds, builder.shape_of(x), builder.constant(guards.IMPOSSIBLE_SIZE))
+            gated.append(checked := builder.add("Reshape", x, shape, allowzero=1))
+            builder.nodes[-1].name = guards.node_name(str(checked.name), ranges.described())
+            checked.type, checked.shape = x.type, x.shape
+        for node, place in readers:
             node.replace_input_with(place, checked)
     graph.extend(builder.nodes)
     graph.sort()
