@@ -57,6 +57,17 @@ def attend(graph: Graph, q: Heads, k: Heads, v: Heads, scale: float, **options: 
     return graph.ours("Attention", scale=scale, num_heads=q.number, num_kv_heads=k.number, **options)[0]
 
 
+def _without_spare_columns(graph: Graph, *operands: list[Heads]) -> list[list[Heads]]:
+    """A layer whose other columns are needed stays, so to read a part of it would compute that part twice."""
+    by_columns = [x for readings in operands for x in readings if x.columns is not None]
+
+    def is_used_up(source: ir.Value) -> bool:
+        read = np.concatenate([x.columns for x in by_columns if x.source is source])
+        return len(np.unique(read)) == graph.size(source, 2)
+
+    return [[x for x in readings if x.columns is None or is_used_up(x.source)] for readings in operands]
+
+
 def replace_heads_first(
     graph: Graph,
     y: ir.Value,
@@ -74,14 +85,13 @@ def replace_heads_first(
     )
     if len(narrow) == 1 and narrow <= given | {graph[y].dtype}:
         q, k, v = (unwidened(graph, x) for x in (q, k, v))
-    queries = [x for x in views.readings(graph, q, HEADS_FIRST, scalable=True) if x.number == heads]
-    values = views.readings(graph, v, HEADS_FIRST, scalable=False)
-    pairs = [
-        (x, z)
-        for x in views.readings(graph, k, key_order, scalable=True)
-        for z in values
-        if x.number == z.number
-    ]
+    queries, keys, values = _without_spare_columns(
+        graph,
+        [x for x in views.readings(graph, q, HEADS_FIRST, scalable=True) if x.number == heads],
+        views.readings(graph, k, key_order, scalable=True),
+        views.readings(graph, v, HEADS_FIRST, scalable=False),
+    )
+    pairs = [(x, z) for x in keys for z in values if x.number == z.number]
     if not queries or not pairs:
         raise UnfitError("its heads change with the input, or differ for keys and values")
     result = attend(graph, queries[0], *pairs[0], scale, **options)
