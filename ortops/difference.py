@@ -96,8 +96,9 @@ def _measured(actual: Any, expected: Any) -> _Rows | None:
 
 
 def _by_row(errors: Any, sizes: Any) -> Any:
-    """A small row is held to a usual one's size."""
-    return errors / np.maximum(sizes, max(np.median(sizes), _rms(sizes) / 8))
+    """A small row is held to a usual one's size, even where most rows are small."""
+    usual = max(np.median(sizes), np.quantile(sizes, 0.9, method="lower") / 8, _rms(sizes) / 64)
+    return errors / np.maximum(sizes, usual)
 
 
 def difference(
