@@ -16,7 +16,8 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from ortops.export import fusion, parity, tracing, variation
-from ortops.export.joint import Joint, custom_functions
+from ortops.export.custom_gradients import keeping_backward_passes
+from ortops.export.joint import Joint
 from ortops.export.models import working_copy
 from ortops.export.objective import Objective
 from ortops.export.tracing import Example
@@ -67,14 +68,12 @@ def export_gradients(
     with staged(Path(path)) as stage:
         report = Report(stage.destination)
         with step(f"tracing {type(working).__name__}", verbose):
-            traced, lost = _trace_forward(working, example, dynamic_shapes)
+            traced = _trace_forward(working, example, dynamic_shapes)
             # All ranks must run as many examples, whatever their own sizes are.
             is_alone = objective.mesh.size == 1
             variations = variation.Variations(traced, module, [example], far=is_alone)
             with tracing.exporting(working):
                 forward, report.left = fusion.rewrite(traced, fused=True, differentiable=True)
-        if lost and not check:
-            raise ValueError(f"{lost}: pass check=True, which accepts the graph if both agree")
         inputs = _inputs(forward, example, input_names, parameters)
 
         def flat(example: Example) -> Example:
@@ -103,39 +102,29 @@ def export_gradients(
             with step("checking against eager torch", verbose):
                 run = functools.partial(_run_eager, module, forward, inputs, objective)
                 run_file = parity.open_file(stage.model, program, report, len(parameters))
-                try:
-                    parity.check(
-                        parity.checker_for(report, tracing.dtypes_in(program), tolerance, quantised=False),
-                        lambda example: run_file(flat(example)),
-                        run,
-                        forward,
-                        variations,
-                        names,
-                        floors=_floors,
-                    )
-                except parity.ParityError as error:
-                    if lost:
-                        error.add_note(lost)
-                    raise
+                parity.check(
+                    parity.checker_for(report, tracing.dtypes_in(program), tolerance, quantised=False),
+                    lambda example: run_file(flat(example)),
+                    run,
+                    forward,
+                    variations,
+                    names,
+                    floors=_floors,
+                )
     if verbose:
         print(report, file=sys.stderr)
     return report
 
 
-def _trace_forward(module: nn.Module, example: Example, dynamic_shapes: Any) -> tuple[ExportedProgram, str]:
-    """Also says which backward passes the trace has lost, if any."""
-    custom: set[str] = set()
+def _trace_forward(module: nn.Module, example: Example, dynamic_shapes: Any) -> ExportedProgram:
     with (
-        module.register_forward_hook(lambda _module, _args, result: custom.update(custom_functions(result))),
         tracing.exporting(module),
+        keeping_backward_passes(module) as calls,
         torch.enable_grad(),  # so that the trace records where the module turns gradients off
     ):
         program = tracing.trace(module, example, dynamic_shapes)
-    names = ", ".join(sorted(custom))
-    return (
-        program,
-        names and f"the graph differentiates the forward pass of {names}, and ignores its backward()",
-    )
+    program.graph_module.meta["ortops.calls"] = calls
+    return program
 
 
 def _inputs(

@@ -16,7 +16,7 @@ from torch.utils import _pytree as pytree
 from ortops.export.backward_forms import decompositions
 from ortops.export.objective import Objective
 from ortops.export.ops.torch_op import TorchOp, require_gradients
-from ortops.export.tracing import size_oblivious, tensors_in
+from ortops.export.tracing import size_oblivious
 
 
 class Joint(nn.Module):
@@ -91,23 +91,6 @@ class Joint(nn.Module):
         """Those of torch, whose numbers ONNX Runtime would not repeat."""
         targets = (node.target for node in self.graph.graph.nodes)
         return {str(op) for op in targets if torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())}
-
-
-def custom_functions(result: Any) -> set[str]:
-    """The autograd.Functions behind a result. torch.export drops their backward passes, but for an op's."""
-    found, seen = set(), {None}
-    waiting: list[Any] = [x.grad_fn for x in tensors_in(result)]
-    while waiting:
-        if (node := waiting.pop()) in seen:
-            continue
-        seen.add(node)
-        waiting += [earlier for earlier, _ in node.next_functions]
-        kind = getattr(node, "_forward_cls", None)
-        if kind and not (
-            kind.__name__.startswith("GeneratedBackward") or kind.__module__.startswith("ortops.")
-        ):
-            found.add(kind.__name__)
-    return found
 
 
 def _trace(function: Any, fakes: Sequence[Any], needs_gradient: Sequence[bool]) -> torch.fx.GraphModule:

@@ -252,26 +252,44 @@ def test_the_check_finds_a_wrong_gradient(tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
-class Reversed(torch.autograd.Function):
+class Clipped(torch.autograd.Function):
+    """Its backward pass is the true one on small gradients only."""
+
     @staticmethod
-    def forward(ctx, x, factor):
-        ctx.factor = factor
+    def forward(ctx, x, limit):
+        ctx.limit = limit
         return x * 1
 
     @staticmethod
     def backward(ctx, upstream):
-        return ctx.factor * upstream, None
+        return upstream.clamp(-ctx.limit, ctx.limit), None
 
 
-def test_a_custom_backward_pass_is_never_lost_in_silence(tmp_path):
-    def export(factor, check):
-        module, x = Function(lambda x: square(Reversed.apply(x, factor))), X.clone().requires_grad_()
-        return export_gradients(module, x, tmp_path / "model.onnx", check=check, verbose=False)
+def test_a_custom_backward_pass_is_exported(tmp_path):
+    clipped = Clipped.apply
+    module, x = Function(lambda x: square(clipped(x, 50.0))), X.clone().requires_grad_()
+    report = export_gradients(module, x, tmp_path / "model.onnx", check=False, verbose=False)
+    large = (X * 1e5).requires_grad_()
+    (expected,) = torch.autograd.grad(module(large), large)
+    (found,) = ortops.InferenceSession(report.path).run(["x.grad"], {"x": large.detach()})
+    assert expected.max() == 50
+    torch.testing.assert_close(found, expected)
 
-    for check, error in ((False, ValueError), (True, ParityError)):
-        with pytest.raises(error, match=r"forward pass of Reversed, and ignores its backward\(\)"):
-            export(-1, check)
-    assert export(1, check=True).errors["x.grad"] < 1e-6
+
+@pytest.mark.parametrize("place", ["tensor", "parameter", "module"])
+def test_backward_hooks_are_refused(tmp_path, place):
+    def clip(gradient):
+        return gradient.clamp(-50, 50)
+
+    module = nn.Sequential(
+        nn.Linear(16, 4), Function(lambda y: (place == "tensor" and y.register_hook(clip), y)[1])
+    )
+    if place == "parameter":
+        module[0].weight.register_hook(clip)
+    if place == "module":
+        module[0].register_full_backward_hook(lambda *_: None)
+    with pytest.raises(ValueError, match=r"hook.*, which a graph cannot hold"):
+        export_gradients(module, X, tmp_path / "model.onnx", loss=square, verbose=False)
 
 
 def test_one_process_exports_any_ranks_graph(tmp_path):
