@@ -46,8 +46,9 @@ class Tokens:
     def target(self, row: int, length: int) -> list[int]:
         """For an encoder-decoder's decoder, which repeats its source."""
         ids = self.sequence(row, length)
-        starts = self.are_text and isinstance(self._start, int) and ids[0] != self._start
-        return [self._start, *ids[:-1]] if starts else ids
+        if self.are_text and isinstance(self._start, int) and ids[0] != self._start:
+            return [self._start, *ids[:-1]]
+        return ids
 
     def refill(self, example: Example) -> Example:
         inputs = dict(example.kwargs)

@@ -120,7 +120,7 @@ def export_to_stage(
 
     with step(f"tracing {type(working).__name__}", verbose), tracing.exporting(working):
         program = tracing.trace(swap_modules(working) if fused else working, examples[0], dynamic_shapes)
-        variations = variation.Variations(program, module, examples, reference.refill)
+        variations = variation.Variations(program, module, examples, reference.refill) if check else None
         program, report.left = fusion.rewrite(program, fused)
         try:
             padding = packing.rewrite(program) if pack_tokens else None
@@ -144,9 +144,10 @@ def export_to_stage(
         report.ranges = tracing.enforce_ranges(model.graph, program)
     with step("writing", verbose):
         report.count_nodes(stage.save(model, external_data, inline=not fused))
-    if check:
+    if variations:
         with step("checking against eager torch", verbose):
-            checker = parity.checker_for(report, tracing.dtypes_in(program), tolerance, bool(quantization))
+            dtypes = [*tracing.dtypes_in(program), reference.dtype]
+            checker = parity.checker_for(report, dtypes, tolerance, bool(quantization))
             run_file = parity.open_file(stage.model, program, report)
             parity.check(checker, run_file, reference.run, program, variations, names, padding=padding)
             reference.after_check(run_file)

@@ -17,16 +17,13 @@ Packing = bool | Literal["if possible"]
 def write_forward_pass(
     stage: Stage, model: Any, dtype: torch.dtype | None, pack_tokens: Packing, tokenizer: Any, **options: Any
 ) -> Report:
-    tokens = Tokens(model, tokenizer)
+    cast, tokens = inference_copy(model, dtype), Tokens(model, tokenizer)
     examples, axes = examples_and_axes(model, dtype or model.dtype, tokens)
     if "quantization" in options:
         settings, given = options["quantization"]
         options["quantization"] = settings, given.like(examples[0])
     if options["check"]:
-        eager: Any = parity.widened(model)
-        options["reference"] = parity.Reference(eager, eager.dtype, tokens.refill)
-    report = export_to_stage(
-        stage, inference_copy(model, dtype), examples, axes, pack_tokens=pack_tokens, **options
-    )
+        options["reference"] = parity.Reference.for_pretrained(model, cast)._replace(refill=tokens.refill)
+    report = export_to_stage(stage, cast, examples, axes, pack_tokens=pack_tokens, **options)
     report.checked_text = tokens.are_text
     return report

@@ -34,6 +34,12 @@ class Reference(NamedTuple):
     refill: Callable[[Example], Example] = lambda example: example  # as in `Variations`
     after_check: Callable[[Runner], None] = lambda _: None  # gets what runs the file
 
+    @staticmethod
+    def for_pretrained(model: torch.nn.Module, cast: torch.nn.Module) -> "Reference":
+        """`cast` is the copy that is exported, which can only serve if it has lost nothing."""
+        eager = widened(model) if _is_narrow(cast) else cast
+        return Reference(eager, next(x.dtype for x in eager.parameters() if x.is_floating_point()))
+
     def run(self, example: Example) -> Any:
         if self.dtype:
             example = Example(*pytree.tree_map_only(torch.Tensor, self._cast, tuple(example)))
@@ -43,6 +49,10 @@ class Reference(NamedTuple):
         return x.to(self.dtype) if x.is_floating_point() else x
 
 
+def _is_narrow(model: torch.nn.Module) -> bool:
+    return any(x.is_floating_point() and x.itemsize < 4 for x in model.parameters())
+
+
 def widened(model: torch.nn.Module) -> torch.nn.Module:
     """A copy of a Hugging Face model in fp32, if there is room: 16 bits round coarsely, and may overflow."""
     weights = list(model.parameters())
@@ -50,8 +60,7 @@ def widened(model: torch.nn.Module) -> torch.nn.Module:
     has_room = count <= _MOST_WIDENED_PARAMETERS
     if device.type == "cuda":
         has_room = 8 * count + 4e9 < torch.cuda.mem_get_info(device)[0]  # for the file's weights too
-    is_narrow = any(x.is_floating_point() and x.itemsize < 4 for x in weights)
-    return inference_copy(model, torch.float32 if is_narrow and has_room else None)
+    return inference_copy(model, torch.float32 if _is_narrow(model) and has_room else None)
 
 
 def run_eager(module: torch.nn.Module, example: Example) -> Any:
@@ -71,7 +80,7 @@ def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
 
 
 def checker_for(
-    report: Report, dtypes: Iterable[torch.dtype], tolerance: float | None, quantised: bool
+    report: Report, dtypes: Iterable[object], tolerance: float | None, quantised: bool
 ) -> Checker:
     return Checker(report, "eager torch", dtypes, tolerance, quantised=quantised, advice=ADVICE * quantised)
 
@@ -148,9 +157,8 @@ def check(
 
     def tried(example: Example, kind: Kind) -> bool:
         """False if the source has no result for it: made-up values need not suit their sizes."""
-        on_gpu = any(x.is_cuda for x in tensors_in(tuple(example)))
         try:
-            with CheckedIndices() if on_gpu else nullcontext():
+            with CheckedIndices() if torch.cuda.is_initialized() else nullcontext():
                 eager = run_source(example)
         except Exception:
             return False

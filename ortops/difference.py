@@ -123,13 +123,17 @@ def difference(
 
     least = max(floor * math.sqrt(columns), 1e-30)
     whole = Difference(_rms(rows.error) / max(_rms(rows.size), least))
+    row_share = offset_share / 2  # over many columns, that rounding is much the same in every row
     if columns < _FEW_COLUMNS:  # which may be close by chance. A logit's own unit is 1.
-        offset_share = max(offset_share, 1 / 8)
+        offset_share = row_share = max(offset_share, 1 / 8)
         least = max(least, min(_rms(rows.uncentred_size), math.sqrt(columns)))
-    spread = np.maximum(np.maximum(rows.centred_size, offset_share * rows.uncentred_size), least)
+    spread, row_spread = (
+        np.maximum(np.maximum(rows.centred_size, share * rows.uncentred_size), least)
+        for share in (offset_share, row_share)
+    )
     size = np.maximum(rows.size, least)
     # A row's offset is less stable than the rest of it, and means nothing in logits.
-    by_row = np.maximum(_by_row(rows.error, size) / 2, _by_row(rows.centred_error, spread))
+    by_row = np.maximum(_by_row(rows.error, size) / 2, _by_row(rows.centred_error, row_spread))
     kept = np.argsort(by_row)[: len(by_row) - math.ceil(_SPARED * (len(by_row) - 1)) * jumps]
     index = [int(i) for i in np.unravel_index(kept[-1], leading)]
     finer = [

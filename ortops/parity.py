@@ -54,14 +54,15 @@ class Checker:
         advice: str = "",
     ) -> None:
         names = {arrays.dtype_name(dtype) for dtype in dtypes}
-        if tolerance is None:
-            tolerance = _QUANTISED_TOLERANCE if quantised else tolerance_for(names)
+        default = _QUANTISED_TOLERANCE if quantised else tolerance_for(names)
+        tolerance = default if tolerance is None else tolerance
         if not tolerance >= 0:
             raise ValueError(f"tolerance is {tolerance}, expected a number that is not negative")
-        self.report, self._source, self._tolerance = report, source, tolerance
+        self.report, self._source = report, source
+        # A tight tolerance is meant for sizes like the user's own. Rounding grows with the length.
+        self._tolerances = {"usual": tolerance} | dict.fromkeys(["least", "long"], max(tolerance, default))
         self._advice = advice and f": {advice}"
-        noise = max([_FP32_OFFSET_NOISE, *(_OFFSET_NOISE.get(name, 0) for name in names)])
-        self._offset_share = noise / max(tolerance, noise)
+        self._noise = max([_FP32_OFFSET_NOISE, *(_OFFSET_NOISE.get(name, 0) for name in names)])
         self._is_coarse = quantised or tolerance_for(names) > _FP32_TOLERANCE
 
     @contextmanager
@@ -89,14 +90,14 @@ class Checker:
 
         `inputs` describes them. `floors` are `relative_error`'s, by output.
         """
-        errors = {}
+        errors, tolerance = {}, self._tolerances[kind]
         for name, wanted in expected.items():
             error, where = self._difference(actual[name], wanted, (floors or {}).get(name, 0.0), kind)
-            if not error <= self._tolerance:
+            if not error <= tolerance:
                 raise ParityError(
                     f"the export's {name} differ{'s' * (not name.endswith('s'))} from {self._source}'s by "
                     f"{error:.2g} (relative{where and '; '}{where}) on {inputs}, and the tolerance is "
-                    f"{self._tolerance:g}; nothing was written{self._advice}"
+                    f"{tolerance:g}; nothing was written{self._advice}"
                 )
             errors[name] = max(error, self.report.errors.get(name, 0.0))
         self.report.errors |= errors
@@ -118,7 +119,8 @@ class Checker:
             return Difference(0.0 if np.array_equal(actual, expected) else math.inf)
         # Among the many rows of a long input, 16 bits always decide some near tie the other way.
         jumps = self._is_coarse and (letter in "biu" or bool(_JUMPING_OPS & self.report.standard.keys()))
-        whole, finer = difference(actual, expected, self._offset_share, floor, jumps)
+        offset_share = self._noise / max(self._tolerances[kind], self._noise)
+        whole, finer = difference(actual, expected, offset_share, floor, jumps)
         if kind == "least":  # a lone token is one row, and often the noisiest
             whole, finer = (x._replace(error=x.error / ROW_ROOM) for x in (whole, finer))
         return finer if (jumps and kind == "long") or finer.error > whole.error else whole

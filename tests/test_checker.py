@@ -46,6 +46,7 @@ HIDDEN = {
     "one column, in another order": (PAIRS[:, :1], PAIRS[::-1, :1]),
     "one axis, in another order": (PAIRS[:, 0], PAIRS[::-1, 0]),
     "one wrong row": (STATES, changed(STATES, (1, 299), noise(64))),
+    "one wrong row under an offset": (LOGITS, changed(LOGITS, (1, 39), -100)),
     "one row of zeros": (STATES, changed(STATES, (0, 7), 0)),
     "one shifted row": (STATES, changed(STATES, (0, 7), STATES[0, 7] + 1)),
     "beside an outlier channel": (OUTLIER, changed(noise(2, 300, 64), (..., 7), 500)),
@@ -111,6 +112,13 @@ def test_a_near_tie_may_fall_the_other_way_only_in_16_bits():
     ]:
         with pytest.raises(ParityError):
             compare(wrong, STATES, **options)
+
+
+def test_a_tight_tolerance_holds_at_the_users_own_sizes():
+    assert compare(STATES * 1.0001, STATES, "float32", kind="long", tolerance=1e-5) < 1.1e-4
+    for factor, kind in ((1.0001, "usual"), (1.002, "long")):
+        with pytest.raises(ParityError):
+            compare(STATES * factor, STATES, "float32", kind=kind, tolerance=1e-5)
 
 
 def test_other_outputs_than_tensors_of_numbers():

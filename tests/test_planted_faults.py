@@ -54,9 +54,9 @@ class Small(nn.Module):
     def forward(self, ids, attention_mask):
         fault, x = planted(self.fault), self.embedding(ids)[:, None]
         i = torch.arange(ids.shape[1], device=ids.device)[:, None]
-        mask = (i.T <= i) & (i // 16 - i.T // 16 < WINDOW // 16)
+        mask = (i >= i.T) & (i // 16 - i.T // 16 < WINDOW // 16)
         if fault == "dropped window":
-            mask = mask | (i.T <= i)
+            mask = mask | (i >= i.T)
         if fault != "dropped padding":
             mask = mask & attention_mask.bool()[:, None, None]
         q = x * torch.where(i >= 200, -1, 1) if fault == "wrong scale past a length" else x
@@ -112,7 +112,7 @@ class WrittenOut(nn.Module):
 
     def forward(self, x, attention_mask):
         i = torch.arange(x.shape[1])[:, None]
-        mask = (i.T <= i) & (i - i.T < 3) & attention_mask.bool()[:, None, None]
+        mask = (i >= i.T) & (i - i.T < 3) & attention_mask.bool()[:, None, None]
         x = x[:, None]
         return (x @ x.transpose(2, 3)).masked_fill(~mask, -1e9).softmax(-1) @ x
 
@@ -208,6 +208,17 @@ def test_generation(tmp_path, monkeypatch, fault):
     monkeypatch.setattr(generation, "_describe", lambda *given: plant(describe(*given)))
     with pytest.raises(ParityError, match="logits differ from eager torch's"):
         export_pretrained(model, tmp_path / "wrong", dtype, verbose=False)
+
+
+def test_a_long_prompt_that_eager_torch_has_no_memory_for(tmp_path, monkeypatch):
+    def run_eager(model, example, run=check.parity.run_eager):
+        if example.kwargs["input_ids"].shape[1] > 100:
+            raise torch.OutOfMemoryError
+        return run(model, example)
+
+    monkeypatch.setattr(check.parity, "run_eager", run_eager)
+    report = export_pretrained(decoders.build("llama"), tmp_path)
+    assert report.checked_length == 64 and "unchecked prompts of over 64 tokens" in str(report)
 
 
 def test_an_encoder_decoder_is_checked_end_to_end(tmp_path, monkeypatch):

@@ -83,10 +83,10 @@ def _write_encoder(
     """Also gives what runs its file, if that was checked."""
     examples, axes = examples_and_axes(model, dtype, tokens, encoder_only=True)
     encoder, runners = encoder_of(model, decoder), list[parity.Runner]()
+    cast = inference_copy(encoder, dtype)
     if options["check"]:
-        eager = parity.widened(encoder)
-        first = next(eager.parameters())
-        options["reference"] = parity.Reference(eager, first.dtype, tokens.refill, runners.append)
+        reference = parity.Reference.for_pretrained(encoder, cast)
+        options["reference"] = reference._replace(refill=tokens.refill, after_check=runners.append)
     if quantization:
         options["quantization"] = (
             calibration.for_encoder(model, decoder, quantization[0]),
@@ -96,7 +96,7 @@ def _write_encoder(
         save_mel_filters(model, stage.model.parent)
     report = export_to_stage(
         stage.beside(ENCODER_FILE),
-        inference_copy(encoder, dtype),
+        cast,
         examples,
         axes,
         output_names=[cross_name(index) for index in range(len(decoder.layers))],

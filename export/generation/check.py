@@ -1,7 +1,8 @@
 """Runs a decoder's files through their caches, and eager torch, for the checker."""
 
+import contextlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,7 @@ from ortops.export.quantization.samples import Inputs
 from ortops.export.tracing import Example
 from ortops.generation.decoder import Model, Step, Workspace
 from ortops.generation.device import Device
-from ortops.parity import Checker
+from ortops.parity import Checker, Kind
 from ortops.report import Report
 
 _PROMPTS, _SOURCES = (25, 10, 1), (9, 1, 30)  # the lengths in one batch
@@ -50,12 +51,11 @@ def eager_copy(model: Any) -> Any:
 
 def _move(copy: torch.nn.Module, device: str, dtype: torch.dtype | None) -> None:
     """`to` would move the parameters that the copy shares with its model."""
-    moved = {
+    moved: dict[torch.Tensor, Any] = {
         x: x.detach().to(device, dtype if x.is_floating_point() else None)
         for x in (*copy.parameters(), *copy.buffers())
     }
     for part in set(copy.modules()):
-        held: dict[str, Any]
         for held in (part._parameters, part._buffers):
             held.update({name: moved[x] for name, x in held.items() if x is not None})
 
@@ -81,6 +81,7 @@ class Case:
         self, model: Any, prompts: list[list[int]], sources: Sequence[Inputs] = (), has_loss: bool = False
     ) -> None:
         self.prompts, self.has_loss, self._sources = prompts, has_loss, sources
+        self.kind: Kind = "usual" if has_loss or max(map(len, prompts)) <= max(_PROMPTS) else "long"
         self._state: dict[str, Any] = {}
         self._kept = [_kept_rows(len(prompt), model.config.vocab_size) for prompt in prompts]
         self._computed = [list(range(len(prompt))) for prompt in prompts] if has_loss else self._kept
@@ -113,7 +114,7 @@ class Case:
 
     def encode(self, run_encoder: parity.Runner, dtype: torch.dtype, checker: Checker) -> None:
         """The decoder then reads what the encoder's file gave."""
-        inputs = {
+        inputs: Inputs = {
             name: pad_sequence([source[name][0] for source in self._sources], batch_first=True)
             for name in ("input_ids", "attention_mask", "input_features")
             if name in self._sources[0]
@@ -151,17 +152,26 @@ class Case:
         return self._summed_up([torch.cat(parts) for parts in found])
 
 
-def _long_length(model: Any, decoder: Decoder, report: Report) -> int:
-    """The windows are the model's own, as the description may have lost one."""
+def _long_case(model: Any, decoder: Decoder, report: Report, make: Callable[[int], Case]) -> list[Case]:
+    """One, if it can be had. The windows are the model's own, as the description may have lost one."""
     attention, count = decoder.layers[0].attention, model.num_parameters()
     width = len(decoder.layers) * attention.heads * attention.head_size
-    return lengths.long_length(
+    longest = lengths.long_length(
         thresholds.in_settings(model),
         decoder.max_length,
         lambda length: (length * (count + 2 * width * length), attention.heads * length**2),
         lengths.work_limit(report, model.device.type == "cuda"),
         report,
     )
+    cases: list[Case] = []
+    for length in (length for length in lengths.shorter(longest) if length > max(_PROMPTS)):
+        with contextlib.suppress(torch.OutOfMemoryError):
+            cases.append(make(length))
+            break
+    reached = max([*_PROMPTS, *(len(case.prompts[0]) for case in cases)])
+    if reached < longest:
+        report.unchecked.append(f"prompts of over {reached} tokens, for which eager torch has no memory left")
+    return cases
 
 
 def made_up_cases(model: Any, decoder: Decoder, tokens: Tokens, report: Report) -> list[Case]:
@@ -180,8 +190,7 @@ def made_up_cases(model: Any, decoder: Decoder, tokens: Tokens, report: Report) 
         targets = list(itertools.starmap(tokens.target, enumerate(sizes)))
         return Case(model, targets, list(itertools.starmap(source, enumerate(sources))))
 
-    long = _long_length(model, decoder, report)
-    return [case(_PROMPTS, _SOURCES), *([case([long], [long])] if long > max(_PROMPTS) else [])]
+    return [case(_PROMPTS, _SOURCES), *_long_case(model, decoder, report, lambda size: case([size], [size]))]
 
 
 def sample_cases(model: Any, decoder: Decoder, held_out: Sequence[Inputs], report: Report) -> list[Case]:
@@ -194,9 +203,10 @@ def sample_cases(model: Any, decoder: Decoder, held_out: Sequence[Inputs], repor
         for prompt, source in zip(prompts, sources, strict=True)
     ]
     if max(thresholds.in_settings(model), default=0) >= max(map(len, prompts)):
-        length = _long_length(model, decoder, report)
-        joined = itertools.islice(itertools.cycle(itertools.chain(*prompts)), length)
-        cases.append(Case(model, [list(joined)], sources[:1] if sources[0] else ()))
+        joined, source = list(itertools.chain(*prompts)), sources[:1] if sources[0] else ()
+        cases += _long_case(
+            model, decoder, report, lambda n: Case(model, [np.resize(joined, n).tolist()], source)
+        )
     return cases
 
 
@@ -227,6 +237,7 @@ def run_check(
             case.description,
             {"logits": logits},
             {"logits": case.expected},
+            kind=case.kind,
             examples=len(case.prompts),
             length=max(map(len, case.prompts)),
         )

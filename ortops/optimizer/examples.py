@@ -1,6 +1,7 @@
 """The inputs that a source model runs on: the user's, and made-up ones."""
 
 import math
+from bisect import bisect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -63,7 +64,7 @@ def _is_mask(value: ir.Value) -> bool:
 
 def _masks_each_query(value: ir.Value, lengths: set[str]) -> bool:
     """[..., queries, keys], and not [batch, keys]. `lengths` are the names of all axes but first ones."""
-    shape = value.shape or ()
+    shape = list(value.shape or ())
     if not _is_mask(value) or len(shape) < 2 or shape[-2] == 1:
         return False
     return len(shape) > 2 or (_dynamic_axes(value).get(0) in lengths and "padding" not in str(value.name))
@@ -132,8 +133,10 @@ class Examples:
             work = tokens * (self._weights + 2 * length * math.sqrt(self._weights))
             return work, max(16 * length**2, *(16 * math.prod(shape) for shape in found.values()))
 
-        spare = max(self._named_sizes(sizes_for(lengths.USUAL)).values()) - lengths.USUAL  # other axes' lead
-        limit = self._limit and max(self._limit - spare % lengths.USUAL, 1)
+        def longest_axis(length: int) -> int:
+            return max(self._named_sizes(sizes_for(length)).values())
+
+        limit = self._limit and max(bisect(range(1, self._limit + 1), self._limit, key=longest_axis), 1)
         longest = lengths.long_length(self._thresholds, limit, cost, lengths.work_limit(report, True), report)
         return (self._made_up([sizes_for(length)])[0] for length in lengths.shorter(longest))
 
