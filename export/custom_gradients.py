@@ -18,7 +18,7 @@ _NO_HOOKS = "which a graph cannot hold: remove it, or write it as a torch.autogr
 
 
 def _apply(function: Any, *args: Any, **kwargs: Any) -> Any:
-    return super(_SingleLevelFunction, function).apply(*args, **kwargs)  # type: ignore[misc]
+    return super(_SingleLevelFunction, function).apply(*args, **kwargs)
 
 
 def _with_tensors(template: Any, tensors: list[Tensor]) -> Any:

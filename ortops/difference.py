@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 ROW_ROOM = 4  # one row may be this many times as far off as a whole output
-HIDING = -9984.0  # -10000 in bf16. A logit up to this is a fill, and says nothing of the others' scale.
+HIDING = -9984.0  # -10000 in bf16. A score or a logit up to this only hides its key or token.
 
 _BLOCK = 2**20  # elements at a time
 _FEW_COLUMNS = 16

@@ -69,7 +69,7 @@ def _write(path):
         return _write_nodes(path, [op for op in OPS if (op in needs_library) == (path.stem != "nodes")])
     if path.stem.startswith("bert"):
         calibration = {"quantize": "int8", "calibration": [tokens] * 2} if "int8" in path.stem else {}
-        export_pretrained(plain_exports.build("bert").model, path, **calibration)
+        export_pretrained(plain_exports.build("bert").model, path, pack_tokens=True, **calibration)
         return {name: x.numpy() for name, x in (tokens | {"token_type_ids": tokens["input_ids"] % 2}).items()}
     if path.suffix == ".onnx":
         layer, x = (

@@ -263,6 +263,8 @@ def test_wrong_arguments(exported, tmp_path):
         optimize(source, out, dtype="int8")
     with pytest.raises(ValueError, match=r"an example has the inputs \['x'\]"):
         optimize(source, out, {"x": np.ones(3)})
-    with pytest.raises(ValueError, match=r"cannot be tried on the examples.*out of data bounds"):
+    with pytest.raises(ValueError, match="input_ids has 500, and its embedding has 99 rows"):
         optimize(source, out, dict.fromkeys(["input_ids", "attention_mask"], torch.full((2, 3), 500)))
+    with pytest.raises(ValueError, match="cannot be tried on the examples"):
+        optimize(source, out, dict.fromkeys(["input_ids", "attention_mask"], torch.ones(2, 70).long()))
     assert not out.exists()

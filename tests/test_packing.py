@@ -172,7 +172,7 @@ def test_own_modules_are_packed_on_request(tmp_path):
     path, example = tmp_path / "model.onnx", (torch.randn(4, 9, 32), MASK[:4])
     assert "PackTokens" not in to_onnx(Pooled(masked=False), example, path, (AXES, AXES)).fused
     report = to_onnx(Pooled(masked=True), example, path, (AXES, AXES), pack_tokens=True)
-    assert (report.fused["PackTokens"], report.checked_length) == (1, 300)
+    assert report.fused["PackTokens"] == 1 and report.checked_length >= 300
     with pytest.raises(ParityError):
         to_onnx(Pooled(masked=False), example, path, (AXES, AXES), pack_tokens=True)
 

@@ -32,11 +32,12 @@ def error_of(actual, expected):
 
 
 def calibration_for(model):
-    ids = torch.randint(3, 99, (10, 60))
+    # The encoder's rounding is common to a row's tokens, so a perplexity needs more rows to be steady.
+    ids = torch.randint(3, 99, (40 if model.config.is_encoder_decoder else 10, 60))
     source = {"input_ids": ids}
     if model.main_input_name != "input_ids":
         shape = (8, 40) if model.config.model_type == "whisper" else (3, 16, 16)
-        source = {model.main_input_name: torch.randn(10, *shape)}
+        source = {model.main_input_name: torch.randn(len(ids), *shape)}
     return [source | {"decoder_input_ids": ids.flip(1)} if model.config.is_encoder_decoder else source]
 
 

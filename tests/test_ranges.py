@@ -156,3 +156,14 @@ def test_a_model_ends_at_its_last_position(tmp_path, family, longest, mode):
         expected = model(**inputs).last_hidden_state
         torch.testing.assert_close(session.run(None, inputs)[0], expected, atol=1e-4, rtol=1e-4)
     assert_refused(report.path, mode, {name: x.numpy() for name, x in feed(longest + 1).items()}, reason)
+
+
+def test_transformers_own_branches_on_a_size_of_one_are_harmless(tmp_path):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = hf.LlamaModel(hf.LlamaConfig(vocab_size=50, **sizes)).eval()
+    report = to_onnx(model, torch.randint(50, (2, 7)), tmp_path / "model.onnx", (AXES,), verbose=False)
+    ids = torch.tensor([[7]])
+    assert not report.ranges
+    torch.testing.assert_close(
+        open_session(report.path, "cpu").run(None, {"input_ids": ids})[0], model(ids)[0]
+    )

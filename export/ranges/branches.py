@@ -16,8 +16,9 @@ import sympy
 from torch.fx.experimental.sym_node import SymNode
 
 _RELATIONS = {"eq": sympy.Eq, "ne": sympy.Ne, "lt": sympy.Lt, "le": sympy.Le, "gt": sympy.Gt, "ge": sympy.Ge}
-# Both sides of their branches compute the same. transformers drops the causal flag for a lone query.
-_HARMLESS = ("torch.", "ortops.", "transformers.integrations.sdpa_attention")
+# Both sides of their branches on a size of 1 compute the same: transformers drops the causal flag for a lone
+# query, and expands positions only for a larger batch. torch's guards still hold their other branches.
+_HARMLESS = ("torch.", "ortops.", "transformers.integrations.sdpa_attention", "transformers.masking_utils")
 
 
 def maybe_zero(expression: Any) -> Any:

@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from ortops import arrays, lengths
 from ortops.optimizer import thresholds
+from ortops.optimizer.nodes import attribute
 from ortops.parity import Kind
 from ortops.report import Report
 
@@ -41,7 +42,7 @@ def _table_rows(ids: ir.Value) -> list[int]:
     for node, place in ids.uses():
         tables = {"Gather": {1: 0}, "EmbedLayerNormalization": {0: 2, 1: 4}}.get(node.op_type, {})
         if place in tables and (table := node.inputs[tables[place]]) and table.const_value is not None:
-            rows.append(table.const_value.shape.numpy()[0])
+            rows.append(table.const_value.shape.numpy()[attribute(node, "axis", 0)])
         elif node.op_type in _IDS_PASS_THROUGH and place == 0:
             rows += _table_rows(node.outputs[0])
     return rows
@@ -91,9 +92,15 @@ class Examples:
             raise TypeError(f"an example is a {type(example).__name__}, expected arrays by input name")
         if example.keys() != self._inputs.keys():
             raise ValueError(f"an example has the inputs {list(example)}, expected {list(self._inputs)}")
-        return {
+        feed = {
             name: arrays.converted(np.asarray(x), self._inputs[name].dtype) for name, x in example.items()
         }
+        for name, ids in feed.items():  # a GPU's Gather would not fail
+            if (rows := _table_rows(self._inputs[name])) and ids.max(initial=0) >= min(rows):
+                raise ValueError(
+                    f"an example's {name} has {ids.max()}, and its embedding has {min(rows)} rows"
+                )
+        return feed
 
     def for_trials(self, axes_by_name: bool | None) -> list[Feed]:
         """Made-up axes of different names differ in size, or else only those in different places do."""

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from ortops.difference import HIDING
 from ortops.optimizer.graph import Graph
 from ortops.optimizer.nodes import made_by
 from ortops.optimizer.probing import Facts
@@ -20,8 +21,6 @@ from ortops.optimizer.proof.algebra import (
     natural,
 )
 from ortops.optimizer.proof.elements import NONZERO, Element, stretched
-
-HIDING = -9984.0  # -10000 in bf16. An added score up to this hides its key.
 
 
 def for_keys(graph: Graph, padding: ir.Value) -> ir.Value:
