@@ -93,7 +93,10 @@ def export_pretrained(
         if isinstance(model_or_name, torch.nn.Module):
             model: Any = vars(model_or_name)["_modules"].get("_orig_mod", model_or_name)  # of torch.compile
             require_exportable(model)
-            checkpoint = Checkpoint(os.fspath(model.name_or_path or ""), is_loaded_here=False)
+            revision = getattr(model.config, "_commit_hash", None)
+            checkpoint = Checkpoint(
+                os.fspath(model.name_or_path or ""), is_loaded_here=False, revision=revision
+            )
             left: list[Left] = []
         else:
             checkpoint = Checkpoint(os.fspath(model_or_name), is_loaded_here=True)

@@ -212,3 +212,11 @@ def test_real_tokenizers_under_a_template(tmp_path, name):
     found = frontend.ids([*CHAT, user(f"we saw{tokenizer.eos_token}")])
     assert found[: len(wanted)] == wanted
     assert found[len(wanted) :].count(end) == 1
+
+
+def test_a_tag_that_the_template_looks_for_is_meant_as_one(tmp_path):
+    template = (
+        "{% for m in messages %}{{ 'a' if m.content.startswith('<result>') }}{{ m.content }}{% endfor %}"
+    )
+    frontend, chat = Frontend(tokenizer_of("byte_level", template), tmp_path), [user("<result>b")]
+    assert frontend.ids(chat) == expected_ids(frontend.tokenizer, chat)

@@ -1,5 +1,6 @@
 """All that changes a Hugging Face model's result is exported, or refused by name."""
 
+import inspect
 import json
 import logging
 import types
@@ -334,3 +335,25 @@ def test_a_hook_in_the_traced_encoder_is_exported(tmp_path):
     assert_generates_as(model, tmp_path)
     model.decoder.final_layer_norm.register_forward_hook(lambda _module, _inputs, y: -3 * y)
     assert_refused(tmp_path / "next", model, "decoder.final_layer_norm has the forward hook")
+
+
+def test_a_bias_that_a_decoders_head_lacks_is_refused(tmp_path):
+    assert_refused(tmp_path, saved(tmp_path, build("llama"), ["lm_head.bias"]), "such as lm_head.bias")
+
+
+def test_a_misnamed_architecture_is_named(tmp_path):
+    source = saved(tmp_path, build("llama", tie_word_embeddings=False), architectures=["LLaMAForCausalLM"])
+    assert_refused(tmp_path, source, "architectures in its config.json are .'LLaMAForCausalLM'.")
+
+
+@pytest.mark.parametrize("name", ["sliding_window", "attention_chunk_size"])
+def test_a_window_that_only_the_cache_applies_is_refused(tmp_path, name):
+    assert_refused(tmp_path, saved(tmp_path, build("llama"), **{name: 16}), f"{name}=16, which this class's")
+
+
+def test_a_model_after_mixed_precision_training_passes_its_check(tmp_path):
+    model = build("llama").bfloat16().float()  # which rounds its rotary frequencies
+    bare = types.MethodType(inspect.unwrap(type(model).forward), model)  # as accelerate leaves it
+    for forward in (torch.autocast("cpu", torch.bfloat16)(model.forward), bare):
+        model.forward = forward
+        assert export_pretrained(model, tmp_path, verbose=False).errors["logits"] < 1e-4

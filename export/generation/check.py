@@ -46,6 +46,11 @@ def eager_copy(model: Any) -> Any:
     else:
         eager = parity.widened(model)
     eager.config._attn_implementation = "eager"  # the others leave out Gemma 2's softcap
+    vars(eager).pop("forward", None)  # a wrapper such as accelerate's, which calls the original in 16 bits
+    for part in (part for part in eager.get_decoder().modules() if hasattr(part, "original_inv_freq")):
+        # As in the export: a cast to 16 bits and back has rounded these.
+        exact = type(part)(part.config).inv_freq.to(part.inv_freq.device)
+        part.inv_freq, part.original_inv_freq = exact, exact.clone()
     return eager
 
 

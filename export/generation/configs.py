@@ -1,6 +1,7 @@
 """The settings of a decoder's config that an export follows, and the refusal of all others."""
 
 import dataclasses
+import math
 from typing import Any
 
 # The adapters read these, or what transformers has built from them.
@@ -38,13 +39,17 @@ def _refusal(name: str, value: object, reason: str) -> ValueError:
 
 
 def require_known_settings(model: Any) -> None:
-    """transformers reads the keys that the config's class declares, and `is_causal`."""
+    """transformers reads the keys that the config's class declares, `is_causal`, and any window."""
     config, defaults = model.config, model.config_class()
     if getattr(config, "use_bidirectional_attention", False):
         raise _refusal("use_bidirectional_attention", True, "and a KV cache needs causal attention")
     for name in (field.name for field in dataclasses.fields(defaults) if field.name not in _KNOWN):
         if (value := getattr(config, name)) != getattr(defaults, name):
             raise _refusal(name, value, "which ortops cannot export for generation")
+    for name in ("sliding_window", "attention_chunk_size"):
+        size = None if hasattr(defaults, name) else getattr(config, name, None)
+        if size and size < getattr(config, "max_position_embeddings", math.inf):
+            raise _refusal(name, size, "which this class's generate applies, and its forward pass does not")
     # T5's encoder and decoder each have a copy of the config.
     for part in (config, model.get_decoder().config):
         if not getattr(part, "is_causal", True):

@@ -5,6 +5,7 @@ A decoder's description and the choice to pack an encoder both rest on knowing t
 
 import copy
 import functools
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
@@ -149,7 +150,7 @@ def _is_own_method(module: Any, name: str) -> bool:
         return True
     code, own = vars(module)[name], getattr(type(module), name)
     while getattr(code, "__self__", module) is module:
-        if getattr(code, "__func__", code) is own:
+        if getattr(code, "__func__", code) in (own, inspect.unwrap(own)):  # accelerate restores the latter
             return True
         if not (_is_from(code, _HARMLESS_WRAPPERS) and hasattr(code, "__wrapped__")):
             break

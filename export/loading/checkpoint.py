@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 class Checkpoint(NamedTuple):
     name: str  # a folder or a hub name
     is_loaded_here: bool  # otherwise a model only remembers the name, which may lead nowhere
+    revision: str | None = None  # on the hub
 
     def find(self, file: str) -> Path | None:
         import transformers
@@ -19,7 +20,7 @@ class Checkpoint(NamedTuple):
             return None
         try:
             found = transformers.utils.cached_file(
-                self.name, file, _raise_exceptions_for_missing_entries=False
+                self.name, file, revision=self.revision, _raise_exceptions_for_missing_entries=False
             )
         except OSError:
             if self.is_loaded_here:

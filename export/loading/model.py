@@ -169,14 +169,20 @@ def _require_filled(model: Any, loading: dict[str, Any]) -> None:
 
 def _require_used(model: Any, unexpected: set[str], architecture: str, named: Any) -> None:
     unused = [key for key in sorted(unexpected) if not _UNREAD.search(key)]
-    if named or not architecture:  # a class that we do not know may read any head
+    has_head = hasattr(model, "lm_head")  # so that what lies under that name is its own
+    if (named or not architecture) and not has_head:  # a class that we do not know may read any head
         unused = [key for key in unused if not _PRETRAINING_HEADS.match(key)]
-    if named and unused:
+    if named and unused and not has_head:
         heads = {"lm_head"}
         if architecture.endswith(_PRETRAINING_CLASSES):
             with torch.device("meta"):
                 heads |= {part for part, _ in named(model.config).named_children()}
         unused = [key for key in unused if key.split(".")[0] not in heads - {model.base_model_prefix}]
+    if unused and not named and unused[0].startswith("lm_head."):
+        raise ValueError(
+            f"{model.name_or_path} has {unused[0]}, and the architectures in its config.json are "
+            f"{model.config.architectures}, which transformers lacks: name its class there, or {OBJECT_CURE}"
+        )
     if unused:
         raise ValueError(
             f"{model.name_or_path} has {len(unused)} tensor{'s' * (len(unused) > 1)} that "

@@ -32,7 +32,9 @@ def find_tokenizer(checkpoint: Checkpoint, model: Any) -> Any:
             f"ortops does not run, and transformers' own class may give other tokens: {_CURE}"
         )
     with checkpoint.in_utf8(*_TEXT_FILES) as readable:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(readable, trust_remote_code=False)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            readable, revision=checkpoint.revision, trust_remote_code=False
+        )
 
     # Many embeddings are padded beyond their tokenizer, so the checkpoint's size is what shows a change.
     saved, size = checkpoint.read("config.json").get("vocab_size"), getattr(model.config, "vocab_size", None)

@@ -44,9 +44,11 @@ def _with_strings(value: Any, change: Callable[[str], str]) -> Any:
     return value
 
 
-def _masked(variables: Mapping[str, Any], masks: Masks, broadly: bool) -> dict[str, Any]:
+def _masked(variables: Mapping[str, Any], masks: Masks, tags: bool, broadly: bool) -> dict[str, Any]:
     def mask(value: Any, role: Any = None) -> Any:
-        value = _with_strings(value, lambda text: masks.on_tokens(text, role not in _ROLES_WITH_TAGS))
+        value = _with_strings(
+            value, lambda text: masks.on_tokens(text, tags and role not in _ROLES_WITH_TAGS)
+        )
         # Templates look for tags in what the assistant wrote.
         return _with_strings(value, masks.on_first_characters) if broadly and role != "assistant" else value
 
@@ -112,11 +114,14 @@ class ChatTemplate:
         require_text_fits(text, label, most_tokens)
 
         masks = Masks(self._tokens, text, label)
-        masked = masks.without_escapes(render(_masked(variables, masks, broadly=False)))
+        for tags in (True, False):  # a template that looks for a tag in a message takes it to be meant
+            masked = masks.without_escapes(render(_masked(variables, masks, tags, broadly=False)))
+            if masks.removed(masked) == text:
+                break
         text = masks.removed(masked)
         # Broad masks also hold where the template edits a string, but not if it looks for what they hide.
         with contextlib.suppress(ValueError):
-            broad = masks.without_escapes(render(_masked(variables, masks, broadly=True)))
+            broad = masks.without_escapes(render(_masked(variables, masks, tags, broadly=True)))
             masked = broad if masks.removed(broad) == text else masked
         return self._tokens.encode(text, masked)
 
