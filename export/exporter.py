@@ -11,6 +11,7 @@ import torch
 from ortops.export import fusion, parity, tracing, variation
 from ortops.export.fusion import packing
 from ortops.export.models import inference_copy, swap_modules
+from ortops.export.models.torch_nn import advice_for
 from ortops.export.quantization.program import rewrite as quantise_program
 from ortops.export.quantization.quality import OutputErrors
 from ortops.export.quantization.samples import Samples, listed_examples
@@ -147,7 +148,7 @@ def export_to_stage(
     if variations:
         with step("checking against eager torch", verbose):
             dtypes = [*tracing.dtypes_in(program), reference.dtype]
-            checker = parity.checker_for(report, dtypes, tolerance, bool(quantization))
+            checker = parity.checker_for(report, dtypes, tolerance, bool(quantization), advice_for(module))
             run_file = parity.open_file(stage.model, program, report)
             parity.check(checker, run_file, reference.run, program, variations, names, padding=padding)
             reference.after_check(run_file)

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-from ortops.export import fusion, parity, tracing, variation
+from ortops.export import fusion, parity, ranges, tracing, variation
 from ortops.export.custom_gradients import keeping_backward_passes
 from ortops.export.joint import Joint
 from ortops.export.models import working_copy
@@ -83,7 +83,8 @@ def export_gradients(
         axes = tracing.axes_of_inputs(forward, dynamic_shapes)
         axes = axes and ([*axes, *[None] * len(parameters)],)
         with step("differentiating", verbose), tracing.exporting(working):
-            joint = Joint(forward, inputs, parameters, objective)
+            with ranges.recording_branches() as branches:
+                joint = Joint(forward, inputs, parameters, objective)
             program = tracing.trace(joint, flat(example), axes)
         if check and (random := joint.random_ops()):
             raise ValueError(
@@ -93,6 +94,8 @@ def export_gradients(
         names = ["loss", *_result_names(forward, has_loss=not loss), *joint.gradient_names]
         with step("translating to ONNX", verbose), tracing.exporting(working):
             model = translate(program, axes, [*inputs, *parameters], names, opset)
+            branches |= tracing.conditions_in_terms_of(forward, program)
+            tracing.narrow_ranges(forward, dynamic_shapes, branches)
             report.ranges = tracing.enforce_ranges(model.graph, forward)
         _store_parameters(model.graph, parameters)
         with step("writing", verbose):

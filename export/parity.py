@@ -80,9 +80,11 @@ def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
 
 
 def checker_for(
-    report: Report, dtypes: Iterable[object], tolerance: float | None, quantised: bool
+    report: Report, dtypes: Iterable[object], tolerance: float | None, quantised: bool, advice: str = ""
 ) -> Checker:
-    return Checker(report, "eager torch", dtypes, tolerance, quantised=quantised, advice=ADVICE * quantised)
+    return Checker(
+        report, "eager torch", dtypes, tolerance, quantised=quantised, advice=ADVICE if quantised else advice
+    )
 
 
 def _providers(report: Report) -> list[Any]:

@@ -109,6 +109,20 @@ def trace(module: torch.nn.Module, example: Example, dynamic_shapes: Any) -> Exp
     return program
 
 
+def narrow_ranges(program: ExportedProgram, dynamic_shapes: Any, branches: Mapping[Any, str]) -> None:
+    """After further tracing on the program's own sizes, which may have assumed more of them."""
+    ranges.record(program, user_inputs(program), dict(_labels(program, dynamic_shapes)), branches)
+
+
+def conditions_in_terms_of(source: ExportedProgram, derived: ExportedProgram) -> dict[Any, str]:
+    """Those of a program whose arguments start with the source's inputs."""
+    arguments = graph_inputs(source, range(len(user_inputs(source))))
+    own = {(size.argument, size.axis): symbol for symbol, size in ranges.Ranges.of(source).sizes.items()}
+    sizes, conditions, *_ = ranges.Ranges.of(derived)
+    renamed = {symbol: own[arguments[size.argument], size.axis] for symbol, size in sizes.items()}
+    return {condition.xreplace(renamed): reason for condition, reason in conditions.items()}
+
+
 def _labels(program: ExportedProgram, dynamic_shapes: Any) -> Iterator[tuple[tuple[str, int], str]]:
     """The names of dynamic axes, by argument and axis."""
     inputs = graph_inputs(program, user_inputs(program))

@@ -11,7 +11,7 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from ortops import _C, arrays
-from ortops.export.tracing import axes_of_inputs, dtypes_in
+from ortops.export.tracing import axes_of_inputs, dtypes_in, narrow_ranges
 
 
 def translate(
@@ -21,6 +21,7 @@ def translate(
     output_names: Sequence[str],
     opset: int | None,
 ) -> ir.Model:
+    """torch.onnx traces the program again, and so may narrow its ranges."""
     exported = torch.onnx.export(
         program,
         dynamic_shapes=axes_of_inputs(program, dynamic_shapes),
@@ -31,6 +32,7 @@ def translate(
         verbose=False,
     )
     assert exported is not None
+    narrow_ranges(program, dynamic_shapes, {})
     _store_rearranged_weights(exported.model.graph)
     exported.optimize()
     _drop_unused_outputs(exported.model.graph)

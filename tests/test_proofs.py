@@ -234,18 +234,39 @@ def test_a_mask_of_other_names_may_be_one_row_under_packing(tmp_path):
     torch.testing.assert_close(y[:, :25], module(**feed)[:, :25], atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize(("padded", "need_weights"), [(False, True), (True, False), (False, False)])
-def test_the_causal_hint_drops_a_mask_only_where_torch_does(tmp_path, padded, need_weights):
-    def windowed(m, x, hidden):
+def windowed(padded, need_weights):
+    def wiring(m, x, hidden):
         behind = torch.arange(x.shape[1])[:, None] - torch.arange(x.shape[1])
-        outside = torch.zeros(behind.shape).masked_fill((behind < 0) | (behind >= 64), -torch.inf)
-        padding = torch.zeros(hidden.shape).masked_fill(hidden, -torch.inf) if padded else None
-        return m.layer(x, x, x, padding, need_weights, outside, is_causal=True)[0] + hidden[..., None]
+        outside = (behind < 0) | (behind >= 64)
+        y = m.layer(x, x, x, hidden if padded else None, need_weights, outside, is_causal=True)[0]
+        return y + hidden[..., None]
 
-    module, example = Wired(windowed), (torch.randn(2, 7, 16), torch.zeros(2, 7).bool())
+    return Wired(wiring), (torch.randn(2, 7, 16), torch.zeros(2, 7).bool())
+
+
+@pytest.mark.parametrize(("padded", "need_weights"), [(False, True), (True, False)])
+def test_the_causal_hint_does_not_drop_a_mask(tmp_path, padded, need_weights):
+    module, example = windowed(padded, need_weights)
     report = to_onnx(module, example, tmp_path / "model.onnx", (AXES, AXES), verbose=False)
     assert report.fused["Attention"] == 1
     assert_same(module, report.path, x=torch.randn(2, 300, 16), other=torch.arange(300).expand(2, -1) > 280)
+
+
+def test_a_false_hint_on_which_torchs_own_paths_disagree_is_refused(tmp_path):
+    with pytest.raises(ortops.ParityError, match="is_causal=True beside a mask that is not the causal one"):
+        to_onnx(*windowed(False, False), tmp_path / "model.onnx", (AXES, AXES), verbose=False)
+
+
+@pytest.mark.parametrize(("window", "causal"), [(400, 1), (399, 0)])
+def test_a_mask_that_is_cut_from_a_buffer(tmp_path, window, causal):
+    def wiring(m, x, other):
+        return m.layer(x, x, x, attn_mask=m.outside[: x.shape[1], : x.shape[1]])[0] + other
+
+    module, example = Wired(wiring), (torch.randn(2, 7, 16), torch.randn(2, 7, 16))
+    module.register_buffer("outside", ~torch.ones(400, 400).tril().triu(1 - window).bool())
+    report = to_onnx(module, example, tmp_path / "model.onnx", (AXES, AXES), verbose=False)
+    assert onnx.helper.get_node_attr_value(attention_node(report.path), "causal") == causal
+    assert_same(module, report.path, x=torch.randn(1, 400, 16), other=torch.zeros(1, 400, 16))
 
 
 @pytest.mark.parametrize("link", ["symbolic", "hard"])

@@ -65,6 +65,8 @@ CASES = {
         [(1, 1), (2, 38)],
         [(2, 39)],
     ),
+    "cut": (lambda m, x: m.linear(x[:, :64]) + m.linear(x[:, ::32]).sum(), [], [(1, 1), (2, 300)], []),
+    "segments": (lambda m, x: x + m.places((x[..., 0] > 9).cumsum(1)), [], [(2, 300)], []),
     "no branch": (lambda _, x: x.transpose(0, 1).contiguous().view(-1, 8), [], [(1, 1), (0, 4), (3, 99)], []),
 }
 
@@ -127,6 +129,52 @@ def test_a_graph_of_gradients_has_the_range_too(tmp_path):
     assert report.ranges[0].startswith("sequence <= 64")
     with pytest.raises(ValueError, match="sequence <= 64"):
         open_session(path, "cpu").run(None, {"x": torch.ones(2, 65, 8)})
+
+
+def test_a_branch_in_the_loss_narrows_the_range(tmp_path):
+    def loss(y):
+        return y.mean() * (2 if y.shape[1] > 500 else 1)
+
+    example, path = torch.randn(2, 16, 8), tmp_path / "model.onnx"
+    report = export_gradients(nn.Linear(8, 8), example, path, (AXES,), loss=loss, verbose=False)
+    assert report.ranges[0].startswith("sequence <= 500")
+
+
+def test_what_the_translation_assumes_narrows_the_range(tmp_path):
+    """torch.onnx drops the slice of this graph, as the example is shorter than it."""
+    module, x = Layer(lambda _, x: x[:, :64]), torch.randn(2, 16, 8)
+    del module.places
+    report = export_gradients(module, x, tmp_path / "model.onnx", (AXES,), loss=torch.sum, verbose=False)
+    session, long = open_session(report.path, "cpu"), torch.randn(1, 100, 8)
+    if report.ranges:  # by torch's release
+        with pytest.raises(ValueError, match="sequence <= 64"):
+            session.run(None, {"x": long})
+    else:
+        torch.testing.assert_close(session.run(["loss"], {"x": long})[0], module(long).sum())
+
+
+def test_a_branch_on_an_integer_refuses_negative_ones(tmp_path):
+    class Signed(nn.Module):
+        def forward(self, x, n):
+            return x * n * (2 if n >= 0 else -1)
+
+    x, path = torch.ones(2), tmp_path / "model.onnx"
+    to_onnx(Signed(), (x, 3), path, (None, Dim.DYNAMIC), verbose=False)
+    session = ortops.InferenceSession(path, ["CPUExecutionProvider"])
+    assert session.run(None, {"x": x, "n": torch.tensor(5)})[0].tolist() == [10, 10]
+    with pytest.raises(ValueError, match="n >= 0"):
+        session.run(None, {"x": x, "n": torch.tensor(-2)})
+
+
+def test_an_assert_on_a_tensors_value_still_exports(tmp_path):
+    def checked(_, x):
+        line = compile("assert lengths.max().item() <= x.shape[1]", "model.py", "exec")  # not pytest's own
+        exec(line, {"x": x, "lengths": (x[..., 0] < 9).sum(1)})
+        return x
+
+    assert not to_onnx(
+        Layer(checked), torch.randn(2, 16, 8), tmp_path / "m.onnx", (AXES,), verbose=False
+    ).ranges
 
 
 def test_the_range_outlives_the_optimiser(tmp_path):

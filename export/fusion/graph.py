@@ -106,6 +106,14 @@ class Rewriter:
     def is_weight(self, node: Any) -> bool:
         return isinstance(node, Node) and node.name in self._weights
 
+    def constant(self, node: Any) -> torch.Tensor | None:
+        """A buffer or a plain tensor that the module holds, and never writes."""
+        signature = self._program.graph_signature
+        targets = {**signature.inputs_to_buffers, **signature.inputs_to_lifted_tensor_constants}
+        if (target := targets.get(str(node))) is None or target in signature.buffers_to_mutate.values():
+            return None
+        return {**self._program.constants, **self._program.state_dict}[target]  # type: ignore[return-value]
+
     def leave(self, node: Node, reason: str) -> None:
         self.left.append(Left(*module_of(node), reason))
 

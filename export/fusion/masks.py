@@ -7,7 +7,6 @@ So does the causal flag, which takes the place of a mask that is built as a tria
 import math
 from typing import Any
 
-import torch
 from torch.fx import Node
 
 from ortops.export.fusion import views
@@ -21,10 +20,7 @@ from ortops.export.fusion.graph import (
     same_sizes,
     value,
 )
-
-_ZEROS = (aten.zeros.default, aten.zeros_like.default, aten.new_zeros.default)
-_ONES = (aten.ones.default, aten.ones_like.default, aten.new_ones.default)
-_FULL = (aten.full.default, aten.full_like.default, aten.new_full.default)
+from ortops.export.fusion.triangles import ZEROS, triangle
 
 
 def simplify(rewriter: Rewriter, node: Node) -> None:
@@ -32,7 +28,7 @@ def simplify(rewriter: Rewriter, node: Node) -> None:
     if call["cu_seqlens_q"] is not None:
         return
     mask, bias = _unexpanded(call["mask"]), _unexpanded(call["bias"])
-    if is_op(bias, *_ZEROS):
+    if is_op(bias, *ZEROS):
         bias = None
     causal = call["causal"]
     if call["row_offset"] is None and not call["num_heads"] and not call["bias_before_scale"]:
@@ -40,10 +36,10 @@ def simplify(rewriter: Rewriter, node: Node) -> None:
         is_square = call["k"] is None or same_sizes(
             [length], [value(call["k"]).shape[int(call["batch_first"])]]
         )
-        if is_square and _triangle(mask, length) == (True, False):
+        if is_square and triangle(rewriter, mask, length) == (True, False):
             mask, causal = None, True
         for term, rest in [(bias, None), *_sums(bias)]:
-            if is_square and _triangle(term, length) == (0, -math.inf):
+            if is_square and triangle(rewriter, term, length) == (0, -math.inf):
                 bias, causal = rest, True
     # A bias before a scale that is not positive would not be -inf.
     if mask is None and bias is not None and not call["bias_before_scale"]:
@@ -55,44 +51,6 @@ def _unexpanded(node: Any) -> Any:
     while is_op(node, aten.expand.default, aten.expand_as.default, *views.COPIES):
         node = node.args[0]
     return node
-
-
-def _triangle(node: Any, length: Any) -> tuple[Any, Any] | None:
-    """Of [..., length, length] or a number: its value up to the diagonal, and its value above."""
-    if isinstance(node, int | float):
-        return node, node
-    if not (is_tensor(node) and node.op == "call_function" and hasattr(node.target, "_schema")):
-        return None
-    call, dtype = arguments(node), value(node).dtype
-    if is_op(node, *_ZEROS, *_ONES, *_FULL):
-        fill = call.get("fill_value", is_op(node, *_ONES))
-        return (
-            _triangle(fill, length)
-            if fill in (0, 1) or (dtype.is_floating_point and fill == -math.inf)
-            else None
-        )
-    if not same_sizes(value(node).shape[-2:], (length, length)):
-        return None
-    if is_op(node, aten.masked_fill.Scalar, aten.where.Scalar):
-        operands = [node.args[i] for i in ((1, 2, 0) if "mask" in call else (0, 1, 2))]
-        parts: list[Any] = [_triangle(operand, length) for operand in operands]
-        return (
-            None if None in parts else tuple(x if chosen else y for chosen, x, y in zip(*parts, strict=True))
-        )
-    if not (is_tensor(next(iter(node.args), None)) and (source := _triangle(node.args[0], length))):
-        return None
-    lower, upper = source
-    if is_op(node, aten.triu.default) and call["diagonal"] == 1:
-        return 0, upper
-    if is_op(node, aten.tril.default) and call["diagonal"] == 0:
-        return lower, 0
-    if is_op(node, aten.logical_not.default, aten.bitwise_not.default) and dtype == torch.bool:
-        return not lower, not upper
-    if is_op(node, *views.CASTS, *views.COPIES, aten.unsqueeze.default) and (
-        dtype == torch.bool or dtype.is_floating_point
-    ):
-        return (bool(lower), bool(upper)) if dtype == torch.bool else (lower, upper)
-    return None
 
 
 def _sums(bias: Any) -> list[tuple[Node, Node]]:
@@ -115,7 +73,7 @@ def _mask_and_rest(rewriter: Rewriter, before: Node, bias: Node) -> tuple[Node |
 def _as_mask(rewriter: Rewriter, before: Node, bias: Node) -> Node | None:
     """The boolean mask that a bias of 0 and -inf was made from, in the same view."""
     *_, (root, steps) = views.chains_to(bias)
-    if is_op(root, aten.masked_fill.Scalar) and is_op(root.args[0], *_ZEROS) and root.args[2] == -math.inf:
+    if is_op(root, aten.masked_fill.Scalar) and is_op(root.args[0], *ZEROS) and root.args[2] == -math.inf:
         source, keeps = root.args[1], False
     elif is_op(root, aten.where.Scalar) and root.args[1:] in ((0, -math.inf), (-math.inf, 0)):
         source, keeps = root.args[0], root.args[1:] == (0, -math.inf)

@@ -49,8 +49,9 @@ class MultiheadAttention(nn.MultiheadAttention):
         if key_padding_mask is not None:
             bias = _as_bias(key_padding_mask, q.dtype)
             biases.append(bias[:, None, None] if is_batched else bias)
-        # As in torch, the hint stands for the mask only where no other work needs that mask.
-        is_causal = is_causal and key_padding_mask is None and not need_weights
+        # torch takes the hint for the mask only if no other work needs it, and not on its fast path.
+        may_be_fast = self.batch_first and query is key and attn_mask is not None
+        is_causal = is_causal and key_padding_mask is None and not need_weights and not may_be_fast
         if attn_mask is not None and not is_causal:
             bias = _as_bias(attn_mask, q.dtype)
             biases.append(bias.unflatten(0, (-1, self.num_heads)) if bias.ndim == 3 else bias)
@@ -65,6 +66,14 @@ class MultiheadAttention(nn.MultiheadAttention):
         )
         y = F.linear(y.flatten(2), self.out_proj.weight, self.out_proj.bias)
         return y if is_batched else y[0], weights
+
+
+def advice_for(module: nn.Module) -> str:
+    """For a failed check, which runs torch's slow path."""
+    return (
+        "if an nn.MultiheadAttention gets is_causal=True beside a mask that is not the causal one, torch's "
+        "fast path applies the mask and its slow path does not, so drop that hint"
+    ) * any(isinstance(part, nn.MultiheadAttention) for part in module.modules())
 
 
 def _multihead_attention(module: Any) -> Any:

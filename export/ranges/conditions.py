@@ -30,10 +30,12 @@ class Size(NamedTuple):
 class Ranges(NamedTuple):
     sizes: dict[sympy.Symbol, Size]
     conditions: dict[Any, str]  # each with its reason
+    branches: Mapping[Any, str]  # as they were recorded, with the ends of tables
+    first_guards: int  # how many of torch's the first trace made
 
     @staticmethod
     def of(program: ExportedProgram) -> "Ranges":
-        return program.graph_module.meta[_KEY]  # type: ignore[no-any-return]
+        return program.graph_module.meta[_KEY][-1]  # type: ignore[no-any-return]
 
     def described(self) -> list[str]:
         names = {symbol: sympy.Symbol(str(size)) for symbol, size in self.sizes.items()}
@@ -48,7 +50,7 @@ class Ranges(NamedTuple):
 
 def allows(program: ExportedProgram, leaves: Sequence[Any]) -> bool:
     """Whether the file takes these arguments."""
-    sizes, conditions = Ranges.of(program)
+    sizes, conditions, *_ = Ranges.of(program)
     given = {
         symbol: sympy.Integer(leaves[argument] if axis is None else leaves[argument].shape[axis])
         for symbol, (argument, _, axis, _) in sizes.items()
@@ -82,7 +84,24 @@ def _holds(condition: Any, bounds: Mapping[Any, Any]) -> bool:
     """For all sizes within the bounds."""
     if isinstance(condition, sympy.Or):
         return any(_holds(_plain(part), bounds) for part in condition.args)
+    if isinstance(condition, sympy.LessThan | sympy.GreaterThan):  # a minimum is at most each of its parts
+        room = condition.gts - condition.lts
+        for cut in (cut for cut in room.atoms(functions.Min) if -cut in sympy.Add.make_args(room)):
+            if any(_holds(room + cut - part >= 0, bounds) for part in cut.args):
+                return True
     return bound_sympy(condition, dict(bounds)).lower is sympy.true
+
+
+def _within(condition: Any, bounds: Mapping[Any, Any]) -> Any:
+    """Without the cuts, such as min(n, 512), that the bounds make idle."""
+    cuts = ((cut, *cut.args) for cut in condition.atoms(functions.Min) if len(cut.args) == 2)
+    return condition.xreplace(
+        {
+            cut: size
+            for cut, end, size in cuts
+            if end.is_Integer and size in bounds and bounds[size].upper <= end
+        }
+    )
 
 
 def _bound(condition: Any) -> ValueRanges[Any] | None:
@@ -112,6 +131,7 @@ def _fewest(assumed: Iterable[tuple[Any, str]], symbols: Iterable[Any]) -> dict[
         if bound.upper < bounds[size].upper:
             ends[size, "upper"] = size <= bound.upper, reason
         bounds[size] &= bound
+    others = {_within(condition, bounds): reason for condition, reason in others.items()}
     return dict(ends.values()) | {c: reason for c, reason in others.items() if not _holds(c, bounds)}
 
 
@@ -121,7 +141,7 @@ def record(
     labels: Mapping[tuple[str, int], str],
     branches: Mapping[Any, str],
 ) -> None:
-    """Right after tracing, for `Ranges.of`. `labels` has the names of axes, by argument and axis."""
+    """After each trace on the program's sizes. `labels` has the names of axes, by argument and axis."""
     dynamic = list(_dynamic_sizes(arguments, labels))
     sizes = {maybe_zero(node._expr): size for node, size in dynamic[::-1] if node._expr.is_Symbol}
     # Axes that the file gives one name are equal by its signature. To a branch, only the user's names count.
@@ -137,17 +157,28 @@ def record(
             named[root] = merged[root] = functions.FloorDiv(own - offset, traced.coeff(root))
 
     by_torch = [guard.expr for node, _ in dynamic[:1] for guard in node.shape_env.guards]
+    # In a list, which a program shares with those that are decomposed from it.
+    records = program.graph_module.meta.setdefault(_KEY, [])
+    if records:
+        branches, first_guards = {**records[-1].branches, **branches}, records[-1].first_guards
+    else:
+        limits = {maybe_zero(limit).xreplace(merged): reason for limit, reason in position_limits(program)}
+        branches, first_guards = limits | dict(branches), len(by_torch)
+    # A later trace asks whether a slice ends within its axis. At the very end, both answers give one slice.
+    by_torch[first_guards:] = [getattr(guard, "weak", guard) for guard in by_torch[first_guards:]]
     for size, allowed in program.range_constraints.items():
         by_torch += [size >= allowed.lower] * (allowed.lower != -int_oo)
         by_torch += [size <= allowed.upper] * (allowed.upper != int_oo)
     from_two = dict.fromkeys(sizes, ValueRanges(2, int_oo))
 
-    assumed = [(maybe_zero(limit).xreplace(merged), reason) for limit, reason in position_limits(program)]
-    assumed += [(condition.xreplace(named), place) for condition, place in branches.items()]
+    assumed = [(found.xreplace(named), place) for found, place in branches.items() if not found.is_Symbol]
     for condition in (_plain(maybe_zero(guard).xreplace(merged)) for guard in by_torch):
         # torch's ops tell sizes of 0 and 1, and unequal ones, apart only to choose strides.
         if not (isinstance(condition, sympy.Ne) or _holds(condition, from_two)):
             assumed.append((condition, _TORCH))
     # Sizes that follow from values, as nonzero()'s do, are never branched on.
     known = ((c, reason) for c, reason in assumed if c.free_symbols and c.free_symbols <= sizes.keys())
-    program.graph_module.meta[_KEY] = Ranges(sizes, _fewest(known, sizes))
+    conditions = _fewest(known, sizes)
+    for integer in (symbol for symbol, size in sizes.items() if size.axis is None and symbol in branches):
+        conditions[sympy.Ge(integer, 0, evaluate=False)] = branches[integer]  # torch takes it for a size
+    records.append(Ranges(sizes, conditions, branches, first_guards))

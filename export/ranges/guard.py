@@ -19,7 +19,7 @@ _FOLDED |= {"LessThan": "LessOrEqual", "GreaterThan": "GreaterOrEqual"}
 _ON_FLOATS = {"IntTrueDiv": "Div", "FloatTrueDiv": "Div", "ToFloat": "Identity", "TruncToInt": "Identity"}
 _ON_FLOATS |= dict.fromkeys(["Pow", "FloatPow", "PowByNatural"], "Pow")
 _ON_FLOATS |= {"FloorToInt": "Floor", "CeilToInt": "Ceil", "RoundToInt": "Round"}
-_ON_FLOATS |= {"OpaqueUnaryFn_sqrt": "Sqrt", "OpaqueUnaryFn_log": "Log"}
+_ON_FLOATS |= {"Abs": "Abs", "OpaqueUnaryFn_sqrt": "Sqrt", "OpaqueUnaryFn_log": "Log"}
 
 
 class _Builder:

@@ -27,11 +27,18 @@ def _expression(size: Any) -> Any:
     return sympy.Integer(size) if isinstance(size, int) else None
 
 
+def _marks_tokens(node: Any) -> bool:
+    """A padding mask, or `ids != padding`. In a row without padding it is all ones."""
+    while is_op(node, *_SAME_VALUES):
+        node = node.args[0]
+    return is_op(node, aten.ne.Scalar) or (node.op == "placeholder" and node.name.endswith("attention_mask"))
+
+
 def _largest(node: Any, stored: Mapping[str, Any]) -> Any:
     """Of positions in a row without padding. None for anything else."""
     if not isinstance(node, Node) or not isinstance(value(node), torch.Tensor):
         return _expression(node)
-    if value(node).dtype == torch.bool or (node.op == "placeholder" and "mask" in node.name):
+    if _marks_tokens(node):
         return sympy.Integer(1)
     if is_op(node, *_SAME_VALUES):
         return _largest(node.args[0], stored)
@@ -42,7 +49,7 @@ def _largest(node: Any, stored: Mapping[str, Any]) -> Any:
         end, steps = _expression(arguments(node)["end"]), counted.flatten().diff()
         is_arange = counted.numel() == counted.shape[arguments(node)["dim"]] and (steps == 1).all()
         return int(counted.min()) + end - 1 if is_arange and end is not None else None
-    if is_op(node, aten.cumsum.default) and _largest(node.args[0], stored) == 1:
+    if is_op(node, aten.cumsum.default) and _marks_tokens(node.args[0]):
         return _expression(value(node).shape[arguments(node)["dim"]])
     if is_op(node, aten.sub.Tensor) and isinstance(taken := node.args[1], int) and not node.kwargs:
         largest = _largest(node.args[0], stored)
