@@ -20,7 +20,7 @@ _RELATIONS = {"eq": sympy.Eq, "ne": sympy.Ne, "lt": sympy.Lt, "le": sympy.Le, "g
 # Both sides of their branches on a size of 1 compute the same: transformers drops the causal flag for a lone
 # query, and expands positions only for a larger batch. torch's guards still hold their other branches.
 _HARMLESS = ("torch.", "ortops.", "transformers.integrations.sdpa_attention", "transformers.masking_utils")
-_BY_STRIDES = ("linear", "contiguous")
+_BY_STRIDES = ("linear", "contiguous", "scaled_dot_product_attention")
 
 
 def maybe_zero(expression: Any) -> Any:
@@ -47,7 +47,7 @@ def _keeping_operands(compare: Callable[..., Any], relation: Any) -> Callable[..
 
 
 def _only_chooses_strides(frame: FrameType | None) -> bool:
-    """Whether the running op asks about sizes only to choose between a view and a copy."""
+    """Whether the running op asks about sizes only to choose a kernel, or between a view and a copy."""
     while frame and frame.f_code.co_name != "__torch_function__":
         frame = frame.f_back
     return bool(
