@@ -295,7 +295,7 @@ def test_session_reports_a_wrong_dtype(device):
 @pytest.mark.parametrize(
     ("attributes", "message"),
     [
-        ({"epsilon": 1e-5}, "eps is missing, expected a FLOAT"),
+        ({}, "eps is missing, expected a FLOAT"),
         ({"eps": 1}, "eps is the INT 1, expected a FLOAT"),
         ({"eps": 0.1, "zero_centered": 2}, "zero_centered is the INT 2, expected an INT, 0 or 1"),
         ({"eps": 0.1, "zero_centered": "yes"}, "zero_centered is the STRING 'yes'"),
