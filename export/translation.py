@@ -11,6 +11,7 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from ortops import _C, arrays
+from ortops.export.fusion.graph import without_guards
 from ortops.export.tracing import axes_of_inputs, dtypes_in, narrow_ranges
 
 
@@ -23,7 +24,7 @@ def translate(
 ) -> ir.Model:
     """torch.onnx traces the program again, and so may narrow its ranges."""
     exported = torch.onnx.export(
-        program,
+        without_guards(program),
         dynamic_shapes=axes_of_inputs(program, dynamic_shapes),
         input_names=input_names,
         output_names=output_names,

@@ -140,17 +140,14 @@ def test_a_branch_in_the_loss_narrows_the_range(tmp_path):
     assert report.ranges[0].startswith("sequence <= 500")
 
 
-def test_what_the_translation_assumes_narrows_the_range(tmp_path):
-    """torch.onnx drops the slice of this graph, as the example is shorter than it."""
+def test_a_slice_that_the_example_does_not_fill_is_kept(tmp_path):
     module, x = Layer(lambda _, x: x[:, :64]), torch.randn(2, 16, 8)
     del module.places
     report = export_gradients(module, x, tmp_path / "model.onnx", (AXES,), loss=torch.sum, verbose=False)
-    session, long = open_session(report.path, "cpu"), torch.randn(1, 100, 8)
-    if report.ranges:  # by torch's release
-        with pytest.raises(ValueError, match="sequence <= 64"):
-            session.run(None, {"x": long})
-    else:
-        torch.testing.assert_close(session.run(["loss"], {"x": long})[0], module(long).sum())
+    long = torch.randn(1, 100, 8)
+    torch.testing.assert_close(
+        open_session(report.path, "cpu").run(["loss"], {"x": long})[0], module(long).sum()
+    )
 
 
 def test_a_branch_on_an_integer_refuses_negative_ones(tmp_path):

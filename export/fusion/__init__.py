@@ -8,7 +8,7 @@ import torch
 from torch.export import ExportedProgram
 
 from ortops.export.fusion import attention, embedding, indexing, linear, norm
-from ortops.export.fusion.graph import Rewriter
+from ortops.export.fusion.graph import Rewriter, without_guards
 from ortops.report import Left
 
 
@@ -20,7 +20,7 @@ def rewrite(
     modules = [m for m in program.graph_module.modules() if isinstance(m, torch.fx.GraphModule)]
     schemas = (getattr(node.target, "_schema", None) for module in modules for node in module.graph.nodes)
     if any(schema is not None and schema.is_mutable for schema in schemas):
-        program = program.run_decompositions({})
+        program = without_guards(program).run_decompositions({})
 
     rewriter = Rewriter(program)
     indexing.rewrite(rewriter)

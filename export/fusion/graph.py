@@ -19,6 +19,12 @@ aten = torch.ops.aten
 _WEIGHT_KINDS = (InputKind.PARAMETER, InputKind.BUFFER)  # which come first among a graph's inputs
 
 
+def without_guards(program: ExportedProgram) -> ExportedProgram:
+    """For another trace. It would run torch's guards, whose Python `min` and `max` decide by the example."""
+    program._guards_code = []
+    return program
+
+
 def is_op(node: Any, *targets: Any) -> bool:
     return isinstance(node, Node) and node.op == "call_function" and node.target in targets
 

@@ -31,7 +31,6 @@ class Ranges(NamedTuple):
     sizes: dict[sympy.Symbol, Size]
     conditions: dict[Any, str]  # each with its reason
     branches: Mapping[Any, str]  # as they were recorded, with the ends of tables
-    first_guards: int  # how many of torch's the first trace made
 
     @staticmethod
     def of(program: ExportedProgram) -> "Ranges":
@@ -160,12 +159,10 @@ def record(
     # In a list, which a program shares with those that are decomposed from it.
     records = program.graph_module.meta.setdefault(_KEY, [])
     if records:
-        branches, first_guards = {**records[-1].branches, **branches}, records[-1].first_guards
+        branches = {**records[-1].branches, **branches}
     else:
         limits = {maybe_zero(limit).xreplace(merged): reason for limit, reason in position_limits(program)}
-        branches, first_guards = limits | dict(branches), len(by_torch)
-    # A later trace asks whether a slice ends within its axis. At the very end, both answers give one slice.
-    by_torch[first_guards:] = [getattr(guard, "weak", guard) for guard in by_torch[first_guards:]]
+        branches = limits | dict(branches)
     for size, allowed in program.range_constraints.items():
         by_torch += [size >= allowed.lower] * (allowed.lower != -int_oo)
         by_torch += [size <= allowed.upper] * (allowed.upper != int_oo)
@@ -181,4 +178,4 @@ def record(
     conditions = _fewest(known, sizes)
     for integer in (symbol for symbol, size in sizes.items() if size.axis is None and symbol in branches):
         conditions[sympy.Ge(integer, 0, evaluate=False)] = branches[integer]  # torch takes it for a size
-    records.append(Ranges(sizes, conditions, branches, first_guards))
+    records.append(Ranges(sizes, conditions, branches))

@@ -48,6 +48,16 @@ def _table_rows(ids: ir.Value) -> list[int]:
     return rows
 
 
+def _is_counted(mask: ir.Value) -> bool:
+    """Into lengths for the contrib Attention, which has a meaning only for padding on the right."""
+    return any(
+        node.op_type == "EmbedLayerNormalization"
+        or (node.op_type == "Cast" and _is_counted(node.outputs[0]))
+        or (node.op_type == "ReduceSum" and any(user.op_type == "Attention" for user in node.successors()))
+        for node in mask.consumers()
+    )
+
+
 def marks_padding(mask: ir.Value) -> bool:
     """As torch's own layers have it. Other masks mark the tokens."""
     return mask.dtype == ir.DataType.BOOL and str(mask.name).endswith("padding_mask")
@@ -228,7 +238,9 @@ def _filled(value: ir.Value, shape: list[int], sizes: Sizes, rng: np.random.Gene
     if _is_mask(value) and shape:
         mask = np.ones(shape, dtype)
         row = mask[-1:] if len(shape) > 1 else mask
-        row[..., _HIDDEN[sizes.padding](np.arange(shape[-1]), shape[-1])] = 0
+        row[
+            ..., _HIDDEN["right" if _is_counted(value) else sizes.padding](np.arange(shape[-1]), shape[-1])
+        ] = 0
         return ~mask if marks_padding(value) else _with_fractions(mask, sizes, rng)
     if "float" in dtype.name:
         return np.array(rng.standard_normal(shape), dtype)
