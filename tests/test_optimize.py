@@ -7,6 +7,7 @@ import sys
 
 import numpy as np
 import onnx
+import onnx_ir
 import onnxruntime as ort
 import pytest
 import torch
@@ -268,3 +269,15 @@ def test_wrong_arguments(exported, tmp_path):
     with pytest.raises(ValueError, match="cannot be tried on the examples"):
         optimize(source, out, dict.fromkeys(["input_ids", "attention_mask"], torch.ones(2, 70).long()))
     assert not out.exists()
+
+
+def test_the_check_sees_a_fault_in_any_row_of_an_embedding(exported, tmp_path, monkeypatch):
+    def zero_later_rows(graph, *_):
+        table = graph.nodes("ortops.EmbedLayerNorm")[0].inputs[0]
+        values = table.const_value.numpy().copy()
+        values[1:] = 0
+        table.const_value = onnx_ir.tensor(values, name=table.name)
+
+    monkeypatch.setattr("ortops.optimizer.precision.lower", zero_later_rows)
+    with pytest.raises(ortops.ParityError):
+        optimize(exported("bert-18")[1], tmp_path / "out.onnx")

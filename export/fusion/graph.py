@@ -118,7 +118,7 @@ class Rewriter:
         targets = {**signature.inputs_to_buffers, **signature.inputs_to_lifted_tensor_constants}
         if (target := targets.get(str(node))) is None or target in signature.buffers_to_mutate.values():
             return None
-        return {**self._program.constants, **self._program.state_dict}[target]  # type: ignore[return-value]
+        return {**self._program.constants, **self._program.state_dict}[target]  # type: ignore[no-any-return]
 
     def leave(self, node: Node, reason: str) -> None:
         self.left.append(Left(*module_of(node), reason))

@@ -24,7 +24,7 @@ class Sizes(NamedTuple):
     is_odd: bool = False  # float masks then hold fractions too, and masks for each query are inverted
 
 
-# Odd lengths, so that no two axes can be mistaken for each other. The longest is past `masks.SMALL`.
+# Odd lengths, so that no two axes can be mistaken for each other.
 _TRIALS = [Sizes(2, 5, "right"), Sizes(3, 19, "scattered")]
 _CHECKS = [Sizes(1, 11, "right"), Sizes(4, 23, "right", is_odd=True)]
 _HIDDEN: dict[str, Callable[[Any, int], Any]] = {  # of the keys, and their count
@@ -87,6 +87,9 @@ class Examples:
         for name, value in self._inputs.items():
             if not isinstance(value.type, ir.TensorType) or value.dtype not in arrays.NUMPY_DTYPES:
                 raise ValueError(f"the input {name} is a {value.type}, expected a tensor of numbers")
+        # Before the rewrites change what reads the inputs.
+        self._rows = {name: min(_table_rows(x), default=0) for name, x in self._inputs.items()}
+        self._counted = {name for name, x in self._inputs.items() if _is_counted(x)}
         self.given = [self._read(example) for example in given]
         self._axes_by_name: bool | None = None  # None where no made-up inputs run
         # Of the source, since a wrong rewrite may lose the constant that would show it.
@@ -106,10 +109,8 @@ class Examples:
             name: arrays.converted(np.asarray(x), self._inputs[name].dtype) for name, x in example.items()
         }
         for name, ids in feed.items():  # a GPU's Gather would not fail
-            if (rows := _table_rows(self._inputs[name])) and ids.max(initial=0) >= min(rows):
-                raise ValueError(
-                    f"an example's {name} has {ids.max()}, and its embedding has {min(rows)} rows"
-                )
+            if (rows := self._rows[name]) and ids.max(initial=0) >= rows:
+                raise ValueError(f"an example's {name} has {ids.max()}, and its embedding has {rows} rows")
         return feed
 
     def for_trials(self, axes_by_name: bool | None) -> list[Feed]:
@@ -183,8 +184,12 @@ class Examples:
     def _feed(self, sizes: Sizes) -> Feed:
         rng, named, feed = np.random.default_rng(sizes.length), self._named_sizes(sizes), {}
         for name, value in self._inputs.items():
-            fill = _query_mask if name in self._query_masks else _filled
-            feed[name] = fill(value, self._shape(value, sizes, named), sizes, rng)
+            shape = self._shape(value, sizes, named)
+            if name in self._query_masks:
+                feed[name] = _query_mask(value, shape, sizes, rng)
+            else:
+                own = sizes._replace(padding="right") if name in self._counted else sizes
+                feed[name] = _filled(value, shape, own, self._rows[name], rng)
         return feed
 
     def _axes(self, value: ir.Value) -> list[tuple[int, str, bool]]:
@@ -233,17 +238,15 @@ def _query_mask(value: ir.Value, shape: list[int], sizes: Sizes, rng: np.random.
     return (mask != sizes.is_odd).astype(dtype)
 
 
-def _filled(value: ir.Value, shape: list[int], sizes: Sizes, rng: np.random.Generator) -> Any:
+def _filled(value: ir.Value, shape: list[int], sizes: Sizes, rows: int, rng: np.random.Generator) -> Any:
     name, dtype = str(value.name).lower(), arrays.NUMPY_DTYPES[value.dtype or 0]
     if _is_mask(value) and shape:
         mask = np.ones(shape, dtype)
         row = mask[-1:] if len(shape) > 1 else mask
-        row[
-            ..., _HIDDEN["right" if _is_counted(value) else sizes.padding](np.arange(shape[-1]), shape[-1])
-        ] = 0
+        row[..., _HIDDEN[sizes.padding](np.arange(shape[-1]), shape[-1])] = 0
         return ~mask if marks_padding(value) else _with_fractions(mask, sizes, rng)
     if "float" in dtype.name:
         return np.array(rng.standard_normal(shape), dtype)
     if "position" in name and shape:
         return np.broadcast_to(np.arange(shape[-1], dtype=dtype), shape).copy()
-    return np.array(rng.integers(min(_table_rows(value), default=1), size=shape), dtype)
+    return np.array(rng.integers(rows or 1, size=shape), dtype)
