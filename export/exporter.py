@@ -21,6 +21,8 @@ from ortops.progress import step
 from ortops.report import Left, Report
 from ortops.saving import Stage, staged
 
+Packing = bool | Literal["if possible"]
+
 
 def to_onnx(
     module: torch.nn.Module,
@@ -106,7 +108,7 @@ def export_to_stage(
     check: bool,
     tolerance: float | None,
     verbose: bool,
-    pack_tokens: bool | Literal["if possible"],
+    pack_tokens: Packing,
     quantization: tuple[Quantization, Samples] | None = None,
     reference: parity.Reference | None = None,
 ) -> Report:

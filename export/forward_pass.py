@@ -1,17 +1,15 @@
 """Exports a Hugging Face model as one traced forward pass."""
 
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
 from ortops.export import parity
 from ortops.export.examples import Tokens, examples_and_axes
-from ortops.export.exporter import export_to_stage
+from ortops.export.exporter import Packing, export_to_stage
 from ortops.export.models import inference_copy
 from ortops.report import Report
 from ortops.saving import Stage
-
-Packing = bool | Literal["if possible"]
 
 
 def write_forward_pass(

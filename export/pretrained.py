@@ -16,7 +16,8 @@ import torch
 
 import ortops
 from ortops import arrays, formats
-from ortops.export.forward_pass import Packing, write_forward_pass
+from ortops.export.exporter import Packing
+from ortops.export.forward_pass import write_forward_pass
 from ortops.export.generation import adapter_for, write_for_generation
 from ortops.export.heads import EagleHead
 from ortops.export.loading.alterations import alterations, require_unaltered_decoder

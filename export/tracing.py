@@ -104,7 +104,8 @@ def trace(module: torch.nn.Module, example: Example, dynamic_shapes: Any) -> Exp
     with size_oblivious(), ranges.recording_branches() as branches:
         program = torch.export.export(module, *example.cloned(), dynamic_shapes=dims, strict=False)
     labels = dict(_labels(program, dynamic_shapes))
-    ranges.record(program, user_inputs(program), labels, branches)
+    limits = ranges.position_limits(program, stored_inputs(program))
+    ranges.record(program, user_inputs(program), labels, branches, limits)
     _equate_namesakes(program, labels)
     return program
 

@@ -3,5 +3,6 @@
 from ortops.export.ranges.branches import recording_branches
 from ortops.export.ranges.conditions import Ranges, allows, record
 from ortops.export.ranges.guard import enforce
+from ortops.export.ranges.positions import position_limits
 
-__all__ = ["Ranges", "allows", "enforce", "record", "recording_branches"]
+__all__ = ["Ranges", "allows", "enforce", "position_limits", "record", "recording_branches"]

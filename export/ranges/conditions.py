@@ -11,7 +11,6 @@ from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from ortops.export.ranges.branches import maybe_zero
-from ortops.export.ranges.positions import position_limits
 
 _KEY = "ortops.ranges"
 _TORCH = "the traced ops' shapes"
@@ -139,8 +138,12 @@ def record(
     arguments: Sequence[torch.fx.Node],
     labels: Mapping[tuple[str, int], str],
     branches: Mapping[Any, str],
+    limits: Iterable[tuple[Any, str]] = (),
 ) -> None:
-    """After each trace on the program's sizes. `labels` has the names of axes, by argument and axis."""
+    """After each trace on the program's sizes. `labels` has the names of axes, by argument and axis.
+
+    `branches` and the `limits` of tables join those of earlier traces.
+    """
     dynamic = list(_dynamic_sizes(arguments, labels))
     sizes = {maybe_zero(node._expr): size for node, size in dynamic[::-1] if node._expr.is_Symbol}
     # Axes that the file gives one name are equal by its signature. To a branch, only the user's names count.
@@ -158,11 +161,8 @@ def record(
     by_torch = [guard.expr for node, _ in dynamic[:1] for guard in node.shape_env.guards]
     # In a list, which a program shares with those that are decomposed from it.
     records = program.graph_module.meta.setdefault(_KEY, [])
-    if records:
-        branches = {**records[-1].branches, **branches}
-    else:
-        limits = {maybe_zero(limit).xreplace(merged): reason for limit, reason in position_limits(program)}
-        branches = limits | dict(branches)
+    ends = {maybe_zero(limit).xreplace(merged): reason for limit, reason in limits}
+    branches = {**(records[-1].branches if records else {}), **ends, **branches}
     for size, allowed in program.range_constraints.items():
         by_torch += [size >= allowed.lower] * (allowed.lower != -int_oo)
         by_torch += [size <= allowed.upper] * (allowed.upper != int_oo)

@@ -11,6 +11,8 @@ from torch.fx import Node
 from ortops.export.fusion import views
 from ortops.export.fusion.graph import arguments, aten, both_orders, is_op, value
 
+Stored = Mapping[Any, tuple[str, Any]]  # as `tracing.stored_inputs` gives them
+
 _ARANGES = (aten.arange.default, aten.arange.start, aten.arange.start_step)
 _SAME_VALUES = (
     *views.COPIES,
@@ -34,7 +36,7 @@ def _marks_tokens(node: Any) -> bool:
     return is_op(node, aten.ne.Scalar) or (node.op == "placeholder" and node.name.endswith("attention_mask"))
 
 
-def _largest(node: Any, stored: Mapping[str, Any]) -> Any:
+def _largest(node: Any, stored: Stored) -> Any:
     """Of positions in a row without padding. None for anything else."""
     if not isinstance(node, Node) or not isinstance(value(node), torch.Tensor):
         return _expression(node)
@@ -45,7 +47,8 @@ def _largest(node: Any, stored: Mapping[str, Any]) -> Any:
     if is_op(node, *_ARANGES) and arguments(node).get("step", 1) == 1:
         end = _expression(arguments(node)["end"])
         return None if end is None else end - 1
-    if is_op(node, aten.slice.Tensor) and (counted := stored.get(str(node.args[0]))) is not None:
+    if is_op(node, aten.slice.Tensor) and node.args[0] in stored:
+        _, counted = stored[node.args[0]]
         end, steps = _expression(arguments(node)["end"]), counted.flatten().diff()
         is_arange = counted.numel() == counted.shape[arguments(node)["dim"]] and (steps == 1).all()
         return int(counted.min()) + end - 1 if is_arange and end is not None else None
@@ -62,15 +65,12 @@ def _largest(node: Any, stored: Mapping[str, Any]) -> Any:
     return None
 
 
-def position_limits(program: ExportedProgram) -> Iterator[tuple[Any, str]]:
+def position_limits(program: ExportedProgram, stored: Stored) -> Iterator[tuple[Any, str]]:
     """Conditions on the sizes, each with its reason."""
-    signature, tensors = program.graph_signature, {**program.constants, **program.state_dict}
-    names = {spec.arg.name: spec.target for spec in signature.input_specs if spec.target}
-    stored = {name: tensors[target] for name, target in names.items()}
     for node in program.graph.nodes:
-        if not is_op(node, aten.embedding.default, aten.index.Tensor) or str(node.args[0]) not in names:
+        if not is_op(node, aten.embedding.default, aten.index.Tensor) or node.args[0] not in stored:
             continue
         table, ids = node.args[:2]
         largest = _largest(ids[0] if isinstance(ids, list) else ids, stored)
         if largest is not None:
-            yield largest < len(value(table)), f"the positions in {names[table.name]}"
+            yield largest < len(value(table)), f"the positions in {stored[table][0]}"

@@ -46,9 +46,9 @@ def optimize(
 ) -> Report:
     """Writes the model of the ONNX file `source` on the ortops ops, with the same inputs and outputs.
 
-    The source runs on made-up inputs, and on `examples`, which are arrays by input name. That shows what its
-    nodes do. The result is written only if its relative error against the source is within `tolerance`, which
-    by default suits the dtype.
+    The source runs on made-up inputs, and on `examples`, which are arrays by input name. That shows each
+    value's type and rank. The result is written only if its relative error against the source is within
+    `tolerance`, which by default suits the dtype.
 
     `dtype`, "fp16" or "bf16", runs the new nodes of an fp32 model in 16 bits, and `tf32` lets their products
     use TF32. With `pack_tokens`, an encoder leaves its padding out, so its results there are unspecified.
