@@ -11,8 +11,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from benchmarks.driver import Row, Run, our_node, stock_nodes
-from ortops import arrays
 from ortops.export import functional
+from ortops.runtime import arrays
 from tests import cases
 
 BACKENDS = {

@@ -11,8 +11,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks.attention import BACKENDS
 from benchmarks.driver import Row, bound_node, torch_backward
-from ortops import arrays
 from ortops.export import functional
+from ortops.runtime import arrays
 from tests import cases, gradient_cases
 
 

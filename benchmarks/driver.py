@@ -14,10 +14,10 @@ import torch._functorch.config
 from torch.profiler import ProfilerActivity, profile
 
 import ortops
-from ortops import arrays
-from ortops.environment import CUDA
 from ortops.export import functional
-from ortops.session import quiet_options
+from ortops.runtime import arrays
+from ortops.runtime.environment import CUDA
+from ortops.runtime.session import quiet_options
 from tests import cases
 from tests.harness import node_model
 

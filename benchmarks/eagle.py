@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 
 from benchmarks.driver import Row, our_node, stock_nodes
-from ortops import arrays
+from ortops.runtime import arrays
 from tests import cases
 
 COUNT = 10

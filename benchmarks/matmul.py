@@ -6,7 +6,7 @@ import torch
 from torch.nn import functional as F
 
 from benchmarks.driver import Row, our_node, stock_graph
-from ortops.arrays import dtype_name
+from ortops.runtime.arrays import dtype_name
 from tests import cases
 
 # The corners of the range that our own fp32 kernel takes from cuBLASLt.

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 import torch
 
 from benchmarks.driver import Row, Run, bound_node, device_copy
-from ortops import arrays
 from ortops.export import functional, reference
 from ortops.export.ops.activation import activated_width
+from ortops.runtime import arrays
 from tests.quant_cases import CODES, assert_producer, assert_product, producer_inputs, product_inputs
 
 # M, N, K, and what the epilogue does beside the scales.

@@ -13,8 +13,8 @@ import torch
 import transformers
 
 import ortops
-from ortops import environment
 from ortops.export import export_pretrained
+from ortops.runtime import environment
 
 SENTENCES = [
     "The train to the coast leaves at half past seven.",

@@ -9,8 +9,8 @@ from ortops.export.exporter import to_onnx
 from ortops.export.gradients import export_gradients
 from ortops.export.heads import EagleHead
 from ortops.export.pretrained import export_pretrained
-from ortops.parity import ParityError
 from ortops.report import Report
+from ortops.verify.parity import ParityError
 
 __all__ = [
     "EagleHead",

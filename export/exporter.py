@@ -17,9 +17,9 @@ from ortops.export.quantization.quality import OutputErrors
 from ortops.export.quantization.samples import Samples, listed_examples
 from ortops.export.quantization.settings import Quantization, require_quantised
 from ortops.export.translation import translate
+from ortops.formats.saving import Stage, staged
 from ortops.progress import step
 from ortops.report import Left, Report
-from ortops.saving import Stage, staged
 
 Packing = bool | Literal["if possible"]
 

@@ -8,8 +8,8 @@ from ortops.export import parity
 from ortops.export.examples import Tokens, examples_and_axes
 from ortops.export.exporter import Packing, export_to_stage
 from ortops.export.models import inference_copy
+from ortops.formats.saving import Stage
 from ortops.report import Report
-from ortops.saving import Stage
 
 
 def write_forward_pass(

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
+from ortops.distributed.mesh import Mesh
 from ortops.export import fusion, parity, ranges, tracing, variation
 from ortops.export.custom_gradients import keeping_backward_passes
 from ortops.export.joint import Joint
@@ -23,10 +24,9 @@ from ortops.export.objective import Objective
 from ortops.export.tracing import Example
 from ortops.export.translation import translate
 from ortops.formats import GRADIENT_SUFFIX
-from ortops.mesh import Mesh
+from ortops.formats.saving import staged
 from ortops.progress import step
 from ortops.report import Report
-from ortops.saving import staged
 
 
 def export_gradients(

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ortops.distributed.mesh import Mesh
 from ortops.export.ops.collective import all_reduce
 from ortops.export.tracing import tensors_in
 from ortops.formats import GRADIENT_SUFFIX
-from ortops.mesh import Mesh
 
 _BUCKET_BYTES = 256 << 20  # gradients travel together, as a copy of up to this size
 

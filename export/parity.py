@@ -9,17 +9,18 @@ import torch
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-from ortops import environment, parity
+from ortops.distributed.mesh import Mesh
 from ortops.export.fusion.packing import Padding
 from ortops.export.models import inference_copy
 from ortops.export.quantization.settings import ADVICE
 from ortops.export.tracing import Example, dtypes_in, graph_inputs, plain_inference, tensors_in
 from ortops.export.validity import CheckedIndices, has_blind_query, interpret
 from ortops.export.variation import Variations
-from ortops.mesh import Mesh
-from ortops.parity import Checker, Kind, ParityError
 from ortops.report import Report
-from ortops.session import InferenceSession
+from ortops.runtime import environment
+from ortops.runtime.session import InferenceSession
+from ortops.verify import parity
+from ortops.verify.parity import Checker, Kind, ParityError
 
 Runner = Callable[[Example], list[torch.Tensor]]
 

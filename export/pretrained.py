@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 import ortops
-from ortops import arrays, formats
+from ortops import formats
 from ortops.export.exporter import Packing
 from ortops.export.forward_pass import write_forward_pass
 from ortops.export.generation import adapter_for, write_for_generation
@@ -28,10 +28,11 @@ from ortops.export.loading.pipeline import Pipeline, read_pipeline
 from ortops.export.loading.tokenizer import find_tokenizer
 from ortops.export.quantization import samples
 from ortops.export.quantization.settings import Quantization, require_quantised
-from ortops.generation.folder import TOOL_TEMPLATE_FILE
+from ortops.formats.generation import TOOL_TEMPLATE_FILE
+from ortops.formats.saving import staged
 from ortops.progress import step
 from ortops.report import Left, Report
-from ortops.saving import staged
+from ortops.runtime import arrays
 
 _DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 _DTYPES |= {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}

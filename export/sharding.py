@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from ortops.distributed.mesh import Mesh
 from ortops.export.ops.activation import GATED
 from ortops.export.ops.collective import all_reduce, replicated
 from ortops.export.ops.matmul import linear
-from ortops.mesh import Mesh
 
 __all__ = ["ColumnParallelLinear", "RowParallelLinear", "all_reduce", "replicated"]
 

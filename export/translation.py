@@ -10,9 +10,10 @@ from onnx_ir.passes import common as passes
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-from ortops import _C, arrays
+from ortops import _C
 from ortops.export.fusion.graph import without_guards
 from ortops.export.tracing import axes_of_inputs, dtypes_in, narrow_ranges
+from ortops.runtime import arrays
 
 
 def translate(

@@ -8,9 +8,9 @@ from torch.export import ExportedProgram
 from torch.fx import Interpreter, Node
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ortops.difference import HIDING
 from ortops.export.ops.attention import ATTENTION
 from ortops.export.tracing import Example, plain_inference, stored_inputs, tensors_in, user_inputs
+from ortops.verify.difference import HIDING
 
 aten = torch.ops.aten
 

@@ -8,11 +8,11 @@ import torch
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-from ortops import lengths
 from ortops.export import ranges, thresholds
 from ortops.export.tracing import Example, tensors_in, user_inputs
-from ortops.parity import Kind
 from ortops.report import Report
+from ortops.verify import lengths
+from ortops.verify.parity import Kind
 
 Sizes = dict[Any, int]  # by symbol
 

@@ -15,15 +15,16 @@ except ModuleNotFoundError:
         f"ortops at {__path__[0]} is not built for this Python: run `pip install .` in its checkout"
     ) from None
 
-from ortops.library import library_path, register
+from ortops.runtime.library import library_path, register
 
 if TYPE_CHECKING:
     from ortops.bodies import attach_bodies
-    from ortops.generation import DynamicTree, Generator, StaticTree
-    from ortops.mesh import Mesh
+    from ortops.distributed.mesh import Mesh
+    from ortops.generation.trees import DynamicTree, StaticTree
+    from ortops.generator import Generator
     from ortops.optimizer import optimize
-    from ortops.parity import ParityError
-    from ortops.session import InferenceSession
+    from ortops.runtime.session import InferenceSession
+    from ortops.verify.parity import ParityError
 
 __version__ = importlib.metadata.version("ortops")
 __all__ = [
@@ -41,10 +42,11 @@ __all__ = [
 
 # Loaded on first use, so that `ortops info` works where onnxruntime or onnx does not import.
 _LAZY = {
-    **dict.fromkeys(["DynamicTree", "Generator", "StaticTree"], "ortops.generation"),
-    "InferenceSession": "ortops.session",
-    "Mesh": "ortops.mesh",
-    "ParityError": "ortops.parity",
+    **dict.fromkeys(["DynamicTree", "StaticTree"], "ortops.generation.trees"),
+    "Generator": "ortops.generator",
+    "InferenceSession": "ortops.runtime.session",
+    "Mesh": "ortops.distributed.mesh",
+    "ParityError": "ortops.verify.parity",
     "attach_bodies": "ortops.bodies",
     "optimize": "ortops.optimizer",
 }

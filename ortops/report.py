@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import onnx
 
-from ortops import _C, guards
-from ortops.formats import GRADIENT_SUFFIX
-from ortops.inspection import walk_nodes
+from ortops import _C
+from ortops.formats import GRADIENT_SUFFIX, guards
+from ortops.formats.inspection import walk_nodes
 
 
 class Left(NamedTuple):

@@ -11,10 +11,11 @@ import torch
 from onnx import helper
 
 import ortops
-from ortops import _C, arrays, environment
-from ortops.binding import run_bound
-from ortops.environment import CPU, CUDA
+from ortops import _C
 from ortops.export import export_gradients, functional
+from ortops.runtime import arrays, environment
+from ortops.runtime.binding import run_bound
+from ortops.runtime.environment import CPU, CUDA
 from tests import cases, gradient_cases
 
 

@@ -10,8 +10,9 @@ import onnx
 from onnx import helper
 
 import ortops
-from ortops import _C, arrays
-from ortops.environment import CPU
+from ortops import _C
+from ortops.runtime import arrays
+from ortops.runtime.environment import CPU
 from tests.nodes.examples import OPS, example
 from tests.nodes.node import register_lone_group
 

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from ortops import arrays
-from ortops.binding import bind
 from ortops.export import functional, reference
+from ortops.runtime import arrays
+from ortops.runtime.binding import bind
 from tests.cache_cases import assert_cached_attention, cache_inputs, rotary_inputs
 from tests.harness import (
     Direct,

@@ -2,9 +2,9 @@
 
 import pytest
 
-from ortops import environment
 from ortops.export.pretrained import _flatten_chat_templates
-from ortops.generation.text import Text
+from ortops.frontend.text import Text
+from ortops.runtime import environment
 from tests.text_cases import KINDS, SPECIAL, TAGS, Frontend, hub_tokenizer, tokenizer_of
 
 TOOL = {"type": "function", "function": {"name": "f", "parameters": {"unit": {"default": None, "as": "<é>"}}}}
@@ -166,7 +166,7 @@ def test_a_huge_prompt_is_refused_before_it_is_tokenised(tmp_path, monkeypatch, 
     frontend = Frontend(tokenizer_of("byte_level"), tmp_path, max_length)
     frontend.ids([user("a")])
     monkeypatch.setattr(Text, "encode", None)
-    monkeypatch.setattr("ortops.generation.control_tokens.ControlTokens.encode", None)
+    monkeypatch.setattr("ortops.frontend.control_tokens.ControlTokens.encode", None)
     for prompt in ("word " * 2_000_000, "€" * 3_400_000, [user("word " * 2000)] * 1000):
         with pytest.raises(ValueError, match=r"prompt 1 is too long: it has 10\d{6} bytes, and the limit is"):
             frontend.ids(prompt)

@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 import torch
 
-from ortops import ParityError, lengths
+from ortops import ParityError
 from ortops.export.validity import CheckedIndices
-from ortops.parity import Checker, relative_error
 from ortops.report import Report
+from ortops.verify import lengths
+from ortops.verify.parity import Checker, relative_error
 
 RNG = np.random.default_rng(0)
 

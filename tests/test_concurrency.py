@@ -12,7 +12,8 @@ import pytest
 from onnx import helper, numpy_helper
 
 import ortops
-from ortops import _C, capturing
+from ortops import _C
+from ortops.runtime import capturing
 from tests.harness import PROVIDERS, each_device, open_session
 from tests.nodes.comparison import assert_close, assert_same
 from tests.nodes.examples import OPS, example, middling_example

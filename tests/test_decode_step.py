@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from ortops import Generator
-from ortops.environment import CUDA
 from ortops.export import export_pretrained
+from ortops.runtime.environment import CUDA
 from tests.decoders import build, token_lists
 from tests.harness import has_sm90_kernels, kernels_of
 

@@ -8,11 +8,11 @@ import transformers as hf
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from ortops import Generator
-from ortops.environment import CPU
 from ortops.export import export_pretrained
 from ortops.export.generation import adapter_for, configs
 from ortops.export.generation.rotary import rotary_length
 from ortops.export.models import inference_copy, swap_modules
+from ortops.runtime.environment import CPU
 from tests.decoders import MODELS, build, eager_logits, token_lists
 
 LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from ortops.generation.completion import Completion
+from ortops.frontend.completion import Completion
 from tests.text_cases import KINDS, SPECIAL, Frontend, hub_tokenizer, tokenizer_of
 
 TEXT = "we saw  the €€ a€ 😀😀\n\n漢字 , do n't ' s it 's . n ' t <think> a"

@@ -13,8 +13,8 @@ import torch
 from torch import nn
 
 import ortops
-from ortops import saving
 from ortops.export import ParityError, functional, to_onnx
+from ortops.formats import saving
 from tests.harness import op_types, open_session, run_stock
 
 X = torch.randn(3, 32)

@@ -12,9 +12,9 @@ import torch
 
 from ortops import Generator
 from ortops.cli import main
-from ortops.environment import CPU
 from ortops.export import export_pretrained
-from ortops.generation.completion import Completion
+from ortops.frontend.completion import Completion
+from ortops.runtime.environment import CPU
 from tests.decoders import build, byte_tokenizer, eager_logits, eager_tokens, token_lists
 from tests.harness import PROVIDERS, each_device, kernels_of
 from tests.text_cases import tokenizer_of

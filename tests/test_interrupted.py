@@ -14,9 +14,10 @@ import pytest
 import torch
 
 import ortops
-from ortops import formats, saving
-from ortops.environment import CPU
+from ortops import formats
 from ortops.export import EagleHead, export_gradients, export_pretrained, to_onnx
+from ortops.formats import saving
+from ortops.runtime.environment import CPU
 from tests import decoders
 from tests.heads import Checkpoint
 from tests.released import FOLDER, PROMPTS

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from ortops import arrays
+from ortops.runtime import arrays
 from tests.harness import both_gpu_paths, each_device
 from tests.nodes.draw import Draw
 from tests.nodes.node import GROUP, Node, register_lone_group, run_raw

@@ -13,11 +13,11 @@ from torch import nn
 
 from ortops import Generator
 from ortops.cli import main
-from ortops.environment import CPU
 from ortops.export import export_pretrained
 from ortops.export.loading.checkpoint import Checkpoint
 from ortops.export.loading.model import load_model
 from ortops.export.loading.tokenizer import find_tokenizer
+from ortops.runtime.environment import CPU
 from tests.decoders import TEMPLATE, build, byte_tokenizer, eager_tokens, prompts_for, token_lists
 from tests.harness import open_session
 

@@ -13,8 +13,9 @@ import pytest
 import torch
 
 import ortops
-from ortops import cli, parity
-from ortops.environment import CPU
+from ortops import cli
+from ortops.runtime.environment import CPU
+from ortops.verify import parity
 from tests import plain_exports
 from tests.harness import each_device, on_gpu, open_session, open_stock
 

@@ -6,7 +6,7 @@ import pytest
 from onnx import numpy_helper
 
 import ortops
-from ortops import parity
+from ortops.verify import parity
 from tests.harness import open_stock
 
 RNG = np.random.default_rng(0)

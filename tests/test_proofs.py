@@ -11,8 +11,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import ortops
-from ortops import parity
 from ortops.export import to_onnx
+from ortops.verify import parity
 from tests.harness import each_device, open_session, open_stock
 
 pytestmark = pytest.mark.filterwarnings("ignore")  # TorchScript's

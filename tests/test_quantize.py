@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from ortops import arrays
 from ortops.export import functional, reference
+from ortops.runtime import arrays
 from tests.harness import Direct, Exported, each_backend, each_device, each_eager, each_float, unaligned
 from tests.quant_cases import CODES, assert_producer, producer_inputs
 

@@ -4,7 +4,8 @@ import numpy as np
 import onnx
 import pytest
 
-from ortops import _C, parity
+from ortops import _C
+from ortops.verify import parity
 from tests.harness import PROVIDERS, each_device
 from tests.nodes.node import register_lone_group
 from tests.released import FOLDER, NAMES, results_of

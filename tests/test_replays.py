@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import ortops
-from ortops import inspection
-from ortops.cuda_graph import claim_stream
-from ortops.environment import CPU, CUDA
+from ortops.formats import inspection
+from ortops.runtime.cuda_graph import claim_stream
+from ortops.runtime.environment import CPU, CUDA
 from tests.harness import parsed
 
 SIGNATURE = "(float[3, 4] x) => (float[] y)"

@@ -15,9 +15,10 @@ import torch
 from torch import nn
 
 import ortops
-from ortops import _C, environment
-from ortops.environment import CPU, CUDA
+from ortops import _C
 from ortops.export import to_onnx
+from ortops.runtime import environment
+from ortops.runtime.environment import CPU, CUDA
 from tests.harness import PROVIDERS, each_device, node_model, on_gpu, open_session, parsed
 
 each_mode = pytest.mark.parametrize("mode", ["cpu", on_gpu("cuda"), on_gpu("cuda-graph")])

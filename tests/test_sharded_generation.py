@@ -9,8 +9,8 @@ import transformers as hf
 
 from ortops import Generator
 from ortops.cli import main
-from ortops.environment import CPU
 from ortops.export import EagleHead, export_pretrained
+from ortops.runtime.environment import CPU
 from tests.decoders import build, byte_tokenizer, token_lists
 from tests.harness import PROVIDERS, each_device
 from tests.test_decoders import SMOLLM

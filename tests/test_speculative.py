@@ -12,10 +12,10 @@ import torch
 
 from ortops import _C, DynamicTree, Generator, StaticTree
 from ortops.cli import main
-from ortops.environment import CPU, CUDA
 from ortops.export import EagleHead, export_pretrained
-from ortops.generation.completion import Completion
+from ortops.frontend.completion import Completion
 from ortops.generation.trees import plan_trees, usual_nodes
+from ortops.runtime.environment import CPU, CUDA
 from tests.decoders import MODELS, build, byte_tokenizer, eager_logits, eager_tokens
 from tests.harness import PROVIDERS, each_device, kernels_of
 from tests.heads import LAYOUTS, VARIANTS, Checkpoint

@@ -14,11 +14,11 @@ import transformers as hf
 
 from ortops import Generator
 from ortops.cli import main
-from ortops.environment import CPU
 from ortops.export import export_pretrained
 from ortops.export.generation import adapter_for
 from ortops.export.generation.settings import settings_of
-from ortops.generation.audio import read_audio
+from ortops.frontend.audio import read_audio
+from ortops.runtime.environment import CPU
 from tests.decoders import build, byte_tokenizer
 
 SECONDS = 0.4  # that the model takes

@@ -7,10 +7,10 @@ import tokenizers
 import transformers as hf
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
-from ortops.generation.folder import Settings
-from ortops.generation.options import Options
-from ortops.generation.prompts import PromptReader
-from ortops.generation.text import Text
+from ortops.formats.generation import Settings
+from ortops.frontend.options import Options
+from ortops.frontend.prompts import PromptReader
+from ortops.frontend.text import Text
 
 SPECIAL = ["<unk>", "<s>", "</s>", "<|open|>", "<|done|>", "[CALL]"]
 TAGS = ["<result>", "</result>", "<think>", "</think>"]  # added, and not special

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from ortops.distributed.mesh import Mesh
 from ortops.export import parity
 from ortops.export.examples import Tokens, example_inputs, examples_and_axes
 from ortops.export.exporter import export_to_stage
@@ -33,11 +34,10 @@ from ortops.export.models import inference_copy
 from ortops.export.ops.attention import takes_heads
 from ortops.export.quantization.samples import Samples
 from ortops.export.quantization.settings import ADVICE, Quantization
-from ortops.generation.folder import DRAFT_FILE, DRAFT_TOKENS_FILE, ENCODER_FILE, Settings, decoder_file
-from ortops.mesh import Mesh
+from ortops.formats.generation import DRAFT_FILE, DRAFT_TOKENS_FILE, ENCODER_FILE, Settings, decoder_file
+from ortops.formats.saving import Stage
 from ortops.progress import step
 from ortops.report import Change, Left, Report
-from ortops.saving import Stage
 
 __all__ = ["Written", "adapter_for", "write_for_generation"]
 

@@ -8,7 +8,8 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from ortops import _C, arrays
+from ortops import _C
+from ortops.runtime import arrays
 
 Axes = Sequence[int | str]
 

@@ -12,7 +12,6 @@ import torch
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
-from ortops import environment, lengths
 from ortops.export import parity, thresholds
 from ortops.export.examples import Tokens, example_inputs
 from ortops.export.generation.description import Decoder
@@ -24,8 +23,10 @@ from ortops.export.quantization.samples import Inputs
 from ortops.export.tracing import Example
 from ortops.generation.decoder import Model, Step, Workspace
 from ortops.generation.device import Device
-from ortops.parity import Checker, Kind
 from ortops.report import Report
+from ortops.runtime import environment
+from ortops.verify import lengths
+from ortops.verify.parity import Checker, Kind
 
 _PROMPTS, _SOURCES = (25, 10, 1), (9, 1, 30)  # the lengths in one batch
 _SHORT_CHUNK, _CHUNK = 12, 256  # tokens of each prompt at a time

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ortops.distributed.mesh import Mesh
 from ortops.export.quantization.activations import Activations
 from ortops.export.quantization.settings import Quantization
-from ortops.mesh import Mesh
 
 
 class Calibrated(NamedTuple):

@@ -6,6 +6,7 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
+from ortops.distributed.mesh import Mesh
 from ortops.export.generation.builder import Builder
 from ortops.export.generation.description import Decoder, Linear, Taps
 from ortops.export.generation.families import llama_layer
@@ -15,7 +16,6 @@ from ortops.export.generation.products import Hidden, NamedNorm, Products
 from ortops.export.generation.rotary import depends_on_length, rotary_length
 from ortops.export.heads import EagleHead
 from ortops.generation.trees import MAX_NODES
-from ortops.mesh import Mesh
 
 
 def with_taps(decoder: Decoder, head: EagleHead, model: Any) -> Decoder:

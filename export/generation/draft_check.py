@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from ortops import arrays
 from ortops.export import parity
 from ortops.export.heads import EagleHead
 from ortops.export.tracing import Example
 from ortops.generation.decoder import Model, Workspace
 from ortops.generation.work import Graph
+from ortops.runtime import arrays
 
 _TOKENS = 24
 

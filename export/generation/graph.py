@@ -3,11 +3,11 @@
 import onnx_ir as ir
 import torch
 
+from ortops.distributed.mesh import Mesh
 from ortops.export.generation.builder import Builder
 from ortops.export.generation.description import Decoder, Norm, Taps
 from ortops.export.generation.layers import Layers
 from ortops.export.generation.products import Hidden, NamedNorm, Products
-from ortops.mesh import Mesh
 
 _SAMPLING = {
     "uniform": torch.float32,

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 import onnx_ir as ir
 import torch
 
+from ortops.distributed.mesh import Mesh
 from ortops.export.generation.builder import Builder
 from ortops.export.generation.description import Layer, Linear, Norm, SelfAttention
 from ortops.export.generation.products import Hidden, NamedNorm, Products
-from ortops.generation.folder import NEW_PREFIX
-from ortops.mesh import Mesh
+from ortops.formats.generation import NEW_PREFIX
 
 
 def cross_name(layer: int) -> str:

@@ -7,7 +7,7 @@ import onnx
 import onnx_ir as ir
 
 from ortops.bodies import attach_bodies
-from ortops.generation.folder import NEW_PREFIX
+from ortops.formats.generation import NEW_PREFIX
 
 
 def all_ranks_in_one(files: Sequence[Path]) -> onnx.ModelProto:

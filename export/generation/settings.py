@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from ortops.export.generation.description import Decoder
-from ortops.generation.folder import MEL_FILTERS_FILE, Settings
-from ortops.generation.speech import UNKNOWN_LANGUAGE, language_code, task_tokens
+from ortops.formats.generation import MEL_FILTERS_FILE, Settings
+from ortops.frontend.speech import UNKNOWN_LANGUAGE, language_code, task_tokens
 
 # Whisper's other settings act on audio past 30 s, or on sampling again at a higher temperature.
 _REFUSED_FOR_WHISPER = {

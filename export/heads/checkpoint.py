@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ortops import formats
-from ortops.saving import staged
+from ortops.formats.saving import staged
 
 _CONFIG_FILE, _SAFE_FILE, _PICKLE_FILE = "config.json", "model.safetensors", "pytorch_model.bin"
 LAYERS_KEY = "eagle_aux_hidden_state_layer_ids"

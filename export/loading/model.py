@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from ortops import environment
 from ortops.export.loading.checkpoint import Checkpoint
 from ortops.report import Left
+from ortops.runtime import environment
 
 OBJECT_CURE = "load the model yourself, and pass the object to export_pretrained"
 _MERGE_CURE = (

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ortops.distributed.mesh import Mesh
 from ortops.export.ops.torch_op import LIBRARY, Gradient, TorchOp, is_recorded, outputs_like
-from ortops.mesh import Mesh
 
 ALL_REDUCE = TorchOp(
     "all_reduce",

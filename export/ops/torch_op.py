@@ -14,7 +14,8 @@ import torch
 from torch._subclasses.fake_tensor import is_fake
 from torch.onnx import symbolic_helper
 
-from ortops import _C, arrays, environment
+from ortops import _C
+from ortops.runtime import arrays, environment
 
 Size = Sequence[int | torch.SymInt]
 # An output's dtype and shape. The shape is None where the output does not apply: it is then empty.

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
-from ortops import _C, environment
+from ortops import _C
 from ortops.report import Report
+from ortops.runtime import environment
 
 _CODE_TYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
 

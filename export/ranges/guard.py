@@ -8,8 +8,8 @@ import numpy as np
 import onnx_ir as ir
 import sympy
 
-from ortops import guards
 from ortops.export.ranges.conditions import Ranges
+from ortops.formats import guards
 
 _INT, _FLOAT = ir.DataType.INT64, ir.DataType.DOUBLE
 # By the names of sympy's and torch's functions.

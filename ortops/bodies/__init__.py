@@ -9,7 +9,7 @@ import onnx
 
 from ortops import _C, formats
 from ortops.bodies.builder import Body
-from ortops.inspection import nodes_of, require_known_attributes
+from ortops.formats.inspection import nodes_of, require_known_attributes
 
 _WITHOUT_BODIES = [name for name in _C.OPS if name.endswith("Grad") or name == "AllReduce"]
 

@@ -3,8 +3,8 @@
 import os
 import re
 
-from ortops.environment import CPU, CUDA
-from ortops.session import Provider
+from ortops.runtime.environment import CPU, CUDA
+from ortops.runtime.session import Provider
 
 
 def providers_for(device: str | None) -> list[Provider] | None:

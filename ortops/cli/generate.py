@@ -7,8 +7,11 @@ from contextlib import nullcontext
 from typing import Any
 
 from ortops.cli.devices import providers_for
-from ortops.generation import DynamicTree, Generator, Piece, StaticTree, Statistics
-from ortops.mesh import Mesh
+from ortops.distributed.mesh import Mesh
+from ortops.frontend.completion import Piece
+from ortops.generation.statistics import Statistics
+from ortops.generation.trees import DynamicTree, StaticTree
+from ortops.generator import Generator
 
 _USUAL_NEW_TOKENS = 256
 

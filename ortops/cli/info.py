@@ -4,7 +4,8 @@ import platform
 from argparse import Namespace
 
 import ortops
-from ortops import _C, environment
+from ortops import _C
+from ortops.runtime import environment
 
 _PACKAGES = (
     "onnxruntime-gpu",

@@ -10,11 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from ortops import arrays, formats
+from ortops import formats
 from ortops.cli.arrays import read_arrays, save_arrays
 from ortops.cli.devices import providers_for
-from ortops.generation.text import Text
-from ortops.session import InferenceSession
+from ortops.frontend.text import Text
+from ortops.runtime import arrays
+from ortops.runtime.session import InferenceSession
 
 
 def _tokenize(folder: Path, texts: Sequence[str]) -> dict[str, Any]:

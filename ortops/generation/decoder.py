@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from ortops import _C
-from ortops.arrays import Buffer
-from ortops.environment import CUDA
+from ortops.formats.generation import damaged
 from ortops.generation.device import Device
-from ortops.generation.folder import damaged
 from ortops.generation.work import Block, Graph, Run, Sizes, Work
+from ortops.runtime.arrays import Buffer
+from ortops.runtime.environment import CUDA
 
 # What the host sets for each step, with the values of a step that does nothing. All have four bytes an entry.
 CONTROLS = {"input_ids": -1, "positions": -1, "logit_rows": -1}

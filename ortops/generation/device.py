@@ -11,10 +11,10 @@ import numpy as np
 import onnxruntime as ort
 
 from ortops import _C
-from ortops.arrays import NUMPY_DTYPES, Buffer, transfers
-from ortops.cuda_graph import claim_stream, run_options
-from ortops.environment import CUDA
-from ortops.session import InferenceSession, Provider, choose_providers, quiet_options
+from ortops.runtime.arrays import NUMPY_DTYPES, Buffer, transfers
+from ortops.runtime.cuda_graph import claim_stream, run_options
+from ortops.runtime.environment import CUDA
+from ortops.runtime.session import InferenceSession, Provider, choose_providers, quiet_options
 
 
 class Device:

@@ -5,11 +5,11 @@ from pathlib import Path
 import numpy as np
 from onnx import TensorProto
 
-from ortops.arrays import Buffer
+from ortops.formats.generation import DRAFT_FILE, DRAFT_TOKENS_FILE, damaged
 from ortops.generation.decoder import Model, require_ends
-from ortops.generation.folder import DRAFT_FILE, DRAFT_TOKENS_FILE, damaged
 from ortops.generation.tree_ops import TreeOps
 from ortops.generation.work import Graph
+from ortops.runtime.arrays import Buffer
 
 # The head's inputs with four bytes an entry.
 HEAD_CONTROLS = ("input_ids", "positions", "cache_lengths", "hidden_rows", "logit_rows")

@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from ortops import arrays
-from ortops.binding import bind
+from ortops.frontend.prompts import Batch
 from ortops.generation.decoder import Workspace
 from ortops.generation.device import Device
-from ortops.generation.prompts import Batch
+from ortops.runtime import arrays
+from ortops.runtime.binding import bind
 
 
 class Encoder:

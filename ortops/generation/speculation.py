@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
-from ortops.arrays import Buffer
 from ortops.generation.decoder import CONTROLS, Model, Step, Workspace
 from ortops.generation.drafter import HEAD_CONTROLS, Drafter
 from ortops.generation.trees import Shape
 from ortops.generation.work import Block, Queued, Run, Sizes, Work
+from ortops.runtime.arrays import Buffer
 
 _INT, _FLOAT = TensorProto.INT32, TensorProto.FLOAT
 

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ortops.formats.generation import Settings
 from ortops.generation.decoder import Workspace
-from ortops.generation.folder import Settings
 
 
 @dataclass

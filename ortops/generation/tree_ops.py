@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from onnx import helper
 
 from ortops import _C
-from ortops.arrays import Buffer
 from ortops.bodies import attach_bodies
 from ortops.generation.device import Device
 from ortops.generation.work import Graph, Queued, Run
+from ortops.runtime.arrays import Buffer
 
 
 def _one_node(op: _C.Op, inputs: Mapping[str, int], outputs: Mapping[str, int], **attributes: int) -> bytes:

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ortops.arrays import Buffer
-from ortops.environment import CPU
 from ortops.generation.device import Device
 from ortops.generation.sampling import require_integer
 from ortops.generation.tree_ops import TreeOps
+from ortops.runtime.arrays import Buffer
+from ortops.runtime.environment import CPU
 
 MAX_NODES = 256  # the columns of an ancestor mask
 _MAX_WIDTH = 32

@@ -7,13 +7,14 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from ortops import _C, arrays
-from ortops.arrays import Buffer
-from ortops.binding import bind
-from ortops.capturing import capture
-from ortops.environment import CUDA
+from ortops import _C
+from ortops.formats.generation import NEW_PREFIX
 from ortops.generation.device import Device
-from ortops.generation.folder import NEW_PREFIX
+from ortops.runtime import arrays
+from ortops.runtime.arrays import Buffer
+from ortops.runtime.binding import bind
+from ortops.runtime.capturing import capture
+from ortops.runtime.environment import CUDA
 
 Sizes = Mapping[str, int]  # of a graph's named axes
 Layout = tuple[Sequence[int], int]  # a shape, and an ONNX type

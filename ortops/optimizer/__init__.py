@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ortops import arrays, formats
+from ortops import formats
+from ortops.formats.saving import staged
 from ortops.optimizer import activations, attention, contrib, files, linear, norms, packing, precision, scores
 from ortops.optimizer.checking import check_against
 from ortops.optimizer.examples import Examples
@@ -15,8 +16,8 @@ from ortops.optimizer.padding import of_blind_queries
 from ortops.optimizer.probing import Probe
 from ortops.progress import step
 from ortops.report import Report
-from ortops.saving import staged
-from ortops.session import choose_providers
+from ortops.runtime import arrays
+from ortops.runtime.session import choose_providers
 
 # In this order: each finds the nodes of those before it.
 _PASSES = (

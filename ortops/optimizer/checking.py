@@ -7,13 +7,14 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 
-from ortops import _C, parity
+from ortops import _C
 from ortops.optimizer.examples import Examples, Feed
 from ortops.optimizer.padding import Padding
 from ortops.optimizer.probing import as_written
-from ortops.parity import Checker, Kind, Outputs, ParityError
 from ortops.report import Report
-from ortops.session import InferenceSession, quiet_options
+from ortops.runtime.session import InferenceSession, quiet_options
+from ortops.verify import parity
+from ortops.verify.parity import Checker, Kind, Outputs, ParityError
 
 _ROUNDING = "a model that rounds its activations magnifies the least change, so start from its float form"
 

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from ortops import arrays, lengths
 from ortops.optimizer import thresholds
 from ortops.optimizer.nodes import attribute
-from ortops.parity import Kind
 from ortops.report import Report
+from ortops.runtime import arrays
+from ortops.verify import lengths
+from ortops.verify.parity import Kind
 
 Feed = dict[str, Any]
 

@@ -8,7 +8,8 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 from onnx_ir.passes import common as passes
 
-from ortops import _C, bodies, formats, saving
+from ortops import _C, bodies, formats
+from ortops.formats import saving
 from ortops.optimizer.nodes import kind, made_by
 
 _OPSET = 18  # for a source whose own is too old for the bodies

@@ -9,12 +9,13 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
-from ortops import _C, arrays
+from ortops import _C
 from ortops.optimizer.nodes import attribute, is_used, kind, made_by
 from ortops.optimizer.probing import Facts, Shape
 from ortops.optimizer.proof.algebra import Dims, UnprovenError, equal
 from ortops.optimizer.proof.shapes import Shapes
 from ortops.report import Left
+from ortops.runtime import arrays
 
 _NEVER_REWRITTEN = {
     **dict.fromkeys(["If", "Loop", "Scan"], "the nodes of a subgraph are not rewritten"),

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ortops.difference import HIDING
 from ortops.optimizer.graph import Graph
 from ortops.optimizer.nodes import made_by
 from ortops.optimizer.probing import Facts
@@ -21,6 +20,7 @@ from ortops.optimizer.proof.algebra import (
     natural,
 )
 from ortops.optimizer.proof.elements import NONZERO, Element, stretched
+from ortops.verify.difference import HIDING
 
 
 def for_keys(graph: Graph, padding: ir.Value) -> ir.Value:

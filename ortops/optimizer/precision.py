@@ -3,9 +3,9 @@
 import numpy as np
 import onnx_ir as ir
 
-from ortops import arrays
 from ortops.optimizer.graph import Graph
 from ortops.optimizer.nodes import arguments, made_by
+from ortops.runtime import arrays
 
 _NAMES = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
 _NAMES |= {"float16": ir.DataType.FLOAT16, "bfloat16": ir.DataType.BFLOAT16}

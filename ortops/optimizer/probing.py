@@ -11,11 +11,11 @@ import onnx_ir as ir
 import onnxruntime as ort
 from onnx import helper, numpy_helper
 
-from ortops import arrays
-from ortops.inspection import walk_nodes
+from ortops.formats.inspection import walk_nodes
 from ortops.optimizer.examples import Examples, Feed
 from ortops.optimizer.nodes import is_used
-from ortops.session import InferenceSession, Provider, quiet_options
+from ortops.runtime import arrays
+from ortops.runtime.session import InferenceSession, Provider, quiet_options
 
 Shape = tuple[int, ...]
 

@@ -6,7 +6,7 @@ import math
 import numpy as np
 from onnx import numpy_helper
 
-from ortops import arrays
+from ortops.runtime import arrays
 from tests.nodes.draw import Draw
 from tests.nodes.examples import example
 

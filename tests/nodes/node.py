@@ -9,8 +9,9 @@ import onnxruntime as ort
 from onnx import helper
 
 import ortops
-from ortops import _C, arrays, environment
-from ortops.environment import CPU, CUDA
+from ortops import _C
+from ortops.runtime import arrays, environment
+from ortops.runtime.environment import CPU, CUDA
 
 PROVIDERS = {"cpu": CPU, "cuda": CUDA}
 GROUP = "lone"

@@ -4,7 +4,8 @@ import math
 
 import numpy as np
 
-from ortops import _C, arrays
+from ortops import _C
+from ortops.runtime import arrays
 from tests.nodes.comparison import assert_close, assert_same
 from tests.nodes.node import Node, run_raw
 

@@ -10,7 +10,7 @@ import onnx
 import onnx_ir as ir
 import sympy
 
-from ortops import guards
+from ortops.formats import guards
 from ortops.optimizer.nodes import attribute, inputs_of, kind, made_by
 from ortops.optimizer.probing import Facts
 from ortops.optimizer.proof.algebra import (

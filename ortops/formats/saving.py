@@ -17,7 +17,7 @@ from onnx_ir.passes import common as passes
 
 from ortops import _C, formats
 from ortops.bodies import attach_bodies
-from ortops.inspection import walk_nodes
+from ortops.formats.inspection import walk_nodes
 
 _MAX_EMBEDDED_BYTES = 2_000_000_000  # protobuf stops at 2 GiB, and the graph needs room too
 

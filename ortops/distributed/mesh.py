@@ -5,10 +5,10 @@ import os
 import sys
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
-from ortops.environment import CPU, CUDA
+from ortops.runtime.environment import CPU, CUDA
 
 if TYPE_CHECKING:
-    from ortops.connection import Connection
+    from ortops.distributed.connection import Connection
 
 Array = TypeVar("Array")
 
@@ -117,7 +117,7 @@ class Mesh:
             raise ValueError(f"Mesh: timeout is {timeout!r}, expected a positive number of seconds")
         if (launched := self._launched_rank()) != self.rank:
             raise ValueError(f"{self} cannot connect in the process of rank {launched}")
-        from ortops.connection import Connection
+        from ortops.distributed.connection import Connection
 
         self._connection = Connection(self, device, timeout)
         Mesh.connected = self

@@ -14,9 +14,10 @@ from typing import Any
 
 import numpy as np
 
-from ortops import _C, environment
-from ortops.library import library_path
-from ortops.mesh import GROUPS, Mesh, Place
+from ortops import _C
+from ortops.distributed.mesh import GROUPS, Mesh, Place
+from ortops.runtime import environment
+from ortops.runtime.library import library_path
 
 try:
     import torch

@@ -10,11 +10,11 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
 
-from ortops import environment
-from ortops.generation.control_tokens import ControlTokens, Masks
-from ortops.generation.folder import damaged, lacks_text_extra
-from ortops.generation.limits import require_text_fits
-from ortops.generation.text import Text
+from ortops.formats.generation import damaged, lacks_text_extra
+from ortops.frontend.control_tokens import ControlTokens, Masks
+from ortops.frontend.limits import require_text_fits
+from ortops.frontend.text import Text
+from ortops.runtime import environment
 
 _SAFE_JINJA = (3, 1, 6)  # a template could leave the sandbox of earlier ones
 # In these roles' messages a tag such as <think> is meant as one. Special tokens are text in every message.

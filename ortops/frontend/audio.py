@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ortops.generation.folder import lacks_text_extra
+from ortops.formats.generation import lacks_text_extra
 
 SAMPLE_RATE = 16_000
 _MOST_CHANNELS = 8

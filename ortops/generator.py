@@ -13,24 +13,24 @@ from typing import Any, Self
 import numpy as np
 
 from ortops import formats
-from ortops.environment import CUDA
-from ortops.generation.completion import Completion, Piece
+from ortops.distributed.mesh import Mesh
+from ortops.formats.generation import ENCODER_FILE, TEMPLATE_FILE, damaged, decoder_file, read_settings
+from ortops.frontend.completion import Completion, Piece
+from ortops.frontend.limits import MOST_TOKENS
+from ortops.frontend.options import Options
+from ortops.frontend.prompts import Batch, PromptReader
+from ortops.frontend.speech import UNKNOWN_LANGUAGE
+from ortops.frontend.text import Text
 from ortops.generation.decoder import Decoder, Model, Workspace
 from ortops.generation.device import Device
 from ortops.generation.drafter import Drafter
 from ortops.generation.encoder import Encoder
-from ortops.generation.folder import ENCODER_FILE, TEMPLATE_FILE, damaged, decoder_file, read_settings
-from ortops.generation.limits import MOST_TOKENS
-from ortops.generation.options import Options
-from ortops.generation.prompts import Batch, PromptReader
 from ortops.generation.sampling import Sampler, require_integer
 from ortops.generation.speculation import Speculation, SpeculativeWorkspace
-from ortops.generation.speech import UNKNOWN_LANGUAGE
 from ortops.generation.statistics import Statistics, Traffic
-from ortops.generation.text import Text
 from ortops.generation.trees import Trees, plan_trees, usual_nodes
-from ortops.mesh import Mesh
-from ortops.session import Provider, choose_providers
+from ortops.runtime.environment import CUDA
+from ortops.runtime.session import Provider, choose_providers
 
 _USUAL_NEW_TOKENS = 64
 

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ortops import arrays
-from ortops.generation import limits, speech
-from ortops.generation.chat import ChatTemplate
-from ortops.generation.folder import TEMPLATE_FILE, TOOL_TEMPLATE_FILE, Settings
-from ortops.generation.messages import is_conversation, messages_of, template_variables
-from ortops.generation.options import Options
-from ortops.generation.text import Text
+from ortops.formats.generation import TEMPLATE_FILE, TOOL_TEMPLATE_FILE, Settings
+from ortops.frontend import limits, speech
+from ortops.frontend.chat import ChatTemplate
+from ortops.frontend.messages import is_conversation, messages_of, template_variables
+from ortops.frontend.options import Options
+from ortops.frontend.text import Text
+from ortops.runtime import arrays
 
 _SOURCE_STEP = 32  # an encoder's texts are padded to a multiple of this, so that similar calls share a graph
 

@@ -3,7 +3,8 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ortops import _C, environment
+from ortops import _C
+from ortops.runtime import environment
 
 if TYPE_CHECKING:
     import onnxruntime

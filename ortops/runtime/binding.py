@@ -7,8 +7,8 @@ from typing import Any
 import onnxruntime as ort
 
 from ortops import _C
-from ortops.arrays import Buffer
-from ortops.capturing import device_wait
+from ortops.runtime.arrays import Buffer
+from ortops.runtime.capturing import device_wait
 
 
 def _changing(method: Callable[..., None]) -> Callable[..., None]:

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ortops import environment
-from ortops.generation.folder import damaged, lacks_text_extra
+from ortops.formats.generation import damaged, lacks_text_extra
+from ortops.runtime import environment
 
 _TIMESTAMP = re.compile(r"<\|\d+\.\d+\|>")  # Whisper's are not special tokens, yet no part of a transcript
 _CLEANS_BPE = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"

@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 import onnxruntime as ort
 
 from ortops import _C
-from ortops.arrays import Buffer, Caller, transfers
-from ortops.binding import ReplayedBinding, run_bound
-from ortops.capturing import capture
-from ortops.environment import CPU, CUDA
+from ortops.runtime.arrays import Buffer, Caller, transfers
+from ortops.runtime.binding import ReplayedBinding, run_bound
+from ortops.runtime.capturing import capture
+from ortops.runtime.environment import CPU, CUDA
 
 # ORT may still use a stream while its session is torn down, so streams are reused and never destroyed.
 _idle_streams: defaultdict[int, list[int]] = defaultdict(list)

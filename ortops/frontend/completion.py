@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
-from ortops.generation.detokenizer import Decode, Detokenizer
+from ortops.frontend.detokenizer import Decode, Detokenizer
 
 End = Literal["eos", "stop", "length", "cache"]
 

@@ -7,9 +7,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ortops import arrays
-from ortops.difference import ROW_ROOM, Difference, difference, relative_error
 from ortops.report import Report
+from ortops.runtime import arrays
+from ortops.verify.difference import ROW_ROOM, Difference, difference, relative_error
 
 __all__ = ["Checker", "ParityError", "relative_error", "shapes_of", "tolerance_for"]
 

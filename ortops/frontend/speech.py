@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from ortops.generation.audio import SAMPLE_RATE, mono, read_audio, too_long
-from ortops.generation.folder import MEL_FILTERS_FILE, Settings, damaged
+from ortops.formats.generation import MEL_FILTERS_FILE, Settings, damaged
+from ortops.frontend.audio import SAMPLE_RATE, mono, read_audio, too_long
 
 _HOP = 160
 UNKNOWN_LANGUAGE = -1  # in a decoder prompt, until it is detected

@@ -12,12 +12,14 @@ import numpy as np
 import onnxruntime as ort
 from onnxruntime.capi import onnxruntime_pybind11_state as errors
 
-from ortops import _C, arrays, environment, formats, guards, inspection
-from ortops.binding import ReplayedBinding, run_bound
-from ortops.capturing import close_between_captures, device_wait
-from ortops.cuda_graph import CudaGraphs, skips_graphs
-from ortops.environment import CPU, CUDA
-from ortops.library import library_path
+from ortops import _C, formats
+from ortops.formats import guards, inspection
+from ortops.runtime import arrays, environment
+from ortops.runtime.binding import ReplayedBinding, run_bound
+from ortops.runtime.capturing import close_between_captures, device_wait
+from ortops.runtime.cuda_graph import CudaGraphs, skips_graphs
+from ortops.runtime.environment import CPU, CUDA
+from ortops.runtime.library import library_path
 
 Provider = str | tuple[str, Mapping[str, Any]]
 

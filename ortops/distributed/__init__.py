@@ -1,0 +1,1 @@
+"""Meshes of ranks, and their connection to Gloo or NCCL."""
