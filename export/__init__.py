@@ -5,10 +5,10 @@ if __name__ != "ortops.export":
     raise ImportError("this package is installed as ortops.export: import it under that name")
 
 from ortops.export import functional, reference, sharding
-from ortops.export.exporter import to_onnx
-from ortops.export.gradients import export_gradients
-from ortops.export.heads import EagleHead
+from ortops.export.built.heads import EagleHead
 from ortops.export.pretrained import export_pretrained
+from ortops.export.traced.exporter import to_onnx
+from ortops.export.training.gradients import export_gradients
 from ortops.report import Report
 from ortops.verify.parity import ParityError
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from ortops import ParityError
-from ortops.export.validity import CheckedIndices
+from ortops.export.verify.validity import CheckedIndices
 from ortops.report import Report
 from ortops.verify import lengths
 from ortops.verify.parity import Checker, relative_error

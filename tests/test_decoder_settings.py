@@ -9,9 +9,10 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from ortops import Generator
 from ortops.export import export_pretrained
-from ortops.export.generation import adapter_for, configs
-from ortops.export.generation.rotary import rotary_length
-from ortops.export.models import inference_copy, swap_modules
+from ortops.export.built.exporter import adapter_for
+from ortops.export.built.families import configs
+from ortops.export.built.families.rotary import rotary_length
+from ortops.export.traced.models import inference_copy, swap_modules
 from ortops.runtime.environment import CPU
 from tests.decoders import MODELS, build, eager_logits, token_lists
 

@@ -10,7 +10,7 @@ import transformers as hf
 
 from ortops import Generator, formats
 from ortops.export import ParityError, export_pretrained
-from ortops.export.generation import families
+from ortops.export.built import families
 from ortops.runtime.environment import CPU, CUDA
 from tests.decoders import MODELS, build, eager_logits, eager_tokens, prompts_for, token_lists
 from tests.harness import PROVIDERS, each_device, on_gpu

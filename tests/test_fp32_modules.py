@@ -8,9 +8,9 @@ import transformers as hf
 
 from ortops import Generator
 from ortops.export import EagleHead, export_pretrained
-from ortops.export.generation import adapter_for
-from ortops.export.generation.encoder import encoder_of
-from ortops.export.models import working_copy
+from ortops.export.built.encoder import encoder_of
+from ortops.export.built.exporter import adapter_for
+from ortops.export.traced.models import working_copy
 from tests.decoders import build, eager_logits, eager_tokens, token_lists
 from tests.harness import PROVIDERS, each_device, open_session
 

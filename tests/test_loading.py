@@ -14,9 +14,9 @@ from torch import nn
 from ortops import Generator
 from ortops.cli import main
 from ortops.export import export_pretrained
-from ortops.export.loading.checkpoint import Checkpoint
-from ortops.export.loading.model import load_model
-from ortops.export.loading.tokenizer import find_tokenizer
+from ortops.export.pretrained.checkpoint import Checkpoint
+from ortops.export.pretrained.model import load_model
+from ortops.export.pretrained.tokenizer import find_tokenizer
 from ortops.runtime.environment import CPU
 from tests.decoders import TEMPLATE, build, byte_tokenizer, eager_tokens, prompts_for, token_lists
 from tests.harness import open_session

@@ -13,8 +13,9 @@ from torch import nn
 
 import ortops
 from ortops import ParityError
-from ortops.export import export_gradients, export_pretrained, generation, to_onnx
-from ortops.export.generation import check
+from ortops.export import export_gradients, export_pretrained, to_onnx
+from ortops.export.built import exporter as generation
+from ortops.export.verify import decoder as check
 from ortops.optimizer import files
 from tests import decoders
 from tests.harness import each_device, open_stock

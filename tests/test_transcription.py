@@ -15,8 +15,8 @@ import transformers as hf
 from ortops import Generator
 from ortops.cli import main
 from ortops.export import export_pretrained
-from ortops.export.generation import adapter_for
-from ortops.export.generation.settings import settings_of
+from ortops.export.built.exporter import adapter_for
+from ortops.export.built.settings import settings_of
 from ortops.frontend.audio import read_audio
 from ortops.runtime.environment import CPU
 from tests.decoders import build, byte_tokenizer

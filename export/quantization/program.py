@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx import Interpreter, Node
 
-from ortops.export.fusion.graph import Rewriter, ancestors, arguments, evaluate, is_op, module_of, value
 from ortops.export.ops.matmul import LINEAR
 from ortops.export.ops.norm import LAYER_NORM, LAYER_NORM_QUANT, RMS_NORM, RMS_NORM_QUANT
 from ortops.export.ops.quant_linear import QUANT_LINEAR
@@ -18,8 +17,17 @@ from ortops.export.ops.torch_op import TorchOp
 from ortops.export.quantization.activations import Activations
 from ortops.export.quantization.rounding import Rounding
 from ortops.export.quantization.settings import KEPT, Quantization
-from ortops.export.tracing import Example, stored_inputs, tensors_in
-from ortops.export.validity import interpret
+from ortops.export.traced.fusion.graph import (
+    Rewriter,
+    ancestors,
+    arguments,
+    evaluate,
+    is_op,
+    module_of,
+    value,
+)
+from ortops.export.traced.tracing import Example, stored_inputs, tensors_in
+from ortops.export.verify.validity import interpret
 from ortops.report import Left
 
 

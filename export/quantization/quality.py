@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 import torch
 from torch.export import ExportedProgram
 
-from ortops.export import parity
-from ortops.export.fusion.packing import Padding
 from ortops.export.quantization.program import run
 from ortops.export.quantization.samples import Samples
-from ortops.export.tracing import Example, tensors_in
+from ortops.export.traced.fusion.packing import Padding
+from ortops.export.traced.tracing import Example, tensors_in
+from ortops.export.verify import parity
 from ortops.report import Change, Report
 
 _MOST_EXAMPLES = 16

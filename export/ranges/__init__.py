@@ -1,8 +1,0 @@
-"""The sizes that a trace holds for. The file refuses all others."""
-
-from ortops.export.ranges.branches import recording_branches
-from ortops.export.ranges.conditions import Ranges, allows, record
-from ortops.export.ranges.guard import enforce
-from ortops.export.ranges.positions import position_limits
-
-__all__ = ["Ranges", "allows", "enforce", "position_limits", "record", "recording_branches"]

@@ -1,0 +1,1 @@
+"""Exports any forward pass: module swaps, tracing, fusion and translation to ONNX."""

@@ -1,0 +1,1 @@
+"""Exports a loss and its gradients as one graph."""

@@ -1,0 +1,1 @@
+"""Makes the examples and the eager results that the checker holds an export to."""
