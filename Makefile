@@ -18,7 +18,7 @@ test-gpu:
 	$(MAKE) test ARGS="--require-gpu $(ARGS)"
 
 native: $(ORT_INCLUDE)/onnxruntime_c_api.h
-	ORT_INCLUDE=$(ORT_INCLUDE) $(PYTHON) -m pytest -q tests/native.py $(ARGS)
+	ORT_INCLUDE=$(ORT_INCLUDE) $(PYTHON) -m pytest -q tests/runtime/native.py $(ARGS)
 
 # The CPU kernels under ASan and UBSan. -S keeps an editable install from taking the place of their build.
 ASAN = -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS -O1 -g1
@@ -27,7 +27,7 @@ asan:
 		-C build-dir=build/asan -C cmake.build-type=Debug -C cmake.define.CMAKE_CXX_FLAGS_DEBUG="$(ASAN)" -C install.strip=false .
 	PYTHONPATH=build/asan/site:$$($(PYTHON) -c 'import site; print(*site.getsitepackages(), sep=":")') \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-		ASAN_OPTIONS=detect_leaks=0 $(PYTHON) -S -m tests.nodes cpu $(ARGS)
+		ASAN_OPTIONS=detect_leaks=0 $(PYTHON) -S -m tests.support.nodes cpu $(ARGS)
 
 # A process for each op. OPS="Softmax Linear" picks some.
 OPS ?= $(shell $(PYTHON) -c 'from ortops import _C; print(*_C.OPS)')
@@ -38,7 +38,7 @@ initcheck: CHECKS = --check-api-memory-access no
 racecheck initcheck: NODES = --own-products
 memcheck racecheck initcheck:
 	echo $(OPS) | OMP_NUM_THREADS=1 xargs -n 1 -P $$(nproc) compute-sanitizer --tool $@ $(CHECKS) \
-		--error-exitcode 1 --show-backtrace device $(PYTHON) -m tests.nodes $(NODES) $(ARGS) cuda
+		--error-exitcode 1 --show-backtrace device $(PYTHON) -m tests.support.nodes $(NODES) $(ARGS) cuda
 
 bench:
 	$(PYTHON) -m benchmarks $(ARGS)
@@ -65,7 +65,7 @@ format:
 	@clang-format -i $(NATIVE)
 
 abi: $(ORT_INCLUDE)/onnxruntime_c_api.h
-	$(CXX) -std=c++20 -fsyntax-only -Wno-ignored-attributes -Iortops_src -isystem $(ORT_INCLUDE) tests/abi/check.cc
+	$(CXX) -std=c++20 -fsyntax-only -Wno-ignored-attributes -Iortops_src -isystem $(ORT_INCLUDE) tests/runtime/abi.cc
 	@echo "ort/abi.h agrees with $<"
 
 build/ort-header/%:

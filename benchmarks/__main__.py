@@ -11,7 +11,7 @@ import onnxruntime
 import torch
 
 from benchmarks.driver import measure
-from tests.harness import gpu_problems
+from tests.support.harness import gpu_problems
 
 # Those with wall times go first: once the profiler has run, every launch takes longer.
 FAMILIES = ["encoder", "optimized", "decode", "quant_decode", "speculative", "trained_pair", "lengths"]

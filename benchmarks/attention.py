@@ -13,7 +13,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from benchmarks.driver import Row, Run, our_node, stock_nodes
 from ortops.export import functional
 from ortops.runtime import arrays
-from tests import cases
+from tests.support import cases
 
 BACKENDS = {
     "torch flash": SDPBackend.FLASH_ATTENTION,

@@ -13,7 +13,7 @@ from benchmarks.attention import BACKENDS
 from benchmarks.driver import Row, bound_node, torch_backward
 from ortops.export import functional
 from ortops.runtime import arrays
-from tests import cases, gradient_cases
+from tests.support import cases, gradient_cases
 
 
 def _torch(

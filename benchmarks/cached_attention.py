@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 
 from benchmarks.driver import Row, bound_node, stock_nodes
-from tests.cache_cases import assert_cached_attention, cache_inputs
+from tests.support.cache_cases import assert_cached_attention, cache_inputs
 
 HEADS, KV_HEADS, SIZE = 32, 8, 128
 

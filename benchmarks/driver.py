@@ -18,8 +18,8 @@ from ortops.export import functional
 from ortops.runtime import arrays
 from ortops.runtime.environment import CUDA
 from ortops.runtime.session import quiet_options
-from tests import cases
-from tests.harness import node_model
+from tests.support import cases
+from tests.support.harness import node_model
 
 ROUNDS = 21
 WALL_ROUNDS = 51

@@ -6,7 +6,7 @@ import torch
 
 from benchmarks.driver import Row, our_node, stock_nodes
 from ortops.runtime import arrays
-from tests import cases
+from tests.support import cases
 
 COUNT = 10
 

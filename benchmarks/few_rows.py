@@ -7,7 +7,7 @@ import torch
 
 from benchmarks.driver import Row, Run, our_node
 from benchmarks.llamas import SHAPES, config_of
-from tests.linear_cases import assert_fused_linear, fused_linear_inputs
+from tests.support.linear_cases import assert_fused_linear, fused_linear_inputs
 
 
 def _on_cublaslt(run: Run) -> Run:

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from benchmarks.attention import torch_peers
 from benchmarks.driver import Row, bound, our_node, session_of
-from tests import cases
-from tests.harness import node_model
+from tests.support import cases
+from tests.support.harness import node_model
 
 TOKENS, HEADS = 16384, 16
 LENGTHS = [128, 129, 255, 384, 512, 513, 1001, 2048, 4097, 8192, 16383, 16384]

@@ -7,7 +7,7 @@ from torch.nn import functional as F
 
 from benchmarks.driver import Row, our_node, stock_graph
 from ortops.runtime.arrays import dtype_name
-from tests import cases
+from tests.support import cases
 
 # The corners of the range that our own fp32 kernel takes from cuBLASLt.
 SMALL_FP32_PRODUCTS = [(8, 64, 64), (16, 1024, 1024), (8, 3072, 1024), (128, 1024, 1024), (352, 384, 64)]

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from benchmarks.driver import Row, device_copy, our_node, stock_graph
-from tests import cases
+from tests.support import cases
 
 EPS = 1e-5
 WIDTHS = [768, 1024, 1280, 2048, 3072, 5120, 8192, 12288, 16384, 769, 4097, 16383]

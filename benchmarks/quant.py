@@ -10,7 +10,7 @@ from benchmarks.driver import Row, Run, bound_node, device_copy
 from ortops.export import functional, reference
 from ortops.export.ops.activation import activated_width
 from ortops.runtime import arrays
-from tests.quant_cases import CODES, assert_producer, assert_product, producer_inputs, product_inputs
+from tests.support.quant_cases import CODES, assert_producer, assert_product, producer_inputs, product_inputs
 
 # M, N, K, and what the epilogue does beside the scales.
 PRODUCTS = [

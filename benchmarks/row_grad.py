@@ -9,7 +9,7 @@ from torch import Tensor
 from benchmarks import norm, softmax
 from benchmarks.driver import Row, Run, bound_node, device_copy, torch_backward
 from ortops.export import functional
-from tests import cases, gradient_cases
+from tests.support import cases, gradient_cases
 
 
 def _peers(function: Any, inputs: dict[str, Tensor], dy: Tensor) -> dict[str, Run]:

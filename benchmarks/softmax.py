@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.driver import Row, device_copy, our_node, stock_graph
-from tests import cases
+from tests.support import cases
 
 SCALE = 0.125
 HEADLINE = (8, 16, 1024, 1024)

@@ -4,7 +4,7 @@ import os
 import pytest
 import torch
 
-from tests.harness import gpu_problems, has_fp8_products
+from tests.support.harness import gpu_problems, has_fp8_products
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)

@@ -1,5 +1,5 @@
 // The part of ONNX Runtime's C ABI that the adapter calls, at API version 20 unless noted.
-// No ORT wheel ships the header, and the ABI only ever grows at its end. tests/abi/check.cc holds every
+// No ORT wheel ships the header, and the ABI only ever grows at its end. tests/runtime/abi.cc holds every
 // declaration here against the official header.
 #pragma once
 
@@ -75,7 +75,7 @@ struct Allocator {
   void* (*AllocOnStream)(OrtAllocator*, size_t, OrtSyncStream*);
 };
 
-// KernelContext_GetSyncStream. It is newer than the header that the check has; tests/test_memory.py runs it.
+// KernelContext_GetSyncStream. It is newer than the header that the check has; tests/stress/test_memory.py runs it.
 constexpr uint32_t kSyncStreamVersion = 28;
 constexpr size_t kSyncStreamSlot = 423;
 using GetSyncStream = Status (*)(const OrtKernelContext*, OrtSyncStream**);

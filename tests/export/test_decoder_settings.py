@@ -1,0 +1,138 @@
+"""Each setting of a decoder's config is followed, or refused by name."""
+
+import dataclasses
+
+import pytest
+import torch
+import transformers as hf
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+from ortops import Generator
+from ortops.export import export_pretrained
+from ortops.export.built.exporter import adapter_for
+from ortops.export.built.families import configs
+from ortops.export.built.families.rotary import rotary_length
+from ortops.export.traced.models import inference_copy, swap_modules
+from ortops.runtime.environment import CPU
+from tests.support.decoders import MODELS, build, eager_logits, token_lists
+
+LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+ORIGINAL = "original_max_position_embeddings"
+
+
+def exported_like_eager(model, folder, length):
+    export_pretrained(model, folder, check=False, verbose=False)
+    generator, (prompt,) = Generator(folder, [CPU]), token_lists(length)
+    (actual,), expected = generator.logits([prompt]), eager_logits(model, prompt)
+    assert (torch.from_numpy(actual) - expected).norm() / expected.norm() < 1e-5
+    return generator
+
+
+@pytest.mark.parametrize(
+    ("name", "scaling"),
+    [
+        ("qwen2", {"rope_type": "yarn"}),
+        ("qwen3", {"rope_type": "yarn", ORIGINAL: 64, "attention_factor": 1.5}),
+        ("mistral", {"rope_type": "linear"}),
+        ("llama", LLAMA3 | {ORIGINAL: 64}),
+        ("gemma2", {"rope_type": "proportional", "partial_rotary_factor": 0.5}),
+    ],
+)
+def test_a_fixed_rope_scaling_reaches_its_scaled_length(tmp_path, name, scaling):
+    scaling = scaling | {"factor": 4.0, "rope_theta": 1e4}
+    model = build(name, max_position_embeddings=64, rope_parameters=scaling)
+    assert exported_like_eager(model, tmp_path, 256).max_length == 256
+
+
+@pytest.mark.parametrize(
+    ("stated", "scaling", "length"),
+    [
+        (131072, {"rope_type": "yarn", "factor": 4.0, ORIGINAL: 32768}, 131072),
+        (40960, {"rope_type": "yarn", "factor": 4.0, ORIGINAL: 32768}, 131072),  # Qwen3
+        (131072, {"rope_type": "yarn", "factor": 2.0, ORIGINAL: 32768}, 131072),
+        (131072, {"rope_type": "yarn", "factor": None, ORIGINAL: 32768}, 131072),
+        (131072, LLAMA3 | {"factor": 32.0, ORIGINAL: 8192}, 131072),  # Llama 3.2
+        (4096, {"rope_type": "linear", "factor": 2.5}, 10240),
+        (4096, {"rope_type": "linear", "factor": 1e6}, 2**20),
+        (4096, {"rope_type": "dynamic", "factor": 4.0}, 4096),
+        (4096, {"rope_type": "default", "factor": 4.0}, 4096),
+    ],
+)
+def test_a_length_is_scaled_once(stated, scaling, length):
+    config = hf.LlamaConfig(max_position_embeddings=stated, rope_parameters=scaling | {"rope_theta": 1e4})
+    assert rotary_length(config) == length
+
+
+@pytest.mark.parametrize(
+    ("name", "given", "later"),
+    [
+        ("bloom", {"slow_but_exact": True, "pretraining_tp": 2}, {}),  # which drops two biases
+        (
+            "gpt2",
+            {"scale_attn_weights": False, "reorder_and_upcast_attn": True, "add_cross_attention": True},
+            {},
+        ),
+        ("qwen2", {"layer_types": ["sliding_attention", "full_attention"]}, {}),
+        # Keys that the class never reads.
+        ("llama", {"rope_interleaved": True, "attn_logit_softcapping": 1.0, "is_causal": True}, {}),
+        # transformers makes its masks from the config, at each call.
+        ("gemma2", {}, {"sliding_window": 30}),
+        ("qwen3", {}, {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 30}),
+    ],
+)
+def test_settings_that_are_followed(tmp_path, name, given, later):
+    model = build(name, **given)
+    model.config.update(later)
+    exported_like_eager(model, tmp_path, 50)
+
+
+def test_whisper_never_scales_its_embedding():
+    """Which is why the setting is listed as harmless."""
+    features, ids = torch.randn(8, 40), [1, 5, 9]
+    plain, scaled = (eager_logits(build("whisper", scale_embedding=x), features, ids) for x in (False, True))
+    assert torch.equal(plain, scaled)
+
+
+@pytest.mark.parametrize(
+    ("name", "given", "message"),
+    [
+        *((name, {"is_causal": False}, "is_causal=False") for name in ("llama", "gpt2", "bloom", "t5")),
+        ("whisper", {"is_causal": True}, "is_causal=True"),
+        ("gemma2", {"use_bidirectional_attention": True}, "use_bidirectional_attention=True"),
+        ("llama", {"is_encoder_decoder": True}, "is_encoder_decoder=True"),
+        ("t5", {"is_encoder_decoder": False}, "is_encoder_decoder=False"),
+        ("t5", {"relative_attention_max_distance": 3}, "relative_attention_max_distance is 3"),
+        ("qwen2", {"layer_types": ["full_attention", "chunked_attention"]}, "layer_types="),
+        ("mistral", {"sliding_window": 0}, "sliding_window=0"),
+    ],
+)
+def test_settings_that_are_refused(tmp_path, name, given, message):
+    with pytest.raises(ValueError, match=message):
+        export_pretrained(build(name, **given), tmp_path, check=False, verbose=False)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_rounded_rope_frequencies_give_way_to_the_exact_ones(dtype):
+    scaling = {"rope_type": "linear", "rope_theta": 1e7, "factor": 8.0}
+    exact, rounded = (build("llama", rope_parameters=scaling).to(x).float() for x in (torch.float32, dtype))
+    torch.testing.assert_close(*(adapter_for(type(x))(x).rotary for x in (exact, rounded)), atol=0, rtol=0)
+
+
+def test_a_users_attention_function_is_not_replaced(monkeypatch):
+    def doubled(*arguments, **options):
+        return 2 * sdpa_attention_forward(*arguments, **options)[0], None
+
+    monkeypatch.setitem(hf.AttentionInterface._global_mapping, "doubled", doubled)
+    encoder = build("t5").encoder
+    encoder.config._attn_implementation = "doubled"
+    ids = torch.tensor(token_lists(9))
+    torch.testing.assert_close(swap_modules(inference_copy(encoder))(ids)[0], encoder(ids)[0])
+
+
+def test_a_setting_that_a_later_transformers_adds_is_refused(tmp_path, monkeypatch):
+    fields = {field.name for kind, _ in MODELS.values() for field in dataclasses.fields(kind.config_class)}
+    assert fields - configs._KNOWN == {"is_encoder_decoder"}
+    monkeypatch.setattr(configs, "_KNOWN", configs._KNOWN - {"mlp_bias"})
+    export_pretrained(build("llama"), tmp_path, check=False, verbose=False)
+    with pytest.raises(ValueError, match="mlp_bias=True, which ortops cannot export"):
+        export_pretrained(build("llama_biased"), tmp_path, verbose=False)

@@ -1,0 +1,127 @@
+import itertools
+import math
+
+import pytest
+import torch
+import transformers as hf
+
+from ortops.export import functional, reference
+from ortops.export.ops.sampling import sampling_probabilities
+from tests.support.harness import Direct, each_backend, each_eager, each_float, each_kernel
+
+SETTINGS = list(itertools.product([0, 0.7, 3], [0, 1, 40, 1500], [1, 0.9, 0.05]))  # temperature, top_k, top_p
+
+
+def node(backend):
+    return Direct(backend, "sample_tokens", "SampleTokens", [torch.int32])
+
+
+def draw_inputs(logits, settings):
+    temperature, top_k, top_p = zip(*settings, strict=True)
+    inputs = {"logits": logits, "uniform": torch.rand(len(logits)), "top_k": torch.tensor(top_k).int()}
+    return inputs | {"temperature": torch.tensor(temperature).float(), "top_p": torch.tensor(top_p).float()}
+
+
+def assert_drawn(inputs, tokens):
+    """Each token can be drawn, and its share of 0 to 1 holds the row's number, but for fp32's rounding."""
+    columns = (inputs[name].tolist() for name in ("uniform", "temperature", "top_k", "top_p"))
+    for logits, token, uniform, temperature, top_k, top_p in zip(
+        inputs["logits"], tokens, *columns, strict=True
+    ):
+        assert token >= 0
+        fits = []
+        for nucleus in {top_p} if top_p == 1 else {top_p - 1e-6, top_p + 1e-6}:
+            chances = sampling_probabilities(logits, temperature, top_k, nucleus)
+            before = chances[:token].sum()
+            fits.append(chances[token] > 0 and before - 2e-6 <= uniform <= before + chances[token] + 2e-6)
+        assert any(fits), (temperature, top_k, top_p)
+
+
+@each_backend
+@each_float
+def test_the_best_token_and_ties(backend, dtype):
+    op = node(backend)
+    for vocabulary in (1, 7, 1000, 50257, 262144):
+        logits = torch.randn(5, vocabulary).to(dtype)
+        logits[1], logits[2, -1], logits[3, vocabulary // 2 :] = -3, 9, 8
+        assert op({"logits": logits})[0].tolist() == logits.argmax(1).tolist()
+
+
+@each_backend
+@each_float
+def test_draws(backend, dtype):
+    op = node(backend)
+    for vocabulary in (1, 50, 2999, 9001 if op.form == "body" else 50257):
+        inputs = draw_inputs((4 * torch.randn(len(SETTINGS), vocabulary) - 3).to(dtype), SETTINGS)
+        inputs["logits"][::2, 1::3] = -math.inf
+        assert_drawn(inputs, op(inputs)[0])
+
+
+@each_eager
+def test_the_ends_of_the_ranges(backend):
+    logits = torch.randn(6, 128256).half()
+    logits[:, :9] = logits[:, -9:] = -math.inf
+    inputs = draw_inputs(
+        logits, [(1, 0, 1), (1, 0, 1), (1e-40, 0, 1), (1e38, 2**31 - 1, 1), (1, 0, 1e-30), (1, 128250, 0.999)]
+    )
+    inputs["uniform"][:2] = torch.tensor([0, 1 - 2**-24])
+    inputs["logits"][2:5, 77] = 12
+    (tokens,) = node(backend)(inputs)
+    assert tokens[[0, 1, 2, 4]].tolist() == [9, 128246, 77, 77]
+    assert_drawn(inputs, tokens)
+
+
+@each_backend
+def test_draws_follow_the_distribution_of_hugging_faces_filters(backend):
+    logits, count = 2 * torch.randn(1, 30), 4000
+    filters = [hf.TemperatureLogitsWarper(1.3), hf.TopKLogitsWarper(12), hf.TopPLogitsWarper(0.8)]
+    expected = hf.LogitsProcessorList(filters)(None, logits).softmax(1)[0]
+    inputs = draw_inputs(logits.repeat(count, 1), [(1.3, 12, 0.8)])
+    inputs["uniform"] = (torch.arange(count) + 0.5) / count
+    (tokens,) = node(backend)(inputs)
+    assert ((tokens.bincount(minlength=30) - count * expected).abs() <= 1).all()
+
+
+@each_backend
+def test_logits_that_are_not_finite_give_minus_one(backend):
+    logits = torch.randn(4, 3000)
+    logits[0, 2999], logits[1, 5], logits[2], logits[3, 1:] = math.nan, math.inf, -math.inf, -math.inf
+    for inputs in ({"logits": logits}, draw_inputs(logits, [(1, 5, 0.5)])):
+        assert (
+            node(backend)(inputs)[0].tolist() == reference.sample_tokens(**inputs).tolist() == [-1, -1, -1, 0]
+        )
+
+
+@each_kernel
+def test_no_rows(backend):
+    assert node(backend)({"logits": torch.ones(0, 9)})[0].shape == (0,)
+
+
+@each_eager
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("uniform", 1), ("uniform", math.nan), ("temperature", -1), ("top_k", -1), ("top_p", 0), ("top_p", 2)],
+)
+def test_wrong_settings(backend, name, value):
+    inputs = draw_inputs(torch.eye(2, 9), [(1, 1, 1)] * 2)
+    inputs[name][1] = value
+    if backend == "eager-cpu":
+        with pytest.raises(ValueError, match=rf"SampleTokens: {name} is .* \(in row 1\)"):
+            node(backend)(inputs)
+    else:
+        assert node(backend)(inputs)[0].tolist() == [0, -1]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"logits": torch.ones(9)}, r"logits has shape \[9\], expected \[rows, vocabulary\]"),
+        ({"logits": torch.ones(2, 0)}, "expected a vocabulary of 1 to"),
+        ({"temperature": 1.0}, "temperature came without uniform"),
+        ({"uniform": torch.zeros(1)}, r"uniform has shape \[1\], expected \[2\]"),
+        ({"uniform": torch.zeros(2), "top_p": torch.ones(3)}, "top_p has shape"),
+    ],
+)
+def test_mistakes(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        functional.sample_tokens(**{"logits": torch.ones(2, 9)} | arguments)

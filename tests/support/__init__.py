@@ -1,0 +1,1 @@
+"""All that tests and benchmarks import. No test module imports another."""

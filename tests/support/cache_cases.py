@@ -1,0 +1,53 @@
+"""Inputs and float64 checks for CachedAttention, for the tests and the benchmarks alike."""
+
+import torch
+
+from ortops.export import reference
+from tests.support.cases import assert_rounded
+
+
+def cache_inputs(runs, tokens, slots, dtype, *, heads=4, kv_heads=2, size=16, device="cpu"):
+    """Each of `runs` is a row's (slots in use, first token, count). All that is unused holds NaN."""
+
+    def random(*shape):
+        return torch.randn(len(runs), *shape, device=device).to(dtype)
+
+    qkv = random(tokens, (heads + 2 * kv_heads) * size)
+    keys, values = random(slots, kv_heads, size), random(slots, kv_heads, size)
+    positions = torch.full((len(runs), tokens), -1, dtype=torch.int32, device=device)
+    for row, (used, first, count) in enumerate(runs):
+        positions[row, first : first + count] = torch.arange(used, used + count)
+        keys[row, used:] = values[row, used:] = torch.nan
+    qkv[positions < 0] = torch.nan
+    return {"qkv": qkv, "key_cache": keys, "value_cache": values, "positions": positions}
+
+
+def rotary_inputs(rows, size, device="cpu"):
+    angles = torch.arange(rows, device=device)[:, None] * 100 ** -torch.linspace(
+        0, 1, size // 2, device=device
+    )
+    return {"cos": angles.cos(), "sin": angles.sin()}
+
+
+def assert_cached_attention(inputs, outputs, slack=1, **options):
+    qkv, (y, keys, values) = inputs["qkv"].double(), outputs
+    wanted, wanted_keys, wanted_values = reference.cached_attention(**inputs | {"qkv": qkv}, **options)
+    torch.testing.assert_close(values, wanted_values, rtol=0, atol=0, equal_nan=True)
+    # fp32 arithmetic may round a rotated or normalised element the other way.
+    inexact = "cos" in inputs or "q_norm" in inputs
+    assert torch.equal(keys.isnan(), wanted_keys.isnan())
+    assert_rounded(keys.nan_to_num(), wanted_keys.nan_to_num(), roundings=2 * inexact)
+
+    first_value = qkv.shape[2] - values.shape[2] * values.shape[3]
+    magnitudes = {"qkv": torch.cat([qkv[..., :first_value], qkv[..., first_value:].abs()], 2)}
+    magnitudes["value_cache"] = inputs["value_cache"].abs()
+    terms = reference.cached_attention(**inputs | magnitudes, **options)[0]
+    assert (y.dtype, y.shape) == (inputs["qkv"].dtype, wanted.shape)
+    rounding = torch.finfo(y.dtype).eps / 2
+    allowed = (
+        rounding * wanted.abs() + (rounding * (1 + 2 * inexact) + slack * 1e-5) * terms + 2e-7 * (terms > 0)
+    )
+    wrong = ~((y - wanted).abs() <= allowed)
+    assert not wrong.any(), (
+        f"{wrong.sum()} of {wrong.numel()} are wrong, from {wrong.nonzero()[0].tolist()} on"
+    )

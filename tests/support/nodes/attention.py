@@ -1,0 +1,123 @@
+"""Examples of attention, with and without a cache."""
+
+import numpy as np
+
+from tests.support.nodes.node import Node, run_raw
+
+
+def _head_size(d):
+    return d.size(8, 16, 32, 64, 64, 80, 128, 128, 192, 256)
+
+
+def _operands(d, q_tokens, k_tokens, heads, kv_heads):
+    """In one of the layouts."""
+    size, merged = _head_size(d), d.flip()
+    counts = {"num_heads": heads, "num_kv_heads": kv_heads} if merged else {}
+
+    def tensor(tokens, *axes):
+        return d.floats(*tokens, np.prod(axes) * size) if merged else d.floats(*tokens, *axes, size)
+
+    if q_tokens == k_tokens and (merged or heads == kv_heads) and d.flip():
+        return counts | {"q": tensor(q_tokens, *((heads + 2 * kv_heads,) if merged else (3, heads)))}
+    if d.flip(0.3):
+        return counts | {"q": tensor(q_tokens, heads), "k": tensor(k_tokens, 2, kv_heads)}
+    return counts | {
+        "q": tensor(q_tokens, heads),
+        "k": tensor(k_tokens, kv_heads),
+        "v": tensor(k_tokens, kv_heads),
+    }
+
+
+def _score_options(d, shape):
+    """Often only one, as some kernels take no other."""
+    options = {
+        "bias": d.floats(
+            *d.pick(d.broadcast_of(*shape), (1, *shape[1:])), dtype=d.pick(d.dtype, d.dtype, np.float32)
+        ),
+        "alibi_slopes": d.factors(shape[1]) / 16,
+        "softcap": 5.0,
+        "dropout": 0.25,
+    }
+    if d.flip(0.2):  # one for the whole batch
+        return {"bias": d.floats(1, *shape[1:])}
+    names = d.pick([], [], ["bias"], ["alibi_slopes"], [name for name in options if d.flip()])
+    given = {name: options[name] for name in names}
+    if "dropout" in given:
+        given |= {name: d.ints(0, 9, dtype=np.int64) for name in ("seed", "batch_offset", "head_offset")}
+    return given | {"bias_before_scale": "bias" in given and "softcap" not in given and d.flip(0.3)}
+
+
+def _attention(d):
+    queries = d.size(3, 5, 1, 40, 128, 137, 264)
+    keys = d.pick(queries, queries, d.size(4, 7, 64, 200, 391))
+    # Many blocks change the generic kernel's tiles, and many sequences the schedule.
+    batch = d.size(2, 1, 3, *[70] * (queries * keys < 20_000))
+    kv_heads, integers, causal = d.size(1, 2), d.pick(np.int32, np.int64), d.flip()
+    heads = kv_heads * d.size(2, 1, 2)
+    given = _score_options(d, (batch, heads, queries, keys)) | {
+        "mask": d.maybe(d.mask(*d.broadcast_of(batch, heads, queries, keys)), 0.3),
+        "key_lengths": d.maybe(d.ints(0, keys, batch, dtype=integers), 0.3),
+        "row_offset": d.maybe(d.ints(-2, keys, dtype=np.int64), 0.2),
+        "scale": d.maybe(0.2),
+        "causal": causal,
+        "window": d.maybe(d.size(2, 3, 100), 0.3) if causal else None,
+        "return_lse": d.flip(),
+    }
+    if d.flip(0.25):
+        lengths = (d.ints(0, most, batch) for most in (queries, keys))
+        q_starts, k_starts = (np.cumsum([0, *each], dtype=integers) for each in lengths)
+        given |= {"cu_seqlens_q": q_starts, "cu_seqlens_k": k_starts, "key_lengths": None}
+        return given | _operands(d, (q_starts[-1] + 1,), (k_starts[-1] + 1,), heads, kv_heads)
+    order = 1 if d.flip(0.8) else -1
+    given |= _operands(d, (batch, queries)[::order], (batch, keys)[::order], heads, kv_heads)
+    return given | {"batch_first": order == 1}
+
+
+def _attention_grad(d):
+    given = {name: value for name, value in _attention(d).items() if value is not None}
+    inputs = {name: value for name, value in given.items() if isinstance(value, np.ndarray)}
+    attributes = {name: given[name] for name in given.keys() - inputs.keys()} | {"return_lse": True}
+    results = run_raw(Node("Attention", inputs, attributes), "cpu")
+    given |= results | {"return_lse": None, "bias_grad": "bias" in given and d.flip()}
+    dlse = d.maybe(d.floats(*results["lse"].shape, dtype=np.float32))
+    return given | {"dy": d.floats(*results["y"].shape), "dlse": dlse}
+
+
+def _cached_attention(d):
+    tokens, size, kv_heads = d.size(3, 1, 1, 1, 20, 70, 150), _head_size(d), d.size(1, 2)
+    batch, heads = d.size(2, 1, 5), kv_heads * d.size(2, 1, 4)
+    slots = tokens + d.size(3, 5, 300, 1500, *[9000] * (tokens < 64))
+    positions = d.ints(0, slots - tokens, batch, 1) + np.arange(tokens, dtype=np.int32)
+    padding = d.ints(0, tokens - 1, batch, 1) * d.flip(0.3)
+    given = {
+        "qkv": d.floats(batch, tokens, (heads + 2 * kv_heads) * size),
+        "key_cache": d.floats(batch, slots, kv_heads, size),
+        "value_cache": d.floats(batch, slots, kv_heads, size),
+        "positions": np.where(np.arange(tokens) < padding, np.int32(-1), positions),
+        "cache_lengths": d.maybe(d.ints(0, slots - tokens, batch), 0.3),
+        "num_heads": heads,
+        "scale": d.maybe(0.2),
+        "window": d.maybe(d.size(2, 3, 100), 0.2),
+        "softcap": d.maybe(5.0, 0.15),
+        "alibi_slopes": d.maybe(d.factors(heads) / 16, 0.15),
+        "distance_bias": d.maybe(d.factors(heads, 4), 0.15),
+    }
+    if d.flip(0.7):
+        angles = d.factors(slots, size // 2, low=0, high=6)
+        given |= {"cos": np.cos(angles), "sin": np.sin(angles)}
+    if d.flip(0.3):
+        given |= {"q_norm": d.floats(size), "k_norm": d.floats(size)}
+    if d.flip(0.3):
+        given |= {"ancestors": np.tril(d.mask(batch, tokens, tokens)), "positions": positions}
+    return given
+
+
+MAKERS = {
+    "Attention": _attention,
+    "AttentionGrad": _attention_grad,
+    "CachedAttention": _cached_attention,
+    "AlibiBias": lambda d: {
+        "slopes": d.factors(d.size(2, 3, 32)),
+        "key_length": np.int64(d.size(5, 8, 2049)),
+    },
+}
