@@ -7,7 +7,7 @@ import transformers as hf
 from torch import Tensor
 
 from benchmarks.driver import Row, bound_node
-from tests.ops.test_sampling import assert_drawn, draw_inputs
+from tests.support.sampling_cases import assert_drawn, draw_inputs
 
 # Temperature, top-k and top-p.
 SETTINGS = {

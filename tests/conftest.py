@@ -4,6 +4,7 @@ import os
 import pytest
 import torch
 
+from tests.support import hub
 from tests.support.harness import gpu_problems, has_fp8_products
 
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -14,6 +15,13 @@ def pytest_addoption(parser):
     parser.addoption(
         "--require-gpu", action="store_true", help="fail the CUDA tests where they would be skipped"
     )
+    parser.addoption(
+        "--require-hub", action="store_true", help="fail the tests whose model cannot be downloaded"
+    )
+
+
+def pytest_configure(config):
+    hub.is_required = config.getoption("--require-hub")
 
 
 def pytest_collection_modifyitems(items):

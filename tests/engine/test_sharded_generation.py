@@ -11,11 +11,10 @@ from ortops import Generator
 from ortops.cli import main
 from ortops.export import EagleHead, export_pretrained
 from ortops.runtime.environment import CPU
-from tests.export.test_decoders import SMOLLM
-from tests.export.test_pretrained import pretrained
 from tests.ops.test_sharding import RANK_DEVICES, torchrun
 from tests.support.decoders import build, byte_tokenizer, token_lists
 from tests.support.harness import PROVIDERS, each_device
+from tests.support.hub import SMOLLM, pretrained
 
 
 @pytest.mark.parametrize("name", ["llama_biased", "qwen3", "gemma2", "gpt2", "bloom"])

@@ -19,6 +19,7 @@ from ortops.export.built.exporter import adapter_for
 from ortops.export.built.settings import settings_of
 from ortops.frontend.audio import read_audio
 from ortops.runtime.environment import CPU
+from tests.support import hub
 from tests.support.decoders import build, byte_tokenizer
 
 SECONDS = 0.4  # that the model takes
@@ -252,11 +253,9 @@ def test_settings_that_cannot_apply_are_refused(model, tmp_path, saved, message)
     [("openai/whisper-tiny", {"language": "german", "task": "translate"}), ("openai/whisper-tiny.en", {})],
 )
 def test_real_checkpoints_give_transformers_transcript(tmp_path, name, saved):
-    try:
+    with hub.downloading(name):
         model = hf.WhisperForConditionalGeneration.from_pretrained(name)
         processor = hf.WhisperProcessor.from_pretrained(name)
-    except OSError as error:
-        pytest.skip(f"{name} cannot be had: {error}")
     vars(model.generation_config).update(saved)
     model.save_pretrained(tmp_path / "source")
     processor.save_pretrained(tmp_path / "source")

@@ -12,8 +12,8 @@ from ortops.export.quantization.activations import Activations
 from ortops.export.quantization.rounding import Rounding, rounding_for_logits
 from ortops.export.quantization.settings import Quantization
 from ortops.export.quantization.texts import read_texts
-from tests.ops.test_quantize import each_code
 from tests.support.decoders import build, byte_tokenizer
+from tests.support.harness import each_code
 
 TEXTS = ["Grüße aus Köln.", '    indented, with "quotes"', "一行\u2028still one line"]
 SETTINGS = Quantization(torch.int8, 0.5, False, ())

@@ -12,11 +12,10 @@ from ortops import Generator, formats
 from ortops.export import ParityError, export_pretrained
 from ortops.export.built import families
 from ortops.runtime.environment import CPU, CUDA
-from tests.export.test_pretrained import pretrained
 from tests.support.decoders import MODELS, build, eager_logits, eager_tokens, prompts_for, token_lists
 from tests.support.harness import PROVIDERS, each_device, on_gpu
+from tests.support.hub import SMOLLM, pretrained
 
-SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOLERANCES = {"float32": 1e-5, "float16": 6e-3, "bfloat16": 5e-2}
 
 

@@ -11,8 +11,8 @@ from torch.nn import functional as F
 import ortops
 from ortops.export import ParityError, export_gradients, functional, sharding
 from ortops.export.ops import matmul
-from tests.export.test_pretrained import FAMILIES
 from tests.support.harness import PROVIDERS, each_device, op_types, open_session
+from tests.support.models import FAMILIES
 
 X = torch.randn(3, 5, 16)
 

@@ -10,8 +10,9 @@ from torch import nn
 
 from ortops.cli import main
 from ortops.export import ParityError, export_pretrained, to_onnx
-from tests.export.test_pretrained import SIZES, TEXT, build, pretrained
 from tests.support.harness import both_gpu_paths, each_device, kernels_of, open_session, run_stock
+from tests.support.hub import pretrained
+from tests.support.models import SIZES, TEXT, build
 
 AXES = {0: "batch", 1: "sequence"}
 CLASSIFIER = "BertForSequenceClassification"

@@ -10,77 +10,12 @@ import transformers as hf
 import ortops
 from ortops.export import export_pretrained, to_onnx
 from tests.support.harness import DEVICES, on_gpu, open_session, run_stock
+from tests.support.hub import MINILM, pretrained
+from tests.support.models import FAMILIES, SIZES, TEXT, build, inputs_for
 
-MINILM = "sentence-transformers/all-MiniLM-L6-v2"
-SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 48}
-TEXT = {"vocab_size": 99, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
-DECODER = {**SIZES, **TEXT, "num_key_value_heads": 2, "head_dim": 8}
-T5 = {"d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 2, "num_heads": 4, **TEXT}
-T5 |= {"relative_attention_num_buckets": 8, "relative_attention_max_distance": 12}  # below the tests' lengths
-WHISPER = {"d_model": 32, "num_mel_bins": 8, "max_source_positions": 20, "decoder_start_token_id": 1, **TEXT}
-for part, heads in (("encoder", 4), ("decoder", 2)):
-    WHISPER |= {f"{part}_layers": 2, f"{part}_attention_heads": heads, f"{part}_ffn_dim": 48}
-
-# The model, and the nodes that two layers of it must have.
-FAMILIES = {
-    "bert": (
-        lambda: hf.BertModel(hf.BertConfig(**SIZES, **TEXT)),
-        {"LayerNorm+residual": 4, "Linear+gelu": 2, "Linear": 7},
-    ),
-    "llama": (
-        lambda: hf.LlamaForCausalLM(hf.LlamaConfig(**DECODER)),
-        {"RMSNorm+residual": 4, "Linear+swiglu": 2, "Attention": 2},
-    ),
-    "qwen3": (lambda: hf.Qwen3ForCausalLM(hf.Qwen3Config(**DECODER)), {"RMSNorm+residual": 4, "RMSNorm": 5}),
-    "gemma2": (
-        lambda: hf.Gemma2ForCausalLM(hf.Gemma2Config(**DECODER, sliding_window=4)),
-        {"RMSNorm+residual": 4, "RMSNorm": 5, "Linear+geglu_tanh": 2},
-    ),
-    "gpt2": (
-        lambda: hf.GPT2LMHeadModel(hf.GPT2Config(n_embd=32, n_layer=2, n_head=4, **TEXT)),
-        {"LayerNorm+residual": 4, "Linear+gelu_tanh": 2, "Linear": 7},
-    ),
-    "roberta": (lambda: hf.RobertaModel(hf.RobertaConfig(**SIZES, **TEXT)), {"Linear": 7}),
-    "distilbert": (
-        lambda: hf.DistilBertModel(hf.DistilBertConfig(dim=32, n_layers=2, n_heads=4, hidden_dim=48, **TEXT)),
-        {"Linear": 6},
-    ),
-    "t5": (lambda: hf.T5ForConditionalGeneration(hf.T5Config(**T5)), {"Linear+relu": 4, "Linear": 19}),
-    "t5_encoder": (
-        lambda: hf.T5EncoderModel(hf.T5Config(**T5, feed_forward_proj="gated-gelu")),
-        {"Linear": 6},
-    ),
-    "whisper": (lambda: hf.WhisperForConditionalGeneration(hf.WhisperConfig(**WHISPER)), {"Linear": 19}),
-    "vit": (
-        lambda: hf.ViTModel(hf.ViTConfig(**SIZES, image_size=16, patch_size=8)),
-        {"LayerNorm+residual": 4, "Linear": 7},
-    ),
-}
 # The families that have an adapter, and their Attention nodes.
 ADAPTED = {"bert": 2, "roberta": 2, "distilbert": 2, "vit": 2, "t5": 6, "t5_encoder": 2, "whisper": 6}
 EMBEDDED = ["bert", "roberta", "distilbert"]  # in one node
-
-
-def build(family):
-    """With random norm weights and biases too: ones and zeros would hide a mix-up."""
-    model = FAMILIES[family][0]().eval().requires_grad_(False)
-    for parameter in model.parameters():
-        parameter.add_(0.1 * torch.randn_like(parameter))
-    return model
-
-
-def inputs_for(session, dtype):
-    mask = (torch.arange(19) < torch.tensor([[19], [11], [2], [16]])).long()
-    ids = torch.randint(99, mask.shape)
-    known = {
-        "input_ids": ids,
-        "attention_mask": mask,
-        "token_type_ids": ids % 2,
-        "decoder_input_ids": ids[:, :15],
-    }
-    known["pixel_values"] = torch.randn(5, 3, 16, 16).to(dtype)
-    known["input_features"] = torch.randn(4, 8, 40).to(dtype)
-    return {entry.name: known[entry.name] for entry in session.get_inputs()}
 
 
 def assert_attention_stands_alone(path, count):
@@ -203,13 +138,6 @@ def test_to_onnx_takes_the_masks_that_transformers_does(tmp_path, case):
         inputs["attention_mask"] = kept if case == "whole mask" else torch.where(kept, 0, -3.0)
     assert to_onnx(model, inputs, tmp_path / "model.onnx", tolerance=1e-5).fused["Attention"] in (2, 6)
     assert not any(module._forward_pre_hooks for module in model.modules())
-
-
-def pretrained(loader, name):
-    try:
-        return loader.from_pretrained(name, dtype=torch.float32).eval().requires_grad_(False)
-    except OSError as error:
-        pytest.skip(f"{name} cannot be had: {error}")
 
 
 def assert_same_logits(name, folder, model, inputs):

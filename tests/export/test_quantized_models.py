@@ -12,7 +12,7 @@ import ortops
 from ortops import Generator, cli
 from ortops.export import ParityError, export_pretrained, to_onnx
 from ortops.export.quantization import settings
-from tests.export import test_pretrained as forward
+from tests.support import hub, models
 from tests.support.decoders import (
     MODELS,
     build,
@@ -219,7 +219,7 @@ def test_a_model_that_is_loaded_by_name_is_calibrated_on_the_gpu(tmp_path, name)
 @pytest.mark.parametrize("setting", [SETTINGS[0], *SETTINGS[2:]])
 def test_forward_passes(tmp_path, family, setting):
     device, dtype, kind = setting.split("-")
-    model = forward.build(family)
+    model = models.build(family)
     report = quantised(model, tmp_path, kind, dtype, cache=False)
     assert products_in(report) == {"QuantLinear"}
     assert (
@@ -228,7 +228,7 @@ def test_forward_passes(tmp_path, family, setting):
     )
 
     session = open_session(tmp_path, device, cuda_graph=device == "cuda")
-    inputs = forward.inputs_for(session, getattr(torch, dtype))
+    inputs = models.inputs_for(session, getattr(torch, dtype))
     expected = model(**{name: x.float() if x.is_floating_point() else x for name, x in inputs.items()})[0]
     tokens = inputs["attention_mask"].bool() if "attention_mask" in inputs else ...
     runs = [session.run(None, inputs) for _ in range(2)]
@@ -238,15 +238,15 @@ def test_forward_passes(tmp_path, family, setting):
 
 
 def test_a_bf16_encoder_is_checked_and_measured_on_any_machine(tmp_path):
-    report = quantised(forward.build("bert"), tmp_path, dtype="bf16")
+    report = quantised(models.build("bert"), tmp_path, dtype="bf16")
     assert 0 < report.quality["error of last_hidden_state"].after < TOLERANCES["int8"]
 
 
 def test_norms_quantise_for_the_layers_after_them(tmp_path):
     """Only attention's result and the MLP's need a quantiser, and BERT's first layer and its pooler."""
-    counts = quantised(forward.build("bert"), tmp_path / "bert").fused
+    counts = quantised(models.build("bert"), tmp_path / "bert").fused
     assert (counts["LayerNormQuant+residual"], counts["Quantize"], counts["LayerNorm+residual"]) == (3, 6, 1)
-    counts = quantised(forward.build("llama"), tmp_path / "llama", cache=False, keep="1.mlp.up_proj").fused
+    counts = quantised(models.build("llama"), tmp_path / "llama", cache=False, keep="1.mlp.up_proj").fused
     assert (counts["RMSNormQuant+residual"], counts["Quantize"], counts["Quantize+swiglu"]) == (2, 4, 1)
 
 
@@ -362,8 +362,8 @@ def test_fp8_is_refused_before_the_work_on_a_gpu_without_it(tmp_path, monkeypatc
 @pytest.mark.hub
 def test_minilm_keeps_its_embeddings(tmp_path):
     model, tokenizer = (
-        forward.pretrained(hf.AutoModel, forward.MINILM),
-        hf.AutoTokenizer.from_pretrained(forward.MINILM),
+        hub.pretrained(hf.AutoModel, hub.MINILM),
+        hf.AutoTokenizer.from_pretrained(hub.MINILM),
     )
     export_pretrained(model, tmp_path, quantize="int8")
     inputs = dict(

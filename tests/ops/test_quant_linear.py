@@ -5,12 +5,13 @@ import pytest
 import torch
 
 from ortops.export import functional, reference
-from tests.ops.test_quantize import each_code, slack_of
+from tests.ops.test_quantize import slack_of
 from tests.support.harness import (
     Direct,
     Exported,
     both_gpu_paths,
     each_backend,
+    each_code,
     each_device,
     each_eager,
     each_float,

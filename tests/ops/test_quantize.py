@@ -4,19 +4,18 @@ import pytest
 import torch
 
 from ortops.export import functional, reference
-from ortops.runtime import arrays
 from tests.support.harness import (
     Direct,
     Exported,
     each_backend,
+    each_code,
     each_device,
     each_eager,
     each_float,
     unaligned,
 )
-from tests.support.quant_cases import CODES, assert_producer, producer_inputs
+from tests.support.quant_cases import assert_producer, producer_inputs
 
-each_code = pytest.mark.parametrize("code", CODES, ids=arrays.dtype_name)
 NORM = "weight bias"
 FORMS = {
     "plain": ("", {}),

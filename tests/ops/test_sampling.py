@@ -6,35 +6,14 @@ import torch
 import transformers as hf
 
 from ortops.export import functional, reference
-from ortops.export.ops.sampling import sampling_probabilities
 from tests.support.harness import Direct, each_backend, each_eager, each_float, each_kernel
+from tests.support.sampling_cases import assert_drawn, draw_inputs
 
 SETTINGS = list(itertools.product([0, 0.7, 3], [0, 1, 40, 1500], [1, 0.9, 0.05]))  # temperature, top_k, top_p
 
 
 def node(backend):
     return Direct(backend, "sample_tokens", "SampleTokens", [torch.int32])
-
-
-def draw_inputs(logits, settings):
-    temperature, top_k, top_p = zip(*settings, strict=True)
-    inputs = {"logits": logits, "uniform": torch.rand(len(logits)), "top_k": torch.tensor(top_k).int()}
-    return inputs | {"temperature": torch.tensor(temperature).float(), "top_p": torch.tensor(top_p).float()}
-
-
-def assert_drawn(inputs, tokens):
-    """Each token can be drawn, and its share of 0 to 1 holds the row's number, but for fp32's rounding."""
-    columns = (inputs[name].tolist() for name in ("uniform", "temperature", "top_k", "top_p"))
-    for logits, token, uniform, temperature, top_k, top_p in zip(
-        inputs["logits"], tokens, *columns, strict=True
-    ):
-        assert token >= 0
-        fits = []
-        for nucleus in {top_p} if top_p == 1 else {top_p - 1e-6, top_p + 1e-6}:
-            chances = sampling_probabilities(logits, temperature, top_k, nucleus)
-            before = chances[:token].sum()
-            fits.append(chances[token] > 0 and before - 2e-6 <= uniform <= before + chances[token] + 2e-6)
-        assert any(fits), (temperature, top_k, top_p)
 
 
 @each_backend

@@ -11,12 +11,13 @@ import onnx_ir
 import onnxruntime as ort
 import pytest
 import torch
+from huggingface_hub import hf_hub_download
 
 import ortops
 from ortops import cli
 from ortops.runtime.environment import CPU
 from ortops.verify import parity
-from tests.support import plain_exports
+from tests.support import hub, plain_exports
 from tests.support.harness import each_device, on_gpu, open_session, open_stock
 
 ENCODER = {"Linear": 7, "Linear+gelu": 2, "LayerNorm+residual": 4, "Attention": 2, "EmbedLayerNorm": 1}
@@ -192,11 +193,8 @@ def test_a_graph_that_ort_has_optimised_and_saved(exported, tmp_path):
 @each_device
 @pytest.mark.parametrize("first_pass", [False, True], ids=["as-published", "after-orts-optimizer"])
 def test_minilm(tmp_path, first_pass, device):
-    hub = pytest.importorskip("huggingface_hub")
-    try:
-        published = hub.hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
-    except OSError as error:
-        pytest.skip(str(error))
+    with hub.downloading(name := "Xenova/all-MiniLM-L6-v2"):
+        published = hf_hub_download(name, "onnx/model.onnx")
     source = published
     if first_pass:
         from onnxruntime.transformers.optimizer import optimize_model

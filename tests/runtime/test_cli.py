@@ -8,8 +8,8 @@ import transformers as hf
 
 from ortops import _C
 from ortops.cli import main
-from tests.export.test_pretrained import SIZES
 from tests.support.harness import each_device
+from tests.support.models import SIZES
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "fast", "kernels", "win"]
 

@@ -4,7 +4,7 @@ import tokenizers
 import torch
 import transformers as hf
 
-from tests.export.test_pretrained import T5, TEXT, WHISPER
+from tests.support.models import T5, TEXT, WHISPER
 
 LLAMA = {"hidden_size": 48, "intermediate_size": 72, "num_hidden_layers": 2, "max_position_embeddings": 256}
 LLAMA |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16, **TEXT}

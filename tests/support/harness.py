@@ -16,7 +16,7 @@ from ortops.export import export_gradients, functional
 from ortops.runtime import arrays, environment
 from ortops.runtime.binding import run_bound
 from ortops.runtime.environment import CPU, CUDA
-from tests.support import cases, gradient_cases
+from tests.support import cases, gradient_cases, quant_cases
 
 
 def gpu_problems():
@@ -39,6 +39,7 @@ each_kernel = pytest.mark.parametrize("backend", KERNEL_BACKENDS)
 each_eager = pytest.mark.parametrize("backend", ["eager-cpu", on_gpu("eager-cuda")])
 each_device = pytest.mark.parametrize("device", DEVICES)
 each_float = pytest.mark.parametrize("dtype", cases.FLOATS, ids=arrays.dtype_name)
+each_code = pytest.mark.parametrize("code", quant_cases.CODES, ids=arrays.dtype_name)
 both_gpu_paths = pytest.mark.usefixtures("gpu_path")
 
 

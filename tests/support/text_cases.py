@@ -2,7 +2,6 @@
 
 import string
 
-import pytest
 import tokenizers
 import transformers as hf
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
@@ -11,6 +10,7 @@ from ortops.formats.generation import Settings
 from ortops.frontend.options import Options
 from ortops.frontend.prompts import PromptReader
 from ortops.frontend.text import Text
+from tests.support import hub
 
 SPECIAL = ["<unk>", "<s>", "</s>", "<|open|>", "<|done|>", "[CALL]"]
 TAGS = ["<result>", "</result>", "<think>", "</think>"]  # added, and not special
@@ -79,10 +79,8 @@ def tokenizer_of(kind, template=TEMPLATE):
 
 
 def hub_tokenizer(name):
-    try:
+    with hub.downloading(name):
         return hf.AutoTokenizer.from_pretrained(name)
-    except OSError as error:
-        pytest.skip(f"{name} cannot be had: {error}")
 
 
 class Frontend:
