@@ -35,7 +35,7 @@ sanitize: memcheck racecheck initcheck
 memcheck: CHECKS = --report-api-errors no
 racecheck: CHECKS = --kernel-name kns=ortops
 initcheck: CHECKS = --check-api-memory-access no
-racecheck initcheck: NODES = --own-products
+racecheck initcheck: NODES = --own-gemms
 memcheck racecheck initcheck:
 	echo $(OPS) | OMP_NUM_THREADS=1 xargs -n 1 -P $$(nproc) compute-sanitizer --tool $@ $(CHECKS) \
 		--error-exitcode 1 --show-backtrace device $(PYTHON) -m tests.support.nodes $(NODES) $(ARGS) cuda

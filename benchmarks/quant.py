@@ -10,7 +10,13 @@ from benchmarks.driver import Row, Run, bound_node, device_copy
 from ortops.export import functional, reference
 from ortops.export.ops.activation import activated_width
 from ortops.runtime import arrays
-from tests.support.quant_cases import CODES, assert_producer, assert_product, producer_inputs, product_inputs
+from tests.support.quant_cases import (
+    CODES,
+    assert_producer,
+    assert_quant_linear,
+    producer_inputs,
+    quant_linear_inputs,
+)
 
 # M, N, K, and what the epilogue does beside the scales.
 PRODUCTS = [
@@ -34,7 +40,7 @@ def _torch_peers(inputs: dict[str, torch.Tensor]) -> dict[str, Run]:
 
 
 def _product(code: torch.dtype, m: int, n: int, k: int, names: str, activation: str | None) -> Row:
-    inputs = product_inputs(
+    inputs = quant_linear_inputs(
         (m, k), n, torch.float16, code, f"row_scale {names}", activation=activation, device="cuda"
     )
     y = torch.empty(m, activated_width(n, activation), dtype=torch.float16, device="cuda")
@@ -44,7 +50,7 @@ def _product(code: torch.dtype, m: int, n: int, k: int, names: str, activation: 
         {"y": y},
         {"activation": activation or "none"},
     )
-    assert_product(inputs, y, activation=activation)
+    assert_quant_linear(inputs, y, activation=activation)
 
     x, weight = (
         inputs["x"].half() * inputs["row_scale"].half(),

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from tests.support import hub
-from tests.support.harness import gpu_problems, has_fp8_products
+from tests.support.harness import gpu_problems, has_fp8_gemms
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
@@ -73,8 +73,8 @@ def gpu_path(request, monkeypatch):
 
 
 @pytest.fixture
-def fp8_products(request):
+def fp8_gemms(request):
     """Skips the GPU cases that have fp8 in their names, where it cannot be multiplied."""
     in_fp8 = "fp8" in request.node.name or "float8" in request.node.name
-    if in_fp8 and request.node.get_closest_marker("gpu") and not has_fp8_products():
-        pytest.skip("needs fp8 products")
+    if in_fp8 and request.node.get_closest_marker("gpu") and not has_fp8_gemms():
+        pytest.skip("needs fp8 GEMMs")

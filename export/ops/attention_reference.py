@@ -68,9 +68,11 @@ def attention(
     return_lse: bool = False,
 ) -> Any:
     if window is not None and not causal:
-        raise ValueError("Attention: window came without causal, which it needs")
+        raise ValueError("Attention: window needs causal: set both")
     if softcap is not None and bias_before_scale:
-        raise ValueError("Attention: softcap came with bias_before_scale, expected the bias after the scale")
+        raise ValueError(
+            "Attention: softcap and bias_before_scale exclude each other: add the bias after the scale"
+        )
 
     def attend(q: Tensor, k: Tensor, v: Tensor, first: int) -> tuple[Tensor, Tensor]:
         """For [B,S,H,D]: the entries of the batch from `first` on."""

@@ -137,7 +137,7 @@ def fused_quant_linear_reference(
     if norm not in norms:
         raise ValueError(f"FusedQuantLinear: norm is {norm!r}, expected rms or layer")
     if norm_weight is not None and smoothing is not None:
-        raise ValueError("FusedQuantLinear: smoothing came with norm_weight")
+        raise ValueError("FusedQuantLinear: smoothing and norm_weight exclude each other")
     if norm_weight is None:
         codes = quantize_reference(widen(x), scale=scale, smoothing=smoothing, dtype=weight.dtype)
     else:

@@ -77,7 +77,7 @@ def quantised_reference(
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """q, row_scale and row_sum."""
     if sum_per_token and scale is not None:
-        raise ValueError(f"{op}: sum_per_token came with a static scale, expected dynamic scaling (no scale)")
+        raise ValueError(f"{op}: sum_per_token needs dynamic scaling: leave out scale")
     q_max, row_scale = LARGEST_CODES[checked_code_type(op, dtype)], None
     if scale is None:
         largest = (y.abs().amax(-1, keepdim=True) if y.shape[-1] else y.sum(-1, keepdim=True)).clamp(min=1e-6)

@@ -42,8 +42,8 @@ class Quantization:
         if quantize is None:
             given = {"calibration": calibration is not None, "alpha": alpha is not None}
             given |= {"static_scales": static_scales, "keep": bool(keep)}
-            if unused := [name for name, came in given.items() if came]:
-                raise ValueError(f"{unused[0]} came without quantize, which is 'int8' or 'fp8'")
+            if unused := [name for name, is_set in given.items() if is_set]:
+                raise ValueError(f"{unused[0]} needs quantize: set it to 'int8' or 'fp8'")
             return None
         if not isinstance(quantize, str) or quantize not in _CODE_TYPES:
             raise ValueError(f"quantize is {quantize!r}, expected 'int8' or 'fp8'")
@@ -59,7 +59,9 @@ class Quantization:
     def require_possible(self, module: torch.nn.Module, fused: bool, check: bool) -> None:
         """Before the work starts."""
         if not fused:
-            raise ValueError("quantize came with fused=False, and standard ONNX has no fast 8-bit product")
+            raise ValueError(
+                "quantize needs the ortops ops, as standard ONNX has no fast 8-bit GEMM: leave out fused=False"
+            )
         if check and self.dtype != torch.int8 and not environment.cuda_problems():
             _require_fp8(_C.describe_platform().gpus[0])
         names = [name for name, weight in module.named_parameters(remove_duplicate=False) if weight.ndim == 2]

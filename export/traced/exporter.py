@@ -115,7 +115,7 @@ def export_to_stage(
 ) -> Report:
     """Traces the first example, and checks on all: against `reference`, or else against the module."""
     if pack_tokens and not fused:
-        raise ValueError("pack_tokens came with fused=False, and it needs the ortops ops")
+        raise ValueError("pack_tokens needs the ortops ops: leave out fused=False")
     working = inference_copy(module)
     examples = [tracing.Example.of(working, given) for given in examples]
     if isinstance(dynamic_shapes, Mapping):

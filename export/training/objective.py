@@ -56,8 +56,8 @@ class Objective:
     def own_loss(self, result: Any) -> Tensor:
         loss = self.loss(result) if self.loss else next(iter(tensors_in(result)), None)
         if not (isinstance(loss, Tensor) and loss.is_floating_point() and loss.ndim == 0):
-            came = f"a {loss.dtype} tensor {list(loss.shape)}" if isinstance(loss, Tensor) else repr(loss)
-            raise ValueError(f"loss: it is {came}, expected a float scalar: return it first, or pass loss=")
+            found = f"a {loss.dtype} tensor {list(loss.shape)}" if isinstance(loss, Tensor) else repr(loss)
+            raise ValueError(f"loss: it is {found}, expected a float scalar: return it first, or pass loss=")
         if not loss.requires_grad:
             raise ValueError("loss: it depends on no parameter or input that requires a gradient")
         return loss

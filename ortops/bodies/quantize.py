@@ -75,7 +75,7 @@ def _product(op: Body, op_type: str, q: str, row_scale: str | None) -> str:
 
 def quant_linear(op: Body) -> list[str]:
     if op.has("zero_point") != op.has("row_sum"):
-        raise ValueError("QuantLinear: only one of zero_point and row_sum came, expected both or neither")
+        raise ValueError("QuantLinear: zero_point and row_sum need each other: pass both or neither")
     return [
         op(
             "CastLike",

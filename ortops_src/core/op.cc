@@ -69,7 +69,7 @@ void Call::check_input(const Argument& argument, const Tensor& tensor) const {
   if (!tensor) return require(argument.optional, "the input ", argument.name, " is missing");
   require(is_addressable(tensor.shape), argument.name, " has shape ", tensor.shape, ", which is too large");
   const Types& types = argument.types;
-  if (types.like) require(bool(input(types.like)), argument.name, " came without ", types.like);
+  if (types.like) require(bool(input(types.like)), argument.name, " needs ", types.like);
   const DType followed = types.like ? input(types.like).dtype : DType::kNone;
   if (tensor.dtype == followed || std::count(types.listed.begin(), types.listed.end(), tensor.dtype)) return;
 

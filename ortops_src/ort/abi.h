@@ -75,7 +75,8 @@ struct Allocator {
   void* (*AllocOnStream)(OrtAllocator*, size_t, OrtSyncStream*);
 };
 
-// KernelContext_GetSyncStream. It is newer than the header that the check has; tests/stress/test_memory.py runs it.
+// KernelContext_GetSyncStream. It is newer than the header that the check has; tests/stress/test_memory.py
+// runs it.
 constexpr uint32_t kSyncStreamVersion = 28;
 constexpr size_t kSyncStreamSlot = 423;
 using GetSyncStream = Status (*)(const OrtKernelContext*, OrtSyncStream**);

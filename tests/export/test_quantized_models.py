@@ -24,7 +24,7 @@ from tests.support.decoders import (
 )
 from tests.support.harness import PROVIDERS, each_device, on_gpu, op_types, open_session, run_stock
 
-pytestmark = pytest.mark.usefixtures("fp8_products")
+pytestmark = pytest.mark.usefixtures("fp8_gemms")
 
 # What rounding costs these small random models. A factor that is lost or misplaced costs far more.
 TOLERANCES = {"int8": 0.05, "fp8": 0.15}
@@ -296,12 +296,12 @@ def test_torchs_encoder_layer_in_fp8_is_calibrated_on_its_example(tmp_path, devi
             "llama",
             {"quantize": None, "calibration": "a.txt"},
             ValueError,
-            "calibration came without quantize",
+            "calibration needs quantize",
         ),
         ("llama", {"alpha": 1.5}, ValueError, "alpha is 1.5, expected a number from 0 to 1"),
         ("llama", {"keep": "layers.2"}, ValueError, "keep has 'layers.2', which names no linear layer"),
         ("llama", {"keep": "*"}, ValueError, r"nothing to quantise in the model \(keep names it"),
-        ("llama", {"fused": False}, ValueError, "quantize came with fused=False"),
+        ("llama", {"fused": False}, ValueError, "quantize needs the ortops ops"),
         ("llama", {"tolerance": 1e-4}, ParityError, "logits differ .* nothing was written: try scales"),
         ("llama", {"calibration": None}, ValueError, "has no tokenizer, so text cannot calibrate it"),
         ("whisper", {"calibration": ["text"]}, ValueError, "takes input_features, so text cannot"),

@@ -76,7 +76,7 @@ SAVED = {"dy": Q, "y": Q, "lse": torch.ones(1, 2, 3), "q": Q, "k": Q, "v": Q}
             SAVED | {"lse": torch.ones(1, 3, 2)},
             "lse has shape [1, 3, 2], expected [1, 2, 3]",
         ),
-        (attention.ATTENTION_GRAD, SAVED | {"bias_grad": True}, "bias_grad came without a bias"),
+        (attention.ATTENTION_GRAD, SAVED | {"bias_grad": True}, "bias_grad needs a bias"),
         (
             collective.ALL_REDUCE,
             {"x": X, "group": "tp", "size": 2, "rank": 2},

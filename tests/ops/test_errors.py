@@ -1,4 +1,4 @@
-"""Wrong calls give one error that names the op, the argument, what came and what was expected."""
+"""Wrong calls give one error that names the op, the argument, what was given and what was expected."""
 
 import re
 
@@ -154,7 +154,7 @@ WRONG_CALLS += [
             "mask has shape [2, 8], expected one that broadcasts to [8]",
         ),
         ("softmax", {"x": W}, {"causal": True}, "x has shape [8], expected a rank of at least 2"),
-        ("softmax", {"x": X}, {"row_offset": 1}, "row_offset came without causal"),
+        ("softmax", {"x": X}, {"row_offset": 1}, "row_offset needs causal"),
         ("softmax", {"x": X}, {"scale": torch.inf}, "Softmax: scale is inf"),
         ("alibi_bias", {"slopes": X}, {"key_length": 3}, "slopes has shape [2, 8], expected [heads]"),
         ("alibi_bias", {"slopes": W}, {"key_length": -1}, "AlibiBias: key_length is -1"),
@@ -209,11 +209,16 @@ WRONG_CALLS += [
             "key_lengths has shape [3], expected [2]",
         ),
         ("attention", QKV | {"alibi_slopes": W}, {}, "alibi_slopes has shape [8], expected [4]"),
-        ("attention", QKV, {"window": 2}, "window came without causal"),
+        ("attention", QKV, {"window": 2}, "window needs causal"),
         ("attention", QKV, {"window": 0, "causal": True}, "window is 0, expected a positive number"),
         ("attention", QKV, {"window": -1, "causal": True}, "window is -1, expected a positive number"),
         ("attention", QKV, {"softcap": -1}, "softcap is -1, expected a positive number"),
-        ("attention", QKV, {"softcap": 5, "bias_before_scale": True}, "softcap came with bias_before_scale"),
+        (
+            "attention",
+            QKV,
+            {"softcap": 5, "bias_before_scale": True},
+            "softcap and bias_before_scale exclude each other",
+        ),
         ("attention", QKV, {"scale": torch.nan}, "Attention: scale is nan"),
         ("attention", QKV, {"dropout": 0.1}, "seed is missing, and dropout needs it"),
         (
@@ -223,7 +228,7 @@ WRONG_CALLS += [
             "dropout is 1, expected at least 0 and below 1",
         ),
         ("attention", QKV, {"index_offset": (0, -1)}, "head_offset is -1"),
-        ("attention", QKV, {"num_kv_heads": 2}, "num_kv_heads came without num_heads"),
+        ("attention", QKV, {"num_kv_heads": 2}, "num_kv_heads needs num_heads"),
         ("attention", PACKED | QKV, {}, "expected [tokens, heads, head size]"),
         (
             "attention",

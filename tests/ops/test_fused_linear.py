@@ -211,8 +211,8 @@ def test_the_reference_is_torchs_norm_and_linear():
     [
         ({"weight": torch.ones(6, 7)}, ValueError, r"weight has shape \[6, 7\], expected \[N, 8\]"),
         ({"norm": "batch"}, ValueError, "norm is 'batch', expected rms or layer"),
-        ({"norm": "rms"}, ValueError, "norm_bias came with the norm rms"),
-        ({"norm_weight": None}, ValueError, "norm_bias came without norm_weight"),
+        ({"norm": "rms"}, ValueError, "norm_bias needs the norm layer"),
+        ({"norm_weight": None}, ValueError, "norm_bias needs norm_weight"),
         ({"norm_weight": torch.ones(6)}, ValueError, r"norm_weight has shape \[6\], expected \[8\]"),
         ({"norm_bias": torch.ones(8).half()}, TypeError, "norm_bias has dtype float16"),
         ({"residual": torch.ones(6)}, ValueError, r"residual has shape \[6\], expected \[2, 6\]"),

@@ -16,16 +16,21 @@ from tests.support.harness import (
     each_eager,
     each_float,
     each_kernel,
-    has_fp8_products,
+    has_fp8_gemms,
     has_sm90_kernels,
     kernels_of,
     node_model,
     open_session,
     unaligned,
 )
-from tests.support.quant_cases import assert_fused_product, assert_product, fused_inputs, product_inputs
+from tests.support.quant_cases import (
+    assert_fused_quant_linear,
+    assert_quant_linear,
+    fused_inputs,
+    quant_linear_inputs,
+)
 
-pytestmark = pytest.mark.usefixtures("fp8_products")
+pytestmark = pytest.mark.usefixtures("fp8_gemms")
 
 EVERYTHING = "row_scale bias residual zero_point row_sum"
 FORMS = {
@@ -70,8 +75,8 @@ def test_forms(backend, dtype, code, form):
     names, options = FORMS[form]
     op = node(backend, dtype, **options)
     for shape, outputs in FEW + OTHERS:
-        inputs = product_inputs(shape, outputs, dtype, code, names, **options)
-        assert_product(inputs, op(inputs)[0].to(op.device), **options)
+        inputs = quant_linear_inputs(shape, outputs, dtype, code, names, **options)
+        assert_quant_linear(inputs, op(inputs)[0].to(op.device), **options)
 
 
 @each_backend
@@ -83,7 +88,7 @@ def test_fused_forms(backend, dtype, code, form):
     op = fused_node(backend, dtype, **options)
     for shape, outputs in FEW + OTHERS:
         inputs = fused_inputs(shape, outputs, dtype, code, names, **options)
-        assert_fused_product(inputs, op(inputs)[0].to(op.device), slack_of(backend), **options)
+        assert_fused_quant_linear(inputs, op(inputs)[0].to(op.device), slack_of(backend), **options)
 
 
 @each_backend
@@ -95,12 +100,14 @@ def test_exports(backend, code):
         )
 
     fused = Exported(backend, "fused_quant_linear", inputs_for((2, 16)), norm="layer")
-    plain = Exported(backend, "quant_linear", product_inputs((2, 16), 40, torch.float16, code, EVERYTHING))
+    plain = Exported(
+        backend, "quant_linear", quant_linear_inputs((2, 16), 40, torch.float16, code, EVERYTHING)
+    )
     for shape in [(1, 768), (7, 128), (70, 64)]:
         inputs = inputs_for(shape)
-        assert_fused_product(inputs, fused(inputs)[0].to(fused.device), slack_of(backend), norm="layer")
-        inputs = product_inputs(shape, 24, torch.float16, code, EVERYTHING)
-        assert_product(inputs, plain(inputs)[0].to(plain.device))
+        assert_fused_quant_linear(inputs, fused(inputs)[0].to(fused.device), slack_of(backend), norm="layer")
+        inputs = quant_linear_inputs(shape, 24, torch.float16, code, EVERYTHING)
+        assert_quant_linear(inputs, plain(inputs)[0].to(plain.device))
 
 
 @each_backend
@@ -157,7 +164,7 @@ def test_the_products_of_a_large_layer(code, rows):
     for form, outputs, inner in [("layer norm", 6144, 4096), ("gate", 28672, 4096), ("out", 4096, 14336)]:
         names, options = FUSED_FORMS[form]
         inputs = fused_inputs((rows, inner), outputs, torch.float16, code, names, device="cuda", **options)
-        assert_fused_product(inputs, functional.fused_quant_linear(**inputs, **options), **options)
+        assert_fused_quant_linear(inputs, functional.fused_quant_linear(**inputs, **options), **options)
 
 
 @each_eager
@@ -165,7 +172,7 @@ def test_the_products_of_a_large_layer(code, rows):
 @pytest.mark.parametrize("count", [0, 1, 129, 700])
 def test_a_row_count_leaves_the_rows_before_it_as_they_are(backend, count):
     op, outputs = node(backend, torch.float16), 9000 if backend.endswith("cuda") else 40
-    inputs = product_inputs((700, 128), outputs, torch.float16, torch.int8, EVERYTHING)
+    inputs = quant_linear_inputs((700, 128), outputs, torch.float16, torch.int8, EVERYTHING)
     (whole,), (counted,) = op(inputs), op(inputs | {"row_count": torch.tensor([count]).int()})
     assert torch.equal(whole[:count], counted[:count])
 
@@ -188,12 +195,12 @@ def test_unaligned_views(device, name):
         return {key: unaligned(x) if key == name else x for key, x in inputs.items()}
 
     for rows in (2, 70):
-        inputs = product_inputs((rows, 64), 128, torch.float16, torch.int8, EVERYTHING, device=device)
-        assert_product(inputs, functional.quant_linear(**shifted(inputs)))
+        inputs = quant_linear_inputs((rows, 64), 128, torch.float16, torch.int8, EVERYTHING, device=device)
+        assert_quant_linear(inputs, functional.quant_linear(**shifted(inputs)))
         inputs = fused_inputs(
             (rows, 64), 128, torch.float16, torch.int8, "bias residual smoothing", device=device
         )
-        assert_fused_product(inputs, functional.fused_quant_linear(**shifted(inputs)))
+        assert_fused_quant_linear(inputs, functional.fused_quant_linear(**shifted(inputs)))
 
 
 @each_device
@@ -239,15 +246,15 @@ def test_a_few_rows_take_one_kernel_on_hopper(code):
 
 @pytest.mark.gpu
 def test_eager_codes_that_the_gpu_cannot_multiply_are_refused():
-    if has_fp8_products():
-        pytest.skip("needs a GPU, or a build, without fp8 products")
+    if has_fp8_gemms():
+        pytest.skip("needs a GPU, or a build, without fp8 GEMMs")
     inputs = fused_inputs((3, 64), 8, torch.float16, torch.float8_e4m3fn, "", device="cuda")
-    with pytest.raises(RuntimeError, match=r"FusedQuantLinear: .*(need sm_89 or later|has no fp8 products)"):
+    with pytest.raises(RuntimeError, match=r"FusedQuantLinear: .*(need sm_89 or later|has no fp8 GEMMs)"):
         functional.fused_quant_linear(**inputs)
 
 
 def test_the_reference_is_linear_on_what_the_codes_stand_for():
-    inputs = product_inputs((3, 16), 8, torch.float64, torch.int8, EVERYTHING)
+    inputs = quant_linear_inputs((3, 16), 8, torch.float64, torch.int8, EVERYTHING)
     x = inputs["x"].double() * inputs["row_scale"]
     weight = (inputs["weight"].double() - inputs["zero_point"][:, None]) * inputs["weight_scale"][:, None]
     y = reference.quant_linear(**inputs | {"row_sum": x.sum(-1, keepdim=True)}, activation="relu")
@@ -259,7 +266,7 @@ def test_the_reference_is_linear_on_what_the_codes_stand_for():
 def test_the_fused_reference(code, form):
     names, options = FUSED_FORMS[form]
     inputs = fused_inputs((5, 48), 20, torch.float32, code, names, **options)
-    assert_fused_product(inputs, reference.fused_quant_linear(**inputs, **options), **options)
+    assert_fused_quant_linear(inputs, reference.fused_quant_linear(**inputs, **options), **options)
 
 
 @pytest.mark.parametrize(
@@ -274,8 +281,8 @@ def test_the_fused_reference(code, form):
         ({"weight": torch.ones(6, 7).char()}, ValueError, r"weight has shape \[6, 7\], expected \[N, 8\]"),
         ({"weight_scale": torch.ones(1)}, ValueError, r"weight_scale has shape \[1\], expected \[6\]"),
         ({"row_scale": torch.ones(2)}, ValueError, r"row_scale has shape \[2\], expected \[2, 1\]"),
-        ({"scale": 2.0}, ValueError, "row_scale came with a static scale"),
-        ({"row_sum": None}, ValueError, "only one of zero_point and row_sum came"),
+        ({"scale": 2.0}, ValueError, "row_scale and a static scale exclude each other"),
+        ({"row_sum": None}, ValueError, "zero_point and row_sum need each other"),
         ({"zero_point": torch.ones(5)}, ValueError, r"zero_point has shape \[5\], expected \[6\]"),
         ({"dtype": torch.float16}, TypeError, "bias has dtype float32, expected float16"),
         ({"dtype": torch.int32}, TypeError, "target_type has dtype int32"),
@@ -288,7 +295,7 @@ def test_the_fused_reference(code, form):
     ],
 )
 def test_mistakes(changes, error, message):
-    inputs = product_inputs((2, 8), 6, torch.float32, torch.int8, EVERYTHING)
+    inputs = quant_linear_inputs((2, 8), 6, torch.float32, torch.int8, EVERYTHING)
     with pytest.raises(error, match=f"QuantLinear: {message}"):
         functional.quant_linear(**inputs | changes)
 
@@ -297,7 +304,7 @@ def test_mistakes(changes, error, message):
     ("changes", "error", "message"),
     [
         ({"weight": torch.ones(6, 8)}, TypeError, "weight has dtype float32, expected int8 or"),
-        ({"smoothing": torch.ones(8)}, ValueError, "smoothing came with norm_weight"),
+        ({"smoothing": torch.ones(8)}, ValueError, "smoothing and norm_weight exclude each other"),
         ({"smoothing": torch.ones(6), "norm_weight": None}, ValueError, r"smoothing has shape \[6\]"),
         ({"norm": "batch"}, ValueError, "norm is 'batch', expected rms or layer"),
     ],

@@ -148,7 +148,7 @@ def test_the_references(code, form):
         ({"smoothing": torch.ones(7)}, ValueError, r"smoothing has shape \[7\], expected \[8\]"),
         ({"smoothing": torch.ones(8).half()}, TypeError, "smoothing has dtype float16, expected float32"),
         ({"scale": torch.ones(2)}, ValueError, r"scale has shape \[2\], expected one value"),
-        ({"scale": 2.0, "sum_per_token": True}, ValueError, "sum_per_token came with a static scale"),
+        ({"scale": 2.0, "sum_per_token": True}, ValueError, "sum_per_token needs dynamic scaling"),
         ({"row_count": torch.tensor([3]).int()}, ValueError, "row_count is 3, expected 0 to 2"),
     ],
 )

@@ -96,7 +96,7 @@ def test_wrong_settings(backend, name, value):
     [
         ({"logits": torch.ones(9)}, r"logits has shape \[9\], expected \[rows, vocabulary\]"),
         ({"logits": torch.ones(2, 0)}, "expected a vocabulary of 1 to"),
-        ({"temperature": 1.0}, "temperature came without uniform"),
+        ({"temperature": 1.0}, "temperature needs uniform"),
         ({"uniform": torch.zeros(1)}, r"uniform has shape \[1\], expected \[2\]"),
         ({"uniform": torch.zeros(2), "top_p": torch.ones(3)}, "top_p has shape"),
     ],

@@ -116,7 +116,7 @@ def test_wrong_ids_and_indices(device):
     [
         ({"table": torch.ones(8)}, r"table has shape \[8\], expected \[ids, width\]"),
         ({"table2": torch.ones(9, 7)}, r"table2 has shape \[9, 7\], expected \[ids, 8\]"),
-        ({"ids3": None}, "table3 came without ids3"),
+        ({"ids3": None}, "table3 needs ids3"),
         (
             {"ids2": torch.zeros(2, 1).long()},
             r"ids2 has shape \[2, 1\], expected that of ids, \[2, 3\], or its last",

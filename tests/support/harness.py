@@ -55,7 +55,7 @@ def has_sm90_kernels():
     return torch.cuda.get_device_capability() == (9, 0) and "90a" in _C.describe_platform().architectures
 
 
-def has_fp8_products():
+def has_fp8_gemms():
     """The GPU has them, and so does the code that was built for it."""
     major, minor = torch.cuda.get_device_capability()
     built = map(int, re.findall(r"\d+", _C.describe_platform().architectures))

@@ -36,7 +36,7 @@ def producer_inputs(shape, dtype, code, names, *, activation=None, norm_dtype=No
     return {"x": x} | _chosen(_row_options(shape, shape[-1], dtype, code, device, norm_dtype), names)
 
 
-def product_inputs(shape, outputs, dtype, code, names, *, activation=None, device="cpu", **_):
+def quant_linear_inputs(shape, outputs, dtype, code, names, *, activation=None, device="cpu", **_):
     """For `quant_linear`, with results that spread over about -4 to 4."""
     floats = torch.randn(shape, device=device)
     weight = torch.randn(outputs, shape[-1], device=device) / max(shape[-1], 1) ** 0.5
@@ -55,7 +55,7 @@ def product_inputs(shape, outputs, dtype, code, names, *, activation=None, devic
 
 def fused_inputs(shape, outputs, dtype, code, names, *, norm_dtype=None, device="cpu", **options):
     """For `fused_quant_linear`."""
-    inputs = product_inputs(shape, outputs, dtype, code, names, device=device, **options)
+    inputs = quant_linear_inputs(shape, outputs, dtype, code, names, device=device, **options)
     rows = _row_options(shape, shape[-1], dtype, code, device, norm_dtype)
     optional = {"norm_weight": rows["weight"], "norm_bias": rows["bias"], "smoothing": rows["smoothing"]}
     return inputs | {"x": (rows["residual"] + 0.25)} | _chosen(optional, names)
@@ -110,7 +110,7 @@ def assert_producer(
     assert not others
 
 
-def assert_product(inputs, y, *, activation=None, unsure=0):
+def assert_quant_linear(inputs, y, *, activation=None, unsure=0):
     """Holds `quant_linear`'s result to float64. Each of x's codes may be off by `unsure`."""
     wide = _widened(inputs, y.device)
     residual = wide.pop("residual", 0)
@@ -132,7 +132,7 @@ def assert_product(inputs, y, *, activation=None, unsure=0):
     )
 
 
-def assert_fused_product(inputs, y, slack=1, *, norm="rms", eps=1e-6, activation=None):
+def assert_fused_quant_linear(inputs, y, slack=1, *, norm="rms", eps=1e-6, activation=None):
     assert y.dtype == inputs["x"].dtype
     wide = _widened(inputs, y.device)
     x = wide["x"] * wide.get("smoothing", 1)
@@ -140,4 +140,4 @@ def assert_fused_product(inputs, y, slack=1, *, norm="rms", eps=1e-6, activation
         x = getattr(reference, f"{norm}_norm")(x, wide["norm_weight"], eps=eps) + wide.get("norm_bias", 0)
     low, high, multiplier = _code_bounds(x, inputs["weight"].dtype, wide.get("scale"), slack)
     rest = _chosen(inputs, "weight weight_scale bias residual") | {"x": low, "row_scale": 1 / multiplier}
-    assert_product(rest, y, activation=activation, unsure=high - low)
+    assert_quant_linear(rest, y, activation=activation, unsure=high - low)

@@ -21,9 +21,9 @@ void check_broadcast(const Call& call, const char* name, const AttentionLayout& 
 void check_scores(const Call& call) {
   check_scale_and_window(call);
   call.require(!(call.attribute<float>("softcap") && call.attribute<bool>("bias_before_scale")),
-               "softcap came with bias_before_scale, expected the bias after the scale");
+               "softcap and bias_before_scale exclude each other: add the bias after the scale");
   call.require(!call.attribute<int64_t>("window") || call.attribute<bool>("causal"),
-               "window came without causal, which it needs");
+               "window needs causal: set both");
   const int64_t offset = call.host_integer("row_offset").value_or(0);
   call.require(offset >= -kMaxOffset && offset <= kMaxOffset, "row_offset is ", offset, ", expected ",
                -kMaxOffset, " to ", kMaxOffset);
@@ -64,7 +64,7 @@ OutputShapes infer_attention_grad(const Call& call) {
     call.require_shape(name, layout.lse_shape, "that of Attention's lse");
   const Tensor &k = call.input("k"), &v = call.input("v"), &bias = call.input("bias");
   const bool bias_grad = call.attribute<bool>("bias_grad");
-  call.require(bias || !bias_grad, "bias_grad came without a bias");
+  call.require(bias || !bias_grad, "bias_grad needs a bias");
   return {call.input("q").shape, shape_if(bool(k), k.shape), shape_if(bool(v), v.shape),
           shape_if(bias_grad, bias.shape)};
 }

@@ -18,10 +18,10 @@ class Reader {
         k_parts_(call.input("v") ? 1 : 2) {}
 
   AttentionLayout read() {
-    call_.require(call_.input("k") || !call_.input("v"), "v came without k");
+    call_.require(call_.input("k") || !call_.input("v"), "v needs k");
     call_.require(batch_first_ || !packed_,
                   "batch_first is off for packed sequences, which have no batch axis");
-    call_.require(packed_ || !call_.input("cu_seqlens_k"), "cu_seqlens_k came without cu_seqlens_q");
+    call_.require(packed_ || !call_.input("cu_seqlens_k"), "cu_seqlens_k needs cu_seqlens_q");
     call_.attribute<int64_t>("num_heads") ? read_merged_heads() : read_head_axes();
     call_.require(found_.kv_heads ? found_.heads % found_.kv_heads == 0 : found_.heads == 0, "k has ",
                   found_.kv_heads, " heads, expected a divisor of q's ", found_.heads);
@@ -59,7 +59,7 @@ class Reader {
   }
 
   void read_head_axes() {
-    call_.require(!call_.attribute<int64_t>("num_kv_heads"), "num_kv_heads came without num_heads");
+    call_.require(!call_.attribute<int64_t>("num_kv_heads"), "num_kv_heads needs num_heads");
     std::tie(found_.heads, found_.head_size) = head_axes("q", q_parts_);
     found_.kv_heads = found_.heads;
     if (q_parts_ == 1) {

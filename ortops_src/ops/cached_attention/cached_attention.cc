@@ -31,7 +31,7 @@ void check_layout(const Call& call) {
 void check_head_options(const Call& call) {
   for (const auto& [first, second] : {std::pair("cos", "sin"), std::pair("q_norm", "k_norm")}) {
     const bool has_first(call.input(first));
-    call.require(has_first == bool(call.input(second)), has_first ? first : second, " came without ",
+    call.require(has_first == bool(call.input(second)), has_first ? first : second, " needs ",
                  has_first ? second : first);
   }
   const int64_t head_size = call.input("key_cache").shape[3];

@@ -8,7 +8,7 @@ OutputShapes infer(const Call& call) {
   const std::string& norm = call.attribute<std::string>("norm");
   check_folded_norm(call);
   call.require(norm == "layer" || !call.input("norm_bias"),
-               "norm_bias came with the norm rms, expected layer");
+               "norm_bias needs the norm layer: leave it out for rms");
   call.require_shape("residual", y, "that of y");
   return {y};
 }

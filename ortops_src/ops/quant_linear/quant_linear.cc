@@ -29,10 +29,10 @@ OutputShapes infer(const Call& call) {
   for (const char* name : {"row_scale", "row_sum"})
     call.require_shape(name, y.with_last(1), "a value for each row of x");
   call.require(!(call.input("row_scale") && call.input("scale")),
-               "row_scale came with a static scale, expected one of them");
+               "row_scale and a static scale exclude each other: pass one of them");
   call.require_shape("zero_point", call.input("weight_scale").shape, "the rows of weight");
   call.require(bool(call.input("zero_point")) == bool(call.input("row_sum")),
-               "only one of zero_point and row_sum came, expected both or neither");
+               "zero_point and row_sum need each other: pass both or neither");
   check_row_count(call);
   return {y};
 }
@@ -41,8 +41,9 @@ OutputShapes infer_fused(const Call& call) {
   const Shape y = check_product(call);
   check_folded_norm(call);
   call.require_shape("smoothing", {call.input("x").shape.back()}, "the last axis of x");
-  call.require(!(call.input("smoothing") && call.input("norm_weight")),
-               "smoothing came with norm_weight, expected it folded into the norm's weight and bias");
+  call.require(
+      !(call.input("smoothing") && call.input("norm_weight")),
+      "smoothing and norm_weight exclude each other: fold the smoothing into the norm's weight and bias");
   return {y};
 }
 

@@ -12,8 +12,7 @@ void check_static_scale(const Call& call) {
 OutputShapes check_quantisation(const Call& call, const Shape& q) {
   check_static_scale(call);
   const bool is_static = bool(call.input("scale")), sums = call.attribute<bool>("sum_per_token");
-  call.require(!(is_static && sums),
-               "sum_per_token came with a static scale, expected dynamic scaling (no scale)");
+  call.require(!(is_static && sums), "sum_per_token needs dynamic scaling: leave out scale");
   return {q, shape_if(!is_static, q.with_last(1)), shape_if(sums, q.with_last(1))};
 }
 

@@ -13,7 +13,7 @@ OutputShapes infer(const Call& call) {
   call.require_shape("uniform", {logits[0]}, "the rows of logits");
   for (const char* name : {"temperature", "top_k", "top_p"}) {
     call.require(!call.input(name) || call.input("uniform"), name,
-                 " came without uniform, which a draw needs");
+                 " needs uniform, the random numbers to sample with");
     call.require_broadcast(name, {logits[0]}, "the rows of logits");
   }
   return {Shape{logits[0]}};

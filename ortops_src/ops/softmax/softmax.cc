@@ -31,7 +31,7 @@ const Shape& check_rows(const Call& call, const char* name) {
   call.require_indexable_rows(name);
   const float scale = call.attribute<float>("scale");
   call.require(std::isfinite(scale), "scale is ", scale, ", expected a finite number");
-  call.require(!call.host_integer("row_offset") || causal, "row_offset came without causal, which it needs");
+  call.require(!call.host_integer("row_offset") || causal, "row_offset needs causal: set both");
   return shape;
 }
 

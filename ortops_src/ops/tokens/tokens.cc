@@ -65,7 +65,7 @@ OutputShapes infer_embed(const Call& call) {
   call.require(cols <= kMaxCount, "table has ", cols, " columns, expected at most ", kMaxCount);
   for (int i = 1; i < kMaxLookups; ++i) {
     const Tensor &table = call.input(kTables[i]), &ids = call.input(kIds[i]);
-    call.require(bool(table) == bool(ids), table ? kTables[i] : kIds[i], " came without ",
+    call.require(bool(table) == bool(ids), table ? kTables[i] : kIds[i], " needs ",
                  table ? kIds[i] : kTables[i]);
     if (!table) continue;
     call.require(table.shape.size() == 2 && table.shape[1] == cols, kTables[i], " has shape ", table.shape,

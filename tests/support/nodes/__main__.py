@@ -33,7 +33,7 @@ def sweep(op, device, is_generic, arguments):
     """Outputs and scratch start unwritten, so that a read of them shows. Gives the wrong nodes that ran."""
 
     def is_left_out(node, may_be_ours=False):
-        return arguments.own_products and may_use_cublaslt_in_16_bits(node, may_be_ours)
+        return arguments.own_gemms and may_use_cublaslt_in_16_bits(node, may_be_ours)
 
     valid = ((example(op, seed), seed % 4 == 3) for seed in itertools.count())
     kept = (entry for entry in valid if not is_left_out(entry[0], not (entry[1] or is_generic)))
@@ -48,7 +48,7 @@ parser.add_argument("device", choices=["cpu", "cuda"])
 parser.add_argument("ops", nargs="*", default=OPS)
 parser.add_argument("--valid", type=int, default=SWEPT_SEEDS, help="nodes of each op")
 parser.add_argument("--wrong", type=int, default=200, help="nodes of each op")
-parser.add_argument("--own-products", action="store_true", help="none on cuBLASLt's tensor-core kernels")
+parser.add_argument("--own-gemms", action="store_true", help="none on cuBLASLt's tensor-core kernels")
 arguments = parser.parse_args()
 warnings.filterwarnings("ignore", ".* encountered in matmul")
 
