@@ -59,9 +59,7 @@ class Quantization:
     def require_possible(self, module: torch.nn.Module, fused: bool, check: bool) -> None:
         """Before the work starts."""
         if not fused:
-            raise ValueError(
-                "quantize needs the ortops ops, as standard ONNX has no fast 8-bit GEMM: leave out fused=False"
-            )
+            raise ValueError("quantize needs the ortops ops for its 8-bit GEMMs: leave out fused=False")
         if check and self.dtype != torch.int8 and not environment.cuda_problems():
             _require_fp8(_C.describe_platform().gpus[0])
         names = [name for name, weight in module.named_parameters(remove_duplicate=False) if weight.ndim == 2]
