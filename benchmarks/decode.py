@@ -17,7 +17,7 @@ from benchmarks.static_decoder import StaticDecoder
 from benchmarks.stock_decoder import StockDecoder
 from ortops import Generator
 from ortops.export import export_pretrained
-from ortops.generation.decoder import Workspace
+from ortops.generation.batch_state import Workspace
 from ortops.generation.statistics import Traffic
 
 CONTEXT, CHUNK = 1024, 2048

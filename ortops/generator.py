@@ -21,10 +21,10 @@ from ortops.frontend.options import Options
 from ortops.frontend.prompts import Batch, PromptReader
 from ortops.frontend.speech import UNKNOWN_LANGUAGE
 from ortops.frontend.text import Text
-from ortops.generation.decoder import Decoder, Model, Workspace
+from ortops.generation.batch_state import Decoder, Model, Workspace
 from ortops.generation.device import Device
 from ortops.generation.drafter import Drafter
-from ortops.generation.encoder import Encoder
+from ortops.generation.encoder_session import Encoder
 from ortops.generation.sampling import Sampler, require_integer
 from ortops.generation.speculation import Speculation, SpeculativeWorkspace
 from ortops.generation.statistics import Statistics, Traffic

@@ -21,7 +21,7 @@ from ortops.export.verify import parity, thresholds
 from ortops.export.verify.draft import DraftCase
 from ortops.export.verify.examples import Tokens, example_inputs
 from ortops.export.verify.ranks import all_ranks_in_one
-from ortops.generation.decoder import Model, Step, Workspace
+from ortops.generation.batch_state import Model, Step, Workspace
 from ortops.generation.device import Device
 from ortops.report import Report
 from ortops.runtime import environment

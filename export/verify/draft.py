@@ -9,8 +9,8 @@ import torch
 from ortops.export.built.heads import EagleHead
 from ortops.export.traced.tracing import Example
 from ortops.export.verify import parity
-from ortops.generation.decoder import Model, Workspace
-from ortops.generation.work import Graph
+from ortops.generation.batch_state import Model, Workspace
+from ortops.generation.runs import Graph
 from ortops.runtime import arrays
 
 _TOKENS = 24

@@ -6,9 +6,9 @@ import numpy as np
 from onnx import TensorProto
 
 from ortops.formats.generation import DRAFT_FILE, DRAFT_TOKENS_FILE, damaged
-from ortops.generation.decoder import Model, require_ends
+from ortops.generation.batch_state import Model, require_ends
+from ortops.generation.runs import Graph
 from ortops.generation.tree_ops import TreeOps
-from ortops.generation.work import Graph
 from ortops.runtime.arrays import Buffer
 
 # The head's inputs with four bytes an entry.

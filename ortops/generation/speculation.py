@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
-from ortops.generation.decoder import CONTROLS, Model, Step, Workspace
+from ortops.generation.batch_state import CONTROLS, Model, Step, Workspace
 from ortops.generation.drafter import HEAD_CONTROLS, Drafter
+from ortops.generation.runs import Block, Queued, Run, Sizes, Work
 from ortops.generation.trees import Shape
-from ortops.generation.work import Block, Queued, Run, Sizes, Work
 from ortops.runtime.arrays import Buffer
 
 _INT, _FLOAT = TensorProto.INT32, TensorProto.FLOAT

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ortops.formats.generation import Settings
-from ortops.generation.decoder import Workspace
+from ortops.generation.batch_state import Workspace
 
 
 @dataclass

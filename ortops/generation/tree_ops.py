@@ -8,7 +8,7 @@ from onnx import helper
 from ortops import _C
 from ortops.bodies import attach_bodies
 from ortops.generation.device import Device
-from ortops.generation.work import Graph, Queued, Run
+from ortops.generation.runs import Graph, Queued, Run
 from ortops.runtime.arrays import Buffer
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from ortops import _C
 from ortops.formats.generation import damaged
 from ortops.generation.device import Device
-from ortops.generation.work import Block, Graph, Run, Sizes, Work
+from ortops.generation.runs import Block, Graph, Run, Sizes, Work
 from ortops.runtime.arrays import Buffer
 from ortops.runtime.environment import CUDA
 

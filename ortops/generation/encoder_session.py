@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from ortops.frontend.prompts import Batch
-from ortops.generation.decoder import Workspace
+from ortops.generation.batch_state import Workspace
 from ortops.generation.device import Device
 from ortops.runtime import arrays
 from ortops.runtime.binding import bind
