@@ -17,7 +17,7 @@ from benchmarks.static_decoder import StaticDecoder
 from benchmarks.stock_decoder import StockDecoder
 from ortops import Generator
 from ortops.export import export_pretrained
-from ortops.generation.batch_state import Workspace
+from ortops.generation.batch_state import BatchState
 from ortops.generation.statistics import Traffic
 
 CONTEXT, CHUNK = 1024, 2048
@@ -29,12 +29,12 @@ def assert_best(logits: Tensor, tokens: Tensor | list) -> None:
     assert (logits.amax(-1) - chosen).max() < 0.05
 
 
-def last_step(space: Workspace, tokens: list[list[int]]) -> Run:
+def last_step(state: BatchState, tokens: list[list[int]]) -> Run:
     """The captured step at the context's end, which must repeat the second of the two generated tokens."""
     firsts, seconds = map(list, zip(*tokens, strict=True))
-    space.step.controls["input_ids"][:, 0], space.step.controls["positions"][:] = firsts, CONTEXT - 1
-    assert space.step.run() == seconds
-    return space.step.run
+    state.step.controls["input_ids"][:, 0], state.step.controls["positions"][:] = firsts, CONTEXT - 1
+    assert state.step.run() == seconds
+    return state.step.run
 
 
 class _Contest:
@@ -69,19 +69,19 @@ class _Contest:
         torch.cuda.empty_cache()
         peers = {"stock ORT": self.stock.step(batch, 1, CONTEXT), "torch.compile": compiled}
 
-        with self.generator._decoder.workspace(batch, CONTEXT) as space:
-            ours = last_step(space, tokens)
+        with self.generator._decoder.workspace(batch, CONTEXT) as state:
+            ours = last_step(state, tokens)
             if batch == 1:
-                peers["copy"] = device_copy(Traffic(self.generator._settings, space).of_step([CONTEXT]))
+                peers["copy"] = device_copy(Traffic(self.generator._settings, state).of_step([CONTEXT]))
             yield Row(f"{self.shape}, batch {batch}", ours, peers, "wall")
 
     def prefill(self, length: int) -> Iterator[Row]:
         """A whole chunk is a CUDA graph from its second use on. Other lengths are none, on either side."""
         prompts = self._prompts(1, length)
-        with self.generator._decoder.workspace(1, length) as space:
+        with self.generator._decoder.workspace(1, length) as state:
 
             def ours() -> list[int]:
-                return space.prefill(prompts, CHUNK, {})
+                return state.prefill(prompts, CHUNK, {})
 
             for _ in range(2):
                 self._eager(prompts, [ours()])
@@ -95,12 +95,12 @@ class _Contest:
         for _ in range(rounds):
             self.generator.generate(prompts, steps + 1, eos_token_ids=[])
             whole.append(1e6 / self.generator.statistics.tokens_per_second)
-            with self.generator._decoder.workspace(1, CONTEXT) as space:
-                space.step.controls["input_ids"][:], positions = 0, space.step.controls["positions"]
+            with self.generator._decoder.workspace(1, CONTEXT) as state:
+                state.step.controls["input_ids"][:], positions = 0, state.step.controls["positions"]
                 start = time.perf_counter()
                 for position in range(CONTEXT - steps, CONTEXT):
                     positions[0, 0] = position
-                    space.step.run()
+                    state.step.run()
                 bare.append(1e6 * (time.perf_counter() - start) / steps)
         ours, least = statistics.median(whole), statistics.median(bare)
         print(f"{self.shape}: Generator {ours:.0f} us a token, bare step {least:.0f} us", file=sys.stderr)

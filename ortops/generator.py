@@ -21,12 +21,12 @@ from ortops.frontend.options import Options
 from ortops.frontend.prompts import Batch, PromptReader
 from ortops.frontend.speech import UNKNOWN_LANGUAGE
 from ortops.frontend.text import Text
-from ortops.generation.batch_state import Decoder, Model, Workspace
+from ortops.generation.batch_state import BatchState, BatchStatePool, Model
 from ortops.generation.device import Device
 from ortops.generation.drafter import Drafter
-from ortops.generation.encoder_session import Encoder
+from ortops.generation.encoder_session import EncoderSession
 from ortops.generation.sampling import Sampler, require_integer
-from ortops.generation.speculation import Speculation, SpeculativeWorkspace
+from ortops.generation.speculation import Speculation, SpeculativeBatchState
 from ortops.generation.statistics import Statistics, Traffic
 from ortops.generation.trees import Trees, plan_trees, usual_nodes
 from ortops.runtime.environment import CUDA
@@ -55,7 +55,7 @@ class Generator:
     """Generates from a folder that `export_pretrained` wrote.
 
     `providers` is as for `InferenceSession`. On a GPU a step is a CUDA graph, unless `cuda_graph=False`.
-    `max_length` limits the tokens in a prompt's cache; by default the model's positions do. Prompts are read
+    `max_length` limits the tokens in a prompt's KV cache; by default the model's positions do. Prefill takes
     `chunk_tokens` at a time, counted over the batch. With `kernels=False` stock ONNX Runtime runs the bodies.
     A folder's draft head is used, unless `draft=False`; `draft=True` insists on one.
     A sharded folder runs under torchrun, and every rank must make the same calls.
@@ -95,10 +95,10 @@ class Generator:
         model = Model(device, path, cuda_graph, kernels)
         if model.outputs["logits"].axes[1] != settings.vocab_size:
             raise damaged(folder, f"{path.name} is of another model")
-        self._decoder, self.session, self.cuda_graph = Decoder(model), model.session, model.cuda_graph
+        self._decoder, self.session, self.cuda_graph = BatchStatePool(model), model.session, model.cuda_graph
         self._drafter = Drafter(model, folder, self.max_length) if self.draft else None
         has_encoder = settings.decoder_start_token_id is not None
-        self._encoder = Encoder(device, folder / ENCODER_FILE, kernels) if has_encoder else None
+        self._encoder = EncoderSession(device, folder / ENCODER_FILE, kernels) if has_encoder else None
         features = self._encoder.features if self._encoder else None
         self._text = Text(folder)
         self._reader = PromptReader(folder, settings, self._text, features, self.max_length)
@@ -153,12 +153,12 @@ class Generator:
         batch = self._reader.read(prompts, options)
         if not batch.prompts:
             return []
-        with self._decoder.workspace(len(batch.prompts), max(map(len, batch.prompts)), batch.source) as space:
-            self._read_source(batch, space)
-            return space.of_every_token("logits", batch.prompts, self.chunk_tokens)
+        with self._decoder.workspace(len(batch.prompts), max(map(len, batch.prompts)), batch.source) as state:
+            self._read_source(batch, state)
+            return state.of_every_token("logits", batch.prompts, self.chunk_tokens)
 
     def close(self) -> None:
-        """Frees the cache and the CUDA graphs that are kept for the next call."""
+        """Frees the KV cache and the CUDA graphs that are kept for the next call."""
         self._decoder.release()
 
     def __enter__(self) -> Self:
@@ -228,27 +228,27 @@ class Generator:
         return None
 
     @contextmanager
-    def _workspace(self, batch: int, slots: int, source: int, trees: Trees | None) -> Iterator[Workspace]:
-        kind: Callable[..., Workspace] = Workspace
+    def _workspace(self, batch: int, slots: int, source: int, trees: Trees | None) -> Iterator[BatchState]:
+        kind: Callable[..., BatchState] = BatchState
         if self._drafter and trees:
             kind, slots = Speculation(self._drafter, trees.shape), slots + trees.shape.spare_slots
-        with self._decoder.workspace(batch, slots, source, kind) as space:
-            if trees and isinstance(space, SpeculativeWorkspace):
-                space.step.use_paths(trees.paths)
-            yield space
+        with self._decoder.workspace(batch, slots, source, kind) as state:
+            if trees and isinstance(state, SpeculativeBatchState):
+                state.step.use_paths(trees.paths)
+            yield state
 
     def _pieces(
         self, batch: Batch, slots: int, rows: list[Completion], sampler: Sampler, trees: Trees | None
     ) -> Iterator[Piece]:
         self.statistics = statistics = Statistics(sum(batch.source_lengths) or sum(map(len, batch.prompts)))
-        with self._workspace(len(rows), slots, batch.source, trees) as space:
+        with self._workspace(len(rows), slots, batch.source, trees) as state:
             started = time.perf_counter()
-            tokens = [[token] for token in self._prefill(batch, space, sampler)]
+            tokens = [[token] for token in self._prefill(batch, state, sampler)]
             statistics.prefill_seconds = time.perf_counter() - started
 
             depth = trees.shape.depth if trees else 0
-            started, traffic = time.perf_counter(), Traffic(self._settings, space, depth)
-            step, controls, live = space.step, space.step.controls, rows
+            started, traffic = time.perf_counter(), Traffic(self._settings, state, depth)
+            step, controls, live = state.step, state.step.controls, rows
             uniform = controls["uniform"].reshape(len(rows), depth + 1)
             while True:
                 controls["input_ids"][:] = controls["positions"][:] = -1
@@ -273,15 +273,15 @@ class Generator:
                 statistics.rounds += len(live)
                 statistics.decode_seconds = time.perf_counter() - started
 
-    def _prefill(self, batch: Batch, space: Workspace, sampler: Sampler) -> list[int]:
-        """Gives each prompt's first new token, and leaves the workspace ready for its steps."""
-        self._read_source(batch, space)
-        space.suppress(self._settings.suppress_tokens + self._settings.begin_suppress_tokens)
+    def _prefill(self, batch: Batch, state: BatchState, sampler: Sampler) -> list[int]:
+        """Gives each prompt's first new token, and leaves the batch state ready for its steps."""
+        self._read_source(batch, state)
+        state.suppress(self._settings.suppress_tokens + self._settings.begin_suppress_tokens)
         firsts = [sampler.uniform(row, 0, 1)[0] for row in range(len(batch.prompts))] if sampler.draws else 0
-        tokens = space.prefill(batch.prompts, self.chunk_tokens, {**sampler.settings, "uniform": firsts})
-        space.suppress(self._settings.suppress_tokens)
+        tokens = state.prefill(batch.prompts, self.chunk_tokens, {**sampler.settings, "uniform": firsts})
+        state.suppress(self._settings.suppress_tokens)
         for name, value in sampler.settings.items():
-            space.step.controls[name][:] = value
+            state.step.controls[name][:] = value
         return tokens
 
     def _noted(self, piece: Piece) -> Piece:
@@ -293,13 +293,13 @@ class Generator:
             )
         return piece
 
-    def _read_source(self, batch: Batch, space: Workspace) -> None:
+    def _read_source(self, batch: Batch, state: BatchState) -> None:
         """Puts the encoder's results in place, and completes the decoder's prompts."""
         if self._encoder:
-            self._encoder.run(batch, space)
+            self._encoder.run(batch.encoder_inputs, batch.source_lengths, state)
         if UNKNOWN_LANGUAGE in batch.prompts[0]:
             languages = set((self._settings.language_ids or {}).values())
-            space.suppress([token for token in range(self._settings.vocab_size) if token not in languages])
-            found = space.prefill([prompt[:1] for prompt in batch.prompts], self.chunk_tokens, {})
+            state.suppress([token for token in range(self._settings.vocab_size) if token not in languages])
+            found = state.prefill([prompt[:1] for prompt in batch.prompts], self.chunk_tokens, {})
             for prompt, language in zip(batch.prompts, found, strict=True):
                 prompt[1] = language

@@ -21,7 +21,7 @@ from ortops.export.verify import parity, thresholds
 from ortops.export.verify.draft import DraftCase
 from ortops.export.verify.examples import Tokens, example_inputs
 from ortops.export.verify.ranks import all_ranks_in_one
-from ortops.generation.batch_state import Model, Step, Workspace
+from ortops.generation.batch_state import BatchState, Model, Step
 from ortops.generation.device import Device
 from ortops.report import Report
 from ortops.runtime import environment
@@ -137,16 +137,16 @@ class Case:
         """What the files make of `expected` and `loss`. The last step has one token."""
         longest = max(map(len, self.prompts))
         source = self._state[cross_name(0)].shape[1] if self._state else 0
-        space = Workspace(model, {"batch": len(self.prompts), "slots": longest, "source": source})
+        state = BatchState(model, {"batch": len(self.prompts), "slots": longest, "source": source})
         for name, values in self._state.items():
-            space.write(name, values)
+            state.write(name, values)
         chunk = _SHORT_CHUNK if longest <= max(_PROMPTS) else _CHUNK
         found: list[list[torch.Tensor]] = [[] for _ in self.prompts]
         for first, end in itertools.pairwise([*range(0, longest - 1, chunk), longest - 1, longest]):
             wanted = [[at - first for at in rows if first <= at < end] for rows in self._computed]
             rows = [row * (end - first) + at for row, places in enumerate(wanted) for at in places]
-            sizes = {**space.sizes, "tokens": end - first, "rows": max(len(rows), 1)}
-            step = Step(model, space.state, sizes, ["tokens", "logits"])
+            sizes = {**state.sizes, "tokens": end - first, "rows": max(len(rows), 1)}
+            step = Step(model, state.buffers, sizes, ["tokens", "logits"])
             step.controls["logit_rows"][: len(rows)] = rows
             for row, part in enumerate(prompt[first:end] for prompt in self.prompts):
                 step.controls["input_ids"][row, : len(part)] = part

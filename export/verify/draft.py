@@ -9,7 +9,7 @@ import torch
 from ortops.export.built.heads import EagleHead
 from ortops.export.traced.tracing import Example
 from ortops.export.verify import parity
-from ortops.generation.batch_state import Model, Workspace
+from ortops.generation.batch_state import BatchState, Model
 from ortops.generation.runs import Graph
 from ortops.runtime import arrays
 
@@ -39,7 +39,7 @@ class DraftCase:
     def run(self, model: Model) -> dict[str, Any]:
         count, head = len(self._prompt), Graph(model.device, self._file, kernels=True)
         sizes = {"batch": 1, "slots": count, "tokens": count, "rows": count, "features": count, "tree": 0}
-        (features,) = Workspace(model, sizes).of_every_token("features", [self._prompt], count)
+        (features,) = BatchState(model, sizes).of_every_token("features", [self._prompt], count)
 
         feed = {}
         for name, declared in head.inputs.items():

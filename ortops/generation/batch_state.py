@@ -1,4 +1,4 @@
-"""Runs the decoder's graph on caches that stay on the device."""
+"""A batch's KV caches, which stay on the device, and the prefill and decode steps on them."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -11,7 +11,7 @@ import numpy as np
 from ortops import _C
 from ortops.formats.generation import damaged
 from ortops.generation.device import Device
-from ortops.generation.runs import Block, Graph, Run, Sizes, Work
+from ortops.generation.runs import Graph, PackedTensors, Run, RunSequence, Sizes
 from ortops.runtime.arrays import Buffer
 from ortops.runtime.environment import CUDA
 
@@ -21,7 +21,9 @@ CONTROLS |= {"uniform": 0, "temperature": 0, "top_k": 0, "top_p": 1}
 _SLOT_STEP = 256  # caches grow by this, so that similar calls share one, and its graph
 
 
-def require_ends(graph: Graph, path: Path, inputs: Iterable[str], outputs: Iterable[str]) -> None:
+def require_inputs_and_outputs(
+    graph: Graph, path: Path, inputs: Iterable[str], outputs: Iterable[str]
+) -> None:
     if missing := ({*inputs} - graph.inputs.keys()) | ({*outputs} - graph.outputs.keys()):
         raise damaged(path, f"its graph lacks {', '.join(sorted(missing))}")
 
@@ -31,7 +33,7 @@ class Model(Graph):
 
     def __init__(self, device: Device, path: Path, cuda_graph: bool | None, kernels: bool) -> None:
         super().__init__(device, path, kernels)
-        require_ends(self, path, CONTROLS, ["tokens", "logits"])
+        require_inputs_and_outputs(self, path, CONTROLS, ["tokens", "logits"])
         replays = self.is_all_on_gpu and f"{_C.DOMAIN}::CachedAttention" in self.placement[CUDA]
         if cuda_graph and not replays:
             raise ValueError("cuda_graph=True needs the ortops kernels, and an export that is fused")
@@ -42,17 +44,17 @@ class Step:
     """One shape of the graph, bound to buffers. The host fills `controls`, which go up in one copy."""
 
     def __init__(
-        self, model: Model, state: Mapping[str, Buffer], sizes: Sizes, results: Iterable[str]
+        self, model: Model, buffers: Mapping[str, Buffer], sizes: Sizes, results: Iterable[str]
     ) -> None:
         self._model, self._device = model, model.device
-        block = Block(self._device, {name: model.inputs[name].layout(sizes) for name in CONTROLS})
-        self.controls = block.arrays
+        packed = PackedTensors(self._device, {name: model.inputs[name].layout(sizes) for name in CONTROLS})
+        self.controls = packed.arrays
         self.clear()
-        inputs = {**state, **block.buffers}
+        inputs = {**buffers, **packed.buffers}
         if "ancestors" in model.inputs:
             inputs["ancestors"] = self._device.empty(*model.inputs["ancestors"].layout({**sizes, "tree": 0}))
-        self.results = model.results(state, results, sizes)
-        self._work = Work(self._device, [Run(model, inputs, self.results)], block)
+        self.results = model.results(buffers, results, sizes)
+        self._runs = RunSequence(self._device, [Run(model, inputs, self.results)], packed)
         self._tokens = Buffer.of(np.empty((sizes["rows"], 1), np.int32))
 
     def clear(self) -> None:
@@ -61,15 +63,15 @@ class Step:
 
     def capture(self) -> None:
         if self._model.cuda_graph:
-            self._work.capture()
+            self._runs.capture()
 
     def start(self) -> None:
-        self._work.start()
+        self._runs.start()
 
     def finish(self) -> list[list[int]]:
         """A list of one token for each of `logit_rows`."""
         with self._device.lock:
-            self._work.finish()
+            self._runs.finish()
             self._device.copy(self._tokens, self.results["tokens"])
         self._model.session.check_groups()
         tokens: list[list[int]] = self._tokens.owner.tolist()
@@ -80,8 +82,8 @@ class Step:
         return [token for (token,) in self.finish()]
 
 
-class Workspace:
-    """A batch's caches and other lasting inputs, and its step of one token a row."""
+class BatchState:
+    """A batch's KV caches and other lasting inputs, and its decode step."""
 
     _prefill_results: Sequence[str] = ("tokens",)
 
@@ -89,21 +91,21 @@ class Workspace:
         self._model, self.sizes = model, sizes
         shape, kind = model.inputs[model.caches[0]].layout(sizes)
         self.all_caches = model.device.empty([len(model.caches), *shape], kind)  # for one EagleMove
-        self.state = {
+        self.buffers = {
             name: self.all_caches.part(index * math.prod(shape), shape)
             for index, name in enumerate(model.caches)
         }
         for name in model.inputs.keys() - {*model.caches, *CONTROLS, "ancestors"}:
-            self.state[name] = model.device.empty(*model.inputs[name].layout(sizes))
+            self.buffers[name] = model.device.empty(*model.inputs[name].layout(sizes))
         # One layer's keys and values for one token.
-        self.slot_bytes = 2 * self.state[model.caches[0]].nbytes // (sizes["batch"] * sizes["slots"])
+        self.slot_bytes = 2 * self.buffers[model.caches[0]].nbytes // (sizes["batch"] * sizes["slots"])
         self.suppress([])
-        if "source_lengths" in self.state:
+        if "source_lengths" in self.buffers:
             self.write("source_lengths", [0] * sizes["batch"])
-        self.step = self._decoding_step()
+        self.step = self._decode_step()
         self._whole_chunk: Step | None = None  # one that has run
 
-    def _decoding_step(self) -> Step:
+    def _decode_step(self) -> Step:
         step = self._step_of(1, self.sizes["batch"], ["tokens"])
         if self._model.cuda_graph:
             step.run()
@@ -112,17 +114,17 @@ class Workspace:
         return step
 
     def write(self, name: str, values: Any) -> None:
-        self._model.device.write(self.state[name], values)
+        self._model.device.write(self.buffers[name], values)
 
     def suppress(self, tokens: list[int]) -> None:
         """A graph has the input for this only if its model has such tokens."""
-        if "logit_bias" in self.state:
-            bias = np.zeros(self.state["logit_bias"].shape)
+        if "logit_bias" in self.buffers:
+            bias = np.zeros(self.buffers["logit_bias"].shape)
             bias[tokens] = -np.inf
             self.write("logit_bias", bias)
 
     def _step_of(self, tokens: int, rows: int, results: Iterable[str]) -> Step:
-        return Step(self._model, self.state, {**self.sizes, "tokens": tokens, "rows": rows}, results)
+        return Step(self._model, self.buffers, {**self.sizes, "tokens": tokens, "rows": rows}, results)
 
     def _chunks(
         self, prompts: Sequence[Sequence[int]], chunk_tokens: int, of_every_token: str | None = None
@@ -152,7 +154,7 @@ class Workspace:
     def prefill(
         self, prompts: Sequence[Sequence[int]], chunk_tokens: int, sampling: Mapping[str, Any]
     ) -> list[int]:
-        """Fills the caches, and gives the token after each prompt. `sampling` has values of the controls."""
+        """Fills the KV caches, and gives the token after each prompt. `sampling` sets the controls."""
         return self._prefill(prompts, chunk_tokens, sampling, lambda *_: None)
 
     def _prefill(
@@ -188,30 +190,30 @@ class Workspace:
         return [np.concatenate(found) for found in parts]
 
 
-class Decoder:
-    """Lends each call a workspace of its own, and keeps the latest for the next call."""
+class BatchStatePool:
+    """Lends each call a batch state of its own, and keeps the latest for the next call."""
 
     def __init__(self, model: Model) -> None:
         self.model = model
-        self._idle: dict[object, Workspace] = {}
+        self._idle: dict[object, BatchState] = {}
 
     @contextmanager
     def workspace(
-        self, batch: int, slots: int, source: int = 0, kind: Callable[[Model, Sizes], Workspace] = Workspace
-    ) -> Iterator[Workspace]:
+        self, batch: int, slots: int, source: int = 0, kind: Callable[[Model, Sizes], BatchState] = BatchState
+    ) -> Iterator[BatchState]:
         key = (batch, source, kind, _C.group_changes())  # a graph holds its communicators
         with self.model.device.lock:
-            space = self._idle.pop(key, None)
+            state = self._idle.pop(key, None)
             self._idle.clear()
-            if space is None or space.sizes["slots"] < slots:
-                del space  # before the next one takes its memory
+            if state is None or state.sizes["slots"] < slots:
+                del state  # before the next one takes its memory
                 rounded = -(-slots // _SLOT_STEP) * _SLOT_STEP
-                space = kind(self.model, {"batch": batch, "slots": rounded, "source": source})
+                state = kind(self.model, {"batch": batch, "slots": rounded, "source": source})
         try:
-            yield space
+            yield state
         finally:
             with self.model.device.lock:
-                self._idle = {key: space}
+                self._idle = {key: state}
 
     def release(self) -> None:
         with self.model.device.lock:

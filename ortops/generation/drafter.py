@@ -6,7 +6,7 @@ import numpy as np
 from onnx import TensorProto
 
 from ortops.formats.generation import DRAFT_FILE, DRAFT_TOKENS_FILE, damaged
-from ortops.generation.batch_state import Model, require_ends
+from ortops.generation.batch_state import Model, require_inputs_and_outputs
 from ortops.generation.runs import Graph
 from ortops.generation.tree_ops import TreeOps
 from ortops.runtime.arrays import Buffer
@@ -19,10 +19,10 @@ class Drafter:
     def __init__(self, target: Model, folder: Path, max_length: int | None) -> None:
         self._device, self.max_length = target.device, max_length
         self.head = head = Graph(target.device, folder / DRAFT_FILE, target.kernels)
-        require_ends(
+        require_inputs_and_outputs(
             head, folder / DRAFT_FILE, [*HEAD_CONTROLS, "ancestors", "features"], ["hidden", "logits"]
         )
-        require_ends(target, folder, ["ancestors"], ["features"])
+        require_inputs_and_outputs(target, folder, ["ancestors"], ["features"])
         given, taken = target.outputs["features"], head.inputs["features"]
         if (given.axes[-1], given.onnx_type) != (taken.axes[-1], taken.onnx_type):
             raise damaged(folder, f"{DRAFT_FILE} is of another model")

@@ -34,20 +34,20 @@ class Graph:
     def __init__(self, device: Device, model: Path | bytes, kernels: bool) -> None:
         self.device, self.session, self.kernels = device, device.open(model, kernels), kernels
         self.inputs, self.outputs = (
-            {end.name: Declared(end.shape, arrays.declared_onnx_type(end.type) or 0) for end in ends}
-            for ends in (self.session.get_inputs(), self.session.get_outputs())
+            {arg.name: Declared(arg.shape, arrays.declared_onnx_type(arg.type) or 0) for arg in args}
+            for args in (self.session.get_inputs(), self.session.get_outputs())
         )
         self.caches = [name for name in self.inputs if NEW_PREFIX + name in self.outputs]
         self.placement = self.session.placement()
         self.is_all_on_gpu = list(self.placement) == [CUDA]
 
-    def results(self, state: Mapping[str, Buffer], names: Iterable[str], sizes: Sizes) -> dict[str, Buffer]:
-        """New buffers for these outputs, and the caches for their own."""
+    def results(self, buffers: Mapping[str, Buffer], names: Iterable[str], sizes: Sizes) -> dict[str, Buffer]:
+        """New buffers for these outputs, and the KV caches for their own."""
         fresh = {name: self.device.empty(*self.outputs[name].layout(sizes)) for name in names}
-        return fresh | {NEW_PREFIX + name: state[name] for name in self.caches}
+        return fresh | {NEW_PREFIX + name: buffers[name] for name in self.caches}
 
 
-class Block:
+class PackedTensors:
     """Small tensors with four bytes an entry, which one copy moves between the host and the device."""
 
     def __init__(self, device: Device, layouts: Mapping[str, Layout]) -> None:
@@ -84,10 +84,10 @@ class Run:
         device.queue(self._graph.session, self._binding)
 
 
-class Work:
-    """Runs, after the upload of a block. Call `start` and then `finish`: neither waits for the results."""
+class RunSequence:
+    """Runs in order, after an upload. Call `start` and then `finish`: neither waits for the results."""
 
-    def __init__(self, device: Device, runs: Sequence[Queued], upload: Block | None = None) -> None:
+    def __init__(self, device: Device, runs: Sequence[Queued], upload: PackedTensors | None = None) -> None:
         self._device, self._runs, self._upload = device, runs, upload
         self._copies = arrays.transfers([upload.on_device], [upload.on_host]) if upload else []
         self._graph: _C.CudaGraph | None = None
@@ -99,7 +99,7 @@ class Work:
             self._graph = self._graph or capture(self._device.gpu, self._device.stream, self._queue)
 
     def start(self) -> None:
-        """A CUDA graph runs from here on. Any other work waits for `finish`, which may never come."""
+        """A CUDA graph runs from here on. Plain runs wait for `finish`, which may never come."""
         if self._graph:
             with self._device.lock:
                 self._graph.start(self._copies, self._device.stream)

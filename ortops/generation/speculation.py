@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
-from ortops.generation.batch_state import CONTROLS, Model, Step, Workspace
+from ortops.generation.batch_state import CONTROLS, BatchState, Model, Step
 from ortops.generation.drafter import HEAD_CONTROLS, Drafter
-from ortops.generation.runs import Block, Queued, Run, Sizes, Work
+from ortops.generation.runs import PackedTensors, Queued, Run, RunSequence, Sizes
 from ortops.generation.trees import Shape
 from ortops.runtime.arrays import Buffer
 
@@ -25,13 +25,13 @@ Buffers = Mapping[str, Buffer]
 
 @dataclass(frozen=True)
 class Speculation:
-    """Makes workspaces, and tells them apart."""
+    """Makes batch states, and tells them apart."""
 
     drafter: Drafter
     shape: Shape
 
-    def __call__(self, model: Model, sizes: Sizes) -> Workspace:
-        return SpeculativeWorkspace(model, sizes, self)
+    def __call__(self, model: Model, sizes: Sizes) -> BatchState:
+        return SpeculativeBatchState(model, sizes, self)
 
 
 def _pick(buffers: Buffers, *names: str) -> dict[str, Buffer]:
@@ -39,37 +39,37 @@ def _pick(buffers: Buffers, *names: str) -> dict[str, Buffer]:
 
 
 class Round:
-    """Takes the place of a step. It is two pieces of work: one verifies the trees, and one drafts the next.
+    """Takes the place of a step. It is two run sequences: one verifies the trees, and one drafts the next.
 
     Of `controls`, "input_ids" and "positions" are the roots', and "uniform" has a number for each depth.
     """
 
-    def __init__(self, model: Model, space: Workspace, speculation: Speculation) -> None:
-        self._model, self._device, self._sizes = model, model.device, space.sizes
+    def __init__(self, model: Model, state: BatchState, speculation: Speculation) -> None:
+        self._model, self._device, self._sizes = model, model.device, state.sizes
         self._drafter, self._shape = speculation.drafter, speculation.shape
-        head, batch = self._drafter.head, space.sizes["batch"]
+        head, batch = self._drafter.head, state.sizes["batch"]
         nodes, columns = self._shape.nodes, self._shape.depth + 1
         self._head_caches = {
-            name: self._device.empty(*head.inputs[name].layout(space.sizes)) for name in head.caches
+            name: self._device.empty(*head.inputs[name].layout(state.sizes)) for name in head.caches
         }
-        sizes = {**space.sizes, "tokens": nodes, "rows": batch * nodes}
+        sizes = {**state.sizes, "tokens": nodes, "rows": batch * nodes}
         layouts = {name: model.inputs[name].layout(sizes) for name in CONTROLS}
         layouts |= {"input_ids": ([batch], _INT), "positions": ([batch], _INT)}
-        self._controls = Block(self._device, layouts | {"uniform": ([batch, columns], _FLOAT)})
+        self._controls = PackedTensors(self._device, layouts | {"uniform": ([batch, columns], _FLOAT)})
         self.controls = self._controls.arrays
         for name, value in CONTROLS.items():
             self.controls[name][...] = value
         self.controls["logit_rows"][:] = np.arange(batch * nodes)
-        self._verdict = Block(
+        self._verdict = PackedTensors(
             self._device, {"tokens": ([batch, columns], _INT), "new_lengths": ([batch], _INT)}
         )
 
         self._tree = self._new_tree()
         for name in ("paths", "draft_ids"):
             self._device.write(self._tree[name], np.full(self._tree[name].shape, -1))
-        self._flatten, self._target, self._accept = runs = self._verifying_runs(space.state, sizes)
-        self.verify = Work(self._device, runs, self._controls)
-        self.draft = Work(self._device, list(self._drafting_runs(space.all_caches)))
+        self._flatten, self._target, self._accept = runs = self._verifying_runs(state.buffers, sizes)
+        self.verify = RunSequence(self._device, runs, self._controls)
+        self.draft = RunSequence(self._device, list(self._drafting_runs(state.all_caches)))
 
     def _new_tree(self) -> dict[str, Buffer]:
         batch, nodes = self._sizes["batch"], self._shape.nodes
@@ -80,7 +80,7 @@ class Round:
         layouts |= {"scores": ([batch, nodes - 1], _FLOAT), "draft_lens": ([batch], _INT)}
         return {name: self._device.empty(*layout) for name, layout in layouts.items()}
 
-    def _verifying_runs(self, state: Buffers, sizes: Sizes) -> list[Queued]:
+    def _verifying_runs(self, buffers: Buffers, sizes: Sizes) -> list[Queued]:
         model, drafter, given = self._model, self._drafter, self._controls.buffers
         requests = {"paths": self._tree["paths"], "lengths": given["positions"]}
         drafts = {"draft_ids": self._tree["draft_ids"], "roots": given["input_ids"], **drafter.token_map}
@@ -88,8 +88,8 @@ class Round:
             "EagleFlatten", requests | drafts | _pick(given, "uniform"), max_length=drafter.max_length or 0
         )
         nodes = _pick(flatten.outputs, "input_ids", "positions", "ancestors")
-        inputs = {**state, **given, **nodes, "uniform": flatten.outputs["node_uniform"]}
-        results = model.results(state, ["tokens", "features"], sizes)
+        inputs = {**buffers, **given, **nodes, "uniform": flatten.outputs["node_uniform"]}
+        results = model.results(buffers, ["tokens", "features"], sizes)
         ids = {
             "input_ids": nodes["input_ids"],
             "target_ids": results["tokens"].part(0, nodes["input_ids"].shape),
@@ -141,30 +141,33 @@ class Round:
 
     def capture(self) -> None:
         """While every request is idle."""
-        for work in (self.verify, self.draft):
-            work.finish()
-            work.capture()
+        for runs in (self.verify, self.draft):
+            runs.finish()
+            runs.capture()
 
     def use_paths(self, paths: Any) -> None:
         self._device.write(self._tree["paths"], paths)
 
     def read_chunk(self, prompts: Sequence[Sequence[int]], first: int, step: Step) -> None:
-        """Fills the head's caches. A prompt's last features wait as a root's, for the next token."""
+        """Fills the draft head's KV caches. A prompt's last features wait as a root's, for the next token."""
         features, head = step.results["features"], self._drafter.head
         batch, count, size = features.shape
         sizes = {"batch": batch, "tokens": count, "rows": 0}
-        block = Block(self._device, {name: head.inputs[name].layout(sizes) for name in HEAD_CONTROLS})
-        block.on_host.owner[:] = -1
-        block.arrays["hidden_rows"][:] = np.arange(batch * count).reshape(batch, count)
+        packed = PackedTensors(
+            self._device, {name: head.inputs[name].layout(sizes) for name in HEAD_CONTROLS}
+        )
+        packed.on_host.owner[:] = -1
+        packed.arrays["hidden_rows"][:] = np.arange(batch * count).reshape(batch, count)
         for row, prompt in enumerate(prompts):
             if part := prompt[first + 1 : first + 1 + count]:
-                block.arrays["input_ids"][row, : len(part)], block.arrays["cache_lengths"][row] = part, first
-                block.arrays["positions"][row, : len(part)] = np.arange(first, first + len(part))
+                packed.arrays["input_ids"][row, : len(part)] = part
+                packed.arrays["cache_lengths"][row] = first
+                packed.arrays["positions"][row, : len(part)] = np.arange(first, first + len(part))
             if 0 <= (last := len(prompt) - 1 - first) < count:
                 root = self._target.outputs["features"].part(row * self._shape.nodes * size, [size])
                 self._device.copy(root, features.part((row * count + last) * size, [size]))
-        work = Work(self._device, [self._head_run(block.buffers, features)], block)
-        work.finish()
+        runs = RunSequence(self._device, [self._head_run(packed.buffers, features)], packed)
+        runs.finish()
         self._device.wait()  # before its buffers go
 
     def begin(self, prompts: Sequence[Sequence[int]], tokens: Sequence[int]) -> None:
@@ -194,7 +197,7 @@ class Round:
         ]
 
 
-class SpeculativeWorkspace(Workspace):
+class SpeculativeBatchState(BatchState):
     step: Round  # type: ignore[assignment]
     _prefill_results = ("tokens", "features")
 
@@ -202,7 +205,7 @@ class SpeculativeWorkspace(Workspace):
         self._speculation = speculation
         super().__init__(model, sizes)
 
-    def _decoding_step(self) -> Any:
+    def _decode_step(self) -> Any:
         step = Round(self._model, self, self._speculation)
         if self._model.cuda_graph:
             step.capture()

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ortops.formats.generation import Settings
-from ortops.generation.batch_state import Workspace
+from ortops.generation.batch_state import BatchState
 
 
 @dataclass
@@ -36,11 +36,11 @@ class Statistics:
 class Traffic:
     """The least that a step reads."""
 
-    def __init__(self, settings: Settings, space: Workspace, draft_depth: int = 0) -> None:
+    def __init__(self, settings: Settings, state: BatchState, draft_depth: int = 0) -> None:
         self._weights = settings.weight_bytes + draft_depth * (settings.draft_weight_bytes or 0)
         self._windows = Counter(settings.windows)
-        self._slot_bytes = space.slot_bytes
-        self._cross_slots = len(settings.windows) * space.sizes["source"]
+        self._slot_bytes = state.slot_bytes
+        self._cross_slots = len(settings.windows) * state.sizes["source"]
 
     def of_step(self, lengths: Sequence[int]) -> int:
         slots = sum(

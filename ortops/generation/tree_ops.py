@@ -14,14 +14,14 @@ from ortops.runtime.arrays import Buffer
 
 def _one_node(op: _C.Op, inputs: Mapping[str, int], outputs: Mapping[str, int], **attributes: int) -> bytes:
     """From the ONNX types of the inputs and outputs that it has."""
-    ends = [
+    declared = [
         [helper.make_tensor_value_info(name, kind, None) for name, kind in named.items()]
         for named in (inputs, outputs)
     ]
     given = [argument.name * (argument.name in inputs) for argument in op.inputs]
     node = helper.make_node(op.name, given, list(outputs), domain=_C.DOMAIN)
     node.attribute.extend(helper.make_attribute(name, value) for name, value in attributes.items())
-    graph = helper.make_graph([node], op.name, ends[0], ends[1])
+    graph = helper.make_graph([node], op.name, declared[0], declared[1])
     model = helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 21)])
     return bytes(attach_bodies(model).SerializeToString())
 
@@ -39,16 +39,16 @@ class _Launch:
     ) -> None:
         self._device, self._op, self._inputs = device, op, inputs
         self._raw = [
-            (x.address, x.onnx_type, x.shape) if (x := inputs.get(end.name)) else None for end in op.inputs
+            (x.address, x.onnx_type, x.shape) if (x := inputs.get(arg.name)) else None for arg in op.inputs
         ]
         self._attributes = [attributes.get(known.name, known.default) for known in op.attributes]
         self.outputs: Mapping[str, Buffer] = {
-            end.name: into.get(end.name) or device.empty(plan[1], plan[0])
-            for end, plan in zip(op.outputs, op.check(self._raw, self._attributes), strict=True)
+            arg.name: into.get(arg.name) or device.empty(plan[1], plan[0])
+            for arg, plan in zip(op.outputs, op.check(self._raw, self._attributes), strict=True)
             if plan
         }
         # The outputs, and then the scratch memory that the first run asks for.
-        self._memory = [self.outputs.get(end.name) for end in op.outputs]
+        self._memory = [self.outputs.get(arg.name) for arg in op.outputs]
 
     def queue(self) -> None:
         turns = itertools.count()
