@@ -5,7 +5,7 @@
 #pragma once
 
 #include "ops/attention/scores.cuh"
-#include "ops/attention/sm80_products.cuh"
+#include "ops/attention/sm80_mma.cuh"
 
 namespace ortops::cuda {
 

@@ -1,8 +1,8 @@
 // The Hopper kernel. Each multiprocessor has one block, which takes tiles of queries until none is left.
 #pragma once
 
-#include "ops/attention/sm90_compute.cuh"
-#include "ops/attention/sm90_feed.cuh"
+#include "ops/attention/sm90_consumer.cuh"
+#include "ops/attention/sm90_producer.cuh"
 
 namespace ortops::cuda::sm90 {
 

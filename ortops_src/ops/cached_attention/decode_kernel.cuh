@@ -6,7 +6,7 @@
 #include "core/cuda/cluster.cuh"
 #include "core/cuda/shared_memory.cuh"
 #include "ops/attention/scores.cuh"
-#include "ops/attention/sm80_products.cuh"
+#include "ops/attention/sm80_mma.cuh"
 #include "ops/cached_attention/heads.cuh"
 #include "ops/cached_attention/partial.cuh"
 #include "ops/cached_attention/visibility.cuh"
