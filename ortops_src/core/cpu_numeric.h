@@ -37,7 +37,7 @@ struct Float16 {
 
   operator float() const {
     const uint32_t shifted = (bits & 0x7fff) << 13;
-    // The product moves the exponent's bias from 15 to 127, and normalises subnormals.
+    // The factor moves the exponent's bias from 15 to 127, and normalises subnormals.
     const uint32_t finite = std::bit_cast<uint32_t>(std::bit_cast<float>(shifted) * 0x1p112f);
     const uint32_t magnitude = (bits & 0x7c00) == 0x7c00 ? shifted | 0x7f800000 : finite;
     return std::bit_cast<float>(uint32_t{bits} >> 15 << 31 | magnitude);
@@ -61,10 +61,10 @@ inline uint8_t to_float8_e4m3(float value) {
   return std::signbit(value) << 7 | round_magnitude<3, 7>(std::min(std::fabs(value), 448.0f));
 }
 
-inline float from_float8_e4m3(uint8_t code) {
-  // The product moves the exponent's bias from 7 to 127, and normalises subnormals.
-  const float magnitude = (code & 0x7f) == 0x7f ? NAN : std::bit_cast<float>((code & 0x7f) << 20) * 0x1p120f;
-  return code & 0x80 ? -magnitude : magnitude;
+inline float from_float8_e4m3(uint8_t bits) {
+  // The factor moves the exponent's bias from 7 to 127, and normalises subnormals.
+  const float magnitude = (bits & 0x7f) == 0x7f ? NAN : std::bit_cast<float>((bits & 0x7f) << 20) * 0x1p120f;
+  return bits & 0x80 ? -magnitude : magnitude;
 }
 
 inline int8_t to_int8(float value) {

@@ -1,5 +1,5 @@
 // Branch-free functions for both devices. On the CPU they vectorise: with libm's scalar calls, an activation
-// costs as much as the matrix product before it.
+// costs as much as the GEMM before it.
 #pragma once
 
 #include <bit>

@@ -6,7 +6,7 @@
 
 namespace ortops::cuda {
 
-// What products of T add up in. The integer is signed; CuTe's instructions take it as unsigned.
+// The accumulator of an MMA on T. The integer is signed; CuTe's instructions take it as unsigned.
 template <typename T>
 using SumOf = std::conditional_t<std::is_same_v<T, int8_t>, uint32_t, float>;
 
@@ -14,7 +14,7 @@ __device__ __forceinline__ float value_of_sum(uint32_t sum) { return static_cast
 __device__ __forceinline__ float value_of_sum(float sum) { return sum; }
 
 // sums [16, 8] += a [16, 32] x b [8, 32]^T, in int8
-__device__ __forceinline__ void multiply_codes(uint32_t (&sums)[4], const uint32_t* a, const uint32_t* b) {
+__device__ __forceinline__ void mma_8bit(uint32_t (&sums)[4], const uint32_t* a, const uint32_t* b) {
   asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
       "{%0, %1, %2, %3};"
       : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
@@ -22,7 +22,7 @@ __device__ __forceinline__ void multiply_codes(uint32_t (&sums)[4], const uint32
 }
 
 // The same in fp8. Its tensor cores keep fewer bits than fp32, so the running sums stay out of them.
-__device__ __forceinline__ void multiply_codes(float (&sums)[4], const uint32_t* a, const uint32_t* b) {
+__device__ __forceinline__ void mma_8bit(float (&sums)[4], const uint32_t* a, const uint32_t* b) {
 #if __CUDA_ARCH__ >= 890
   float part[4];
   asm("mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
@@ -42,10 +42,10 @@ void require_fp8(void (*kernel)(Params)) {
                          device_attribute(cudaDevAttrComputeCapabilityMinor);
   if (capability < 89) {
     throw RuntimeError(
-        concat("fp8 products need sm_89 or later, and this GPU is sm_", capability, ": quantise to int8"));
+        concat("fp8 GEMMs need sm_89 or later, and this GPU is sm_", capability, ": quantise to int8"));
   }
   if (const int built = attributes_of(kernel).ptxVersion; built < 89) {
-    throw RuntimeError(concat("this GPU runs the code for sm_", built, ", which has no fp8 products: ",
+    throw RuntimeError(concat("this GPU runs the code for sm_", built, ", which has no fp8 GEMMs: ",
                               "reinstall with ORTOPS_CUDA_ARCHITECTURES=", capability));
   }
 }

@@ -59,8 +59,9 @@ bool aligned_to_16(const Pointees*... pointers) {
   return (reinterpret_cast<uintptr_t>(pointers) | ...) % 16 == 0;
 }
 
-// From sm_90 on, an early kernel may start once every block of the one before it has called
-// allow_early_start. It must call wait_for_earlier_kernel before it touches memory that the other one does.
+// Programmatic dependent launch (PDL): from sm_90 on, an early kernel may start once every block of the one
+// before it has called allow_early_start. It must call wait_for_earlier_kernel before it touches memory that
+// the other one does.
 enum class Start { kInTurn, kEarly };
 
 __device__ __forceinline__ void allow_early_start() {
@@ -114,7 +115,8 @@ void launch(void (*kernel)(Params), int64_t blocks, dim3 threads, cudaStream_t s
             int shared_bytes = 0, Start start = Start::kInTurn, unsigned cluster = 1) {
   if (blocks > INT_MAX)
     throw RuntimeError(concat("the input needs ", blocks, " blocks, more than a grid holds"));
-  if (shared_bytes > 32 << 10) allow_all_shared_memory(kernel);  // 48 KiB need no leave, with the static part
+  // Over 48 KiB, static memory included, needs an opt-in.
+  if (shared_bytes > 32 << 10) allow_all_shared_memory(kernel);
   cudaLaunchConfig_t config{};
   config.gridDim = static_cast<unsigned>(blocks);
   config.blockDim = threads;

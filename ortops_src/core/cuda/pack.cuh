@@ -1,4 +1,4 @@
-// N adjacent elements moved as one access, and their conversions to and from fp32.
+// A pack: N adjacent elements moved as one vectorised access, and their conversions to and from fp32.
 #pragma once
 
 #include <cuda_bf16.h>

@@ -1,4 +1,4 @@
-// How the warps of a Hopper kernel hand work to each other.
+// How the warps of a Hopper kernel hand work to each other: a producer-consumer pipeline, and ping-pong.
 #pragma once
 
 #include <cutlass/arch/barrier.h>
@@ -16,7 +16,7 @@ __device__ __forceinline__ void in_order(Sync sync) {
   asm volatile("" ::: "memory");
 }
 
-// Between a thread's loads from a buffer and its release to the copy engine. A barrier's arrival can overtake
+// Between a thread's loads from a buffer and its release to TMA. A barrier's arrival can overtake
 // loads that are still queued, and the next copy would then replace what they read.
 __device__ __forceinline__ void finish_shared_loads() {
   in_order([] { cutlass::arch::fence_view_async_shared(); });
@@ -39,7 +39,7 @@ class Barrier {
   cutlass::arch::ClusterTransactionBarrier state_;
 };
 
-constexpr int kGroupThreads = 128;  // four warps, which run a wgmma together
+constexpr int kWarpgroupThreads = 128;  // a warpgroup: four warps, which run a wgmma together
 
 // Through a shuffle, so that the compiler knows that a warp's lanes agree.
 __device__ __forceinline__ int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
@@ -71,8 +71,8 @@ struct Ring {
   }
 };
 
-// The first kGroups groups of a block take a resource in turn. With kThreads = 32, each warp does so only
-// with the same warp of the other groups, whose scheduler it shares. The last pass() needs a wait() too.
+// The first kGroups warpgroups of a block take a resource in turn. With kThreads = 32, each warp does so only
+// with the same warp of the other warpgroups, whose scheduler it shares. The last pass() needs a wait() too.
 template <int kGroups, int kThreads>
 class Turns {
  public:
@@ -89,7 +89,7 @@ class Turns {
   }
 
  private:
-  static constexpr unsigned kInGroup = kGroupThreads / kThreads, kTakers = kGroups * kInGroup;
+  static constexpr unsigned kInGroup = kWarpgroupThreads / kThreads, kTakers = kGroups * kInGroup;
   static_assert(kTakers <= 8, "CUTLASS keeps the other barriers");
   unsigned mine_;
 };

@@ -24,7 +24,7 @@ TensorMap tensor_map(const void* data, int64_t cols, std::initializer_list<MapAx
              CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
              CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS)
-    throw RuntimeError(concat("describing a tensor to the GPU's copy engine failed with status ", status));
+    throw RuntimeError(concat("encoding a TMA tensor map failed with status ", status));
   return map;
 }
 

@@ -1,4 +1,4 @@
-// Describes a tensor of 16-bit elements, or of pairs of bytes, to Hopper's copy engine.
+// Describes a tensor of 16-bit elements, or of pairs of bytes, to Hopper's TMA.
 #pragma once
 
 #include <cuda.h>

@@ -1,4 +1,4 @@
-// Tiles of 16-bit or 8-bit elements in shared memory: the copy engine fills them, and wgmma multiplies them.
+// Tiles of 16-bit or 8-bit elements in shared memory: TMA fills them, and wgmma multiplies them.
 #pragma once
 
 #include <cute/arch/cluster_sm90.hpp>
@@ -12,7 +12,7 @@
 
 namespace ortops::cuda {
 
-// kRows rows of 128 bytes. A row's 16-byte packs are swapped about by its index, to spread over the banks.
+// kRows rows of 128 bytes. A row's 16-byte packs are swizzled by its index, to spread over the banks.
 template <typename T, int kRows>
 struct alignas(1024) Panel {
   uint4 packs[kRows][kPanelCols / 8];
@@ -42,7 +42,7 @@ struct alignas(1024) Panel {
 constexpr auto kNormalEviction = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
 constexpr auto kEarlyEviction = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_FIRST);
 
-// One thread starts the copy of a box, whose bytes `arrival` counts. Outside the tensor it gives zeros.
+// One thread starts the TMA load of a box, whose bytes `arrival` counts. Outside the tensor it gives zeros.
 template <typename... Coordinates>
 __device__ __forceinline__ void start_box(const TensorMap& map, Barrier& arrival, void* to,
                                           Coordinates... at) {
@@ -92,13 +92,13 @@ class Operand {
   uint32_t low_;
 };
 
-// A group's products of 64 rows by kCols, over 32 bytes of terms. They run in the background, from
-// begin_products() until wait_for_products(). Unless `adds`, a product replaces the sums.
+// A warpgroup's MMAs of 64 rows by kCols, over 32 bytes of k. They run asynchronously, from begin_wgmma()
+// until wait_for_wgmma(). Unless `adds`, an MMA overwrites the accumulators.
 template <typename T, int kCols>
 class Wgmma {
   using Wide = std::conditional_t<std::is_same_v<T, __half>, cute::half_t, cute::bfloat16_t>;
-  using Code = std::conditional_t<std::is_same_v<T, int8_t>, int8_t, cute::float_e4m3_t>;
-  using Element = std::conditional_t<sizeof(T) == 2, Wide, Code>;
+  using Narrow = std::conditional_t<std::is_same_v<T, int8_t>, int8_t, cute::float_e4m3_t>;
+  using Element = std::conditional_t<sizeof(T) == 2, Wide, Narrow>;
   using Accumulator = std::conditional_t<std::is_same_v<T, int8_t>, int32_t, float>;
   using Sums = Fragment<kCols, SumOf<T>>;
   using Shape = cute::Shape<cute::_64, cute::Int<kCols>, cute::Int<32 / sizeof(T)>>;
@@ -111,7 +111,7 @@ class Wgmma {
   }
 
  public:
-  // a [64, terms] x b [kCols, terms]^T
+  // a [64, k] x b [kCols, k]^T
   static __device__ __forceinline__ void times_transposed(Operand a, Operand b, Sums& sums, bool adds) {
     using Atom = decltype(cute::SM90::GMMA::ss_op_selector<Element, Element, Accumulator, Shape>());
     issue<Atom>(sums, adds, std::make_index_sequence<kCols / 2>(), a.descriptor(), b.descriptor());
@@ -133,12 +133,12 @@ __device__ __forceinline__ void pin(Fragment<kCols, Sum>& sums) {
   sums.for_all([](Sum& sum, int, int, int) { cute::warpgroup_fence_operand(sum); });
 }
 
-__device__ __forceinline__ void begin_products() { cute::warpgroup_arrive(); }
-__device__ __forceinline__ void end_products() { cute::warpgroup_commit_batch(); }
+__device__ __forceinline__ void begin_wgmma() { cute::warpgroup_arrive(); }
+__device__ __forceinline__ void commit_wgmma() { cute::warpgroup_commit_batch(); }
 
 // For all but the latest kPending batches.
 template <int kPending>
-__device__ __forceinline__ void wait_for_products() {
+__device__ __forceinline__ void wait_for_wgmma() {
   cute::warpgroup_wait<kPending>();
 }
 

@@ -1,4 +1,4 @@
-// The order of a product's tiles: down bands of 1024 rows, so that those in work share their operands in L2.
+// The order of a GEMM's tiles: down bands of 1024 rows, so that those in flight share their operands in L2.
 #pragma once
 
 #include "core/cuda/launch.cuh"

@@ -1,4 +1,4 @@
-// Linear's activations as an op of their own, and their gradient. Training keeps the product between the two.
+// Linear's activations as an op of their own, and their gradient. Training keeps the GEMM's output for it.
 #pragma once
 
 #include <span>

@@ -7,11 +7,11 @@
 
 namespace ortops::cuda {
 
-template <typename T, typename Product>
+template <typename T, typename Input>
 struct EpilogueParams {
-  const Product* product;  // [rows, cols], or [rows, 2 * cols] if gated; may be y if not
-  const T* bias;           // as a row of product, or null
-  T* y;                    // [rows, cols]
+  const Input* input;  // [rows, cols], or [rows, 2 * cols] if gated; may be y if not
+  const T* bias;       // as a row of input, or null
+  T* y;                // [rows, cols]
   int64_t rows, cols;
   Activation activation;
   bool gated;
@@ -21,18 +21,18 @@ struct EpilogueParams {
 constexpr int kEpilogueThreads = 256;
 
 // A pack of y for each thread.
-template <typename T, typename Product, int kWidth>
-__global__ void __launch_bounds__(kEpilogueThreads) epilogue_kernel(const EpilogueParams<T, Product> p) {
+template <typename T, typename Input, int kWidth>
+__global__ void __launch_bounds__(kEpilogueThreads) epilogue_kernel(const EpilogueParams<T, Input> p) {
   take_turn();
-  // From the end, which the product wrote last, and which is still in L2.
+  // From the end, which the GEMM wrote last, and which is still in L2.
   const int64_t at = (int64_t{gridDim.x - 1 - blockIdx.x} * kEpilogueThreads + threadIdx.x) * kWidth;
   if (at >= p.rows * p.cols) return;
   const int64_t row = p.gated || p.bias ? at / p.cols : 0;  // the division is slow, and often not needed
   const int64_t col = at - row * p.cols;
-  const Product* product = p.product + row * p.cols * (p.gated ? 2 : 1);
+  const Input* input = p.input + row * p.cols * (p.gated ? 2 : 1);
   const auto read = [&](int64_t col) {
     // Not load(): its read-only path is wrong for memory that this kernel writes.
-    const auto pack = *reinterpret_cast<const Pack<Product, kWidth>*>(product + col);
+    const auto pack = *reinterpret_cast<const Pack<Input, kWidth>*>(input + col);
     Floats<kWidth> values = to_floats(pack);
     if (p.bias) values += to_floats(load<kWidth>(p.bias + col));
     return values;
@@ -46,11 +46,11 @@ __global__ void __launch_bounds__(kEpilogueThreads) epilogue_kernel(const Epilog
   store(p.y + at, to_pack<T>(y));
 }
 
-template <typename T, typename Product>
-void launch_epilogue(const EpilogueParams<T, Product>& p, cudaStream_t stream) {
-  const bool packed = p.cols % kFullPack<T> == 0 && aligned_to_16(p.product, p.bias, p.y, p.residual);
+template <typename T, typename Input>
+void launch_epilogue(const EpilogueParams<T, Input>& p, cudaStream_t stream) {
+  const bool packed = p.cols % kFullPack<T> == 0 && aligned_to_16(p.input, p.bias, p.y, p.residual);
   const int64_t threads = p.rows * p.cols / (packed ? kFullPack<T> : 1);
-  launch(packed ? epilogue_kernel<T, Product, kFullPack<T>> : epilogue_kernel<T, Product, 1>,
+  launch(packed ? epilogue_kernel<T, Input, kFullPack<T>> : epilogue_kernel<T, Input, 1>,
          ceil_div(threads, kEpilogueThreads), kEpilogueThreads, stream, p, 0, Start::kEarly);
 }
 

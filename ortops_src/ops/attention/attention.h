@@ -1,4 +1,5 @@
-// Attention: softmax(scores) x values, for every layout of q, k and v and every option of the scores.
+// Attention: softmax(scores) x values, for every layout of q, k and v (MHA, GQA, MQA) and every option of the
+// scores.
 #pragma once
 
 #include "core/math.h"

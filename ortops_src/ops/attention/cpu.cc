@@ -16,7 +16,7 @@ void attend(const AttentionParams& p, const Sequence& sequence, int index, Conte
     context.parallel_for(count, keys, [&](int64_t from, int64_t to) {
       for (int query = first + from; query < first + to; ++query) {
         const std::span<float> row(weights.data() + (query - first) * keys, keys);
-        head.scale_products(row);
+        head.scale_scores(row);
         if (keys) head.add_biases_and_mask(query, range.begin, row);
         const float lse = cpu::softmax_in_place(row);
         if (p.lse) p.lse[row_index(p, sequence, index) + query] = lse;

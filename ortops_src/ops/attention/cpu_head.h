@@ -52,26 +52,26 @@ class Head {
   }
 
   // Writes q.k for `q` [count, head size] and a range that has keys: [count, keys].
-  void multiply_keys(std::span<const float> q, KeyRange range, std::span<float> products,
+  void multiply_keys(std::span<const float> q, KeyRange range, std::span<float> scores,
                      Context& context) const {
     const int64_t count = q.size() / p.head_size, keys = range.end - range.begin;
     const float* seen = &k[int64_t{range.begin} * p.head_size];
     if (p.head_size <= kTermsPerSum)
-      return context.gemm({q.data(), seen, products.data(), count, keys, p.head_size, false, true});
-    std::vector<float> part(products.size());
+      return context.gemm({q.data(), seen, scores.data(), count, keys, p.head_size, false, true});
+    std::vector<float> part(scores.size());
     for (int first = 0; first < p.head_size; first += kTermsPerSum) {
       const int terms = std::min(kTermsPerSum, p.head_size - first);
       context.gemm({columns(q.data() + first, count, terms).data(), columns(seen + first, keys, terms).data(),
-                    first ? part.data() : products.data(), count, keys, terms, false, true});
-      if (first) std::ranges::transform(part, products, products.begin(), std::plus<>());
+                    first ? part.data() : scores.data(), count, keys, terms, false, true});
+      if (first) std::ranges::transform(part, scores, scores.begin(), std::plus<>());
     }
   }
 
-  void scale_products(std::span<float> row) const {
-    for (float& product : row) product = p.softcap ? capped_score(p, product) : product * p.scale;
+  void scale_scores(std::span<float> row) const {
+    for (float& qk : row) qk = p.softcap ? capped_score(p, qk) : qk * p.scale;
   }
 
-  // `row` has a query's scaled products with the keys from `begin` on.
+  // `row` has a query's scaled dot products with the keys from `begin` on.
   void add_biases_and_mask(int query, int begin, std::span<float> row) const {
     const int count = row.size();
     if (p.bias.data) {

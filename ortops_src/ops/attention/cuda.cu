@@ -17,7 +17,7 @@ void choose_tiles(const AttentionParams& p, Context& context) {
     }
     launch_sm80<Tiling<T, kDim, kDim <= 128 ? 4 : 2, 1, 32, 1, 1>, false>(p, context);
   } else {
-    constexpr int kStages = kDim <= 64 ? 2 : 1;  // a narrow product is too short to hide a copy
+    constexpr int kStages = kDim <= 64 ? 2 : 1;  // a narrow GEMM is too short to hide a copy
     if constexpr (kDim <= 128) {
       if (has_plain_scores(p) && suits_tall_tiles(p))
         return launch_sm80<Tiling<T, kDim, 4, 2, 64, kDim <= 64 ? 3 : 2, kStages>, true>(p, context);

@@ -36,13 +36,13 @@ class HeadGradient {
       p.dbias && !p.bias.query_stride ? rows(0, count) : context_.parallel_for(count, keys, rows);
 
       context_.gemm({gradients.data(), &head_.k[skipped], dq.data(), count, size, keys, false, false});
-      const auto add_product = [&](const std::vector<float>& by_key, const std::vector<float>& by_query,
-                                   float* to) {
+      const auto add_gemm = [&](const std::vector<float>& by_key, const std::vector<float>& by_query,
+                                float* to) {
         context_.gemm({by_key.data(), by_query.data(), part.data(), keys, size, count, true, false});
         std::transform(part.begin(), part.end(), to, to, std::plus<>());
       };
-      add_product(gradients, q, &sums.dk[skipped]);
-      add_product(weights, dy, &sums.dv[skipped]);
+      add_gemm(gradients, q, &sums.dk[skipped]);
+      add_gemm(weights, dy, &sums.dv[skipped]);
     }
     cpu::scatter(p, dq, p.dq, sequence_.index, sequence_.first_query + first, index_);
   }
@@ -53,7 +53,7 @@ class HeadGradient {
   void differentiate(int query, int begin, float mean, std::span<float> weights, float* gradients) const {
     const int keys = weights.size();
     const int64_t row = row_index(p, sequence_, index_) + query;
-    head_.scale_products(weights);
+    head_.scale_scores(weights);
     const std::vector<float> capped(weights.begin(), p.softcap ? weights.end() : weights.begin());
     head_.add_biases_and_mask(query, begin, weights);
     if (has_lost_its_sum(p.lse[row])) {

@@ -1,5 +1,5 @@
 // The kernel for dk and dv. A block keeps tiles of k and v, and passes over the queries of each head that
-// uses them. Its scores are transposed, so that they are the first operand of the next products as they
+// uses them. Its scores are transposed, so that they are the first operand of the next GEMMs as they
 // stand.
 #pragma once
 
@@ -73,9 +73,9 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocks)
       const int next = walk.after(query);
       finish_copies();
       if (Tile::kStages == 2) fetch(next, 1 - stage);
-      typename Products<Tile>::Scores weights = {}, gradients = {};
-      Products<Tile>::add_scores(my_k, q_tile(stage), weights);
-      Products<Tile>::add_scores(my_v, dy_tile(stage), gradients);
+      typename WarpMma<Tile>::Scores weights = {}, gradients = {};
+      WarpMma<Tile>::add_scores(my_k, q_tile(stage), weights);
+      WarpMma<Tile>::add_scores(my_v, dy_tile(stage), gradients);
 
       const auto fact = [&](RowFact which, int eight, int odd) {
         const float2 pair = facts[stage][min(which, kRowFacts<kPlain> - 1)][4 * eight + threadIdx.x % 4];
@@ -93,7 +93,7 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocks)
           });
         } else {
           const typename ByKey<kQueries>::Dropped dropped(place_of(i));
-          scale_products(p, weights[i]);
+          scale_scores(p, weights[i]);
           gradients[i].for_all([&](float& gradient, int half, int eight, int odd) {
             gradient = (dropped.at(half, eight, odd) ? 0 : gradient * p.keep_scale) - fact(kMean, eight, odd);
           });
@@ -113,8 +113,8 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocks)
       if (!walk.all_count(query))
         unrolled<kSlices>([&](int i) { place_of(i).apply_masks(weights[i], gradients[i]); });
 
-      Products<Tile>::add_values(weights, dy_tile(stage) + first_col, dv);
-      Products<Tile>::add_values(gradients, q_tile(stage) + first_col, dk);
+      WarpMma<Tile>::add_values(weights, dy_tile(stage) + first_col, dv);
+      WarpMma<Tile>::add_values(gradients, q_tile(stage) + first_col, dk);
       if (Tile::kStages == 1) __syncthreads(), fetch(next, 0);
       query = next;
     }

@@ -82,7 +82,7 @@ template <typename Tile, bool kPlain>
 __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocks)
     attention_query_grad_kernel(const __grid_constant__ GradWork p) {
   using T = typename Tile::T;
-  using Scores = typename Products<Tile>::Scores;
+  using Scores = typename WarpMma<Tile>::Scores;
   constexpr int kKeys = Tile::kCols, kSlices = Tile::kSlices;
   extern __shared__ uint4 tiles[];
   T* const q_tile = reinterpret_cast<T*>(tiles);
@@ -122,10 +122,10 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocks)
       finish_copies();
       if (Tile::kStages == 2) fetch(next, 1 - stage);
       Scores scores = {}, slopes;
-      Products<Tile>::add_scores(my_q, k_tile(stage), scores);
+      WarpMma<Tile>::add_scores(my_q, k_tile(stage), scores);
       if constexpr (!kPlain) {
         unrolled<kSlices>([&](int i) {
-          scale_products(p, scores[i]);
+          scale_scores(p, scores[i]);
           slopes[i] = scores[i];
           if (p.softcap) slopes[i].for_all([&](float& value, int, int, int) { value = cap_slope(p, value); });
           add_biases<T>(p, tile, query_of(i), key, scores[i]);
@@ -182,7 +182,7 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocks)
   Fragment<Tile::kDim> dq[kSlices] = {};
   for_each_tile(publish_facts, [&](int key, int stage, Scores& scores, Scores& slopes) {
     Scores gradients = {};
-    Products<Tile>::add_scores(dy_tile + warp_row * Tile::kPitch, v_tile(stage), gradients);
+    WarpMma<Tile>::add_scores(dy_tile + warp_row * Tile::kPitch, v_tile(stage), gradients);
     unrolled<kSlices>([&](int i) {
       if (!kPlain && p.seed) apply_dropout(p, tile, query_of(i), key, gradients[i]);
       gradients[i].for_all([&](float& gradient, int half, int eight, int odd) {
@@ -196,7 +196,7 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocks)
           gradient *= slopes[i].at(half, eight, odd);
         });
     });
-    Products<Tile>::add_values(gradients, k_tile(stage), dq);
+    WarpMma<Tile>::add_values(gradients, k_tile(stage), dq);
   });
   store_result<Tile>(head_at<T>(p.dq, p, sequence, sequence.first_query + query_of(0), tile.head),
                      p.dq.token_stride, p.head_size, my_q, sequence.queries - query_of(0), dq,

@@ -1,6 +1,6 @@
 // The backward pass is two kernels, and each forms the weights again from the saved log-sum-exp. The first
 // holds tiles of queries, for dq and dbias; the second tiles of keys, for dk and dv. One kernel would save
-// two of the seven products, but would have to add up dq atomically, in an order that changes from run to
+// two of the seven GEMMs, but would have to add up dq atomically, in an order that changes from run to
 // run.
 #pragma once
 
@@ -29,7 +29,7 @@ struct GradWork : AttentionGradParams {
   Schedule key_schedule;
 };
 
-// With kPlain, `score` is the bare product.
+// With kPlain, `score` is the unscaled q.k.
 template <bool kPlain>
 __device__ __forceinline__ float weight_of(const AttentionParams& p, float score, float shift, float excess) {
   return fast_exp2(kPlain ? fmaf(score, p.scale * kLog2E, -shift) : fmaf(score - shift, kLog2E, -excess));

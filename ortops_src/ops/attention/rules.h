@@ -90,8 +90,8 @@ ORTOPS_ANY_DEVICE int64_t row_index(const AttentionParams& p, const Sequence& se
 // pass then adds up the row's weights again.
 ORTOPS_ANY_DEVICE bool has_lost_its_sum(float lse) { return fabsf(lse) > 256 && lse != -INFINITY; }
 
-ORTOPS_ANY_DEVICE float capped_score(const AttentionParams& p, float product) {
-  return p.softcap * tanhf(product * (p.scale / p.softcap));
+ORTOPS_ANY_DEVICE float capped_score(const AttentionParams& p, float qk) {
+  return p.softcap * tanhf(qk * (p.scale / p.softcap));
 }
 
 // The softcap's derivative, from its result.

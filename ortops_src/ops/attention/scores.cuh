@@ -1,4 +1,4 @@
-// From a fragment of products to its weights: the options of the scores, the running softmax, and dropout.
+// From a fragment of q.k to its weights: the options of the scores, the online softmax, and dropout.
 // A fragment starts at `query` and `key`.
 #pragma once
 
@@ -8,7 +8,7 @@
 
 namespace ortops::cuda {
 
-// Plain scores are a positive scale times the product. Kernels for them leave out all else but the masks.
+// Plain scores are a positive scale times q.k. Kernels for them leave out all else but the masks.
 inline bool has_plain_scores(const AttentionParams& p) {
   return p.scale > 0 && !p.softcap && !p.bias.data && !p.alibi_slopes && !p.seed;
 }
@@ -43,11 +43,11 @@ __device__ __forceinline__ void add_bias(const AttentionParams& p, const QueryTi
 }
 
 template <int kCols>
-__device__ __forceinline__ void scale_products(const AttentionParams& p, Fragment<kCols>& products) {
+__device__ __forceinline__ void scale_scores(const AttentionParams& p, Fragment<kCols>& scores) {
   if (p.softcap) {
-    products.for_all([&](float& product, int, int, int) { product = capped_score(p, product); });
+    scores.for_all([&](float& qk, int, int, int) { qk = capped_score(p, qk); });
   } else {
-    products.for_all([&](float& product, int, int, int) { product *= p.scale; });
+    scores.for_all([&](float& qk, int, int, int) { qk *= p.scale; });
   }
 }
 
@@ -72,11 +72,11 @@ __device__ __forceinline__ void add_biases(const AttentionParams& p, const Query
   if (p.alibi_slopes) add_alibi(tile, __ldg(p.alibi_slopes + tile.head), query, key, scores);
 }
 
-// The softmax so far of a thread's two rows: a level near their maximum, and the sum of weights against it.
-// With kPlain it takes bare products, and counts in powers of 2: a weight is then one FMA and one exp2. Other
+// The online softmax of a thread's two rows: a level near their maximum, and the sum of weights against it.
+// With kPlain it takes unscaled q.k, and counts in powers of 2: a weight is then one FMA and one exp2. Other
 // scores are subtracted before they are multiplied, as a bias may be as low as a float gets.
 template <bool kPlain>
-class RunningSoftmax {
+class OnlineSoftmax {
  public:
   // False only if raise() would change nothing for this thread. It takes half the instructions and no
   // shuffle: positive floats order as their bits do, and Hopper compares three integers at once.

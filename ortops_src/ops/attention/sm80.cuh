@@ -1,6 +1,6 @@
-// The generic kernel, for sm_80 and later. A block keeps a tile of queries and their results on the chip, and
-// passes over the keys a tile at a time. With two stages, the next k and v arrive while these are in use.
-// With one, each arrives during the other's product.
+// The generic flash attention kernel, for sm_80 and later. A block keeps a tile of queries and their results
+// on the chip, and passes over the keys a tile at a time. With two stages, the next k and v arrive while
+// these are in use. With one, each arrives during the other's GEMM.
 #pragma once
 
 #include "ops/attention/scores.cuh"
@@ -45,7 +45,7 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocks)
   T* const my_rows = q_tile + warp_row * Tile::kPitch;
 
   Fragment<Tile::kDim> result[kSlices] = {};
-  RunningSoftmax<kPlain> softmax[kSlices];
+  OnlineSoftmax<kPlain> softmax[kSlices];
   int key = walk.first();
   fetch_ahead(key, 0);
   for (int stage = 0; key < keys.some.end; stage ^= Tile::kStages - 1) {
@@ -54,7 +54,7 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocks)
     finish_copies();
     Tile::kStages == 2 ? fetch_ahead(next, 1 - stage) : fetch(v_tile(0), v_head, p.v, key, seen);
     Fragment<kKeys> scores[kSlices] = {};
-    Products<Tile>::add_scores(my_rows, k_tile(stage), scores);
+    WarpMma<Tile>::add_scores(my_rows, k_tile(stage), scores);
     if constexpr (Tile::kStages == 1) {
       finish_copies();
       fetch_ahead(next, 0);
@@ -62,7 +62,7 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocks)
 
     if constexpr (!kPlain) {
       unrolled<kSlices>([&](int i) {
-        scale_products(p, scores[i]);
+        scale_scores(p, scores[i]);
         add_biases<T>(p, tile, query_of(i), key, scores[i]);
       });
     }
@@ -75,7 +75,7 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocks)
     unrolled<kSlices>([&](int i) { softmax[i].weigh(p, scores[i]); });
     if (!kPlain && p.seed)
       unrolled<kSlices>([&](int i) { apply_dropout(p, tile, query_of(i), key, scores[i]); });
-    Products<Tile>::add_values(scores, v_tile(stage), result);
+    WarpMma<Tile>::add_values(scores, v_tile(stage), result);
     key = next;
   }
 

@@ -1,5 +1,5 @@
-// A warp's two products, q x k^T and weights x v, from tiles in shared memory into fragments.
-// The gradients' products have the same two forms.
+// A warp's two GEMMs, q x k^T and weights x v, from tiles in shared memory into fragments.
+// The gradients' GEMMs have the same two forms.
 #pragma once
 
 #include "ops/attention/sm80_tiles.cuh"
@@ -8,7 +8,7 @@ namespace ortops::cuda {
 
 // 16-bit types, on tensor cores.
 template <typename Tile, typename T = typename Tile::T>
-struct Products {
+struct WarpMma {
   using Scores = Fragment<Tile::kCols>[Tile::kSlices];
 
   // The column of the head that a thread's pair of the result starts at.
@@ -84,7 +84,7 @@ struct Products {
 
 // fp32, with FMAs: tensor cores would round it to TF32.
 template <typename Tile>
-struct Products<Tile, float> {
+struct WarpMma<Tile, float> {
   using Scores = Fragment<Tile::kCols>[Tile::kSlices];
   static constexpr int kRows = 2 * Tile::kSlices;  // of a thread
 
@@ -154,7 +154,7 @@ __device__ __forceinline__ void store_result(T* to, int64_t token_stride, int he
     unrolled<2>([&](int half) {
       unrolled<kDim / 8>([&](int eight) {
         const Floats<2> pair{{result[i].at(half, eight, 0) * factor, result[i].at(half, eight, 1) * factor}};
-        store(rows + (16 * i + fragment_row(half)) * Tile::kPitch + Products<Tile>::result_col(eight),
+        store(rows + (16 * i + fragment_row(half)) * Tile::kPitch + WarpMma<Tile>::result_col(eight),
               to_pack<T>(pair));
       });
     });

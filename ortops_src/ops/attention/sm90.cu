@@ -28,7 +28,7 @@ __global__ void __launch_bounds__(kPadThreads) pad_rows_kernel(const Padding p) 
   p.to[index] = {at(0) | at(1) << 16, at(2) | at(3) << 16, at(4) | at(5) << 16, at(6) | at(7) << 16};
 }
 
-// Whether the copy engine can bring the bias. It needs rows that start on 16-byte boundaries, so others are
+// Whether TMA can load the bias. It needs rows that start on 16-byte boundaries, so others are
 // copied first, if they are read more than once.
 bool prepare_tiled_bias(AttentionParams& p, Context& context) {
   Broadcast& bias = p.bias;

@@ -1,4 +1,5 @@
-// The Hopper kernel. Each multiprocessor has one block, which takes tiles of queries until none is left.
+// The Hopper kernel, persistent and warp-specialised. Each multiprocessor has one block, which takes tiles of
+// queries until none is left.
 #pragma once
 
 #include "ops/attention/sm90_consumer.cuh"
@@ -30,13 +31,13 @@ __global__ void __launch_bounds__(Tile::kThreads, 1) attention_sm90_kernel(const
   if (warp >= Tile::kWarps) {
     cutlass::arch::warpgroup_reg_dealloc<56>();
     wait_for_earlier_kernel();
-    if (warp == Tile::kWarps) Feeder<Tile>(p, shared).run();
+    if (warp == Tile::kWarps) Producer<Tile>(p, shared).run();
     if (warp == Tile::kWarps + 1) clear_hidden_values(shared);
     if (warp >= Tile::kWarps + 2) fill_unpacked_rows<Tile>(p);
   } else {
     cutlass::arch::warpgroup_reg_alloc<224>();
     wait_for_earlier_kernel();
-    Computer<Tile>(p, shared, warp).run();
+    Consumer<Tile>(p, shared, warp).run();
   }
 }
 

@@ -1,4 +1,4 @@
-// The Hopper kernel's computing warps. A group starts this step's q x k^T and the last step's weights x v,
+// The Hopper kernel's consumer warps. A warpgroup starts this step's q x k^T and the last step's weights x v,
 // and forms this step's weights while they run. The steps go on across tasks, so the tensor cores never
 // drain.
 #pragma once
@@ -9,16 +9,16 @@
 namespace ortops::cuda::sm90 {
 
 template <typename Tile>
-class Computer {
+class Consumer {
   using T = typename Tile::T;
   using Step = sm90::Step<Tile::kKeys>;
-  using Softmax = RunningSoftmax<Tile::kScores == Scores::kPlain || Tile::kScores == Scores::kAlibi>;
+  using Softmax = OnlineSoftmax<Tile::kScores == Scores::kPlain || Tile::kScores == Scores::kAlibi>;
   static constexpr int kKeys = Tile::kKeys;
   // The wait for v hides behind the softmax, if the ring is deep enough to have it by then.
   static constexpr bool kEarlyValues = Tile::kStages > 2;
 
  public:
-  __device__ Computer(const Work& p, Shared<Tile>& shared, int warp) : p(p), shared(shared), warp(warp) {}
+  __device__ Consumer(const Work& p, Shared<Tile>& shared, int warp) : p(p), shared(shared), warp(warp) {}
 
   __device__ __forceinline__ void run() {
     unsigned index = 0, task = ~0u;
@@ -30,7 +30,7 @@ class Computer {
       if (!kEarlyValues && index) shared.values.wait_for_data(index - 1);
       start_values(index - 1, adds);  // at step 0 its result is dropped, which spares a copy of the loop
 
-      wait_for_products<1>();
+      wait_for_wgmma<1>();
       pin(scores);
       const int key = shared.step(index).key;
       apply_options(shared.task(task), index, flags);
@@ -44,11 +44,11 @@ class Computer {
       if (Tile::kScores == Scores::kAny && p.seed)
         apply_dropout(p, shared.task(task).tile, first_query(shared.task(task)), key, scores);
       pin(scores);
-      // This loop also keeps ptxas from moving the wait for the products up, to before the softmax.
+      // This loop also keeps ptxas from moving the wait for the wgmma up, to before the softmax.
       next = wait_for_step(index + 1);
       if (kEarlyValues) shared.values.wait_for_data(index);
 
-      wait_for_products<0>();
+      wait_for_wgmma<0>();
       pin(result);
       if (index) shared.values.release_operand(index - 1);
       unrolled<kKeys / 16>([&](int i) { weights[i] = square_of<T>(scores, i); });
@@ -66,7 +66,7 @@ class Computer {
     if (!index) return;
     shared.values.wait_for_data(index - 1);
     start_values(index - 1, adds);
-    wait_for_products<0>();
+    wait_for_wgmma<0>();
     pin(result);
     finish(shared.task(task), softmax);
   }
@@ -83,21 +83,21 @@ class Computer {
     const auto& q = shared.q[task % Tile::kQueryStages];
     const auto& k = shared.stages[index % Tile::kStages].k;
     const Operand my_q = Operand(q).down(warp / 4 * 64), all_k(k);
-    begin_products();
+    begin_wgmma();
     unrolled<Tile::kDim / 16>([&](int i) {
       Wgmma<T, kKeys>::times_transposed(my_q.moved(i / 4 * sizeof(q[0]) + i % 4 * 32),
                                         all_k.moved(i / 4 * sizeof(k[0]) + i % 4 * 32), scores, i > 0);
     });
-    end_products();
+    commit_wgmma();
   }
 
   __device__ __forceinline__ void start_values(unsigned index, bool adds) {
     const Operand v(shared.v[index % Tile::kStages]);
     pin(result);
-    begin_products();
+    begin_wgmma();
     unrolled<kKeys / 16>(
         [&](int i) { Wgmma<T, Tile::kDim>::times(weights[i], v.down(16 * i), result, adds || i > 0); });
-    end_products();
+    commit_wgmma();
   }
 
   __device__ __forceinline__ void apply_options(const Task& task, unsigned index, int flags) {
@@ -105,7 +105,7 @@ class Computer {
     const int query = first_query(task);
     if constexpr (Tile::kScores == Scores::kTiledBias) add_tiled_bias(index);
     if constexpr (Tile::kScores == Scores::kAny) {
-      scale_products(p, scores);
+      scale_scores(p, scores);
       add_biases<T>(p, task.tile, query, step.key, scores);
     }
     if (flags & (Step::kHidesKeys | Step::kMasked)) {
@@ -149,7 +149,7 @@ class Computer {
   }
 
   // Two warps share each unit for exp2, and left alone they fall into step: both use it, and then both wait
-  // for products. Taking turns at the first half keeps them apart. ptxas would move arithmetic across the
+  // for the wgmma. Taking turns at the first half keeps them apart. ptxas would move arithmetic across the
   // barriers, so what goes into the turn and what comes out of it pass through memory.
   __device__ __forceinline__ void weigh_in_turn() {
     const uint32_t slot = shared_address(&shared.staging[warp]) + threadIdx.x % 32 * sizeof(float2);

@@ -1,5 +1,5 @@
-// The Hopper kernel's feeding warps. One takes tiles of queries, walks over their keys, and starts the
-// copies. Another clears the values that no query may see.
+// The Hopper kernel's producer warps. One takes tiles of queries, walks over their keys, and starts the TMA
+// loads. Another clears the values that no query may see.
 #pragma once
 
 #include "ops/attention/sm90_work.cuh"
@@ -38,12 +38,12 @@ __device__ __forceinline__ void fill_unpacked_rows(const Work& p) {
 }
 
 template <typename Tile>
-class Feeder {
+class Producer {
   using T = typename Tile::T;
   using Step = sm90::Step<Tile::kKeys>;
 
  public:
-  __device__ Feeder(const Work& p, Shared<Tile>& shared) : p(p), shared(shared) {}
+  __device__ Producer(const Work& p, Shared<Tile>& shared) : p(p), shared(shared) {}
 
   __device__ __forceinline__ void run() {
     // Or their latency would follow that of the cumulative lengths.
@@ -56,7 +56,7 @@ class Feeder {
       const QueryTile tile = schedule.tile_of<Tile::kRows, true>(p, block);
       // A late draw balances better, and a short ring cannot wait for it.
       if (Tile::kStages <= 2) draw();
-      if (tile.first < tile.sequence.queries) feed(tile);
+      if (tile.first < tile.sequence.queries) produce(tile);
       if (Tile::kStages > 2) draw();
       block = gridDim.x + __shfl_sync(~0u, block, 0);
     }
@@ -70,7 +70,7 @@ class Feeder {
   }
 
  private:
-  __device__ __forceinline__ void feed(const QueryTile& tile) {
+  __device__ __forceinline__ void produce(const QueryTile& tile) {
     const TileKeys keys = TileKeys::of(p, p.tile_mask, tile, Tile::kRows);
     KeyWalk<Tile::kKeys> walk(keys);
     int key = walk.first();

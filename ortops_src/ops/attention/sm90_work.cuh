@@ -20,8 +20,8 @@ struct Work : AttentionParams {
   TensorMap bias_map;             // [batch, head, query, key]
 };
 
-// A block has two groups that compute, with 64 queries each, and one that feeds them. Heads are padded with
-// zeros to kDim columns. Shared memory holds kStages tiles of kKeys keys, and kQueryStages of queries.
+// A block has two consumer warpgroups, with 64 queries each, and one producer warpgroup. Heads are padded
+// with zeros to kDim columns. Shared memory holds kStages tiles of kKeys keys, and kQueryStages of queries.
 template <typename Element, Scores kScoreKind, int kPaddedDim, int kKeyCount, int kStageCount>
 struct Tiling {
   using T = Element;
@@ -29,7 +29,7 @@ struct Tiling {
   static constexpr int kDim = kPaddedDim, kPanels = kDim / kPanelCols, kKeys = kKeyCount;
   static constexpr unsigned kStages = kStageCount, kQueryStages = kDim <= 128 ? 2 : 1;
   static constexpr int kGroups = 2, kRows = 64 * kGroups, kWarps = 4 * kGroups;
-  static constexpr int kThreads = (kGroups + 1) * kGroupThreads;
+  static constexpr int kThreads = (kGroups + 1) * kWarpgroupThreads;
 };
 
 // A tile of queries that sees some key.
@@ -37,7 +37,7 @@ struct Task {
   QueryTile tile;
   TileKeys keys;
   void* y;      // of its first query
-  float slope;  // ALiBi's, in the units of a product
+  float slope;  // ALiBi's, in the units of q.k
 };
 
 // A tile of keys for the latest task.

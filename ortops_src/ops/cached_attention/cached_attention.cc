@@ -103,7 +103,7 @@ CachedAttentionParams params_of(const Call& call) {
 
 }  // namespace
 
-// The caches are laid out as paged ones are, with one block for each row. A block table can be a last input.
+// The KV cache is laid out as a paged one is, with one block for each row. A block table can be a last input.
 static Op cached_attention_op() {
   const Types fp32 = one_of({DType::kFloat32}), int32 = one_of({DType::kInt32});
   return {

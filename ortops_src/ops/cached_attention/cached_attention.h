@@ -1,4 +1,4 @@
-// CachedAttention: QK-norm, rotary embedding, the cache write, and causal attention over the cache.
+// CachedAttention: QK-norm, RoPE, the KV cache write, and causal attention over the KV cache, with GQA.
 #pragma once
 
 #include "ops/attention/attention.h"
@@ -7,7 +7,8 @@ namespace ortops {
 
 constexpr int kMaxTree = 256;  // columns of an ancestor mask
 
-// q is the joined qkv, and k and v are the new caches. `queries` counts a row's tokens, and `keys` its slots.
+// q is the joined qkv, and k and v are the new KV cache. `queries` counts a row's tokens, and `keys` its
+// slots.
 struct CachedAttentionParams : AttentionParams {
   const void *old_keys, *old_values;  // may be k and v themselves
   const int32_t* positions;           // [batch, queries]

@@ -16,7 +16,8 @@ Run checked_run(const Params& p, int batch) {
       require_value(holds, "positions[", batch, ", ", token, "] is ", position, expected...);
     };
     require(position >= 0, ", expected -1 for padding");
-    require(position < p.position_limit, ", and the rotary table has ", p.position_limit, " rows");
+    require(position < p.position_limit, ", and the rotary table has ", p.position_limit,
+            " rows (RoPE's cos and sin)");
     if (!run.count) run = {token, 0, p.cache_lengths ? p.cache_lengths[batch] : position};
     require(token == run.first + run.count, ", and follows padding that follows other tokens");
     ++run.count;
@@ -42,7 +43,7 @@ void rotate(const Params& p, std::span<float> head, int64_t position) {
   }
 }
 
-// Writes a token's queries to `q`, which is laid out as y, and its keys and values to the caches.
+// Writes a token's queries to `q`, which is laid out as y, and its keys and values to the KV cache.
 void place_token(const Params& p, int batch, int token, int slot, void* q) {
   float values[kMaxHeadSize];
   const std::span<float> head(values, p.head_size);

@@ -1,4 +1,4 @@
-// Puts the tensors where the kernels can read them, and chooses between decoding and prefill.
+// Puts the tensors where the kernels can read them, and chooses between decode and prefill.
 #include "ops/attention/dispatch.cuh"
 #include "ops/cached_attention/decode.cuh"
 #include "ops/cached_attention/prefill.cuh"

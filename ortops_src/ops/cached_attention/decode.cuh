@@ -1,5 +1,5 @@
-// Few tokens: how the slots are split among blocks, and who adds the splits up. The limits are measured on an
-// H100 and an H200.
+// Decode (few tokens): how the KV cache's slots are split among blocks (split-KV), and who adds the splits
+// up. The limits are measured on an H100 and an H200.
 #pragma once
 
 #include <bit>

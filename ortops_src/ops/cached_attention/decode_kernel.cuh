@@ -1,6 +1,7 @@
-// Few tokens. A block takes one kv head, 16 of the rows that share it (a row is one head of one token), and a
-// split of the slots. It writes the new tokens in its split, unless they are a tree, and each warp then
-// streams its own tiles of keys. Blocks of other rows may write the same slots meanwhile, with the same bits.
+// Decode (few tokens). A block takes one kv head, 16 of the rows that share it (a row is one head of one
+// token), and a split of the slots. It writes the new tokens in its split, unless they are a tree, and each
+// warp then streams its own tiles of keys. Blocks of other rows may write the same slots meanwhile, with the
+// same bits.
 #pragma once
 
 #include "core/cuda/cluster.cuh"
@@ -14,7 +15,7 @@
 namespace ortops::cuda {
 
 struct DecodeWork : CachedAttentionParams {
-  int group;      // query heads to a kv head
+  int group;      // GQA: query heads to a kv head
   int row_tiles;  // of a kv head
   int stages;     // of a warp
   Splits splits;
@@ -170,8 +171,8 @@ class DecodeBlock {
     }
   }
 
-  // The queries go to shared memory, and the split's new keys and values to the cache. The first fetches did
-  // not wait for those, so they also replace what these brought.
+  // The queries go to shared memory, and the split's new keys and values to the KV cache. The first fetches
+  // did not wait for those, so they also replace what these brought.
   __device__ __forceinline__ void place_heads() const {
     const int first_new = max(begin, run.slot), parts = rows + 2 * max(end - first_new, 0);
 #pragma unroll 1
@@ -248,14 +249,14 @@ class DecodeBlock {
   __device__ __forceinline__ void attend() const {
     const RowView views[2] = {view_of(fragment_row(0)), view_of(fragment_row(1))};
     Fragment<kDim> result[1] = {};
-    RunningSoftmax<false> softmax;
+    OnlineSoftmax<false> softmax;
     float sums[2] = {};
     const int window = p.window ? p.window : INT_MAX;
     for (int key = first_key(), stage = 0; key < end;
          key += Tile::kRound, stage = stage + 1 == p.stages ? 0 : stage + 1) {
       wait_for_oldest_fetch();
       Fragment<kKeys> scores[1] = {};
-      Products<Warp>::add_scores(shared.q[0], stage_of(warp, stage).k[0], scores);
+      WarpMma<Warp>::add_scores(shared.q[0], stage_of(warp, stage).k[0], scores);
       uint32_t marks[2] = {~0u, ~0u};
       if constexpr (kScores == Scores::kOfTree)
         unrolled<2>(
@@ -273,7 +274,7 @@ class DecodeBlock {
       });
       if (__any_sync(~0u, softmax.raise(p, scores[0]))) softmax.rescale(result[0]);
       unrolled<2>([&](int half) { sums[half] = softmax.weigh(p, half, softmax.shift(half), scores[0]); });
-      Products<Warp>::add_values(scores, stage_of(warp, stage).v[0], result);
+      WarpMma<Warp>::add_values(scores, stage_of(warp, stage).v[0], result);
       __syncwarp();
       fetch(key + p.stages * Tile::kRound, stage);
     }
@@ -286,7 +287,7 @@ class DecodeBlock {
       if (fragment_col() == 0)
         shared.levels_and_sums[warp][row] = {sum == 0 ? -INFINITY : softmax.shift(half), sum};
       unrolled<kDim / 8>([&](int eight) {
-        *reinterpret_cast<float2*>(&stage_of(warp, 0).result[row][Products<Warp>::result_col(eight)]) = {
+        *reinterpret_cast<float2*>(&stage_of(warp, 0).result[row][WarpMma<Warp>::result_col(eight)]) = {
             result[0].at(half, eight, 0), result[0].at(half, eight, 1)};
       });
     });

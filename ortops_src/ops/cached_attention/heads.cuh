@@ -1,4 +1,4 @@
-// What both CUDA paths do before the scores: find a row's run, and normalise and rotate its heads.
+// What both CUDA paths do before the scores: find a row's run, and apply QK-norm and RoPE to its heads.
 #pragma once
 
 #include "core/cuda/fragment.cuh"
@@ -7,7 +7,7 @@
 namespace ortops::cuda {
 
 // A whole warp calls this. The run ends before the first token that is padding, or that has no slot or no row
-// in the rotary table.
+// in the RoPE table.
 __device__ __forceinline__ Run find_run(const CachedAttentionParams& p, int batch) {
   const int32_t* positions = p.positions + int64_t{batch} * p.queries;
   const int length = p.cache_lengths ? p.cache_lengths[batch] : 0;

@@ -1,4 +1,5 @@
-// Many tokens: one launch finds the rows' runs, one places every head, and Attention's kernel does the rest.
+// Prefill (many tokens): one launch finds the rows' runs, one places every head, and Attention's kernel does
+// the rest.
 #pragma once
 
 #include "core/cuda/launch.cuh"

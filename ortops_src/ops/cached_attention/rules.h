@@ -27,8 +27,8 @@ struct Run {
 };
 
 // `distance` counts the slots that the query sees after the key, its own included.
-ORTOPS_ANY_DEVICE float score_of(const CachedAttentionParams& p, int head, float product, int distance) {
-  float score = p.softcap ? capped_score(p, product) : product * p.scale;
+ORTOPS_ANY_DEVICE float score_of(const CachedAttentionParams& p, int head, float qk, int distance) {
+  float score = p.softcap ? capped_score(p, qk) : qk * p.scale;
   if (p.alibi_slopes) score -= p.alibi_slopes[head] * distance;
   if (p.distance_bias)
     score +=
@@ -36,7 +36,7 @@ ORTOPS_ANY_DEVICE float score_of(const CachedAttentionParams& p, int head, float
   return score;
 }
 
-// Many tokens run on Attention's kernels, which know neither trees nor a bias by distance.
+// Prefill runs on Attention's kernels, which know neither trees nor a bias by distance.
 inline bool is_prefill(const CachedAttentionParams& p) {
   return p.queries >= 64 && p.keys && !p.ancestors && !p.distance_bias;
 }

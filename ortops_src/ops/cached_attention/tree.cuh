@@ -1,4 +1,4 @@
-// A tree has too many tokens for each decoding block to place them in turn. So one launch before the blocks
+// A tree has too many tokens for each decode block to place them in turn. So one launch before the blocks
 // places every head at once, and packs the ancestor mask.
 #pragma once
 

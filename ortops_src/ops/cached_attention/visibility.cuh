@@ -1,4 +1,4 @@
-// Which slots the 16 rows of a decoding block see, and from how far.
+// Which slots the 16 rows of a decode block see, and from how far.
 #pragma once
 
 #include "ops/cached_attention/tree.cuh"
@@ -51,19 +51,19 @@ struct TreeBits {
   }
 };
 
-// One row's view of the cache.
+// One row's view of the KV cache.
 struct RowView {
   int row, head;
   int last;   // the last slot that it may see, or -1
   int reach;  // the distance of slot 0, were it outside the tree
 
-  // -inf for a slot that the row does not see, whatever the product. `tree` is null without ancestors.
+  // -inf for a slot that the row does not see, whatever its q.k. `tree` is null without ancestors.
   __device__ __forceinline__ float score(const CachedAttentionParams& p, const TreeBits* tree, int tree_start,
-                                         int key, float product) const {
+                                         int key, float qk) const {
     if (key > last) return -INFINITY;
     const int distance = tree && key >= tree_start ? tree->distance(row, key - tree_start) : reach - key;
     if (distance < 0 || (p.window && distance >= p.window)) return -INFINITY;
-    return score_of(p, head, product, distance);
+    return score_of(p, head, qk, distance);
   }
 };
 

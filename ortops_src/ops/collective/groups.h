@@ -25,7 +25,8 @@ class Group {
   // Ends the group's work, and frees what it holds.
   virtual void close() {}
 
-  // Ranks that have missed a sum are out of step for good, so the first failure stays. Returns its text.
+  // Ranks that have missed an all-reduce are out of step for good, so the first failure stays. Returns its
+  // text.
   std::string fail(const std::string& cause);
   std::string failure() const;
 

@@ -1,5 +1,5 @@
 // NCCL's kernels wait for the other ranks for ever, and give garbage if they are aborted. So a watchdog
-// follows each group's progress, and aborts a sum that is overdue; that sum's result is then NaN.
+// follows each group's progress, and aborts an all-reduce that is overdue; its result is then NaN.
 #include <chrono>
 #include <future>
 #include <thread>
@@ -18,13 +18,13 @@ using Clock = std::chrono::steady_clock;
 
 // In pinned host memory. Unlike events, it also follows the replays of a CUDA graph.
 struct Progress {
-  volatile uint32_t marks;  // odd while a sum runs
+  volatile uint32_t marks;  // odd while an all-reduce runs
   volatile bool aborted;
 };
 
 struct Mark {
   Progress* progress;
-  void* result;  // of the sum that has ended, or null before one
+  void* result;  // of the all-reduce that has ended, or null before one
   int64_t bytes;
 };
 
@@ -115,8 +115,8 @@ class NcclGroup final : public Group {
     if (result != nccl::kSuccess && result != nccl::kInProgress) fail(describe(result));
   }
 
-  // Waits until NCCL has done a call's work on the host, which for a sum means that its kernel is on the
-  // stream.
+  // Waits until NCCL has done a call's work on the host, which for an all-reduce means that its kernel is on
+  // the stream.
   void finish_call(nccl::Result result) {
     for (const auto since = Clock::now(); result == nccl::kInProgress && failure().empty();
          result = state()) {

@@ -11,7 +11,7 @@ struct NcclId {
 
 NcclId new_nccl_id();
 
-// Waits for the other ranks. This and each later sum fail after `timeout` seconds without them.
+// Waits for the other ranks. This and each later all-reduce fail after `timeout` seconds without them.
 std::shared_ptr<Group> join_nccl_group(const Membership& place, const NcclId& id, int gpu, double timeout);
 
 }  // namespace ortops

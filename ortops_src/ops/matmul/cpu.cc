@@ -22,8 +22,8 @@ const float* as_floats(const void* data, DType dtype, int64_t count, Context& co
   return copy;
 }
 
-void multiply(const MatmulParams& p, float* product, Context& context) {
-  if (p.k == 0) return void(std::fill_n(product, p.y_rows() * p.n, 0.0f));
+void multiply(const MatmulParams& p, float* result, Context& context) {
+  if (p.k == 0) return void(std::fill_n(result, p.y_rows() * p.n, 0.0f));
   int64_t a_size = p.m * p.k, b_size = p.k * p.n;
   for (const BatchAxis& axis : p.batches) {
     a_size += (axis.size - 1) * axis.a_stride;
@@ -32,7 +32,7 @@ void multiply(const MatmulParams& p, float* product, Context& context) {
   const float* a = as_floats(p.a, p.dtype, a_size, context);
   const float* b = as_floats(p.b, p.dtype, b_size, context);
   for_each_batch(p.batches, [&](int64_t a_offset, int64_t b_offset, int64_t y_offset) {
-    context.gemm({a + a_offset, b + b_offset, product + y_offset, p.m, p.n, p.k, p.trans_a, p.trans_b});
+    context.gemm({a + a_offset, b + b_offset, result + y_offset, p.m, p.n, p.k, p.trans_a, p.trans_b});
   });
 }
 
@@ -45,8 +45,8 @@ void matmul_cpu(const MatmulParams& given, Context& context) {
   if (p.m == 0) return;
 
   const bool in_place = p.dtype == DType::kFloat32 && !p.gated;
-  float* product = in_place ? static_cast<float*>(p.y) : scratch_floats(context, p.y_rows() * p.n);
-  multiply(p, product, context);
+  float* result = in_place ? static_cast<float*>(p.y) : scratch_floats(context, p.y_rows() * p.n);
+  multiply(p, result, context);
   if (in_place && !p.bias && !p.residual && p.activation == Activation::kNone) return;
 
   const float* bias = p.bias ? as_floats(p.bias, p.dtype, p.n, context) : nullptr;
@@ -54,7 +54,7 @@ void matmul_cpu(const MatmulParams& given, Context& context) {
   const float* residual = p.residual ? as_floats(p.residual, p.dtype, p.m * cols, context) : nullptr;
   context.parallel_for(p.y_rows(), p.n, [&](int64_t begin, int64_t end) {
     for (int64_t index = begin; index < end; ++index) {
-      float* row = product + index * p.n;
+      float* row = result + index * p.n;
       if (bias) std::transform(row, row + p.n, bias, row, std::plus<>());
       activate_row(p.activation, p.gated, std::span(row, p.n));
       if (residual) std::transform(row, row + cols, residual + index * cols, row, std::plus<>());

@@ -36,7 +36,7 @@ const Library& lt() {
   return library;
 }
 
-void check(cublasStatus_t status, const char* what = "describing the product") {
+void check(cublasStatus_t status, const char* what = "describing the GEMM") {
   if (status != CUBLAS_STATUS_SUCCESS)
     throw RuntimeError(concat("cuBLASLt failed ", what, ": ", lt().status_text(status)));
 }
@@ -115,12 +115,12 @@ cublasLtMatmulPreferenceOpaque_t preference(const MatmulParams& p) {
 void cublaslt_matmul(const MatmulParams& p, const BatchAxis& batch, DType y_dtype, Context& context) {
   if (std::max({p.m, p.n, p.k, batch.size}) > INT_MAX) {
     throw RuntimeError(
-        concat(batch.size, " products of ", p.m, "x", p.n, "x", p.k, " are past cuBLASLt's 32-bit sizes"));
+        concat(batch.size, " GEMMs of ", p.m, "x", p.n, "x", p.k, " are past cuBLASLt's 32-bit sizes"));
   }
   auto a = layout(p.dtype, p.trans_a ? p.k : p.m, p.trans_a ? p.m : p.k, batch.size, batch.a_stride);
   auto b = layout(p.dtype, p.trans_b ? p.n : p.k, p.trans_b ? p.k : p.n, batch.size, batch.b_stride);
   auto y = layout(y_dtype, p.m, p.n, batch.size, batch.y_stride);
-  auto product = operation(p);
+  auto gemm = operation(p);
   auto wishes = preference(p);
 
   // The heuristic's first choice, never a timed one: the same inputs must give the same bits.
@@ -128,16 +128,16 @@ void cublaslt_matmul(const MatmulParams& p, const BatchAxis& batch, DType y_dtyp
   const cublasLtHandle_t library = handle();
   cublasLtMatmulHeuristicResult_t choice;
   int found = 0;
-  check(lt().heuristic(library, &product, &b, &a, &y, &y, &wishes, 1, &choice, &found), "to choose a kernel");
+  check(lt().heuristic(library, &gemm, &b, &a, &y, &y, &wishes, 1, &choice, &found), "to choose a kernel");
   if (!found)
     throw RuntimeError(concat("cuBLASLt has no kernel for ", p.m, "x", p.n, "x", p.k, " in ", p.dtype));
 
   void* workspace = choice.workspaceSize ? context.scratch(choice.workspaceSize) : nullptr;
   const float one = 1, zero = 0;
-  check(lt().matmul(library, &product, &one, p.b, &b, p.a, &a, p.residual ? &one : &zero,
+  check(lt().matmul(library, &gemm, &one, p.b, &b, p.a, &a, p.residual ? &one : &zero,
                     p.residual ? p.residual : p.y, &y, p.y, &y, &choice.algo, workspace, choice.workspaceSize,
                     stream_of(context)),
-        "to run the product");
+        "to run the GEMM");
 }
 
 }  // namespace ortops::cuda

@@ -1,4 +1,4 @@
-// Products on cuBLASLt, which is opened on first use so that the library loads without it.
+// GEMMs on cuBLASLt, which is opened on first use so that the library loads without it.
 #pragma once
 
 #include "ops/matmul/matmul.h"

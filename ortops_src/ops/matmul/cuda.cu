@@ -46,7 +46,7 @@ bool try_small_fp32(const MatmulParams& p, cudaStream_t stream) {
 }
 
 // cuBLASLt takes one strided axis. It gets the longest, and the others are a loop of launches.
-template <typename T, typename Product>
+template <typename T, typename Out>
 void multiply(MatmulParams p, Context& context) {
   BatchAxis strided;
   if (!p.batches.empty()) {
@@ -58,34 +58,35 @@ void multiply(MatmulParams p, Context& context) {
   for_each_batch(p.batches, [&](int64_t a_offset, int64_t b_offset, int64_t y_offset) {
     part.a = static_cast<const T*>(p.a) + a_offset;
     part.b = static_cast<const T*>(p.b) + b_offset;
-    part.y = static_cast<Product*>(p.y) + y_offset;
-    cublaslt_matmul(part, strided, std::is_same_v<Product, float> ? DType::kFloat32 : p.dtype, context);
+    part.y = static_cast<Out*>(p.y) + y_offset;
+    cublaslt_matmul(part, strided, std::is_same_v<Out, float> ? DType::kFloat32 : p.dtype, context);
   });
 }
 
-// The product in Product, and then our own pass over it. That adds the bias too, unless cuBLASLt does.
-template <typename T, typename Product>
+// The GEMM with an output of type Out, and then our own epilogue kernel. That adds the bias too, unless
+// cuBLASLt does.
+template <typename T, typename Out>
 void multiply_then_epilogue(const MatmulParams& p, bool cublaslt_adds_bias, Context& context) {
-  MatmulParams product = p;
-  product.activation = Activation::kNone;
-  product.residual = nullptr;
-  if (!cublaslt_adds_bias) product.bias = nullptr;
-  const size_t bytes = p.y_rows() * p.n * sizeof(Product);
-  if (p.gated || !std::is_same_v<T, Product>) product.y = context.scratch(bytes);
+  MatmulParams gemm = p;
+  gemm.activation = Activation::kNone;
+  gemm.residual = nullptr;
+  if (!cublaslt_adds_bias) gemm.bias = nullptr;
+  const size_t bytes = p.y_rows() * p.n * sizeof(Out);
+  if (p.gated || !std::is_same_v<T, Out>) gemm.y = context.scratch(bytes);
   if (p.k > 0) {
-    multiply<T, Product>(product, context);
+    multiply<T, Out>(gemm, context);
   } else {
-    check(cudaMemsetAsync(product.y, 0, bytes, stream_of(context)), "zeroing the product");
+    check(cudaMemsetAsync(gemm.y, 0, bytes, stream_of(context)), "zeroing the GEMM's output");
   }
 
-  const EpilogueParams<T, Product> params{static_cast<const Product*>(product.y),
-                                          cublaslt_adds_bias ? nullptr : static_cast<const T*>(p.bias),
-                                          static_cast<T*>(p.y),
-                                          p.y_rows(),
-                                          p.y_cols(),
-                                          p.activation,
-                                          p.gated,
-                                          static_cast<const T*>(p.residual)};
+  const EpilogueParams<T, Out> params{static_cast<const Out*>(gemm.y),
+                                      cublaslt_adds_bias ? nullptr : static_cast<const T*>(p.bias),
+                                      static_cast<T*>(p.y),
+                                      p.y_rows(),
+                                      p.y_cols(),
+                                      p.activation,
+                                      p.gated,
+                                      static_cast<const T*>(p.residual)};
   launch_epilogue(params, stream_of(context));
 }
 
@@ -97,7 +98,7 @@ bool cublaslt_has_activation(const MatmulParams& p) {
   return p.activation == Activation::kNone || p.activation == Activation::kRelu;
 }
 
-// The Hopper kernel's products are about as fast as cuBLASLt's. It wins where it skips rows, or saves the
+// The Hopper kernel's GEMMs are about as fast as cuBLASLt's. It wins where it skips rows, or saves the
 // pass for an activation, unless k is so long that the pass hardly counts.
 bool suits_sm90(const MatmulParams& p) {
   if (p.dtype == DType::kFloat32 || p.trans_a || !p.trans_b || p.gated || p.residual || !p.batches.empty())
@@ -115,7 +116,7 @@ void matmul_cuda(const MatmulParams& p, Context& context) {
   }
   if (try_small_fp32(p, stream_of(context))) return;
   dispatch_float(p.dtype, [&]<typename T>() {
-    // Without aligned rows, cuBLASLt would round a 16-bit product before it has added these.
+    // Without aligned rows, cuBLASLt would round a 16-bit result before it has added these.
     const bool adds = p.residual || (p.bias && p.dtype == DType::kBFloat16);
     const bool rounds_early = adds && p.dtype != DType::kFloat32 && !rows_are_aligned<T>(p);
     if (p.k == 0 || rounds_early) return multiply_then_epilogue<T, float>(p, false, context);

@@ -14,8 +14,8 @@ OutputShapes infer(const Call& call) {
 }
 
 FusedLinearParams params_of(const Call& call) {
-  FusedLinearParams params{linear_product(call), folded_norm_of(call)};
-  params.product.residual = call.input("residual").data;
+  FusedLinearParams params{linear_matmul(call), folded_norm_of(call)};
+  params.matmul.residual = call.input("residual").data;
   if (params.norm) params.norm->zero_centered = call.attribute<bool>("zero_centered");
   params.norm_is_constant = call.are_constant({"norm_weight", "norm_bias"});
   return params;

@@ -11,13 +11,13 @@ void check_folded_norm(const Call& call);
 std::optional<NormParams> folded_norm_of(const Call& call);
 
 struct FusedLinearParams {
-  MatmulParams product;
-  std::optional<NormParams> norm;  // of product.a, without a y
+  MatmulParams matmul;
+  std::optional<NormParams> norm;  // of matmul.a, without a y
   bool norm_is_constant = false;   // its weight and bias
 
-  // The product that is left once `normalise` has put the norm's result in scratch memory.
+  // The GEMM that is left once `normalise` has put the norm's result in scratch memory.
   MatmulParams after_norm(void (*normalise)(const NormParams&, Context&), Context& context) const {
-    MatmulParams rest = product;
+    MatmulParams rest = matmul;
     if (!norm || rest.k == 0) return rest;
     NormParams first = *norm;
     rest.a = first.y = context.scratch(rest.m * rest.k * float_bytes(rest.dtype));

@@ -46,7 +46,7 @@ OutputShapes infer_matmul(const Call& call) {
   return {y};
 }
 
-// Takes the batch axes from the innermost, and merges what it can, so that most products need one launch.
+// Takes the batch axes from the innermost, and merges what it can, so that most matmuls need one launch.
 void add_batch_axes(const Operand& a, const Operand& b, MatmulParams& p) {
   int64_t a_size = p.m * p.k, b_size = p.k * p.n, y_size = p.m * p.n;
   for (size_t index = 0; index < std::max(a.batch.size(), b.batch.size()); ++index) {
@@ -89,7 +89,7 @@ OutputShapes infer_linear(const Call& call) {
 }
 
 MatmulParams linear_params(const Call& call) {
-  MatmulParams params = linear_product(call);
+  MatmulParams params = linear_matmul(call);
   params.row_count = row_count_of(call);
   return params;
 }
@@ -108,7 +108,7 @@ Shape check_linear(const Call& call) {
   return x.with_last(activation.gated ? weight[0] / 2 : weight[0]);
 }
 
-MatmulParams linear_product(const Call& call) {
+MatmulParams linear_matmul(const Call& call) {
   const Tensor &x = call.input("x"), &weight = call.input("weight");
   const NamedActivation& activation = read_activation(call);
   MatmulParams params{};

@@ -1,4 +1,4 @@
-// MatMul and Linear. Both come down to batches of one product, with a bias and an activation after it.
+// MatMul and Linear. Both come down to batches of one GEMM, with a bias and an activation after it.
 #pragma once
 
 #include "core/op.h"
@@ -53,7 +53,7 @@ void for_each_batch(const std::vector<BatchAxis>& axes, Body body, size_t depth 
 
 // What Linear and FusedLinear share: x, weight, bias, activation and tf32. The first gives y's shape.
 Shape check_linear(const Call& call);
-MatmulParams linear_product(const Call& call);
+MatmulParams linear_matmul(const Call& call);
 
 void matmul_cpu(const MatmulParams& params, Context& context);
 void matmul_cuda(const MatmulParams& params, Context& context);

@@ -1,6 +1,6 @@
-// Linear on Hopper, with the bias and the activation applied in registers. One warp starts the copies of x
-// and the weight, 64 terms at a time. Groups take tiles of the result in turn, so that one's activation and
-// stores overlap the other's products.
+// Linear on Hopper, with the bias and the activation applied in registers. One warp starts the TMA loads of x
+// and the weight, 64 of k at a time. Warpgroups take tiles of the result in turn (ping-pong), so that one's
+// activation and stores overlap the other's MMAs.
 #pragma once
 
 #include "core/cuda/launch.cuh"
@@ -19,8 +19,8 @@ struct Tiling {
   static constexpr int kSlices = kSliceCount, kCols = kColCount, kGroups = kGroupCount;
   static constexpr unsigned kStages = kStageCount;
   static constexpr int kRows = 64 * kSlices, kWarps = 4 * kGroups;
-  // Two groups need registers from a third, which only a whole group can give.
-  static constexpr int kThreads = kGroups == 1 ? kGroupThreads + 32 : 3 * kGroupThreads;
+  // Two warpgroups need registers from a third, which only a whole warpgroup can give.
+  static constexpr int kThreads = kGroups == 1 ? kWarpgroupThreads + 32 : 3 * kWarpgroupThreads;
 };
 
 struct Work {
@@ -68,7 +68,7 @@ class Tiles {
 };
 
 template <typename Tile>
-__device__ __forceinline__ void feed(const Work& p, Shared<Tile>& shared) {
+__device__ __forceinline__ void produce(const Work& p, Shared<Tile>& shared) {
   const Tiles<Tile> tiles(p);
   unsigned item = 0;
   for (unsigned turn = 0; tiles.has(turn); ++turn) {
@@ -85,12 +85,12 @@ __device__ __forceinline__ void feed(const Work& p, Shared<Tile>& shared) {
 }
 
 template <typename Tile>
-__device__ __forceinline__ void compute(const Work& p, Shared<Tile>& shared, int warp) {
+__device__ __forceinline__ void consume(const Work& p, Shared<Tile>& shared, int warp) {
   using T = typename Tile::T;
   const Tiles<Tile> tiles(p);
-  const Turns<Tile::kGroups, kGroupThreads> turns;
+  const Turns<Tile::kGroups, kWarpgroupThreads> turns;
   unsigned turn = warp / 4;
-  Fragment<Tile::kCols> sums[Tile::kSlices] = {};  // a tile's first product replaces them
+  Fragment<Tile::kCols> sums[Tile::kSlices] = {};  // a tile's first MMA overwrites them
   for (; tiles.has(turn); turn += Tile::kGroups) {
     const auto [col, row] = tiles.corner(turn);
     Pack<T, 2> bias[Tile::kCols / 8] = {};
@@ -106,18 +106,18 @@ __device__ __forceinline__ void compute(const Work& p, Shared<Tile>& shared, int
       const Operand x(&stage.x), weight(&stage.weight);
       shared.ring.wait_for_data(item);
       unrolled<Tile::kSlices>([&](int slice) { pin(sums[slice]); });
-      begin_products();
+      begin_wgmma();
       unrolled<4 * Tile::kSlices>([&](int i) {
         const int slice = i % Tile::kSlices, bytes = i / Tile::kSlices * 32;
         Wgmma<T, Tile::kCols>::times_transposed(x.down(64 * slice).moved(bytes), weight.moved(bytes),
                                                 sums[slice], bytes || item != first);
       });
-      end_products();
-      wait_for_products<1>();
+      commit_wgmma();
+      wait_for_wgmma<1>();
       if (item != first) shared.ring.release_operand(item - 1);
     }
     turns.pass();
-    wait_for_products<0>();
+    wait_for_wgmma<0>();
     shared.ring.release_operand(end - 1);
 
     unrolled<Tile::kSlices>([&](int slice) {
@@ -161,10 +161,10 @@ __global__ void __launch_bounds__(Tile::kThreads, 1) linear_sm90_kernel(const __
 
   if (warp >= Tile::kWarps) {
     if constexpr (Tile::kGroups > 1) cutlass::arch::warpgroup_reg_dealloc<40>();
-    if (warp == Tile::kWarps && cute::elect_one_sync()) feed(p, shared);
+    if (warp == Tile::kWarps && cute::elect_one_sync()) produce(p, shared);
   } else {
     if constexpr (Tile::kGroups > 1) cutlass::arch::warpgroup_reg_alloc<232>();
-    compute(p, shared, warp);
+    consume(p, shared, warp);
   }
 }
 

@@ -1,4 +1,4 @@
-// Decides whether a 16-bit product suits the kernel for few rows.
+// Decides whether a 16-bit GEMM suits the kernel for few rows.
 #include "ops/matmul/sm90.h"
 #include "ops/matmul/sm90_few_rows_launch.cuh"
 
@@ -20,7 +20,7 @@ bool beats_cublaslt(const MatmulParams& p) {
 }
 
 Work work_of(const FusedLinearParams& given) {
-  const MatmulParams& p = given.product;
+  const MatmulParams& p = given.matmul;
   Work work{};
   work.x = p.a, work.bias = p.bias, work.residual = p.residual, work.y = p.y;
   work.rows = p.m, work.y_cols = p.y_cols(), work.x_pairs = work.weight_pairs = p.k;
@@ -33,7 +33,7 @@ Work work_of(const FusedLinearParams& given) {
 }  // namespace
 
 bool try_few_rows_sm90(const FusedLinearParams& given, Context& context) {
-  const MatmulParams& p = given.product;
+  const MatmulParams& p = given.matmul;
   if (!applies(p) || !beats_cublaslt(p) || !uses_sm90_kernels()) return false;
   const Work work = work_of(given);
   if (given.norm && !can_prepare_x(work)) return false;

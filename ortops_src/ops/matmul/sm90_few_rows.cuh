@@ -1,4 +1,4 @@
-// The kernel for few rows, whose time is that of reading the weight. The copy engine keeps a ring of stages
+// The GEMM for few rows, as in decode, whose time is that of reading the weight. TMA keeps a ring of stages
 // full, from before the earlier kernel's end on. The weight is mma.sync's first operand.
 #pragma once
 
@@ -23,7 +23,7 @@ struct Cursor {
 
 // One thread starts every copy.
 template <typename Form>
-__device__ __forceinline__ void feed(const Work& p, Signals& signals, char* memory, int total) {
+__device__ __forceinline__ void produce(const Work& p, Signals& signals, char* memory, int total) {
   // Calls copy(panel of the step, first column, first panel).
   const auto for_copies = [&](const Cursor& at, auto copy) {
     const int first = at.step * p.step_panels;
@@ -69,15 +69,14 @@ __device__ __forceinline__ void feed(const Work& p, Signals& signals, char* memo
   }
 }
 
-// A warp's products.
+// A warp's MMAs.
 template <typename Form>
 class Multiplier {
   using T = typename Form::T;
   using Mma = std::conditional_t<std::is_same_v<T, __half>, cute::SM80_16x8x16_F32F16F16F32_TN,
                                  cute::SM80_16x8x16_F32BF16BF16F32_TN>;
   static constexpr int kGroups = Form::kGroups, kDepth = Form::kDepth;
-  static constexpr int kChains =
-      kGroups == 1 ? 2 : 1;  // of sums, as each product waits for the one before it
+  static constexpr int kChains = kGroups == 1 ? 2 : 1;  // of sums, as each MMA waits for the one before it
 
  public:
   __device__ Multiplier(const Work& p, uint32_t memory, int row_warp, int k_warp) : p(p) {
@@ -133,7 +132,7 @@ class Multiplier {
         const uint32_t *a = weights[2 * half + i].words, *b = x.words + 2 * i;
         auto& s = sums[i % kChains][group];
         if constexpr (sizeof(typename Form::Q) == 1) {
-          multiply_codes(s, a, b);
+          mma_8bit(s, a, b);
         } else {
           Mma::fma(s[0], s[1], s[2], s[3], a[0], a[1], a[2], a[3], b[0], b[1], s[0], s[1], s[2], s[3]);
         }
@@ -166,7 +165,7 @@ __global__ void __maxnreg__(kRegisters<Form>) few_rows_kernel(const __grid_const
   int steps_left = pinned((p.passes - blockIdx.x + gridDim.x - 1) / gridDim.x * p.steps);
   __syncthreads();
   if (warp_index() == kWarps) {
-    if (cute::elect_one_sync()) feed<Form>(p, signals, few_rows_memory, steps_left);
+    if (cute::elect_one_sync()) produce<Form>(p, signals, few_rows_memory, steps_left);
     return;
   }
 

@@ -14,7 +14,7 @@ inline int team_size(int rows) { return kWarps / rows; }
 // All kWarps warps call each function. Only read() needs the earlier kernel's results.
 template <typename T, typename Q>
 class HeldInput {
-  static constexpr bool kHasCodes = sizeof(Q) == 1;
+  static constexpr bool kIs8Bit = sizeof(Q) == 1;
 
  public:
   __device__ HeldInput(const Work& p, uint32_t memory) : p(p) {
@@ -32,7 +32,7 @@ class HeldInput {
     const uint32_t sums = memory + p.signals_offset + offsetof(Signals, sums);
     my_sum = pinned(sums + threadIdx.x / 32 * 4), all_sums = pinned(sums);
     my_team = pinned(((1u << team) - 1) << row * team);
-    if constexpr (kHasCodes)
+    if constexpr (kIs8Bit)
       my_scale = pinned(pack == 0 ? memory + p.signals_offset + offsetof(Signals, row_scales) + 4 * row : 0u);
     // The last step may reach past k.
     for (int index = p.x_pairs / 8 + pack; has_row && index < 8 * p.steps * p.step_panels << halved;
@@ -56,7 +56,7 @@ class HeldInput {
   }
 
  private:
-  __device__ __forceinline__ bool quantises() const { return kHasCodes && p.quantises; }
+  __device__ __forceinline__ bool quantises() const { return kIs8Bit && p.quantises; }
   __device__ __forceinline__ int col_of(int i) const { return first_col + i * col_step; }
   __device__ __forceinline__ bool has(int i) const { return col_of(i) < p.x_pairs; }
 
@@ -141,9 +141,9 @@ class HeldInput {
     if (p.norm_bias) unrolled<kNormPacks>([&](int i) { add_parameter(x[i], p.norm_bias, i); });
   }
 
-  // Gives what takes x to its codes. A plain RMSNorm needs no pass of its own: the squares are summed beside
-  // the largest of x * weight, and its factor joins the result.
-  __device__ __forceinline__ float prepare_codes(Floats<8> (&x)[kNormPacks]) const {
+  // Gives the multiplier that quantises x. A plain RMSNorm needs no pass of its own: the squares are summed
+  // beside the largest of x * weight, and its factor joins the result.
+  __device__ __forceinline__ float prepare_quantisation(Floats<8> (&x)[kNormPacks]) const {
     const float given = p.static_scale ? __ldcg(p.static_scale) : 0;
     const bool is_plain = !p.subtract_mean && !p.norm_bias;
     if (!is_plain) normalise(x);
@@ -163,7 +163,7 @@ class HeldInput {
 
     const float inverse_std = divides ? rsqrtf(mean_of_team<1>() + p.eps) : 1;
     const float largest = larger(of_team<2>(larger) * inverse_std, kSmallestRowMax);
-    const float q_max = largest_code(std::is_same_v<Q, int8_t> ? DType::kInt8 : DType::kFloat8E4M3);
+    const float q_max = largest_quantised(std::is_same_v<Q, int8_t> ? DType::kInt8 : DType::kFloat8E4M3);
     if (my_scale) shared_at<float>(my_scale) = __fdividef(largest, q_max);
     return (p.static_scale ? given : __fdividef(q_max, largest)) * inverse_std;
   }
@@ -172,14 +172,14 @@ class HeldInput {
     Floats<8> x[kNormPacks];
     unrolled<kNormPacks>([&](int i) { x[i] = to_floats(read_pack(from + i * col_step, has(i))); });
     float multiplier = 1;
-    if constexpr (kHasCodes) {
-      multiplier = prepare_codes(x);
+    if constexpr (kIs8Bit) {
+      multiplier = prepare_quantisation(x);
     } else {
       normalise(x);
     }
     unrolled<kNormPacks>([&](int i) {
       if (!has(i)) return;
-      if constexpr (kHasCodes) unrolled<8>([&](int j) { x[i][j] *= multiplier; });
+      if constexpr (kIs8Bit) unrolled<8>([&](int j) { x[i][j] *= multiplier; });
       shared_at<Pack<Q, 8>>(to + i * to_step) = to_pack<Q>(x[i]);
     });
   }

@@ -1,11 +1,11 @@
-// Divides a product among the blocks and warps of the kernel for few rows.
+// Divides a GEMM among the blocks and warps of the kernel for few rows.
 #pragma once
 
 #include "ops/matmul/sm90_few_rows.cuh"
 
 namespace ortops::cuda::few_rows {
 
-// With more rows, the 8-bit products are faster on wgmma. Hopper's mma.sync must convert fp8 to 16 bits.
+// With more rows, the 8-bit GEMMs are faster on wgmma. Hopper's mma.sync must convert fp8 to 16 bits.
 template <typename Q>
 constexpr int kMostRows = sizeof(Q) == 2              ? 64
                           : std::is_same_v<Q, int8_t> ? 32
@@ -88,7 +88,7 @@ void launch_form(Work work, const void* weight, cudaStream_t stream) {
   launch(kernel, blocks, 32 * (kWarps + 1), stream, work, shared_bytes, Start::kEarly);
 }
 
-// `work` has the product, and not yet its division.
+// `work` has the GEMM, and not yet its division.
 template <typename T, typename Q>
 void launch_few_rows(const Work& work, const void* weight, cudaStream_t stream) {
   const int rows = work.rows;

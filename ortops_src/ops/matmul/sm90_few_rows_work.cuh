@@ -1,4 +1,4 @@
-// A product of few rows, and how blocks and warps share it.
+// A GEMM of few rows, and how blocks and warps share it.
 //
 // A block takes the weight in passes of two halves, each of `half_rows` rows: adjacent ones, or the gate's
 // and the up rows. It takes a pass in steps along k. A warp has eight rows of each half, and one or two of
@@ -11,16 +11,16 @@
 
 namespace ortops::cuda::few_rows {
 
-constexpr int kWarps = 8;  // that multiply; one more starts the copies
+constexpr int kWarps = 8;  // that multiply; one more starts the TMA loads
 constexpr int kMostStages = 16;
 constexpr int kLineBytes = 2 * kPanelCols;  // one row of a panel
 
 // x's rows count in groups of eight. With one group it may be held whole, for the life of the block.
 // Otherwise each step brings its panels of x.
-template <typename Element, typename Code, int kGroupCount, bool kHolds>
+template <typename Element, typename Narrow, int kGroupCount, bool kHolds>
 struct Form {
   using T = Element;  // of y
-  using Q = Code;     // of the operands: T, or 8 bits
+  using Q = Narrow;   // of the operands: T, or 8 bits
   static constexpr int kGroups = kGroupCount;
   static constexpr bool kHoldsX = kHolds;
   static constexpr int kDepth = kHolds ? 2 : 1;  // a warp's panels in a step
@@ -68,7 +68,7 @@ __host__ __device__ __forceinline__ bool copies_by_panel(const Work& p) {
   return sizeof(typename Form::Q) == 1 && p.weight_pairs % kPanelCols != 0;
 }
 
-// Where a line has its 16-byte pack: they are swapped about by `turn`, as in Panel.
+// Where a line has its 16-byte pack: they are swizzled by `turn`, as in Panel.
 __device__ __forceinline__ unsigned pack_offset(unsigned line, unsigned pack, unsigned turn) {
   return line * kLineBytes + (pack ^ turn % 8) * 16;
 }

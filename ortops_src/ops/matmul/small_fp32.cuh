@@ -1,4 +1,4 @@
-// Small fp32 products in one launch. cuBLASLt splits their k over blocks, and spends a second launch on the
+// Small fp32 GEMMs in one launch. cuBLASLt splits their k over blocks, and spends a second launch on the
 // sum; here the warps of a block split it, and add their parts in shared memory.
 #pragma once
 

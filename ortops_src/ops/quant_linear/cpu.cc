@@ -7,7 +7,7 @@
 namespace ortops {
 namespace {
 
-// A sum of so many int8 products is exact in fp32, so the host's fp32 product can take them.
+// A sum of so many int8 products is exact in fp32, so the host's fp32 GEMM can take them.
 constexpr int64_t kTermsAtOnce = 1024;
 
 template <typename T>
@@ -19,15 +19,15 @@ T* scratch_of(Context& context, int64_t count) {
 void widen(const QuantLinearParams& p, const void* from, int64_t rows, int64_t first, int64_t terms,
            float* to, Context& context) {
   std::array<float, 256> fp8_values;
-  for (int code = 0; code < 256; ++code) fp8_values[code] = cpu::from_float8_e4m3(code);
+  for (int bits = 0; bits < 256; ++bits) fp8_values[bits] = cpu::from_float8_e4m3(bits);
   context.parallel_for(rows, terms, [&](int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; ++row) {
-      const int8_t* codes = static_cast<const int8_t*>(from) + row * p.k + first;
+      const int8_t* values = static_cast<const int8_t*>(from) + row * p.k + first;
       if (p.operand_dtype == DType::kInt8) {
-        std::copy_n(codes, terms, to + row * terms);
+        std::copy_n(values, terms, to + row * terms);
       } else {
-        std::transform(codes, codes + terms, to + row * terms,
-                       [&](uint8_t code) { return fp8_values[code]; });
+        std::transform(values, values + terms, to + row * terms,
+                       [&](uint8_t bits) { return fp8_values[bits]; });
       }
     }
   });

@@ -15,11 +15,11 @@ struct Halves {
   int first, second;
 };
 
-struct Product : QuantLinearParams {
+struct TiledGemm : QuantLinearParams {
   bool is_packed;   // all that the epilogue touches comes in aligned fours
   unsigned across;  // tiles
 
-  Product(const QuantLinearParams& p, int half_cols)
+  TiledGemm(const QuantLinearParams& p, int half_cols)
       : QuantLinearParams(p),
         is_packed(y_cols % 4 == 0 && aligned_to_16(weight_scale, zero_point, bias, residual, y)),
         across(ceil_div(n, 2 * half_cols)) {}
@@ -104,8 +104,7 @@ __device__ __forceinline__ void with_four(DType dtype, bool is_packed, Body body
                               : of.template operator()<float>();
 }
 
-// A warp's 16 rows by kHalf columns of each half. Made before the products, it has its loads done by their
-// end.
+// A warp's 16 rows by kHalf columns of each half. Made before the MMAs, it has its loads done by their end.
 template <int kHalf>
 class Strip {
   // A chunk is eight rows by kWidth columns of each half. A lane takes four of both, in each of its passes.
@@ -115,7 +114,7 @@ class Strip {
  public:
   using Staging = float[8][2 * kWidth + 8];  // the padding spreads rows over the banks
 
-  __device__ __forceinline__ Strip(const Product& p, int64_t first_row, int64_t rows, Halves halves)
+  __device__ __forceinline__ Strip(const TiledGemm& p, int64_t first_row, int64_t rows, Halves halves)
       : p(p), first_row_(first_row), rows_(min(rows - first_row, int64_t{16})) {
     unrolled<2>([&](int lower) {
       row_scales_[lower] = p.given_scale(min(first_row + fragment_row(lower), p.m - 1));
@@ -221,7 +220,7 @@ class Strip {
     });
   }
 
-  const Product& p;
+  const TiledGemm& p;
   int64_t first_row_;
   int rows_;  // that y has; perhaps negative
   Columns columns[2] = {};

@@ -11,7 +11,7 @@ constexpr int64_t kLongestAxis = 1 << 30;          // of the weight, which is in
 
 Argument weight_scale_input() { return {"weight_scale", one_of({DType::kFloat32})}; }
 
-Shape check_product(const Call& call) {
+Shape check_matmul(const Call& call) {
   const Shape y = check_linear(call);
   const Tensor& weight = call.input("weight");
   call.require(weight.dtype != DType::kInt8 || weight.shape[1] <= kMostInt8Terms, "weight has shape ",
@@ -25,7 +25,7 @@ Shape check_product(const Call& call) {
 }
 
 OutputShapes infer(const Call& call) {
-  const Shape y = check_product(call);
+  const Shape y = check_matmul(call);
   for (const char* name : {"row_scale", "row_sum"})
     call.require_shape(name, y.with_last(1), "a value for each row of x");
   call.require(!(call.input("row_scale") && call.input("scale")),
@@ -38,7 +38,7 @@ OutputShapes infer(const Call& call) {
 }
 
 OutputShapes infer_fused(const Call& call) {
-  const Shape y = check_product(call);
+  const Shape y = check_matmul(call);
   check_folded_norm(call);
   call.require_shape("smoothing", {call.input("x").shape.back()}, "the last axis of x");
   call.require(
@@ -47,7 +47,7 @@ OutputShapes infer_fused(const Call& call) {
   return {y};
 }
 
-QuantLinearParams product_of(const Call& call) {
+QuantLinearParams matmul_of(const Call& call) {
   const Tensor &x = call.input("x"), &weight = call.input("weight"), &y = call.output("y");
   const NamedActivation& activation = read_activation(call);
   QuantLinearParams params{};
@@ -67,7 +67,7 @@ QuantLinearParams product_of(const Call& call) {
 }
 
 QuantLinearParams params_of(const Call& call) {
-  QuantLinearParams params = product_of(call);
+  QuantLinearParams params = matmul_of(call);
   params.row_scale = call.input("row_scale").floats();
   params.zero_point = call.input("zero_point").floats();
   params.row_sum = call.input("row_sum").floats();
@@ -76,7 +76,7 @@ QuantLinearParams params_of(const Call& call) {
 }
 
 FusedQuantLinearParams fused_params_of(const Call& call) {
-  return {product_of(call), folded_norm_of(call), call.input("smoothing").floats(),
+  return {matmul_of(call), folded_norm_of(call), call.input("smoothing").floats(),
           call.are_constant({"norm_weight", "norm_bias", "smoothing"})};
 }
 
@@ -89,7 +89,7 @@ void fused_quant_linear_cpu(const FusedQuantLinearParams& p, Context& context) {
 QuantLinearParams FusedQuantLinearParams::after_quantising(void (*normalise)(const NormParams&, Context&),
                                                            void (*quantize)(const QuantizeParams&, Context&),
                                                            Context& context) const {
-  QuantLinearParams rest = product;
+  QuantLinearParams rest = matmul;
   if (rest.k == 0) return rest;
   Quantisation to{
       context.scratch(rest.m * rest.k), rest.operand_dtype, smoothing, rest.static_scale, nullptr, nullptr};

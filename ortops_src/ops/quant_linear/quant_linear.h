@@ -31,12 +31,12 @@ void quant_linear_cpu(const QuantLinearParams& params, Context& context);
 void quant_linear_cuda(const QuantLinearParams& params, Context& context);
 
 struct FusedQuantLinearParams {
-  QuantLinearParams product;       // its x has product.dtype, and no row_scale yet
+  QuantLinearParams matmul;        // its x has matmul.dtype, and no row_scale yet
   std::optional<NormParams> norm;  // of x, without a result
   const float* smoothing;          // [k], in place of a norm
   bool factors_are_constant;       // the norm's, or the smoothing
 
-  // The product that is left once one of the two kernels has put x's codes in scratch memory.
+  // The GEMM that is left once one of the two kernels has put the quantised x in scratch memory.
   QuantLinearParams after_quantising(void (*normalise)(const NormParams&, Context&),
                                      void (*quantize)(const QuantizeParams&, Context&),
                                      Context& context) const;

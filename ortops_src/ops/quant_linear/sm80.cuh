@@ -9,16 +9,16 @@
 namespace ortops::cuda::quant_linear::sm80 {
 
 // Four warps down and kAcross across, each with kSlices x 16 rows, and kWarpHalf columns of each half.
-template <typename Code, int kSliceCount, int kAcross, int kWarpHalfCols, int kStageCount>
+template <typename Narrow, int kSliceCount, int kAcross, int kWarpHalfCols, int kStageCount>
 struct Tiling {
-  using Q = Code;
+  using Q = Narrow;
   static constexpr int kSlices = kSliceCount, kWarpHalf = kWarpHalfCols, kStages = kStageCount;
   static constexpr int kRows = 64 * kSlices, kHalf = kAcross * kWarpHalf, kThreads = 128 * kAcross;
 };
 
 constexpr int kStepTerms = 128;
 
-// A step's rows of x, and then the weight's. A row's packs are swapped about by its index, for the banks.
+// A step's rows of x, and then the weight's. A row's packs are swizzled by its index, for the banks.
 template <typename Tile>
 struct Stage {
   uint4 packs[Tile::kRows + 2 * Tile::kHalf][kStepTerms / 16];
@@ -37,7 +37,7 @@ struct Stage {
 };
 
 struct Work {
-  Product product;
+  TiledGemm gemm;
   bool rows_are_packs;  // each row of both operands starts on a 16-byte boundary
 };
 
@@ -46,12 +46,12 @@ struct Work {
 template <int kRows, typename Tile>
 class RowFeeder {
   static constexpr int kRowStep = Tile::kThreads / 8;
-  static_assert(kRowStep % 8 == 0, "a thread's packs must be swapped alike");
+  static_assert(kRowStep % 8 == 0, "a thread's packs must be swizzled alike");
 
  public:
   __device__ RowFeeder(const Work& work, Stage<Tile>& first_stage, int to, const void* data, int64_t first,
                        int64_t end)
-      : k_(work.product.k),
+      : k_(work.gemm.k),
         rows_left_(min(end - first, int64_t{kRows}) - threadIdx.x / 8),
         from_(static_cast<const uint8_t*>(data) + (first + threadIdx.x / 8) * k_ + threadIdx.x % 8 * 16),
         to_(shared_address(&first_stage.at(to + threadIdx.x / 8, threadIdx.x % 8))) {}
@@ -106,7 +106,7 @@ __device__ __forceinline__ void multiply(Stage<Tile>& stage, int top, int left, 
       const Square<__half> weights =
           stage.read_square(first + lane / 16 * 8 + lane % 8, 2 * part + lane / 8 % 2);
       unrolled<2 * Tile::kSlices>([&](int j) {
-        multiply_codes(sums[j / 2].values[2 * i + j % 2], x[j / 2].words, weights.words + j % 2 * 2);
+        mma_8bit(sums[j / 2].values[2 * i + j % 2], x[j / 2].words, weights.words + j % 2 * 2);
       });
     });
   }
@@ -116,7 +116,7 @@ template <typename Tile>
 __global__ void __launch_bounds__(Tile::kThreads, 2) quant_linear_kernel(const __grid_constant__ Work work) {
   extern __shared__ __align__(128) uint4 generic_memory[];
   auto* stages = reinterpret_cast<Stage<Tile>*>(generic_memory);
-  const Product& p = work.product;
+  const TiledGemm& p = work.gemm;
   take_turn();
   const int64_t rows = rows_in_use(p.row_count, p.m);
   const TileOrder<Tile::kRows> order(rows, p.across);
@@ -168,8 +168,8 @@ void launch_tiles(const QuantLinearParams& p, cudaStream_t stream) {
   static_assert(kSharedBytes <= kPortableSharedBytes);
   const auto kernel = quant_linear_kernel<Tile>;
   if (p.operand_dtype == DType::kFloat8E4M3) require_fp8(kernel);
-  const Work work{Product(p, Tile::kHalf), p.k % 16 == 0 && aligned_to_16(p.x, p.weight)};
-  launch(kernel, ceil_div(p.m, Tile::kRows) * work.product.across, Tile::kThreads, stream, work, kSharedBytes,
+  const Work work{TiledGemm(p, Tile::kHalf), p.k % 16 == 0 && aligned_to_16(p.x, p.weight)};
+  launch(kernel, ceil_div(p.m, Tile::kRows) * work.gemm.across, Tile::kThreads, stream, work, kSharedBytes,
          Start::kEarly);
 }
 

@@ -9,7 +9,7 @@ namespace {
 
 using namespace quant_linear::sm90;
 
-// In cycles, fitted on an H100. A step waits for its products, or for its operands from L2.
+// In cycles, fitted on an H100. A step waits for its MMAs, or for its operands from L2.
 template <typename Tile>
 int64_t time_of(const QuantLinearParams& p) {
   if (Tile::kGroups > 1 && p.m <= 64) return INT64_MAX;

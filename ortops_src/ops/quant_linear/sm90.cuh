@@ -1,6 +1,6 @@
-// QuantLinear on Hopper. One warp starts the copies of x and the weight, 128 terms at a time, and each group
-// multiplies 64 rows of the tile. It uses CUTLASS's instructions but not its GEMM templates, whose epilogues
-// cannot gate. Sharing the weight's copies within a cluster gains nothing.
+// QuantLinear on Hopper. One warp starts the TMA loads of x and the weight, 128 of k at a time, and each
+// warpgroup multiplies 64 rows of the tile. It uses CUTLASS's instructions but not its GEMM templates, whose
+// epilogues cannot gate. TMA multicast of the weight within a cluster gains nothing.
 #pragma once
 
 #include "core/cuda/sm90_tiles.cuh"
@@ -10,22 +10,22 @@
 
 namespace ortops::cuda::quant_linear::sm90 {
 
-template <typename Code, int kGroupCount, int kHalfCols, int kStageCount>
+template <typename Narrow, int kGroupCount, int kHalfCols, int kStageCount>
 struct Tiling {
-  using Q = Code;
+  using Q = Narrow;
   static constexpr int kGroups = kGroupCount, kHalf = kHalfCols;
   static constexpr unsigned kStages = kStageCount;
   static constexpr int kRows = 64 * kGroups, kCols = 2 * kHalf, kWarps = 4 * kGroups;
-  // Two groups need registers from a third, which only a whole group can give.
-  static constexpr int kThreads = kGroups == 1 ? kGroupThreads + 32 : 3 * kGroupThreads;
+  // Two warpgroups need registers from a third, which only a whole warpgroup can give.
+  static constexpr int kThreads = kGroups == 1 ? kWarpgroupThreads + 32 : 3 * kWarpgroupThreads;
 };
 
 constexpr int kStepTerms = 2 * kPanelCols;
 
 struct Work {
-  TensorMap x_map, weight_map;  // which count in pairs of codes
+  TensorMap x_map, weight_map;  // which count in pairs of 8-bit values
   TensorMap y_map;              // with panels
-  Product product;
+  TiledGemm gemm;
   bool has_panels;
   int x_box_rows;  // filling rows past the end with zeros would take longer than reading them
   unsigned steps;  // of each tile
@@ -47,7 +47,7 @@ struct Shared {
 
 // Calls visit(first row, halves) for each of the block's tiles.
 template <typename Tile, typename Visit>
-__device__ __forceinline__ void for_tiles(const Product& p, int rows, Visit visit) {
+__device__ __forceinline__ void for_tiles(const TiledGemm& p, int rows, Visit visit) {
   const TileOrder<Tile::kRows> order(rows, p.across);
 #pragma unroll 1
   for (unsigned index = blockIdx.x; index < order.count(); index += gridDim.x) {
@@ -71,8 +71,8 @@ __device__ __forceinline__ void start_weight(const Work& work, Shared<Tile>& sha
 
 // A constant weight fills the ring while the kernel before this one runs.
 template <typename Tile>
-__device__ __forceinline__ void feed(const Work& work, Shared<Tile>& shared) {
-  const Product& p = work.product;
+__device__ __forceinline__ void produce(const Work& work, Shared<Tile>& shared) {
+  const TiledGemm& p = work.gemm;
   const unsigned early = p.weight_is_constant && !p.row_count ? min(work.steps, Tile::kStages) : 0;
   const uint2 first = TileOrder<Tile::kRows>(p.m, p.across).place(blockIdx.x);
 #pragma unroll 1
@@ -91,16 +91,16 @@ __device__ __forceinline__ void feed(const Work& work, Shared<Tile>& shared) {
   });
 }
 
-// A step's products, in the background.
+// A step's MMAs, which run asynchronously.
 template <typename Q, int kCols, typename Sum>
-__device__ __forceinline__ void start_products(Operand x, Operand weight, Fragment<kCols, Sum>& sums,
-                                               bool adds) {
+__device__ __forceinline__ void start_wgmma(Operand x, Operand weight, Fragment<kCols, Sum>& sums,
+                                            bool adds) {
   pin(sums);
-  begin_products();
+  begin_wgmma();
   unrolled<kStepTerms / 32>([&](int i) {
     Wgmma<Q, kCols>::times_transposed(x.moved(32 * i), weight.moved(32 * i), sums, adds || i > 0);
   });
-  end_products();
+  commit_wgmma();
 }
 
 template <typename Tile>
@@ -116,14 +116,14 @@ __device__ __forceinline__ void multiply(Shared<Tile>& shared, int group, unsign
     const Operand x = Operand(&stage.x).down(64 * group), weight(stage.halves);
     shared.ring.wait_for_data(item);
     if constexpr (kIsExact) {
-      start_products<Q>(x, weight, sums, true);
-      wait_for_products<1>();
+      start_wgmma<Q>(x, weight, sums, true);
+      wait_for_wgmma<1>();
       if (item != first) shared.ring.release_operand(item - 1);
     } else {
       // fp8 tensor cores keep about 14 bits of a sum, so each step's joins the total outside them.
       unrolled<Tile::kCols / kPart>([&](int i) {
-        start_products<Q>(x, weight.down(i * kPart), part, false);
-        wait_for_products<0>();
+        start_wgmma<Q>(x, weight.down(i * kPart), part, false);
+        wait_for_wgmma<0>();
         pin(part);
         if ((i + 1) * kPart == Tile::kCols) shared.ring.release_operand(item);
         part.for_all([&](float value, int half, int eight, int odd) {
@@ -133,16 +133,16 @@ __device__ __forceinline__ void multiply(Shared<Tile>& shared, int group, unsign
     }
   }
   if constexpr (kIsExact) {
-    wait_for_products<0>();
+    wait_for_wgmma<0>();
     pin(sums);
     shared.ring.release_operand(end - 1);
   }
 }
 
-// With kReadsAhead, a Result holds its scales and biases during the products.
+// With kReadsAhead, a Result holds its scales and biases during the MMAs.
 template <typename Result, bool kReadsAhead, typename Tile, typename Write>
 __device__ __forceinline__ void take_tiles(const Work& work, Shared<Tile>& shared, int warp, Write write) {
-  const Product& p = work.product;
+  const TiledGemm& p = work.gemm;
   const int rows = rows_in_use(p.row_count, p.m);
   unsigned item = 0;
   for_tiles<Tile>(p, rows, [&](int row, Halves halves) {
@@ -158,7 +158,7 @@ __device__ __forceinline__ void take_tiles(const Work& work, Shared<Tile>& share
 }
 
 template <typename Tile>
-__device__ __forceinline__ void compute(const Work& work, Shared<Tile>& shared, int warp) {
+__device__ __forceinline__ void consume(const Work& work, Shared<Tile>& shared, int warp) {
   constexpr bool kHasRoom = Tile::kCols < 256;  // in registers
   take_turn();
   if constexpr (Tile::kHalf >= kPanelCols) {
@@ -190,10 +190,10 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
 
   if (warp >= Tile::kWarps) {
     if constexpr (Tile::kGroups > 1) cutlass::arch::warpgroup_reg_dealloc<24>();
-    if (warp == Tile::kWarps && cute::elect_one_sync()) feed(work, shared);
+    if (warp == Tile::kWarps && cute::elect_one_sync()) produce(work, shared);
   } else {
     if constexpr (Tile::kGroups > 1) cutlass::arch::warpgroup_reg_alloc<240>();
-    compute(work, shared, warp);
+    consume(work, shared, warp);
   }
 }
 
@@ -211,7 +211,7 @@ void launch_tiles(const QuantLinearParams& p, cudaStream_t stream) {
   const Work work{tensor_map(p.x, p.k / 2, {{p.m, p.k / 2, x_box_rows}}),
                   tensor_map(p.weight, p.k / 2, {{p.n, p.k / 2, Tile::kHalf}}),
                   has_panels ? tensor_map(p.y, p.y_cols, {{p.m, p.y_cols, 16}}) : TensorMap{},
-                  Product(p, Tile::kHalf),
+                  TiledGemm(p, Tile::kHalf),
                   has_panels,
                   x_box_rows,
                   static_cast<unsigned>(ceil_div(p.k, kStepTerms)),

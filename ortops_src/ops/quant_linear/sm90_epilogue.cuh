@@ -1,5 +1,5 @@
-// The epilogue of Hopper's wide tiles for an aligned 16-bit y. The sums stay in their threads, and the copy
-// engine writes y while the next tile's products run.
+// The epilogue of Hopper's wide tiles for an aligned 16-bit y. The sums stay in their threads, and TMA writes
+// y while the next tile's MMAs run.
 #pragma once
 
 #include "core/cuda/sm90_tiles.cuh"
@@ -22,8 +22,8 @@ class PanelStrip {
  public:
   using Staging = Panel<__half, 16>[2];
 
-  // Only starts loads. Past the edges they take any valid place, as the copy engine leaves those results out.
-  __device__ __forceinline__ PanelStrip(const Product& p, int first_row, int, Halves halves)
+  // Only starts loads. Past the edges they take any valid place, as TMA leaves those results out.
+  __device__ __forceinline__ PanelStrip(const TiledGemm& p, int first_row, int, Halves halves)
       : p(p), first_row_(first_row), halves_(halves) {
     unrolled<2>([&](int lower) {
       row_scales_[lower] = p.given_scale(min(first_row + fragment_row(lower), int(p.m) - 1));
@@ -75,7 +75,7 @@ class PanelStrip {
     }
   }
 
-  // Before the block ends, as the copies read its shared memory.
+  // Before the block ends, as the TMA stores read its shared memory.
   static __device__ __forceinline__ void finish() {
     if (is_first_lane()) cute::tma_store_wait<0>();
   }
@@ -140,7 +140,7 @@ class PanelStrip {
     unrolled<4>([&](int index) { panel.write_square(index, square_of<T>(values, index)); });
   }
 
-  const Product& p;
+  const TiledGemm& p;
   int first_row_;
   Halves halves_;
   float row_scales_[2];

@@ -1,4 +1,4 @@
-// Decides whether an 8-bit product suits the kernel for few rows.
+// Decides whether an 8-bit GEMM suits the kernel for few rows.
 #include "ops/matmul/sm90_few_rows_launch.cuh"
 #include "ops/quant_linear/sm90.h"
 
@@ -24,13 +24,13 @@ Work work_of(const QuantLinearParams& p) {
 }
 
 template <typename Q>
-void launch_codes(const QuantLinearParams& p, const Work& work, Context& context) {
+void launch_8bit(const QuantLinearParams& p, const Work& work, Context& context) {
   (p.dtype == DType::kFloat16 ? launch_few_rows<__half, Q>
                               : launch_few_rows<__nv_bfloat16, Q>)(work, p.weight, stream_of(context));
 }
 
 void launch_work(const QuantLinearParams& p, const Work& work, Context& context) {
-  (p.operand_dtype == DType::kInt8 ? launch_codes<int8_t> : launch_codes<__nv_fp8_e4m3>)(p, work, context);
+  (p.operand_dtype == DType::kInt8 ? launch_8bit<int8_t> : launch_8bit<__nv_fp8_e4m3>)(p, work, context);
 }
 
 }  // namespace
@@ -42,7 +42,7 @@ bool try_few_rows_sm90(const QuantLinearParams& p, Context& context) {
 }
 
 bool try_few_rows_sm90(const FusedQuantLinearParams& given, Context& context) {
-  const QuantLinearParams& p = given.product;
+  const QuantLinearParams& p = given.matmul;
   if (!applies(p)) return false;
   Work work = work_of(p);
   work.x_pairs = p.k, work.quantises = true;

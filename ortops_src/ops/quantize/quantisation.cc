@@ -31,10 +31,10 @@ void quantise_row(const Quantisation& to, int64_t index, std::span<float> row) {
   for (float value : row) {
     if (std::isnan(value) || std::fabs(value) > largest) largest = std::fabs(value);
   }
-  if (to.row_scale) to.row_scale[index] = largest / largest_code(to.dtype);
+  if (to.row_scale) to.row_scale[index] = largest / largest_quantised(to.dtype);
   if (to.row_sum) to.row_sum[index] = cpu::sum_of(row);
 
-  const float multiplier = to.static_scale ? *to.static_scale : largest_code(to.dtype) / largest;
+  const float multiplier = to.static_scale ? *to.static_scale : largest_quantised(to.dtype) / largest;
   uint8_t* q = static_cast<uint8_t*>(to.q) + index * row.size();
   for (float value : row) {
     *q++ =

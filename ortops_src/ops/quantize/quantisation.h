@@ -11,7 +11,7 @@ namespace ortops {
 // A dynamic scale treats a row's largest magnitude as at least this, so that a zero row has a scale.
 constexpr float kSmallestRowMax = 1e-6f;
 
-ORTOPS_ANY_DEVICE float largest_code(DType dtype) { return dtype == DType::kInt8 ? 127.0f : 448.0f; }
+ORTOPS_ANY_DEVICE float largest_quantised(DType dtype) { return dtype == DType::kInt8 ? 127.0f : 448.0f; }
 
 // Pointers to what does not apply are null.
 struct Quantisation {

@@ -10,7 +10,7 @@ namespace ortops::cuda {
 template <typename Share, typename Values>
 __device__ __forceinline__ void write_quantised(const Quantisation& to, const Share& share, int64_t rows,
                                                 SumAndMax whole, Values values, float factor = 1) {
-  const float largest = max_or_nan(whole.max, kSmallestRowMax), q_max = largest_code(to.dtype);
+  const float largest = max_or_nan(whole.max, kSmallestRowMax), q_max = largest_quantised(to.dtype);
   if (threadIdx.x == 0 && share.row < rows) {
     if (to.row_scale) to.row_scale[share.row] = __fdividef(largest, q_max);
     if (to.row_sum) to.row_sum[share.row] = whole.sum;
@@ -58,7 +58,7 @@ __device__ __forceinline__ void prefetch_smoothing(const Quantisation& to, int c
   if (to.smoothing && blockIdx.x == 0) prefetch_row(to.smoothing, cols);
 }
 
-// As dispatch_rows, with one layout for all rows that are no whole packs: the products are slow there too.
+// As dispatch_rows, with one layout for all rows that are no whole packs: the GEMMs are slow there too.
 template <typename T, typename Body>
 void dispatch_quantised_rows(int64_t rows, int cols, bool aligned, Body body) {
   if (aligned && cols % kFullPack<T> == 0)

@@ -1,4 +1,4 @@
-// A block for each request, and for EagleMove a thread for each column of a cache's slots.
+// A block for each request, and for EagleMove a thread for each column of a KV cache's slots.
 #include "core/cuda/launch.cuh"
 #include "ops/speculative/requests.h"
 
@@ -116,7 +116,7 @@ void eagle_move_cuda(const MoveParams& p, Context& context) {
   if (p.cache != p.old_cache) {
     check(cudaMemcpyAsync(p.cache, p.old_cache, p.rows * p.slots * p.slot_bytes, cudaMemcpyDeviceToDevice,
                           stream),
-          "copying the cache");
+          "copying the KV cache");
   }
   aligned_to_16(p.cache) && p.slot_bytes % 16 == 0 ? launch_move<uint4>(p, stream)
                                                    : launch_move<uint16_t>(p, stream);

@@ -1,4 +1,5 @@
-// The ends of an encoder: PackTokens and TakeRows, which leave its padding out, and EmbedLayerNorm.
+// The ops before and after an encoder's layers: PackTokens and TakeRows, which leave its padding out, and
+// EmbedLayerNorm.
 #pragma once
 
 #include "core/math.h"
