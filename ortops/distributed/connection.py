@@ -7,15 +7,14 @@ import os
 import re
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ortops import _C
-from ortops.distributed.mesh import GROUPS, Mesh, Place
 from ortops.runtime import environment
 from ortops.runtime.library import library_path
 
@@ -29,6 +28,15 @@ _NCCL_ID_BYTES = 128
 _SumCallback = ctypes.CFUNCTYPE(
     ctypes.c_void_p, ctypes.POINTER(ctypes.c_float), ctypes.c_int64, ctypes.c_void_p
 )
+
+
+class Layout(NamedTuple):
+    """What a connection must know of its mesh."""
+
+    name: str  # starts each error
+    shape: str  # on which all ranks must agree
+    rank: int
+    groups: Mapping[str, list[list[int]]]  # for each kind, the ranks of each group
 
 
 def _call(entry_point: str, *arguments: Any) -> None:
@@ -74,54 +82,52 @@ def _wait_for_store(timeout: float) -> None:
 
 
 class Connection:
-    def __init__(self, mesh: Mesh, device: Any, timeout: float) -> None:
+    def __init__(self, layout: Layout, device: Any, timeout: float) -> None:
         self.gpu = _choose_gpu(device)
-        self._mesh, self._timeout = mesh, timeout
+        self._layout, self._timeout = layout, timeout
         self._groups: dict[str, Any] = {}
         self._callbacks: list[Any] = []  # the library holds bare pointers to these
         self._last_error = ctypes.create_string_buffer(0)
         try:
-            if mesh.size > 1:
+            if len(layout.groups["all"][0]) > 1:
                 self._join()
         except BaseException:
             self.close(together=False)
             raise
 
     def _join(self) -> None:
-        mesh, limit = self._mesh, timedelta(seconds=self._timeout)
+        layout, limit = self._layout, timedelta(seconds=self._timeout)
         with self._waiting_for("join"):
             if not distributed.is_initialized():  # and it stays, as a store's keys cannot be used twice
-                if mesh.rank:
+                if layout.rank:
                     _wait_for_store(self._timeout)
                 distributed.init_process_group("gloo", timeout=limit)
                 atexit.register(_leave)
-            for name in GROUPS:
-                if mesh.place(name).size > 1:
-                    self._groups[name], _ = distributed.new_subgroups_by_enumeration(
-                        mesh.groups(name), limit, "gloo"
-                    )
-            layouts: list[Any] = [None] * mesh.size
-            layout = f"dp={mesh.dp} x tp={mesh.tp} on {'the CPU' if self.gpu is None else 'CUDA'}"
-            distributed.all_gather_object(layouts, layout, self._groups["all"])
-        if len(set(layouts)) > 1:
-            raise ValueError(f"Mesh: the ranks disagree, and have {', '.join(layouts)}")
+            for name, groups in layout.groups.items():
+                if len(groups[0]) > 1:
+                    self._groups[name], _ = distributed.new_subgroups_by_enumeration(groups, limit, "gloo")
+            shapes: list[Any] = [None] * self._groups["all"].size()
+            shape = f"{layout.shape} on {'the CPU' if self.gpu is None else 'CUDA'}"
+            distributed.all_gather_object(shapes, shape, self._groups["all"])
+        if len(set(shapes)) > 1:
+            raise ValueError(f"Mesh: the ranks disagree, and have {', '.join(shapes)}")
 
         for name, group in self._groups.items():
-            self._register_gloo(mesh.place(name), group)
+            self._register_gloo(name, group)
             if self.gpu is not None:
-                self._register_nccl(mesh.place(name), group)
+                self._register_nccl(name, group)
 
     @contextmanager
     def _waiting_for(self, action: str) -> Iterator[None]:
         try:
             yield
         except RuntimeError as error:
-            raise RuntimeError(f"{self._mesh}: {self._absence(action, error)}") from error
+            raise RuntimeError(f"{self._layout.name}: {self._absence(action, error)}") from error
 
     def _absence(self, action: str, error: RuntimeError) -> str:
         return f"another rank died, or did not {action} within {self._timeout:g} s ({_first_sentence(error)})"
 
-    def _register_gloo(self, place: Place, group: Any) -> None:
+    def _register_gloo(self, name: str, group: Any) -> None:
         def add_up(values: Any, count: int, _: object) -> int | None:
             try:
                 distributed.all_reduce(torch.from_numpy(np.ctypeslib.as_array(values, (count,))), group=group)
@@ -132,27 +138,19 @@ class Connection:
             return None
 
         self._callbacks.append(_SumCallback(add_up))
-        _call(
-            "OrtopsRegisterCpuGroup", place.group.encode(), place.size, place.rank, self._callbacks[-1], None
-        )
+        _call("OrtopsRegisterCpuGroup", name.encode(), group.size(), group.rank(), self._callbacks[-1], None)
 
-    def _register_nccl(self, place: Place, group: Any) -> None:
+    def _register_nccl(self, name: str, group: Any) -> None:
         environment.load_library("libnccl.so.2")
         identity = torch.zeros(_NCCL_ID_BYTES, dtype=torch.uint8, device="cpu")
         address = ctypes.c_void_p(identity.data_ptr())
-        if place.rank == 0:
+        if group.rank() == 0:
             _call("OrtopsNewNcclId", address)
         with self._waiting_for("join"):
             distributed.broadcast(identity, group=group, group_src=0)
         timeout = ctypes.c_double(self._timeout)
         _call(
-            "OrtopsRegisterNcclGroup",
-            place.group.encode(),
-            place.size,
-            place.rank,
-            address,
-            self.gpu,
-            timeout,
+            "OrtopsRegisterNcclGroup", name.encode(), group.size(), group.rank(), address, self.gpu, timeout
         )
 
     def from_first(self, number: int) -> int:

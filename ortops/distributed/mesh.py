@@ -117,9 +117,11 @@ class Mesh:
             raise ValueError(f"Mesh: timeout is {timeout!r}, expected a positive number of seconds")
         if (launched := self._launched_rank()) != self.rank:
             raise ValueError(f"{self} cannot connect in the process of rank {launched}")
-        from ortops.distributed.connection import Connection
+        from ortops.distributed.connection import Connection, Layout  # only now, as it needs torch
 
-        self._connection = Connection(self, device, timeout)
+        groups = {group: self.groups(group) for group in GROUPS}
+        layout = Layout(repr(self), f"dp={self.dp} x tp={self.tp}", self.rank, groups)
+        self._connection = Connection(layout, device, timeout)
         Mesh.connected = self
         atexit.register(self._close, together=False)
         return self
