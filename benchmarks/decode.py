@@ -1,4 +1,4 @@
-"""A Llama's decoding step and its prefill, against ONNX Runtime's own fused ops and torch.compile."""
+"""A Llama's decode step and its prefill, against ONNX Runtime's own fused ops and torch.compile."""
 
 import os
 import statistics

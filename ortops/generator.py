@@ -224,7 +224,7 @@ class Generator:
             )
             return plan_trees(tree, batch, self._drafter.vocabulary, nodes)
         if tree is not None:
-            raise ValueError("`tree` is not for a generator without a draft head: export with --draft")
+            raise ValueError("`tree` needs a draft head: export with --draft, and leave out draft=False")
         return None
 
     @contextmanager
@@ -287,7 +287,7 @@ class Generator:
     def _noted(self, piece: Piece) -> Piece:
         if piece.end == "cache":
             logging.getLogger("ortops").warning(
-                "ortops: prompt %d ends early, as its cache of %s tokens is full",
+                "ortops: prompt %d ends early, as its KV cache of %s tokens is full",
                 piece.prompt + 1,
                 self.max_length,
             )

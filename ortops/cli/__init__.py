@@ -29,7 +29,7 @@ def _parser() -> argparse.ArgumentParser:
     packing.add_argument("--no-pack", action="store_true", help="let an encoder compute its padding too")
     export.add_argument("--no-check", action="store_true", help="skip the comparison with eager torch")
     export.add_argument(
-        "--no-cache", action="store_true", help="a decoder's plain forward pass, which cannot generate"
+        "--no-cache", action="store_true", help="a decoder without a KV cache, which cannot generate"
     )
     export.add_argument("--tp", type=int, default=1, metavar="N", help="split a decoder over N ranks")
     export.add_argument(
@@ -38,7 +38,7 @@ def _parser() -> argparse.ArgumentParser:
         help="an EAGLE or EAGLE-3 head for speculative decoding: a hub name, or a folder",
     )
     export.add_argument(
-        "--quantize", choices=["int8", "fp8"], help="round the linear layers and their inputs"
+        "--quantize", choices=["int8", "fp8"], help="quantise the linear layers and their inputs"
     )
     export.add_argument(
         "--calibration",
@@ -62,7 +62,7 @@ def _parser() -> argparse.ArgumentParser:
     optimize.add_argument("source", type=Path, help="an ONNX file, which stays as it is")
     optimize.add_argument("destination", type=Path, help="the ONNX file to write")
     optimize.add_argument("--dtype", help="fp16 or bf16, for the new nodes of an fp32 model")
-    optimize.add_argument("--tf32", action="store_true", help="let fp32 products use TF32")
+    optimize.add_argument("--tf32", action="store_true", help="let fp32 GEMMs use TF32")
     optimize.add_argument("--pack-tokens", action="store_true", help="let an encoder leave its padding out")
     optimize.add_argument(
         "--example",
@@ -98,7 +98,9 @@ def _parser() -> argparse.ArgumentParser:
         "--language", help="for Whisper, such as de or german (default: as saved, or detected)"
     )
     generate.add_argument("--task", help="for Whisper: transcribe or translate (default: as saved)")
-    generate.add_argument("--max-length", type=int, metavar="N", help="the most tokens in a prompt's cache")
+    generate.add_argument(
+        "--max-length", type=int, metavar="N", help="the most tokens in a prompt's KV cache"
+    )
     generate.add_argument("--no-draft", action="store_true", help="do not use the folder's draft head")
     generate.add_argument("--tree", choices=["dynamic", "static"], help="of the drafts (default: dynamic)")
     generate.add_argument("--nodes", type=int, metavar="N", help="of that tree (default: by the batch)")

@@ -50,7 +50,7 @@ def main(arguments: Namespace) -> None:
     model = formats.whole_export(arguments.model)
     if model.is_dir() and "generation" in (formats.read_manifest(model) or {}):
         raise ValueError(
-            f"{arguments.model} holds a decoder with a cache: "
+            f"{arguments.model} holds a decoder with a KV cache: "
             "use `ortops generate`, or export it with --no-cache"
         )
     session = InferenceSession(model, providers_for(arguments.device), arguments.cuda_graph)

@@ -14,7 +14,7 @@ MODEL_FILE = "model.onnx"
 MANIFEST_FILE = "ortops.json"
 EARLIER_FOLDER = ".ortops-earlier"  # holds a folder's export while another replaces it
 
-# The transformers classes that export with a cache, for `ortops.Generator`.
+# The transformers classes that export with a KV cache, for `ortops.Generator`.
 GENERATING_ARCHITECTURES = (
     "LlamaForCausalLM",
     "MistralForCausalLM",

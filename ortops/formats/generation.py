@@ -14,7 +14,7 @@ DRAFT_TOKENS_FILE = "draft_tokens.npy"
 MEL_FILTERS_FILE = "mel_filters.npy"
 TEMPLATE_FILE = "chat_template.jinja"
 TOOL_TEMPLATE_FILE = "chat_template.tool_use.jinja"  # some tokenizers have another for chats with tools
-NEW_PREFIX = "new_"  # before a cache's name, for the output that is its new state
+NEW_PREFIX = "new_"  # before a KV cache's name, for the output that is its new state
 
 
 def decoder_file(rank: int, ranks: int) -> str:
@@ -46,7 +46,7 @@ class Settings:
         None  # follow the first token, if there is neither a language nor a task
     )
     # With a draft head.
-    draft_weight_bytes: int | None = None  # that one of its layers of a tree reads
+    draft_weight_bytes: int | None = None  # that the head reads for one layer of a tree
 
 
 def _is_a(value: object, kind: Any) -> bool:
@@ -91,7 +91,7 @@ def read_settings(folder: Path) -> Settings:
     path = folder / formats.MANIFEST_FILE
     if "generation" not in manifest:
         raise ValueError(
-            f"{folder} holds a {manifest.get('architecture')} without a cache, which cannot generate; "
+            f"{folder} holds a {manifest.get('architecture')} without a KV cache, which cannot generate; "
             f"these can: {', '.join(formats.GENERATING_ARCHITECTURES)}"
         )
     given = manifest["generation"]

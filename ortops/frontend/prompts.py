@@ -72,7 +72,7 @@ class PromptReader:
             wants_text = True in kinds
             if not self._has_encoder:
                 if options.decoder_prompts is not None:
-                    raise ValueError("decoder_prompts is not for a model without an encoder: leave it out")
+                    raise ValueError("decoder_prompts needs an encoder-decoder model: leave it out")
                 continues = [not chat for chat in is_chat]
                 return Batch(self._fitting(ids), continues, is_lone, wants_text, {}, [], 0)
             lengths = self._source_lengths(ids)
@@ -102,7 +102,7 @@ class PromptReader:
                 raise ValueError(
                     f"prompt {number} is too long: it has {len(prompt)} tokens, and "
                     + (
-                        f"the cache holds {most} (max_length)"
+                        f"the KV cache holds {most} (max_length)"
                         if self._max_length
                         else f"the limit is {most}: shorten it, or set max_length"
                     )

@@ -18,7 +18,7 @@ from ortops.runtime.environment import CUDA
 # What the host sets for each step, with the values of a step that does nothing. All have four bytes an entry.
 CONTROLS = {"input_ids": -1, "positions": -1, "logit_rows": -1}
 CONTROLS |= {"uniform": 0, "temperature": 0, "top_k": 0, "top_p": 1}
-_SLOT_STEP = 256  # caches grow by this, so that similar calls share one, and its graph
+_SLOT_STEP = 256  # KV caches grow by this, so that similar calls share one, and its graph
 
 
 def require_inputs_and_outputs(

@@ -11,7 +11,7 @@ from ortops.generation.runs import Graph
 from ortops.generation.tree_ops import TreeOps
 from ortops.runtime.arrays import Buffer
 
-# The head's inputs with four bytes an entry.
+# The draft head's inputs with four bytes an entry.
 HEAD_CONTROLS = ("input_ids", "positions", "cache_lengths", "hidden_rows", "logit_rows")
 
 
@@ -31,7 +31,7 @@ class Drafter:
         self.ops = TreeOps(target.device, target.kernels)
 
     def _read_token_map(self, folder: Path, target_vocabulary: int) -> dict[str, Buffer]:
-        """As an input of the tree ops, if the head has a vocabulary of its own."""
+        """As an input of the tree ops, if the draft head has a vocabulary of its own."""
         if not (path := folder / DRAFT_TOKENS_FILE).exists():
             if self.vocabulary != target_vocabulary:
                 raise damaged(folder, f"{DRAFT_FILE} is of another model")
@@ -42,7 +42,7 @@ class Drafter:
             raise damaged(path, error) from error
         is_map = tokens.dtype == np.int32 and tokens.shape == (self.vocabulary,)
         if not is_map or tokens.min() < 0 or tokens.max() >= target_vocabulary:
-            raise damaged(path, "it does not map the head's tokens to the model's")
+            raise damaged(path, "it does not map the draft head's tokens to the model's")
         on_device = self._device.empty(tokens.shape, TensorProto.INT32)
         self._device.write(on_device, tokens)
         return {"token_map": on_device}

@@ -1,7 +1,7 @@
 """Speculative decoding. docs/speculative.md describes a round.
 
-A request's root is its latest token, which no cache holds yet. The head's position i reads the model's
-features at i, and the token at i + 1.
+A request's root is its latest token, which no KV cache holds yet. The draft head's position i reads the
+model's features at i, and the token at i + 1.
 """
 
 import functools

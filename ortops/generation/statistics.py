@@ -16,7 +16,7 @@ class Statistics:
     prefill_seconds: float = 0
     decoded_tokens: int = 0
     decode_seconds: float = 0
-    decode_bytes: int = 0  # the weights and cache entries that this rank's steps had to read
+    decode_bytes: int = 0  # the weights and KV cache entries that this rank's steps had to read
     rounds: int = 0  # the model's steps, counted for each prompt that took part
 
     @property

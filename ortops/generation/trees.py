@@ -52,12 +52,12 @@ class Shape(NamedTuple):
 
     nodes: int
     depth: int
-    width: int  # the nodes of a layer that the head reads
+    width: int  # the nodes of a layer that the draft head reads
     is_dynamic: bool
 
     @property
     def spare_slots(self) -> int:
-        """What a round may write past the last token of a cache."""
+        """What a round may write past the last token of a KV cache."""
         return max(self.nodes, self.depth * (self.width + 1))
 
 
@@ -67,7 +67,7 @@ class Trees(NamedTuple):
 
 
 def _likeliest_paths(nodes: int, depth: int, vocabulary: int) -> Paths:
-    """For a head whose k-th choice is right 65%, 14%, 6%, ... of the time."""
+    """For a draft head whose k-th choice is right 65%, 14%, 6%, ... of the time."""
 
     def entry(choices: tuple[int, ...]) -> tuple[float, tuple[int, ...]]:
         return -float(np.prod([0.65 * (k + 1) ** -2.2 for k in choices])), choices
@@ -135,7 +135,9 @@ def _fixed(given: Any, batch: int, vocabulary: int) -> Trees:
             edges = np.unique(tree[tree[:, layer + 1] >= 0, layer : layer + 2], axis=0)
             children = np.bincount(edges[:, 0], minlength=1)
             if children.max() > vocabulary:
-                raise ValueError(f"tree has a node with more children than the head has tokens, {vocabulary}")
+                raise ValueError(
+                    f"tree has a node with more children than the draft head's {vocabulary} tokens"
+                )
             width = max(width, int(np.count_nonzero(children)))
     shape = Shape(paths.shape[1], depth, width, is_dynamic=False)
     return Trees(shape, np.broadcast_to(paths[..., : depth + 1], (batch, shape.nodes, depth + 1)))
@@ -160,7 +162,7 @@ def plan_trees(tree: Any, batch: int, vocabulary: int, default_nodes: int) -> Tr
         trees = _fixed(paths, batch, vocabulary)
     if (trees.shape.depth - 1) * trees.shape.width > MAX_NODES:
         raise ValueError(
-            f"tree is too large: the head would read {trees.shape.width} nodes in each of "
+            f"tree is too large: the draft head would read {trees.shape.width} nodes in each of "
             f"{trees.shape.depth - 1} layers, and it can read {MAX_NODES} in all"
         )
     return trees

@@ -88,9 +88,9 @@ class CudaGraphs:
 
     @staticmethod
     def check(session: ort.InferenceSession) -> None:
-        ends = [*session.get_inputs(), *session.get_outputs()]
+        args = [*session.get_inputs(), *session.get_outputs()]
         places = [*session.get_input_memory_infos(), *session.get_output_memory_infos()]
-        if on_host := [end.name for end, place in zip(ends, places, strict=True) if place.name != "Cuda"]:
+        if on_host := [arg.name for arg, place in zip(args, places, strict=True) if place.name != "Cuda"]:
             raise ValueError(
                 f"cuda_graph=True needs every input and output on the GPU, and ONNX Runtime keeps {on_host} "
                 "on the host (a shape, or an unused input), where a replay would not see new values"

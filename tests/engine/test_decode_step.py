@@ -1,4 +1,4 @@
-"""A decoding step's kernels: how many there are, and that their overlap changes nothing."""
+"""A decode step's kernels: how many there are, and that their overlap changes nothing."""
 
 from collections import Counter
 
@@ -16,7 +16,7 @@ LAYERS = 6
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    """Wide enough that every product has a block on most multiprocessors."""
+    """Wide enough that every GEMM has a thread block on most multiprocessors."""
     sizes = {"hidden_size": 768, "intermediate_size": 2048, "num_attention_heads": 12, "head_dim": 64}
     model = build("llama", **sizes, num_hidden_layers=LAYERS, max_position_embeddings=8192, vocab_size=4096)
     for parameter in model.parameters():
@@ -48,13 +48,13 @@ def test_a_layer_is_five_kernels_on_hopper(folder, batch):
     if not has_sm90_kernels():
         pytest.skip("needs the Hopper kernels")
     pieces = Generator(folder, [CUDA]).stream(token_lists(*[1000] * batch), 3, eos_token_ids=[])
-    next(pieces)  # the prompts' step, and the start of the next one
+    next(pieces)  # the prefill, and the start of the next one
     torch.cuda.synchronize()
     names = [name for name in kernels_of(lambda: list(pieces)) if "Memcpy" not in name]
     kinds = Counter(
         next((kind for kind in ("few_rows", "decode_attention") if kind in name), None) for name in names
     )
-    # The others are the embedding, the rows for the head, and the choice of a token.
+    # The others are the embedding, the rows for the LM head, and the choice of a token.
     assert kinds == {"few_rows": 4 * LAYERS + 1, "decode_attention": LAYERS, None: 3}
 
 

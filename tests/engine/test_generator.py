@@ -80,7 +80,7 @@ def test_each_row_ends_on_its_own(model, folder, device, caplog):
     assert generator.generate(prompts, 12, eos_token_ids=[eos]) == expected
     ends = {piece.prompt: piece.end for piece in generator.stream(prompts, 12, eos_token_ids=[eos])}
     assert ends == {0: "eos", 1: "length", 2: "cache", 3: "cache"}
-    assert "prompt 3 ends early, as its cache of 30 tokens is full" in caplog.text
+    assert "prompt 3 ends early, as its KV cache of 30 tokens is full" in caplog.text
 
     generator = Generator(folder, [PROVIDERS[device]])
     whole = generator.generate(TEXTS, 40)
@@ -161,7 +161,7 @@ def test_sampling_is_seeded_and_follows_the_models_distribution(model, folder, d
     assert generator.generate(prompts, 20, **options) != generator.generate(prompts, 20, **options)
     assert generator.generate(prompts, 20, 2.0, top_k=1) == generator.generate(prompts, 20)
 
-    # Two tokens, each among the two best: the second comes from a decoding step.
+    # Two tokens, each among the two best: the second comes from a decode step.
     count, pairs = 2000, {}
     first = eager_logits(model, prompts[0])[-1].topk(2)
     for token, chance in zip(first.indices.tolist(), (first.values / 2).softmax(0), strict=True):
@@ -194,10 +194,10 @@ def test_a_step_is_one_replay_between_two_small_copies(folder, monkeypatch):
     stream = generator.stream(token_lists(5), 9, eos_token_ids=[])
     next(stream)
     monkeypatch.setattr(generator.session, "run_with_iobinding", None)
-    work = kernels_of(lambda: list(stream))
-    assert sum("DtoH" in name for name in work) == 8
-    assert sum("HtoD" in name for name in work) == 7
-    assert not any("DtoD" in name for name in work)  # the caches stay in place
+    events = kernels_of(lambda: list(stream))
+    assert sum("DtoH" in name for name in events) == 8
+    assert sum("HtoD" in name for name in events) == 7
+    assert not any("DtoD" in name for name in events)  # the KV caches stay in place
 
 
 @pytest.mark.gpu
@@ -225,7 +225,7 @@ def test_generation_needs_no_torch(model, folder, tmp_path):
         ("caf\udce9", {}, ValueError, "prompt 1 has bytes that are not UTF-8"),
         ([[]], {}, ValueError, "prompt 1 is empty"),
         ("", {"chat": True}, ValueError, "prompt 1 is empty"),
-        (["a" * 601], {}, ValueError, "prompt 1 is too long: it has 601 tokens, and the cache holds 600"),
+        (["a" * 601], {}, ValueError, "prompt 1 is too long: it has 601 tokens, and the KV cache holds 600"),
         ([[5, 259]], {}, ValueError, "prompt 1 has the token 259, expected 0 to 258"),
         ([[-1]], {}, ValueError, "has the token -1"),
         ([5, 6], {}, TypeError, "prompt 1 is 5, expected a text, a list of messages or a list of token ids"),
@@ -242,7 +242,7 @@ def test_generation_needs_no_torch(model, folder, tmp_path):
         ("a", {"stop": [""]}, ValueError, "stop is"),
         ("a", {"stop": 5}, ValueError, "stop is 5"),
         ("a", {"language": "en"}, ValueError, "language is 'en'"),
-        ("a", {"decoder_prompts": [[1]]}, ValueError, "a model without an encoder"),
+        ("a", {"decoder_prompts": [[1]]}, ValueError, "needs an encoder-decoder model"),
     ],
 )
 def test_wrong_calls_fail_before_any_work(folder, prompts, options, error, message):

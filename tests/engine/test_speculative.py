@@ -250,7 +250,7 @@ def test_speculative_commands(tmp_path, capsys):
         ([CHAIN] * 3, "paths for 3 prompts, and there are 2"),
         ([[0, 1.0]], "expected a DynamicTree"),
         ("static", "expected a DynamicTree"),
-        ([[0, child] for child in range(1, 8)], "more children than the head has tokens, 6"),
+        ([[0, child] for child in range(1, 8)], "more children than the draft head's 6 tokens"),
         (DynamicTree(200, 100, 6), "tree is too large"),
     ],
 )
@@ -277,14 +277,14 @@ def test_speculative_options_that_are_refused(folder):
     for options in ({"nodes": 1}, {"nodes": 257}, {"depth": 0}, {"width": 33}, {"nodes": 8.0}):
         with pytest.raises(ValueError, match=f"{next(iter(options))} is"):
             DynamicTree(**options)
-    with pytest.raises(ValueError, match="without a draft head"):
+    with pytest.raises(ValueError, match="needs a draft head"):
         Generator(folder, [CPU], draft=False).generate([[1]], tree=CHAIN)
 
 
 def test_speculative_damaged_folders(folder, tmp_path):
     copy = shutil.copytree(folder, tmp_path / "copy")
     np.save(copy / "draft_tokens.npy", np.arange(3, 9, dtype=np.int32))
-    with pytest.raises(ValueError, match="does not map the head's tokens"):
+    with pytest.raises(ValueError, match="does not map the draft head's tokens"):
         Generator(copy, [CPU])
     (copy / "draft_tokens.npy").write_bytes(b"")
     with pytest.raises(ValueError, match=r"draft_tokens\.npy is damaged"):

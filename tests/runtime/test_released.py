@@ -28,7 +28,7 @@ def test_results(name, kernels, device):
     for output, wanted in expected.items():
         assert found[output].dtype == wanted.dtype
         if wanted.dtype.kind == "f" or wanted.dtype == np.int8:
-            is_rounded = "int8" in name or "Quant" in output  # where a near tie may flip a code
+            is_rounded = "int8" in name or "Quant" in output  # where a near tie may flip a quantised value
             assert parity.relative_error(found[output], wanted, 1e-4) < (1e-2 if is_rounded else 1e-4), output
         else:
             np.testing.assert_array_equal(found[output], wanted, output)

@@ -28,7 +28,7 @@ def open_in(mode, model, **options):
     return open_session(model, mode.removesuffix("-graph"), cuda_graph=mode == "cuda-graph", **options)
 
 
-class Block(nn.Module):
+class MixedOps(nn.Module):
     """Our ops between stock ones, with scratch memory and two outputs."""
 
     def __init__(self):
@@ -43,9 +43,9 @@ class Block(nn.Module):
 
 
 @pytest.fixture(scope="module")
-def block(tmp_path_factory):
-    module = Block().requires_grad_(False)
-    path = tmp_path_factory.mktemp("block") / "model.onnx"
+def exported(tmp_path_factory):
+    module = MixedOps().requires_grad_(False)
+    path = tmp_path_factory.mktemp("exported") / "model.onnx"
     to_onnx(module, torch.randn(2, 64), path, ({0: "rows"},), verbose=False)
     return module, path
 
@@ -59,8 +59,8 @@ def assert_right(session, module, x):
 
 
 @each_mode
-def test_arrays_come_back_as_they_came(block, mode):
-    module, path = block
+def test_arrays_come_back_as_they_came(exported, mode):
+    module, path = exported
     session = open_in(mode, path)
     assert isinstance(session, ort.InferenceSession)
     for rows in (1, 7, 0, 7, 1):
@@ -72,8 +72,8 @@ def test_arrays_come_back_as_they_came(block, mode):
 
 
 @each_mode
-def test_outputs_outlive_later_runs_and_the_session(block, mode):
-    session = open_in(mode, block[1])
+def test_outputs_outlive_later_runs_and_the_session(exported, mode):
+    session = open_in(mode, exported[1])
     x = torch.randn(5, 64, device=mode.removesuffix("-graph"))
     first = session.run(None, {"x": x})
     saved = [output.clone() for output in first]
@@ -106,8 +106,8 @@ def test_numpy_bf16_and_fp8(mode):
 
 
 @each_mode
-def test_threads_share_a_session(block, mode):
-    module, path = block
+def test_threads_share_a_session(exported, mode):
+    module, path = exported
     session = open_in(mode, path)
     inputs = [torch.randn(1 + i % 3, 64).numpy() for i in range(60)]
     with ThreadPoolExecutor(6) as pool:
@@ -118,8 +118,8 @@ def test_threads_share_a_session(block, mode):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("mode", ["cuda", "cuda-graph"])
-def test_runs_wait_for_torchs_stream_and_make_no_host_copy(block, mode):
-    module, path = block
+def test_runs_wait_for_torchs_stream_and_make_no_host_copy(exported, mode):
+    module, path = exported
     session = open_in(mode, path)
     x, later = torch.zeros(4, 64, device="cuda"), torch.randn(4, 64, device="cuda")
     session.run(None, {"x": x})
@@ -137,8 +137,8 @@ def test_runs_wait_for_torchs_stream_and_make_no_host_copy(block, mode):
 
 
 @pytest.mark.gpu
-def test_shapes_past_the_graph_limit_run_with_one_notice(block, caplog):
-    module, path = block
+def test_shapes_past_the_graph_limit_run_with_one_notice(exported, caplog):
+    module, path = exported
     session = open_in("cuda-graph", path, max_graphs=2)
     for rows in (1, 2, 3, 400, 1, 2, 3):
         assert_right(session, module, torch.randn(rows, 64, device="cuda"))
@@ -175,11 +175,11 @@ def test_graphs_keep_the_tables_that_stock_kernels_upload():
     ],
     ids=["NonZero", "Memcpy"],
 )
-def test_graphs_that_would_replay_wrongly_are_refused(block, body, reason):
+def test_graphs_that_would_replay_wrongly_are_refused(exported, body, reason):
     model = parsed("(float[n, 2] x) => (float[] y)", body)
     with pytest.raises(ValueError, match=f"cannot run with cuda_graph=True, as .*{reason}"):
         ortops.InferenceSession(model, cuda_graph=True).run(None, {"x": torch.ones(3, 2)})
-    assert_right(open_in("cuda-graph", block[1]), block[0], torch.randn(3, 64, device="cuda"))
+    assert_right(open_in("cuda-graph", exported[1]), exported[0], torch.randn(3, 64, device="cuda"))
 
 
 @pytest.mark.gpu
@@ -220,19 +220,19 @@ def test_stock_nodes_replay_rightly_or_are_refused(op_type):
 
 
 @pytest.mark.gpu
-def test_provider_options(block):
-    assert ortops.InferenceSession(block[1]).get_provider_options()[CUDA]["use_tf32"] == "0"
-    session = ortops.InferenceSession(block[1], [CUDA], provider_options=[{"use_tf32": 1, "device_id": 0}])
+def test_provider_options(exported):
+    assert ortops.InferenceSession(exported[1]).get_provider_options()[CUDA]["use_tf32"] == "0"
+    session = ortops.InferenceSession(exported[1], [CUDA], provider_options=[{"use_tf32": 1, "device_id": 0}])
     assert session.get_provider_options()[CUDA]["use_tf32"] == "1"
     with pytest.raises(RuntimeError, match="device_id is 99, expected 0 to"):
-        ortops.InferenceSession(block[1], [(CUDA, {"device_id": 99})])
+        ortops.InferenceSession(exported[1], [(CUDA, {"device_id": 99})])
     with pytest.raises(ValueError, match="x is on cuda:0, and the session runs on the CPU"):
-        ortops.InferenceSession(block[1], [CPU]).run(None, {"x": torch.ones(1, 64, device="cuda")})
+        ortops.InferenceSession(exported[1], [CPU]).run(None, {"x": torch.ones(1, 64, device="cuda")})
 
 
 @each_device
-def test_registering_twice_with_a_stock_session(block, device):
-    module, path = block
+def test_registering_twice_with_a_stock_session(exported, device):
+    module, path = exported
     options = ort.SessionOptions()
     options.register_custom_ops_library(ortops.library_path())
     ortops.register(options)
@@ -251,16 +251,16 @@ def run_without_gpus(code, *arguments):
     )
 
 
-def test_without_cuda_the_default_is_the_cpu_with_one_line_and_no_torch(block):
+def test_without_cuda_the_default_is_the_cpu_with_one_line_and_no_torch(exported):
     run = "ortops.InferenceSession(sys.argv[1]).run(None, {'x': numpy.ones((1, 64), 'f')})"
-    done = run_without_gpus(f"print({run}[0].shape, 'torch' in sys.modules)", block[1])
+    done = run_without_gpus(f"print({run}[0].shape, 'torch' in sys.modules)", exported[1])
     assert done.stdout == "(1, 64) False\n"
     assert sum("ortops: running on the CPU, as " in line for line in done.stderr.splitlines()) == 1
 
 
 @pytest.mark.parametrize("request_", [f"['{CUDA}']", f"['{CUDA}', '{CPU}']", "cuda_graph=True"])
-def test_cuda_that_is_asked_for_and_missing_is_an_error(block, request_):
-    done = run_without_gpus(f"ortops.InferenceSession(sys.argv[1], {request_})", block[1])
+def test_cuda_that_is_asked_for_and_missing_is_an_error(exported, request_):
+    done = run_without_gpus(f"ortops.InferenceSession(sys.argv[1], {request_})", exported[1])
     assert done.stderr.splitlines()[-1].startswith("RuntimeError: CUDA was asked for, and ")
 
 
@@ -286,8 +286,8 @@ def test_which_gpus_a_build_serves(capability, built, runs):
     assert environment._has_code_for(capability, built) == runs
 
 
-def test_wrong_inputs(block):
-    session = open_session(block[1], "cpu")
+def test_wrong_inputs(exported):
+    session = open_session(exported[1], "cpu")
     x = np.ones((2, 64), np.float32)
     with pytest.raises(TypeError, match="the input x has dtype float16, expected float32"):
         session.run(None, {"x": torch.ones(2, 64).half()})
@@ -299,27 +299,27 @@ def test_wrong_inputs(block):
         with pytest.raises(Exception, match=r"(?s)input: x.*Got: 3 Expected: 64"):
             session.run(None, {"x": wrong})
     with pytest.raises(ValueError, match=r"providers has \['Quantum'\]"):
-        ortops.InferenceSession(block[1], ["Quantum"])
+        ortops.InferenceSession(exported[1], ["Quantum"])
     with pytest.raises(ValueError, match="cuda_graph=True needs CUDAExecutionProvider"):
-        ortops.InferenceSession(block[1], [CPU], cuda_graph=True)
+        ortops.InferenceSession(exported[1], [CPU], cuda_graph=True)
 
 
-def test_wrong_files(block, tmp_path):
+def test_wrong_files(exported, tmp_path):
     def refused(error, message, path=tmp_path / "model.onnx"):
         with pytest.raises(error, match=message):
             ortops.InferenceSession(path, [CPU])
 
     refused(FileNotFoundError, "model.onnx does not exist", tmp_path)
-    for content in (b"", b"not a model", block[1].read_bytes()[:5000]):
+    for content in (b"", b"not a model", exported[1].read_bytes()[:5000]):
         (tmp_path / "model.onnx").write_bytes(content)
         refused(ValueError, "model.onnx is not an ONNX file")
 
-    model = onnx.load(block[1])
+    model = onnx.load(exported[1])
     model.metadata_props[0].value = "99"
     onnx.save(model, tmp_path / "model.onnx")
     refused(ValueError, "format version 99")
 
-    onnx.save(onnx.load(block[1]), tmp_path / "model.onnx", save_as_external_data=True, location="weights")
+    onnx.save(onnx.load(exported[1]), tmp_path / "model.onnx", save_as_external_data=True, location="weights")
     os.truncate(tmp_path / "weights", 100)
     refused(ValueError, "model.onnx does not load")
     (tmp_path / "weights").unlink()
