@@ -1,4 +1,4 @@
-"""One token over a cache, with 32 heads of 128 on 8, against GroupQueryAttention. Both write the cache."""
+"""A decode step, with GQA of 32 heads of 128 on 8, against GroupQueryAttention. Both write the KV cache."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""The four products of a Llama's layer, as FusedLinear, against the same node on cuBLASLt."""
+"""The four GEMMs of a Llama's layer, as FusedLinear, against the same node on cuBLASLt."""
 
 import os
 from collections.abc import Iterator

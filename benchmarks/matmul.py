@@ -10,7 +10,7 @@ from ortops.runtime.arrays import dtype_name
 from tests.support import cases
 
 # The corners of the range that our own fp32 kernel takes from cuBLASLt.
-SMALL_FP32_PRODUCTS = [(8, 64, 64), (16, 1024, 1024), (8, 3072, 1024), (128, 1024, 1024), (352, 384, 64)]
+SMALL_FP32_GEMMS = [(8, 64, 64), (16, 1024, 1024), (8, 3072, 1024), (128, 1024, 1024), (352, 384, 64)]
 
 
 def _matmul(m: int, n: int, k: int, dtype: torch.dtype, trans_a: bool, trans_b: bool) -> Row:
@@ -54,7 +54,7 @@ def rows() -> Iterator[Row]:
         for shape in [(4096, 4096, 4096), *cases.REQUIRED_PRODUCTS]:
             for trans_a, trans_b in cases.TRANSPOSITIONS:
                 yield _matmul(*shape, dtype, trans_a, trans_b)
-    for shape in SMALL_FP32_PRODUCTS:
+    for shape in SMALL_FP32_GEMMS:
         yield _matmul(*shape, torch.float32, trans_a=False, trans_b=True)
     for activation in ("gelu", "gelu_tanh", "swiglu"):
         yield _linear(16384, 3072, 768, activation)

@@ -69,7 +69,7 @@ def main(shape: str = "8B") -> None:
         peak = _peak_gpu_bytes("-c", GENERATE, folder)
         print(
             f"generation: {peak / 1e9:.2f} GB of the GPU, {(peak - weights - cache) / 1e9:.2f} GB more than "
-            f"the weights and a cache of {cache / 1e9:.2f} GB"
+            f"the weights and a KV cache of {cache / 1e9:.2f} GB"
         )
 
 

@@ -84,7 +84,7 @@ def main() -> None:
     parser.add_argument("--modes", nargs="+", choices=MODES, default=list(MODES))
     parser.add_argument("--decoders", nargs="*", default=DECODERS)
     parser.add_argument("--encoders", nargs="*", default=[ENCODER])
-    parser.add_argument("--dtype", default="fp16", help="of all but the products")
+    parser.add_argument("--dtype", default="fp16", help="of all but the GEMMs")
     arguments = parser.parse_args()
     with torch.no_grad():
         for name in arguments.decoders:

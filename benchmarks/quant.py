@@ -1,4 +1,4 @@
-"""The 8-bit products against torch's, and the ops that quantise for them."""
+"""The 8-bit GEMMs against torch's, and the ops that quantise for them."""
 
 import functools
 import os
@@ -19,7 +19,7 @@ from tests.support.quant_cases import (
 )
 
 # M, N, K, and what the epilogue does beside the scales.
-PRODUCTS = [
+GEMMS = [
     (4096, 4096, 4096, "", None),
     (2048, 28672, 4096, "", "swiglu"),
     (2048, 4096, 14336, "residual", None),
@@ -31,7 +31,7 @@ PRODUCTS = [
 
 
 def _torch_peers(inputs: dict[str, torch.Tensor]) -> dict[str, Run]:
-    """The bare product: `_int_mm` without scales, and `_scaled_mm` with them."""
+    """The bare GEMM: `_int_mm` without scales, and `_scaled_mm` with them."""
     x, weight, scales = inputs["x"], inputs["weight"].T, (inputs["row_scale"], inputs["weight_scale"][None])
     if x.dtype == torch.int8:
         return {"torch": lambda: torch._int_mm(x, weight)} if len(x) > 16 else {}
@@ -39,9 +39,9 @@ def _torch_peers(inputs: dict[str, torch.Tensor]) -> dict[str, Run]:
     return {"torch": scaled, "torch, fast sums": functools.partial(scaled, use_fast_accum=True)}
 
 
-def _product(code: torch.dtype, m: int, n: int, k: int, names: str, activation: str | None) -> Row:
+def _gemm(dtype: torch.dtype, m: int, n: int, k: int, names: str, activation: str | None) -> Row:
     inputs = quant_linear_inputs(
-        (m, k), n, torch.float16, code, f"row_scale {names}", activation=activation, device="cuda"
+        (m, k), n, torch.float16, dtype, f"row_scale {names}", activation=activation, device="cuda"
     )
     y = torch.empty(m, activated_width(n, activation), dtype=torch.float16, device="cuda")
     ours = bound_node(
@@ -62,7 +62,7 @@ def _product(code: torch.dtype, m: int, n: int, k: int, names: str, activation: 
     if m <= 64:
         peers["copy"] = device_copy(n * k)
     extras = " ".join(filter(None, [names, activation]))
-    return Row(f"{arrays.dtype_name(code)} {m}x{n}x{k} {extras}".strip(), ours, peers)
+    return Row(f"{arrays.dtype_name(dtype)} {m}x{n}x{k} {extras}".strip(), ours, peers)
 
 
 def _producer(title: str, shape: tuple[int, int], names: str, **options: object) -> Row:
@@ -85,9 +85,9 @@ def _producer(title: str, shape: tuple[int, int], names: str, **options: object)
 
 
 def rows() -> Iterator[Row]:
-    for code in CODES:
-        for product in PRODUCTS:
-            yield _product(code, *product)
+    for dtype in CODES:
+        for gemm in GEMMS:
+            yield _gemm(dtype, *gemm)
     if os.environ.get("ORTOPS_GENERIC_KERNELS") != "1":  # they have no other path
         yield _producer("Quantize", (16384, 4096), "smoothing")
         yield _producer("Quantize swiglu", (2048, 14336), "", activation="swiglu")

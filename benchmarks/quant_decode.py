@@ -1,4 +1,4 @@
-"""A quantised Llama's step and prefill, against our own fp16 and ONNX Runtime's weight-only MatMulNBits."""
+"""A quantised Llama's decode and prefill, against our own fp16 and ONNX Runtime's weight-only MatMulNBits."""
 
 import itertools
 import os
@@ -42,7 +42,7 @@ def _generator(model: hf.PreTrainedModel, quantize: str | None, name: str) -> Ge
 
 
 def _step(generator: Generator, prompts: list[list[int]], stack: ExitStack) -> Run:
-    generator.close()  # so that the cache has just the context's slots
+    generator.close()  # so that the KV cache has just the context's slots
     tokens = generator.generate(prompts, 2, eos_token_ids=[])
     return last_step(stack.enter_context(generator._decoder.workspace(len(prompts), CONTEXT)), tokens)
 
@@ -57,7 +57,7 @@ def _prefill(generator: Generator, prompts: list[list[int]], stack: ExitStack) -
 def _against_nbits(shape: str, config: hf.LlamaConfig, generator: Generator) -> Iterator[Row]:
     """A row for each of its sessions, which take long to open."""
     with ExitStack() as stack:
-        works = [
+        cases = [
             ("batch 1", _step(generator, _random_ids(config, 1, CONTEXT - 1).tolist(), stack), 1, CONTEXT),
             (
                 f"prefill of {CHUNK}",
@@ -66,7 +66,7 @@ def _against_nbits(shape: str, config: hf.LlamaConfig, generator: Generator) -> 
                 CHUNK,
             ),
         ]
-        for prepacked, bits, (title, ours, *sizes) in itertools.product((False, True), (8, 4), works):
+        for prepacked, bits, (title, ours, *sizes) in itertools.product((False, True), (8, 4), cases):
             peer = {"MatMulNBits": NBitsDecoder(config, bits, prepacked).step(1, *sizes)}
             yield Row(
                 f"{shape}, {title}, against {bits} bits{' on fpA_intB' * prepacked}", ours, peer, "wall"
@@ -81,8 +81,8 @@ def _rows_of(shape: str) -> Iterator[Row]:
     config = model.config
     del model
     torch.cuda.empty_cache()
-    works = [(f"batch {batch}", _step, _random_ids(config, batch, CONTEXT - 1)) for batch in BATCHES]
-    for title, prepare, prompts in [*works, (f"prefill of {CHUNK}", _prefill, _random_ids(config, 1, CHUNK))]:
+    cases = [(f"batch {batch}", _step, _random_ids(config, batch, CONTEXT - 1)) for batch in BATCHES]
+    for title, prepare, prompts in [*cases, (f"prefill of {CHUNK}", _prefill, _random_ids(config, 1, CHUNK))]:
         with ExitStack() as stack:
             runs = {
                 name: prepare(generator, prompts.tolist(), stack) for name, generator in generators.items()

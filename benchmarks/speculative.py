@@ -1,4 +1,4 @@
-"""What a round of speculative decoding costs, against a plain step of an export without a head."""
+"""What a round of speculative decoding costs, against a plain decode step without a draft head."""
 
 import os
 import tempfile

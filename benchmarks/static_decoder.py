@@ -1,4 +1,4 @@
-"""A Llama's step on a static cache, under torch.compile and as a CUDA graph."""
+"""A Llama's decode step on a static KV cache, under torch.compile and as a CUDA graph."""
 
 from collections.abc import Callable, Sequence
 
@@ -42,7 +42,7 @@ class StaticDecoder:
     def _layer(
         self, x: Tensor, weights: list[Tensor], cache: list[Tensor], slot: Tensor, cos: Tensor, sin: Tensor
     ) -> Tensor:
-        """x is [batch, width], and the cache's keys and values are [batch, kv heads, slots, head size]."""
+        """x is [batch, width], and the KV cache's keys and values are [batch, kv heads, slots, head size]."""
         attention_norm, qkv, out, mlp_norm, gate_and_up, down = weights
         heads, kv_heads = self._config.num_attention_heads, self._config.num_key_value_heads
         projected = F.linear(self._norm(x, attention_norm), qkv).view(len(x), heads + 2 * kv_heads, 1, -1)
@@ -54,7 +54,7 @@ class StaticDecoder:
 
         keys, values = cache
         keys[:, :, slot], values[:, :, slot] = rotated(k), v
-        # The cache is full, so it goes without the mask that would keep torch from its fastest kernels.
+        # The KV cache is full, so it goes without the mask that would keep torch from its fastest kernels.
         attended = F.scaled_dot_product_attention(rotated(q), keys, values, enable_gqa=True)
         x = x + F.linear(attended.flatten(1), out)
         gate, up = F.linear(self._norm(x, mlp_norm), gate_and_up).chunk(2, -1)
@@ -64,9 +64,9 @@ class StaticDecoder:
         return F.linear(self._norm(x, self._model.model.norm.weight), self._model.lm_head.weight).argmax(-1)
 
     def step(self, ids: Tensor, caches: Sequence[list[Tensor]]) -> Callable[[], Tensor]:
-        """Puts `ids`, [batch], in the caches' last slot, and gives the next tokens, on the device."""
+        """Puts `ids`, [batch], in the KV cache's last slot, and gives the next tokens, on the device."""
         torch.compiler.reset()
-        # With this tuning, Inductor writes its own products for one row, and fuses them.
+        # With this tuning, Inductor writes its own GEMMs for one row, and fuses them.
         options = {"coordinate_descent_tuning": len(ids) == 1}
         layer, best_tokens = (
             torch.compile(function, fullgraph=True, dynamic=False, options=options)

@@ -31,13 +31,13 @@ class StockDecoder:
         layer = {"qkv": (width, (heads + 2 * kv_heads) * size), "out": (heads * size, width)}
         layer |= {"gate": (width, inner), "up": (width, inner), "down": (inner, width)}
         self._shapes = {f"{name}{i}": layer[name] for i in range(config.num_hidden_layers) for name in layer}
-        self._shapes["head"] = width, config.vocab_size
+        self._shapes["lm_head"] = width, config.vocab_size
 
     @functools.cached_property
     def _weights(self) -> dict[str, Tensor]:
         return {name: _random(*shape) * shape[0] ** -0.5 for name, shape in self._shapes.items()}
 
-    def _product(self, x: str, weight: str) -> str:
+    def _matmul(self, x: str, weight: str) -> str:
         return f"MatMul({x}, {weight})"
 
     def _session(self, body: str, inputs: Tensors, outputs: Tensors, cuda_graph: bool) -> Run:
@@ -60,22 +60,22 @@ class StockDecoder:
                 inputs[f"{cache}{i}"] = outputs[f"new_{cache}{i}"] = _random(batch, kv_heads, context, size)
             body += f"""
                 n{i}, "", "", r{i} = {_NORM}(x{i}, d{i}, gain)
-                p{i} = {self._product(f"n{i}", f"qkv{i}")}
+                p{i} = {self._matmul(f"n{i}", f"qkv{i}")}
                 a{i}, new_k{i}, new_v{i} = {attend}(p{i}, "", "", k{i}, v{i}, last, total, cos, sin)
-                o{i} = {self._product(f"a{i}", f"out{i}")}
+                o{i} = {self._matmul(f"a{i}", f"out{i}")}
                 m{i}, "", "", x{i + 1} = {_NORM}(r{i}, o{i}, gain)
-                g{i} = {self._product(f"m{i}", f"gate{i}")}
-                u{i} = {self._product(f"m{i}", f"up{i}")}
+                g{i} = {self._matmul(f"m{i}", f"gate{i}")}
+                u{i} = {self._matmul(f"m{i}", f"up{i}")}
                 s{i} = Sigmoid(g{i})
                 t{i} = Mul(g{i}, s{i})
                 h{i} = Mul(t{i}, u{i})
-                d{i + 1} = {self._product(f"h{i}", f"down{i}")}"""
+                d{i + 1} = {self._matmul(f"h{i}", f"down{i}")}"""
         body += f"\n final = {_NORM}(x{layers}, d{layers}, gain)"
         if tokens > 1:
             body += f"""
                 row = Constant<value = int64[1] {{{tokens - 1}}}>()
                 kept = Gather<axis = 1>(final, row)"""
-        body += f"\n logits = {self._product('kept' if tokens > 1 else 'final', 'head')}"
+        body += f"\n logits = {self._matmul('kept' if tokens > 1 else 'final', 'lm_head')}"
         return self._session(body, inputs, outputs, cuda_graph)
 
 
@@ -87,7 +87,7 @@ class NBitsDecoder(StockDecoder):
         self._bits, self._prepacked = bits, prepacked
         self._block = 32 if prepacked else math.gcd(128, config.hidden_size)
 
-    def _product(self, x: str, weight: str) -> str:
+    def _matmul(self, x: str, weight: str) -> str:
         k, n = self._shapes[weight]
         attributes = f"K = {k}, N = {n}, bits = {self._bits}, block_size = {self._block}"
         return f"com.microsoft.MatMulNBits<{attributes}>({x}, {weight}, {weight}_scales)"
@@ -98,7 +98,7 @@ class NBitsDecoder(StockDecoder):
         for weight, (k, n) in self._shapes.items():
             blocks = k // self._block
             for name, file, kind, shape, size in [
-                (weight, "codes", onnx.TensorProto.UINT8, [n, blocks, self._block * self._bits // 8], 1),
+                (weight, "quantised", onnx.TensorProto.UINT8, [n, blocks, self._block * self._bits // 8], 1),
                 (f"{weight}_scales", "scales", onnx.TensorProto.FLOAT16, [n, blocks], 2),
             ]:
                 constants.append(
@@ -108,7 +108,7 @@ class NBitsDecoder(StockDecoder):
                 constants[-1].external_data.add(key="length", value=str(size * math.prod(shape)))
         with tempfile.TemporaryDirectory() as folder:
             torch.randint(256, (most,), dtype=torch.uint8, device="cuda").cpu().numpy().tofile(
-                Path(folder, "codes")
+                Path(folder, "quantised")
             )
             scale = 2.0 ** (1 - self._bits) / self._config.hidden_size**0.5
             np.full(most // self._block, scale, np.float16).tofile(Path(folder, "scales"))

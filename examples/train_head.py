@@ -15,7 +15,7 @@ from torch.nn import functional as F
 
 from ortops.export import EagleHead
 
-DRAFTS = 4  # the head learns to go on from its own states this far
+DRAFTS = 4  # the draft head learns to go on from its own states this far
 
 
 def standard_library() -> list[Path]:
@@ -56,7 +56,7 @@ def train(
 
 
 def draft_loss(head: EagleHead, model: Any, ids: Tensor) -> Tensor:
-    """How far the head's distributions are from the model's, along a chain of drafts from every position."""
+    """How far the draft head's distributions are from the model's, along a chain from every position."""
     with torch.no_grad():
         target = model(ids, output_hidden_states=True, use_cache=False)
         wanted = target.logits.float().log_softmax(-1)

@@ -1,4 +1,4 @@
-"""CachedAttention: a decoder layer's attention, with its rotary embedding and its cache."""
+"""CachedAttention: a decoder layer's attention, with RoPE, GQA and its KV cache."""
 
 import math
 from typing import Any
@@ -38,10 +38,10 @@ def cached_attention(
     cache_lengths: Tensor | None = None,
     ancestors: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The result [B,S,H*D], and the caches [B,slots,Hkv,D] with the keys and values of qkv [B,S,(H+2Hkv)*D].
+    """The result [B,S,H*D] and the KV cache [B,slots,Hkv,D] with the keys and values of qkv [B,S,(H+2Hkv)*D].
 
     `positions` is int32 [B,S], with -1 for padding. A row's tokens take adjacent slots, from `cache_lengths`
-    on, or else from their first position. In torch the caches are copied; a session can update them in place.
+    on, or else from their first position. In torch the KV cache is copied; a session can update it in place.
     """
     for name, value in (("window", window), ("softcap", softcap)):
         if value is not None and value <= 0:
@@ -72,7 +72,7 @@ def cached_attention_reference(
     cache_lengths: Tensor | None = None,
     ancestors: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Queries and keys are rounded to the caches' dtype before they meet, as in the kernels."""
+    """Queries and keys are rounded to the KV cache's dtype before they meet, as in the kernels."""
     kv_heads, size = key_cache.shape[2:]
     counts = [num_heads, kv_heads, kv_heads]
     q, k, v = widen(qkv).unflatten(2, (sum(counts), size)).split(counts, 2)

@@ -33,16 +33,16 @@ def _matmul_gradients(kept: Named, upstream: Named, wanted: set[str]) -> Named:
         b, dy = b[:, None], dy[..., None]
     if a.ndim == 1:
         a, dy = a[None], dy.unsqueeze(-2)
-    product = functools.partial(matmul, tf32=kept["tf32"])
+    gemm = functools.partial(matmul, tf32=kept["tf32"])
 
     found = {}
     if "a" in wanted:
-        da = product(b, dy, trans_a=trans_b, trans_b=True) if trans_a else product(dy, b, trans_b=not trans_b)
+        da = gemm(b, dy, trans_a=trans_b, trans_b=True) if trans_a else gemm(dy, b, trans_b=not trans_b)
         found["a"] = da.sum_to_size(a.shape).reshape(kept["a"].shape)
     if "b" in wanted:
-        if b.ndim == 2 and not trans_a:  # one product sums over the batch too
+        if b.ndim == 2 and not trans_a:  # one GEMM sums over the batch too
             a, dy = _rows(a), _rows(dy)
-        db = product(dy, a, trans_a=True, trans_b=trans_a) if trans_b else product(a, dy, trans_a=not trans_a)
+        db = gemm(dy, a, trans_a=True, trans_b=trans_a) if trans_b else gemm(a, dy, trans_a=not trans_a)
         found["b"] = db.sum_to_size(b.shape).reshape(kept["b"].shape)
     return found
 
@@ -50,18 +50,18 @@ def _matmul_gradients(kept: Named, upstream: Named, wanted: set[str]) -> Named:
 def _linear_then_activation(
     x: Tensor, weight: Tensor, bias: Tensor | None, activation: str, tf32: bool, row_count: Tensor | None
 ) -> Any:
-    """Two ops, so that autograd keeps the product between them."""
+    """Two ops, so that autograd keeps the GEMM's output."""
     if activation != "none":
         LINEAR.describe(x, weight, bias, activation, tf32)  # so that errors are Linear's
-    product = LINEAR.kernel(x, weight, bias, "none", tf32, row_count)
-    return product if activation == "none" else ACTIVATION.kernel(product, activation)
+    y = LINEAR.kernel(x, weight, bias, "none", tf32, row_count)
+    return y if activation == "none" else ACTIVATION.kernel(y, activation)
 
 
 def _linear_gradients(kept: Named, upstream: Named, wanted: set[str]) -> Named:
     x, weight, tf32, dy = kept["x"], kept["weight"], kept["tf32"], upstream["y"]
     if kept["activation"] != "none":  # in a graph that was decomposed without gradients
-        product = linear(x, weight, kept["bias"], tf32=tf32)
-        dy = ACTIVATION_GRAD.overload(product, dy, kept["activation"])
+        before = linear(x, weight, kept["bias"], tf32=tf32)
+        dy = ACTIVATION_GRAD.overload(before, dy, kept["activation"])
     found = {}
     if "x" in wanted:
         found["x"] = matmul(dy, weight, tf32=tf32)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ortops.export.ops import widen
 from ortops.export.ops.quantize import (
-    checked_code_type,
+    checked_quant_type,
     quantised_outputs,
     quantised_reference,
     static_scale,
@@ -129,7 +129,7 @@ def rms_norm_quant(
     range, and the result is (q, row_scale), where y is about q * row_scale. The rows' sums of y follow with
     `sum_per_token`, and x + residual comes last.
     """
-    inputs = x, weight, checked_code_type("RMSNormQuant", dtype), bias, static_scale(scale, x), residual
+    inputs = x, weight, checked_quant_type("RMSNormQuant", dtype), bias, static_scale(scale, x), residual
     outputs = RMS_NORM_QUANT.overload(*inputs, eps, *_bounds("RMSNormQuant", clamp), sum_per_token)
     return those_that_apply(outputs, True, scale is None, sum_per_token, residual is not None)
 
@@ -154,7 +154,7 @@ def layer_norm_quant(
     `smoothing`, an fp32 factor for each column, multiplies y before it is quantised and summed. With
     `return_y`, the y from before that comes too, in x's dtype and ahead of x + residual.
     """
-    inputs = x, weight, checked_code_type("LayerNormQuant", dtype), bias, static_scale(scale, x), residual
+    inputs = x, weight, checked_quant_type("LayerNormQuant", dtype), bias, static_scale(scale, x), residual
     attributes = eps, *_bounds("LayerNormQuant", clamp), sum_per_token, return_y
     outputs = LAYER_NORM_QUANT.overload(*inputs, smoothing, row_count, *attributes)
     return those_that_apply(outputs, True, scale is None, sum_per_token, return_y, residual is not None)

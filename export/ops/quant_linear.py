@@ -44,9 +44,9 @@ def quant_linear(
     """`linear` of x * row_scale and (weight - zero_point) * weight_scale, plus `residual`.
 
     x and weight [N, K] are both int8 or both float8_e4m3fn. `row_scale` and `row_sum` are as a quantising op
-    returns them. Static codes take that op's `scale` instead, which divides. `weight_scale` and `zero_point`
-    are fp32 [N], and the latter needs `row_sum`. `dtype`, the result's, defaults to that of the bias or the
-    residual, or else to fp32.
+    returns them. A statically quantised x takes that op's `scale` instead, which divides. `weight_scale` and
+    `zero_point` are fp32 [N], and the latter needs `row_sum`. `dtype`, the result's, defaults to that of the
+    bias or the residual, or else to fp32.
     """
     inputs = x, weight, weight_scale, _result_type(dtype, bias, residual), row_scale, static_scale(scale, x)
     y: Tensor = QUANT_LINEAR.overload(
@@ -139,9 +139,9 @@ def fused_quant_linear_reference(
     if norm_weight is not None and smoothing is not None:
         raise ValueError("FusedQuantLinear: smoothing and norm_weight exclude each other")
     if norm_weight is None:
-        codes = quantize_reference(widen(x), scale=scale, smoothing=smoothing, dtype=weight.dtype)
+        quantised = quantize_reference(widen(x), scale=scale, smoothing=smoothing, dtype=weight.dtype)
     else:
-        codes = norms[norm](x, norm_weight, norm_bias, eps, scale=scale, dtype=weight.dtype)
-    q, row_scale = codes if scale is None else (codes, None)
+        quantised = norms[norm](x, norm_weight, norm_bias, eps, scale=scale, dtype=weight.dtype)
+    q, row_scale = quantised if scale is None else (quantised, None)
     options: dict[str, Any] = {"activation": activation, "residual": residual, "dtype": x.dtype}
     return quant_linear_reference(q, weight, weight_scale, bias, row_scale=row_scale, scale=scale, **options)

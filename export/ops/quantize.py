@@ -30,7 +30,7 @@ def _outputs(x: Tensor, activation: str, **others: Any) -> list[Output]:
 QUANTIZE = TorchOp("quantize", "Quantize", _outputs, type_inputs=["target_type"])
 
 
-def checked_code_type(op: str, dtype: torch.dtype) -> torch.dtype:
+def checked_quant_type(op: str, dtype: torch.dtype) -> torch.dtype:
     if dtype not in LARGEST_CODES:
         raise TypeError(f"{op}: dtype is {dtype}, expected torch.int8 or torch.float8_e4m3fn")
     return dtype
@@ -63,7 +63,7 @@ def quantize(
     `activation` is one of `linear`'s: a gated one takes the gate's columns and then the up columns.
     `smoothing` has an fp32 factor for each column of y.
     """
-    inputs = x, checked_code_type("Quantize", dtype), static_scale(scale, x), smoothing, row_count
+    inputs = x, checked_quant_type("Quantize", dtype), static_scale(scale, x), smoothing, row_count
     outputs = QUANTIZE.overload(*inputs, "none" if activation is None else activation, sum_per_token)
     return those_that_apply(outputs, True, scale is None, sum_per_token)
 
@@ -78,7 +78,7 @@ def quantised_reference(
     """q, row_scale and row_sum."""
     if sum_per_token and scale is not None:
         raise ValueError(f"{op}: sum_per_token needs dynamic scaling: leave out scale")
-    q_max, row_scale = LARGEST_CODES[checked_code_type(op, dtype)], None
+    q_max, row_scale = LARGEST_CODES[checked_quant_type(op, dtype)], None
     if scale is None:
         largest = (y.abs().amax(-1, keepdim=True) if y.shape[-1] else y.sum(-1, keepdim=True)).clamp(min=1e-6)
         scaled, row_scale = y * (q_max / largest), (largest / q_max).float()

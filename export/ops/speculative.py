@@ -124,6 +124,6 @@ def eagle_accept(paths: Tensor, input_ids: Tensor, target_ids: Tensor, lengths: 
 
 
 def eagle_move(cache: Tensor, lengths: Tensor, nodes: Tensor) -> Tensor:
-    """The cache [...,B,slots,Hkv,D] with the slot lengths[b] + nodes[b, i] moved to lengths[b] + i."""
+    """The KV cache [...,B,slots,Hkv,D] with the slot lengths[b] + nodes[b, i] moved to lengths[b] + i."""
     new_cache: Tensor = EAGLE_MOVE.overload(cache, lengths, nodes)
     return new_cache

@@ -1,4 +1,4 @@
-"""The ends of an encoder: PackTokens and TakeRows, which leave its padding out, and EmbedLayerNorm."""
+"""PackTokens and TakeRows, which leave an encoder's padding out, and EmbedLayerNorm."""
 
 import math
 from typing import Any, NamedTuple

@@ -64,11 +64,11 @@ class _Packing:
         return self._pick(flat, places, filler)
 
 
-def scaled_products(op: Body, products: str, heads: str) -> tuple[str, str]:
-    """The products after the scale and the softcap, and that scale. `heads` has the head size on axis 3."""
+def scaled_scores(op: Body, qk: str, heads: str) -> tuple[str, str]:
+    """q.k after the scale and the softcap, and that scale. `heads` has the head size on axis 3."""
     is_default = op.trait("default_scale", math.isnan(op.value_of("scale")))
     scale = op("Div", 1, op("Sqrt", op.fp32(op.size(heads, 3)))) if is_default else op.number("scale")
-    scores = op("Mul", products, scale)
+    scores = op("Mul", qk, scale)
     if op.trait("softcap", op.value_of("softcap") != 0):
         scores = op("Mul", op("Tanh", op("Div", scores, op.number("softcap"))), op.number("softcap"))
     return scores, scale
@@ -89,7 +89,7 @@ def _attend(op: Body, q: str, k: str, v: str, packings: list[_Packing]) -> tuple
     offset = op.scalar("row_offset") if op.has("row_offset") else op("Sub", key_count, query_count)
     distance = op("Sub", op("Add", op.unsqueeze(op.count_to(queries), 1), offset), op.count_to(keys))
 
-    scores, scale = scaled_products(op, op("MatMul", q, op("Transpose", k, perm=[0, 1, 3, 2])), q)
+    scores, scale = scaled_scores(op, op("MatMul", q, op("Transpose", k, perm=[0, 1, 3, 2])), q)
     if op.has("bias"):
         bias = broadcast(op.fp32("bias"))
         scores = op("Add", scores, op("Mul", bias, scale) if op.option("bias_before_scale") else bias)

@@ -1,8 +1,8 @@
-"""CachedAttention in standard ONNX. It rewrites the whole cache, and holds the scores of all its slots."""
+"""CachedAttention in standard ONNX. It rewrites the whole KV cache, and holds the scores of all its slots."""
 
 import math
 
-from ortops.bodies.attention import scaled_products
+from ortops.bodies.attention import scaled_scores
 from ortops.bodies.builder import Body
 from ortops.bodies.softmax import weights_and_lse
 
@@ -27,7 +27,7 @@ class _Slots:
 
 
 def _prepared(op: Body, x: str, gains: str) -> str:
-    """Queries or keys [B,S,heads,D], normalised, rotated and rounded."""
+    """Queries or keys [B,S,heads,D], after QK-norm and RoPE, and rounded."""
     if op.has(gains):
         variance = op.reduce_last("ReduceMean", op("Mul", x, x))
         x = op("Mul", op("Div", x, op("Sqrt", op("Add", variance, op.number("eps")))), op.fp32(gains))
@@ -44,7 +44,7 @@ def _prepared(op: Body, x: str, gains: str) -> str:
 
 
 def _written(op: Body, slots: _Slots, cache: str, x: str) -> str:
-    """The cache in fp32, with x [B,S,Hkv,D] in its slots. A spare row lets x be empty."""
+    """The KV cache in fp32, with x [B,S,Hkv,D] in its slots. A spare row lets x be empty."""
     batch, length, zero = op.size("qkv", 0), op.size("qkv", 1), op.integer(0)
     offsets = op("Sub", slots.all, slots.start)
     is_new = op("And", op("GreaterOrEqual", offsets, zero), op("Less", offsets, slots.count))
@@ -79,9 +79,9 @@ def _visibility(op: Body, slots: _Slots) -> tuple[str, str]:
     return seen, op("Max", distance, zero)
 
 
-def _scores(op: Body, products: str, distance: str) -> str:
-    """From products [B,H,S,C]."""
-    scores, _ = scaled_products(op, products, "key_cache")
+def _scores(op: Body, qk: str, distance: str) -> str:
+    """From q.k [B,H,S,C]."""
+    scores, _ = scaled_scores(op, qk, "key_cache")
     if op.has("alibi_slopes"):
         slopes = op.unsqueeze("alibi_slopes", 1, 2)
         scores = op("Sub", scores, op("Mul", slopes, op.unsqueeze(op.fp32(distance), 1)))

@@ -9,18 +9,18 @@ from ortops.bodies.matmul import activated, is_layer_norm
 from ortops.bodies.norm import normalised, normalised_sum
 
 
-def _code_type(op: Body, op_type: str, name: str) -> int:
+def _quant_type(op: Body, op_type: str, name: str) -> int:
     found = op.element_type(name)
     if found != TensorProto.INT8 and op.opset < 19:
         raise ValueError(f"{op_type}: the model has opset {op.opset}, and fp8 needs 19 or later")
     return found
 
 
-def _codes(op: Body, op_type: str, y: str, like: str) -> tuple[str, str, str]:
+def _to_8_bits(op: Body, op_type: str, y: str, like: str) -> tuple[str, str, str]:
     """q, row_scale and the smoothed y. q has the type of the input `like`."""
     if op.has("smoothing"):
         y = op("Mul", y, "smoothing")
-    is_int8 = _code_type(op, op_type, like) == TensorProto.INT8
+    is_int8 = _quant_type(op, op_type, like) == TensorProto.INT8
     q_max = 127 if is_int8 else 448
     if op.has("scale"):
         multiplier, row_scale = op("Squeeze", "scale"), op.empty()
@@ -33,7 +33,7 @@ def _codes(op: Body, op_type: str, y: str, like: str) -> tuple[str, str, str]:
 
 
 def _quantised(op: Body, op_type: str, y: str) -> list[str]:
-    q, row_scale, y = _codes(op, op_type, y, "target_type")
+    q, row_scale, y = _to_8_bits(op, op_type, y, "target_type")
     return [q, row_scale, op.reduce_last("ReduceSum", y) if op.option("sum_per_token") else op.empty()]
 
 
@@ -59,7 +59,7 @@ def quantize(op: Body) -> list[str]:
     return _quantised(op, "Quantize", activated(op, "Quantize", op.fp32("x")))
 
 
-def _product(op: Body, op_type: str, q: str, row_scale: str | None) -> str:
+def _matmul(op: Body, op_type: str, q: str, row_scale: str | None) -> str:
     """In fp32."""
     y = op("MatMul", op.fp32(q), op("Transpose", op.fp32("weight"), perm=[1, 0]))
     if row_scale:
@@ -79,7 +79,7 @@ def quant_linear(op: Body) -> list[str]:
     return [
         op(
             "CastLike",
-            _product(op, "QuantLinear", "x", "row_scale" if op.has("row_scale") else None),
+            _matmul(op, "QuantLinear", "x", "row_scale" if op.has("row_scale") else None),
             "target_type",
         )
     ]
@@ -89,8 +89,8 @@ def fused_quant_linear(op: Body) -> list[str]:
     x, subtract_mean = op.fp32("x"), is_layer_norm(op, "FusedQuantLinear")
     if op.has("norm_weight"):
         x = normalised(op, x, subtract_mean=subtract_mean, zero_centered=False, prefix="norm_")
-    q, row_scale, _ = _codes(op, "FusedQuantLinear", x, "weight")
-    return [op("CastLike", _product(op, "FusedQuantLinear", q, None if op.has("scale") else row_scale), "x")]
+    q, row_scale, _ = _to_8_bits(op, "FusedQuantLinear", x, "weight")
+    return [op("CastLike", _matmul(op, "FusedQuantLinear", q, None if op.has("scale") else row_scale), "x")]
 
 
 BODIES = {

@@ -148,37 +148,37 @@ def test_a_capture_outlasts_what_another_thread_drops(kind, monkeypatch):
     assert not held and np.array_equal(replayed, expected)
 
 
-def between_products(node):
+def between_matmuls(node):
     """Stock MatMuls by identities write the first float input, and read the first float output."""
     model, planned = node.model(), node.plan()
     graph, ours = model.graph, model.graph.node[0]
     floats = {1: np.float32, 10: np.float16}
 
-    def product(source, result, size, dtype):
+    def matmul(source, result, size, dtype):
         graph.initializer.append(numpy_helper.from_array(np.eye(size, dtype=dtype), f"{result}.eye"))
         graph.node.append(helper.make_node("MatMul", [source, f"{result}.eye"], [result]))
 
     for name, x in node.inputs.items():
         if x.ndim and x.dtype in floats.values() and np.isfinite(x).all():
             ours.input[list(ours.input).index(name)] = "ours.x"
-            product(name, "ours.x", x.shape[-1], x.dtype)
+            matmul(name, "ours.x", x.shape[-1], x.dtype)
             break
     for name, (number, shape) in planned.items():
         if number in floats and name != "new_scores":  # which has -inf
             ours.output[list(ours.output).index(f"out.{name}")] = "ours.y"
-            product("ours.y", f"out.{name}", shape[-1], floats[number])
+            matmul("ours.y", f"out.{name}", shape[-1], floats[number])
             break
     return model
 
 
 @each_device
 @pytest.mark.parametrize("op", OPS)
-def test_between_two_stock_products_a_thousand_times(op, device):
+def test_between_two_stock_matmuls_a_thousand_times(op, device):
     """Two inputs take turns, so that a read before its time finds the other's numbers."""
     if op == "AllReduce":
         register_lone_group(device)
     node = node_for(op, device).with_inputs(row_count=None)
-    session, nodes = open_session(between_products(node).SerializeToString(), device), variants(node, 2)
+    session, nodes = open_session(between_matmuls(node).SerializeToString(), device), variants(node, 2)
     expected = [run_in(session, node) for node in nodes]
     for node, first in zip(nodes, expected, strict=True):
         assert_close(node, first, run_raw(node, device))

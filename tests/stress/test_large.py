@@ -44,13 +44,16 @@ def by_row(cols):
     ]
 
 
-def products():
+def gemms():
     def layer(m, n, k):
         return d.floats(m, k), d.floats(n, k, scale=k**-0.5)
 
     def in_8_bits(m, n, k):
-        weight = {"weight": d.codes(np.int8, n, k), "weight_scale": d.factors(n) / np.float32(4096 * k**0.5)}
-        return {"x": d.codes(np.int8, m, k), "row_scale": d.factors(m, 1)}, weight
+        weight = {
+            "weight": d.quantised(np.int8, n, k),
+            "weight_scale": d.factors(n) / np.float32(4096 * k**0.5),
+        }
+        return {"x": d.quantised(np.int8, m, k), "row_scale": d.factors(m, 1)}, weight
 
     found = []
     for x, weight in (layer(3, 64, 1024), layer(3, 1040, 64)):  # a large x, and a large result
@@ -68,9 +71,9 @@ def products():
         found.append(case("QuantLinear", rows, **weight, target_type=d.floats()))
         found.append(case("FusedQuantLinear", {"x": d.floats(*rows["x"].shape)}, **weight))
     for m in (2, 72):  # a large weight
-        (x, weight), (rows, codes) = layer(m, 24 + m * 4, 2048), in_8_bits(m, 24 + m * 4, 2048)
+        (x, weight), (rows, quantised) = layer(m, 24 + m * 4, 2048), in_8_bits(m, 24 + m * 4, 2048)
         found.append(case("Linear", {"weight": weight}, x=x, activation="gelu"))
-        found.append(case("QuantLinear", codes, **rows, target_type=d.floats()))
+        found.append(case("QuantLinear", quantised, **rows, target_type=d.floats()))
     return [*found, case("MatMul", {"a": d.floats(1, 72, 64), "b": d.floats(1, 64, 72, scale=0.1)})]
 
 
@@ -117,7 +120,7 @@ def drafts():
     ]
 
 
-CASES = [*by_row(104), *by_row(4104), *by_row(40_001), *products(), *attention(), *drafts()]
+CASES = [*by_row(104), *by_row(4104), *by_row(40_001), *gemms(), *attention(), *drafts()]
 CASES += [
     case("Activation", {"x": d.floats(3, 2064)}, activation="swiglu"),
     case("ActivationGrad", {"x": d.floats(3, 2064), "dy": d.floats(3, 1032)}, activation="swiglu"),

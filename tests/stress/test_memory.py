@@ -117,7 +117,7 @@ def test_an_output_that_no_memory_holds(device):
 
 @pytest.mark.gpu
 def test_scratch_that_does_not_fit():
-    """The result takes 128 MB, and the product before its gate twice that."""
+    """The result takes 128 MB, and the GEMM's output before its gate twice that."""
     inputs = {"x": np.ones((100, 8), np.float16), "weight": np.ones((2048, 8), np.float16)}
     node = Node("Linear", inputs, {"activation": "swiglu"})
     limit = {"gpu_mem_limit": 256 * MB, "arena_extend_strategy": "kSameAsRequested"}

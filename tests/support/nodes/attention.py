@@ -1,4 +1,4 @@
-"""Examples of attention, with and without a cache."""
+"""Examples of attention, with and without a KV cache."""
 
 import numpy as np
 

@@ -6,7 +6,7 @@ import numpy as np
 
 # Of the largest expected value, by the coarsest dtype that a node has.
 _TOLERANCES = {"float32": 2e-4, "float16": 4e-3, "bfloat16": 3e-2}
-_OF_FLIPPED_CODES = {"int8": 1e-2, "float8_e4m3fn": 6e-2}  # where x is rounded to 8 bits inside a product
+_OF_FLIPPED_ROUNDING = {"int8": 1e-2, "float8_e4m3fn": 6e-2}  # where x is rounded to 8 bits inside a GEMM
 
 
 def specified(node, y):
@@ -19,7 +19,7 @@ def specified(node, y):
 def _tolerance(node):
     found = [_TOLERANCES.get(x.dtype.name, 2e-4) for x in node.inputs.values()]
     if node.op == "FusedQuantLinear":
-        found.append(_OF_FLIPPED_CODES[node.inputs["weight"].dtype.name])
+        found.append(_OF_FLIPPED_ROUNDING[node.inputs["weight"].dtype.name])
     if node.attributes.get("tf32") or (node.op == "QuantLinear" and node.inputs["x"].dtype != np.int8):
         found.append(_TOLERANCES["float16"])
     return max(found)

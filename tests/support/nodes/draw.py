@@ -38,7 +38,7 @@ class Draw:
     def mask(self, *shape):
         return np.array(self.rng.random(shape) < 0.7)
 
-    def codes(self, dtype, *shape):
+    def quantised(self, dtype, *shape):
         return (
             self.ints(-127, 127, *shape, dtype=dtype)
             if dtype == np.int8

@@ -1,4 +1,4 @@
-"""Examples of the ops that work row by row, and of the products."""
+"""Examples of the ops that work row by row, and of the GEMMs."""
 
 import functools
 
@@ -101,14 +101,14 @@ def _softmax_grad(d):
     return given | {"x": None, "mask": None, "y": y, "dy": d.floats(*shape, scale=min(shape[-1], 1000))}
 
 
-def _product_sizes(d):
+def _gemm_sizes(d):
     m = d.size(2, 5, 1, 8, 13, 16, 30, 50, 64, 130, 700, 2200)
     n = d.size(6, 16, 50, 96, 400, 1040, 2304, *[9000] * (m <= 64))
     return m, n, d.size(8, 12, 64, 100, 128, 256, 576, *[2048] * (m * n < 200_000))
 
 
 def _matmul(d):
-    m, n, k = _product_sizes(d)
+    m, n, k = _gemm_sizes(d)
     batch = d.pick((), (), (3,), (2, 3)) if m * n < 100_000 else ()
     trans_a, trans_b = d.flip(), d.flip()
     return {
@@ -121,7 +121,7 @@ def _matmul(d):
 
 
 def _linear(d):
-    m, n, k = _product_sizes(d)
+    m, n, k = _gemm_sizes(d)
     return {
         "x": d.floats(m, k),
         "weight": d.floats(n, k, scale=k**-0.5),
@@ -151,14 +151,17 @@ def _fused_linear(d):
 
 def _in_8_bits(d, given):
     (n, k), dtype = given["weight"].shape, d.pick(*EIGHT_BITS)
-    return given | {"weight": d.codes(dtype, n, k), "weight_scale": d.factors(n) / np.float32(64 * k**0.5)}
+    return given | {
+        "weight": d.quantised(dtype, n, k),
+        "weight_scale": d.factors(n) / np.float32(64 * k**0.5),
+    }
 
 
 def _quant_linear(d):
     given = _in_8_bits(d, _linear(d))
     (m, k), n = given["x"].shape, len(given["weight"])
     given |= {
-        "x": d.codes(given["weight"].dtype, m, k),
+        "x": d.quantised(given["weight"].dtype, m, k),
         "target_type": d.floats(),
         "residual": _residual_for(d, given),
     }
