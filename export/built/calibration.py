@@ -1,4 +1,4 @@
-"""Runs a Hugging Face model on the calibration samples, and records each product's inputs."""
+"""Runs a Hugging Face model on the calibration samples, and records each linear layer's inputs."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,6 +12,7 @@ from ortops.export.quantization.settings import KEPT, Quantization
 from ortops.export.traced.models import inference_copy
 from ortops.export.traced.tracing import Example
 from ortops.export.verify import parity
+from ortops.progress import track
 from ortops.report import Left
 
 _MOST_WIDENED_PARAMETERS = 2e9
@@ -24,7 +25,7 @@ def _names_in(model: Any) -> dict[Any, str]:
 def calibrate(
     model: Any, decoder: Decoder, settings: Quantization, examples: Sequence[dict[str, torch.Tensor]]
 ) -> tuple[Decoder, list[Left]]:
-    """Also gives the products that are kept."""
+    """Also gives the layers that stay in floats."""
     # Most CPUs are many times slower in 16 bits.
     widens = model.device.type == "cpu" and model.num_parameters() <= _MOST_WIDENED_PARAMETERS
     names, working, left = _names_in(model), inference_copy(model, torch.float32 if widens else None), []
@@ -38,8 +39,8 @@ def calibrate(
         working.get_submodule(own[0]).register_forward_pre_hook(lambda _, inputs: seen.add(inputs[0]))
         return replace(layer, calibrated=Calibrated(seen, settings, gives_logits=layer is decoder.head))
 
-    decoder = decoder.with_products(watched)
-    for inputs in examples:
+    decoder = decoder.with_linears(watched)
+    for inputs in track(examples, "sample"):
         cast = {name: x.float() if widens and x.is_floating_point() else x for name, x in inputs.items()}
         parity.run_eager(working, Example((), cast))
     return decoder, left

@@ -87,7 +87,7 @@ class Layer:
     cross: CrossAttention | None = None
     output_norms: tuple[Norm, Norm] | None = None  # of attention's result and the MLP's, before the residual
 
-    def with_products(self, change: Callable[[Linear], Linear]) -> "Layer":
+    def with_linears(self, change: Callable[[Linear], Linear]) -> "Layer":
         """Those of the decoder's graph."""
         attention = replace(self.attention, qkv=change(self.attention.qkv), out=change(self.attention.out))
         cross = self.cross and replace(self.cross, q=change(self.cross.q), out=change(self.cross.out))
@@ -107,10 +107,10 @@ class Layer:
 
 
 class Taps(NamedTuple):
-    """The features for a draft head: a product of some layers' inputs, or else the final norm's result."""
+    """The features for a draft head: a projection of some layers' inputs, or else the final norm's result."""
 
     layers: list[int]
-    product: Linear | None
+    projection: Linear | None
     norms: Sequence[Norm] = ()  # of each of those inputs
     joined_norm: Norm | None = None  # of all of them, side by side
 
@@ -137,9 +137,9 @@ class Decoder:
     alibi_slopes: Tensor | None = None  # [heads]
     distance_bias: Tensor | None = None  # [heads, distances]
 
-    def with_products(self, change: Callable[[Linear], Linear]) -> "Decoder":
+    def with_linears(self, change: Callable[[Linear], Linear]) -> "Decoder":
         return replace(
-            self, layers=[layer.with_products(change) for layer in self.layers], head=change(self.head)
+            self, layers=[layer.with_linears(change) for layer in self.layers], head=change(self.head)
         )
 
     def shard(self, mesh: Mesh) -> "Decoder":

@@ -14,7 +14,7 @@ from ortops.export.built.families.modules import linear, norm
 from ortops.export.built.families.rotary import depends_on_length, rotary_length
 from ortops.export.built.heads import EagleHead
 from ortops.export.built.layers import Layers
-from ortops.export.built.linears import Hidden, NamedNorm, Products
+from ortops.export.built.linears import Hidden, Linears, NamedNorm
 from ortops.generation.trees import MAX_NODES
 
 
@@ -43,7 +43,7 @@ def with_taps(decoder: Decoder, head: EagleHead, model: Any) -> Decoder:
 
 
 def _halves(layer: Linear) -> tuple[Linear, Linear]:
-    """For the embedding and for the features. Two products add up to that of the two side by side."""
+    """For the embedding and for the features. Two GEMMs add up to that of the two side by side."""
     first, second = zip(*(weight.chunk(2, -1) for weight in layer.weights), strict=True)
     return replace(layer, weights=list(first), biases=None), replace(layer, weights=list(second))
 
@@ -51,7 +51,7 @@ def _halves(layer: Linear) -> tuple[Linear, Linear]:
 class DraftGraph:
     def __init__(self, head: EagleHead, model: Any, max_length: int, dtype: torch.dtype) -> None:
         self._head, self._op = head, Builder(dtype)
-        self.products = Products(self._op)
+        self.linears = Linears(self._op)
         op, size, tokens = self._op, head.config.hidden_size, ["batch", "tokens"]
         ids, positions, hidden_rows = (
             op.input(name, torch.int32, tokens) for name in ("input_ids", "positions", "hidden_rows")
@@ -68,39 +68,39 @@ class DraftGraph:
         cos, sin = head.rotary(torch.arange(max_length + MAX_NODES))
         placing = {"positions": positions, "cache_lengths": lengths, "ancestors": ancestors}
         rotary = {"cos": op.fp32("rotary_cos", cos), "sin": op.fp32("rotary_sin", sin)}
-        self._layers = Layers(op, self.products, Mesh(tp=1, rank=0), placing | rotary)
+        self._layers = Layers(op, self.linears, Mesh(tp=1, rank=0), placing | rotary)
         hidden = (self._eagle3 if head.version == 3 else self._eagle)(embedded, features)
 
         (x,) = op.ours("TakeRows", x=hidden.x, indices=rows)
         last = linear(head.lm_head if head.version == 3 else model.get_output_embeddings())
         final = NamedNorm("final_norm", norm(head.norm)) if head.version == 3 else None
         if final and head.settings.get("norm_output"):
-            x, final = self.products.norm(final, Hidden(x))[0], None
+            x, final = self.linears.norm(final, Hidden(x))[0], None
         op.output(x, "hidden", dtype, ["rows", size])
         op.output(
-            self.products.linear("head", last, x, final), "logits", dtype, ["rows", len(last.weights[0])]
+            self.linears.linear("head", last, x, final), "logits", dtype, ["rows", len(last.weights[0])]
         )
         self.model = op.model()
 
     def _eagle(self, embedded: ir.Value, features: ir.Value) -> Hidden:
         head = self._head
         of_token, of_features = _halves(linear(head.fc))
-        x = self.products.linear("fc.embedding", of_token, embedded)
-        hidden = Hidden(self.products.linear("fc.features", of_features, features, residual=x))
+        x = self.linears.linear("fc.embedding", of_token, embedded)
+        hidden = Hidden(self.linears.linear("fc.features", of_features, features, residual=x))
         for index, block in enumerate(head.layers):
             hidden = self._layers.write(index, llama_layer(block, head.windows[index]), hidden)
         return hidden
 
     def _eagle3(self, embedded: ir.Value, features: ir.Value) -> Hidden:
-        head, products = self._head, self.products
+        head, linears = self._head, self.linears
         (block,) = head.layers
         layer = llama_layer(block, head.windows[0])
         of_token, of_features = _halves(layer.attention.qkv)
-        qkv = products.linear(
+        qkv = linears.linear(
             "qkv.embedding", of_token, embedded, NamedNorm("embedding_norm", norm(block.input_layernorm))
         )
         before: NamedNorm | None = NamedNorm("features_norm", norm(block.hidden_norm))
         if before and head.settings.get("norm_before_residual"):
-            features, before = products.norm(before, Hidden(features))[0], None
-        qkv = products.linear("qkv.features", of_features, features, before, qkv)
+            features, before = linears.norm(before, Hidden(features))[0], None
+        qkv = linears.linear("qkv.features", of_features, features, before, qkv)
         return self._layers.write_after_qkv(0, layer, qkv, features)

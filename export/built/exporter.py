@@ -1,9 +1,10 @@
 """Exports a model that generates text. Its decoder is not traced, but built from a description."""
 
-import dataclasses
+import gc
 import logging
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,9 +20,10 @@ from ortops.export.built.heads import EagleHead
 from ortops.export.built.layers import cross_name
 from ortops.export.built.settings import save_mel_filters, settings_of
 from ortops.export.ops.attention import takes_heads
+from ortops.export.options import Options, Source
 from ortops.export.quantization.samples import Samples
-from ortops.export.quantization.settings import ADVICE, Quantization
-from ortops.export.traced.exporter import export_to_stage
+from ortops.export.quantization.settings import ADVICE
+from ortops.export.traced.exporter import TracedExport
 from ortops.export.traced.models import inference_copy
 from ortops.export.verify import parity
 from ortops.export.verify.decoder import (
@@ -34,22 +36,14 @@ from ortops.export.verify.decoder import (
 )
 from ortops.export.verify.draft import DraftCase
 from ortops.export.verify.examples import Tokens, example_inputs, examples_and_axes
-from ortops.formats.generation import DRAFT_FILE, DRAFT_TOKENS_FILE, ENCODER_FILE, Settings, decoder_file
+from ortops.formats.generation import DRAFT_FILE, DRAFT_TOKENS_FILE, ENCODER_FILE, decoder_file
 from ortops.formats.saving import Stage
 from ortops.progress import step
-from ortops.report import Change, Left, Report
-
-__all__ = ["Written", "adapter_for", "write_for_generation"]
+from ortops.report import Change, Report
 
 _WORRYING_RISE = 1.1
 
 _log = logging.getLogger("ortops")
-
-
-class Written(NamedTuple):
-    report: Report
-    settings: Settings
-    check: Callable[[], None] | None  # which does not hold the model
 
 
 def _require_head_size(name: str, size: int, dtype: torch.dtype) -> None:
@@ -71,56 +65,6 @@ def _describe(model: Any, dtype: torch.dtype, tp: int) -> Decoder:
     return decoder
 
 
-def _write_encoder(
-    stage: Stage,
-    model: Any,
-    decoder: Decoder,
-    dtype: torch.dtype,
-    quantization: tuple[Quantization, Samples] | None,
-    tokens: Tokens,
-    **options: Any,
-) -> tuple[Report, parity.Runner | None]:
-    """Also gives what runs its file, if that was checked."""
-    examples, axes = examples_and_axes(model, dtype, tokens, encoder_only=True)
-    encoder, runners = encoder_of(model, decoder), list[parity.Runner]()
-    cast = inference_copy(encoder, dtype)
-    if options["check"]:
-        reference = parity.Reference.for_pretrained(encoder, cast)
-        options["reference"] = reference._replace(refill=tokens.refill, after_check=runners.append)
-    if quantization:
-        options["quantization"] = (
-            calibration.for_encoder(model, decoder, quantization[0]),
-            quantization[1].like(examples[0]),
-        )
-    if model.main_input_name == "input_features":
-        save_mel_filters(model, stage.model.parent)
-    report = export_to_stage(
-        stage.beside(ENCODER_FILE),
-        cast,
-        examples,
-        axes,
-        output_names=[cross_name(index) for index in range(len(decoder.layers))],
-        pack_tokens=False,
-        **options,
-    )
-    report.path = stage.destination
-    report.errors = {"encoder": max(report.errors.values())} if report.errors else {}
-    if report.quality:
-        report.quality = {"error of the encoder": max(report.quality.values(), key=lambda x: x.after)}
-    return report, runners.pop() if runners else None
-
-
-def _write_draft(
-    stage: Stage, head: EagleHead, model: Any, max_length: int, dtype: torch.dtype, fused: bool
-) -> int:
-    """Gives the bytes of its products' weights."""
-    graph = DraftGraph(head, model, max_length, dtype)
-    stage.beside(DRAFT_FILE).save(graph.model, external_data=True, inline=not fused)
-    if (tokens := head.token_map()) is not None:
-        np.save(stage.model.with_name(DRAFT_TOKENS_FILE), tokens.int().cpu().numpy())
-    return graph.products.weight_bytes
-
-
 def _report_perplexity(cases: list[Case], loss: float, samples: Samples, report: Report) -> None:
     """`loss` is that of the files."""
     count = sum(len(prompt) - 1 for case in cases if case.has_loss for prompt in case.prompts)
@@ -137,84 +81,126 @@ def _inputs_of_generation(model: Any, samples: Samples) -> Samples:
     return samples.like(example_inputs(model, 1, 4, model.dtype)[0])
 
 
-def write_for_generation(
-    stage: Stage,
-    model: Any,
-    dtype: torch.dtype,
-    tp: int,
-    *,
-    fused: bool,
-    check: bool,
-    tolerance: float | None,
-    verbose: bool,
-    tokenizer: Any = None,
-    quantization: tuple[Quantization, Samples] | None = None,
-    draft: EagleHead | None = None,
-) -> Written:
-    decoder = _describe(model, dtype, tp)
-    if draft:
-        draft.require_fit(model)
-        _require_head_size("the draft head", draft.layers[0].self_attn.head_dim, dtype)
-        decoder = with_taps(decoder, draft, model)
-    samples, kept = None, list[Left]()
-    if quantization:
-        samples = _inputs_of_generation(model, quantization[1])
-        with step("calibrating", verbose):
-            decoder, kept = calibration.calibrate(model, decoder, quantization[0], samples.calibration)
-    meshes = [Mesh(tp=tp, rank=rank) for rank in range(tp)]
-    shards = [decoder.shard(mesh) for mesh in meshes]
-    stages = [stage.beside(decoder_file(rank, tp)) for rank in range(tp)]
-    settings = settings_of(model, decoder, tp)
-    report, run_encoder = Report(stages[0].destination), None
-    tokens = Tokens(model, tokenizer)
-    if model.config.is_encoder_decoder:
-        report, run_encoder = _write_encoder(
-            stage,
-            model,
-            decoder,
-            dtype,
-            quantization,
-            tokens,
-            fused=fused,
-            check=check,
-            tolerance=tolerance,
-            verbose=verbose,
+class BuiltExport:
+    """The stages of a decoder's export, in their order. An encoder before it is traced."""
+
+    def __init__(self, stage: Stage, source: Source, options: Options) -> None:
+        """Describes the model."""
+        self._stage, self._source, self._options = stage, source, options
+        model, draft = source.model, source.draft
+        self._decoder = _describe(model, source.dtype, options.tp)
+        if draft:
+            draft.require_fit(model)
+            _require_head_size("the draft head", draft.layers[0].self_attn.head_dim, source.dtype)
+            self._decoder = with_taps(self._decoder, draft, model)
+        self._samples = source.samples and _inputs_of_generation(model, source.samples)
+        self._tokens = Tokens(model, source.tokenizer)
+        self._ranks = [stage.beside(decoder_file(rank, options.tp)) for rank in range(options.tp)]
+        self.settings = settings_of(model, self._decoder, options.tp)
+        self._encoder = self._trace_encoder() if model.config.is_encoder_decoder else None
+        self.report = self._encoder.report if self._encoder else Report(stage.destination)
+        self.report.path = self._ranks[0].destination
+
+    def _trace_encoder(self) -> TracedExport:
+        source, decoder, options = self._source, self._decoder, self._options
+        examples, axes = examples_and_axes(source.model, source.dtype, self._tokens, encoder_only=True)
+        encoder = encoder_of(source.model, decoder)
+        cast = inference_copy(encoder, source.dtype)
+        quantization = options.quantization and calibration.for_encoder(
+            source.model, decoder, options.quantization
         )
-    report.left += kept
+        return TracedExport(
+            self._stage.beside(ENCODER_FILE),
+            cast,
+            examples,
+            axes,
+            replace(options, pack_tokens=False, quantization=quantization),
+            output_names=[cross_name(index) for index in range(len(decoder.layers))],
+            samples=source.samples and source.samples.like(examples[0]),
+            reference=parity.Reference.for_pretrained(encoder, cast, self._tokens.refill)
+            if options.check
+            else None,
+        )
 
-    logit_bias = bool(settings.suppress_tokens or settings.begin_suppress_tokens or settings.language_ids)
-    with step("writing the decoder", verbose):
-        for mesh, shard, place in zip(meshes, shards, stages, strict=True):
-            graph = DecoderGraph(shard, dtype, mesh, logit_bias)
-            proto = place.save(graph.model, external_data=True, inline=not fused)
-            if mesh.rank == 0:
-                report.count_nodes(proto)
-    settings = dataclasses.replace(settings, weight_bytes=graph.products.weight_bytes)
-    if draft and decoder.max_length:
-        with step("writing the draft head", verbose):
-            weight_bytes = _write_draft(stage, draft, model, decoder.max_length, dtype, fused)
-        settings = dataclasses.replace(settings, draft_weight_bytes=weight_bytes)
-    if not check:
-        return Written(report, settings, None)
+    def quantize(self) -> None:
+        """The decoder is only calibrated here. Its weights are rounded as they are written, one at a time."""
+        if not (self._options.quantization and self._samples):
+            return
+        with step("calibrating", self._options.verbose):
+            self._decoder, kept = calibration.calibrate(
+                self._source.model, self._decoder, self._options.quantization, self._samples.calibration
+            )
+        if self._encoder:
+            self._encoder.quantize()
+        self.report.left += kept
 
-    report.checked_on, report.checked_text = provider_for(tp), tokens.are_text and not samples
-    checker = parity.checker_for(report, [dtype, model.dtype], tolerance, quantised=bool(samples))
-    with step("running eager torch", verbose):
-        eager = eager_copy(model)
-        if samples:
-            cases = sample_cases(eager, decoder, samples.held_out, report)
-        else:
-            cases = made_up_cases(eager, decoder, tokens, report)
-        prompt = max((case.prompts[0] for case in cases), key=len)
-        drafted = DraftCase(draft, eager, prompt, stage.model.with_name(DRAFT_FILE)) if draft else None
-        if run_encoder:
-            for case in cases:
-                case.encode(run_encoder, dtype, checker)
-    files = [place.model for place in stages]
+    def write(self) -> None:
+        if self._source.model.main_input_name == "input_features":
+            save_mel_filters(self._source.model, self._stage.model.parent)
+        if self._encoder:
+            self._encoder.write()
+        with step("writing the decoder", self._options.verbose):
+            self._write_decoder()
+        if self._source.draft and self._decoder.max_length:
+            with step("writing the draft head", self._options.verbose):
+                self._write_draft(self._source.draft, self._decoder.max_length)
 
-    def last_check() -> None:
-        loss = run_check(files, cases, drafted, checker)
-        if samples:
-            _report_perplexity(cases, loss, samples, report)
+    def _write_decoder(self) -> None:
+        settings = self.settings
+        logit_bias = bool(settings.suppress_tokens or settings.begin_suppress_tokens or settings.language_ids)
+        for rank, stage in enumerate(self._ranks):
+            mesh = Mesh(tp=self._options.tp, rank=rank)
+            graph = DecoderGraph(self._decoder.shard(mesh), self._source.dtype, mesh, logit_bias)
+            proto = stage.save(graph.model, external_data=True, inline=not self._options.fused)
+            if rank == 0:
+                self.report.count_nodes(proto)
+        self.settings = replace(settings, weight_bytes=graph.linears.weight_bytes)
 
-    return Written(report, settings, last_check)
+    def _write_draft(self, head: EagleHead, max_length: int) -> None:
+        graph = DraftGraph(head, self._source.model, max_length, self._source.dtype)
+        self._stage.beside(DRAFT_FILE).save(graph.model, external_data=True, inline=not self._options.fused)
+        if (tokens := head.token_map()) is not None:
+            np.save(self._stage.model.with_name(DRAFT_TOKENS_FILE), tokens.int().cpu().numpy())
+        self.settings = replace(self.settings, draft_weight_bytes=graph.linears.weight_bytes)
+
+    def _verify_encoder(self, encoder: TracedExport) -> parity.Runner:
+        """The report gets one line for all of its outputs."""
+        run_encoder, report = encoder.verify(), self.report
+        report.errors = {"encoder": max(report.errors.values())}
+        if report.quality:
+            report.quality = {"error of the encoder": max(report.quality.values(), key=lambda x: x.after)}
+        return run_encoder
+
+    def verifier(self) -> Callable[[], None]:
+        """Runs eager torch. The result runs the files, and holds no weight of the model."""
+        source, options, report, samples = self._source, self._options, self.report, self._samples
+        run_encoder = self._encoder and self._verify_encoder(self._encoder)
+        report.checked_on, report.checked_text = (
+            provider_for(options.tp),
+            self._tokens.are_text and not samples,
+        )
+        dtypes = [source.dtype, source.model.dtype]
+        checker = parity.checker_for(report, dtypes, options.tolerance, quantised=bool(samples))
+        with step("running eager torch", options.verbose):
+            eager = eager_copy(source.model)
+            if samples:
+                cases = sample_cases(eager, self._decoder, samples.held_out, report)
+            else:
+                cases = made_up_cases(eager, self._decoder, self._tokens, report)
+            prompt = max((case.prompts[0] for case in cases), key=len)
+            draft_file = self._stage.model.with_name(DRAFT_FILE)
+            drafted = DraftCase(source.draft, eager, prompt, draft_file) if source.draft else None
+            if run_encoder:
+                for case in cases:
+                    case.encode(run_encoder, source.dtype, checker)
+        files, verbose = [stage.model for stage in self._ranks], options.verbose
+
+        def verify() -> None:
+            gc.collect()
+            torch.cuda.empty_cache()
+            with step("checking against eager torch", verbose):
+                loss = run_check(files, cases, drafted, checker)
+            if samples:
+                _report_perplexity(cases, loss, samples, report)
+
+        return verify

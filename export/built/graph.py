@@ -7,7 +7,7 @@ from ortops.distributed.mesh import Mesh
 from ortops.export.built.builder import Builder
 from ortops.export.built.description import Decoder, Norm, Taps
 from ortops.export.built.layers import Layers
-from ortops.export.built.linears import Hidden, NamedNorm, Products
+from ortops.export.built.linears import Hidden, Linears, NamedNorm
 
 _SAMPLING = {
     "uniform": torch.float32,
@@ -20,14 +20,14 @@ _SAMPLING = {
 class DecoderGraph:
     def __init__(self, decoder: Decoder, dtype: torch.dtype, mesh: Mesh, logit_bias: bool) -> None:
         self._decoder, self._op = decoder, Builder(dtype, decoder.fp32_weights.get(dtype, ()))
-        self.products = Products(self._op)
+        self.linears = Linears(self._op)
         ids, self._positions = (
             self._op.input(name, torch.int32, ["batch", "tokens"]) for name in ("input_ids", "positions")
         )
         rows = self._op.input("logit_rows", torch.int32, ["rows"])
         sampling = {name: self._op.input(name, kind, ["rows"]) for name, kind in _SAMPLING.items()}
 
-        layers = Layers(self._op, self.products, mesh, self._placing(), decoder.residual_is_normalised)
+        layers = Layers(self._op, self.linears, mesh, self._placing(), decoder.residual_is_normalised)
         states = [self._embed(ids)]
         for index, layer in enumerate(decoder.layers):
             states.append(layers.write(index, layer, states[-1]))
@@ -37,7 +37,7 @@ class DecoderGraph:
         self.model = self._op.model()
 
     def _norm(self, name: str, norm: Norm, hidden: Hidden) -> ir.Value:
-        return self.products.norm(NamedNorm(name, norm), hidden)[0]
+        return self.linears.norm(NamedNorm(name, norm), hidden)[0]
 
     def _look_up(self, name: str, table: torch.Tensor, indices: ir.Value) -> ir.Value:
         op = self._op
@@ -79,23 +79,23 @@ class DecoderGraph:
 
     def _give_features(self, taps: Taps, states: list[Hidden]) -> None:
         """`states` are the layers' inputs, and then the last one's result."""
-        if taps.product:
+        if taps.projection:
             parts = [self._whole(states[i]) for i in taps.layers]
             for index, norm in enumerate(taps.norms):
                 parts[index] = self._norm(f"features_norm.{index}", norm, Hidden(parts[index]))
             joined = self._op.standard("Concat", *self._op.promoted(*parts), axis=2)
             before = NamedNorm("features_norm", taps.joined_norm) if taps.joined_norm else None
-            features = self.products.linear("features", taps.product, joined, before)
+            features = self.linears.linear("features", taps.projection, joined, before)
         else:
             features = self._norm("features_norm", self._decoder.final_norm, states[-1])
-        size = len(taps.product.weights[0]) if taps.product else self._decoder.embedding.shape[1]
+        size = len(taps.projection.weights[0]) if taps.projection else self._decoder.embedding.shape[1]
         features = self._op.cast(features, self._op.dtype)
         self._op.output(features, "features", self._op.dtype, ["batch", "tokens", size])
 
     def _head(self, hidden: Hidden, rows: ir.Value) -> ir.Value:
         final, is_whole = NamedNorm("final_norm", self._decoder.final_norm), hidden.residual is None
         (x,) = self._op.ours("TakeRows", x=hidden.x if is_whole else self._norm(*final, hidden), indices=rows)
-        return self.products.linear("head", self._decoder.head, x, final if is_whole else None)
+        return self.linears.linear("head", self._decoder.head, x, final if is_whole else None)
 
     def _choose_tokens(self, logits: ir.Value, sampling: dict[str, ir.Value], logit_bias: bool) -> None:
         op, vocabulary = self._op, len(self._decoder.head.weights[0])

@@ -8,7 +8,7 @@ import torch
 from ortops.distributed.mesh import Mesh
 from ortops.export.built.builder import Builder
 from ortops.export.built.description import Layer, Linear, Norm, SelfAttention
-from ortops.export.built.linears import Hidden, NamedNorm, Products
+from ortops.export.built.linears import Hidden, Linears, NamedNorm
 from ortops.formats.generation import NEW_PREFIX
 
 
@@ -20,13 +20,13 @@ class Layers:
     def __init__(
         self,
         op: Builder,
-        products: Products,
+        linears: Linears,
         mesh: Mesh,
         placing: Mapping[str, ir.Value | None],
         residual_is_normalised: bool = False,
     ) -> None:
         """`placing` has the inputs that all CachedAttention nodes share."""
-        self._op, self._products, self._mesh, self._placing = op, products, mesh, placing
+        self._op, self._linears, self._mesh, self._placing = op, linears, mesh, placing
         self._residual_is_normalised = residual_is_normalised
         self._source_lengths: ir.Value | None = None
 
@@ -34,7 +34,7 @@ class Layers:
         name = f"layers.{index}"
         if layer.cross and self._source_lengths is None:
             self._source_lengths = self._op.input("source_lengths", torch.int32, ["batch"])
-        qkv, residual = self._first_product(
+        qkv, residual = self._in_projection(
             f"{name}.attention_norm", layer.attention_norm, f"{name}.qkv", layer.attention.qkv, hidden
         )
         return self.write_after_qkv(index, layer, qkv, residual)
@@ -43,31 +43,31 @@ class Layers:
         name, attention = f"layers.{index}", layer.attention
         after_attention, after_mlp = layer.output_norms or (None, None)
         x = self._self_attention(index, attention, qkv)
-        hidden = self._last_product(f"{name}.out", attention.out, x, residual, after_attention)
+        hidden = self._out_projection(f"{name}.out", attention.out, x, residual, after_attention)
         if cross := layer.cross:
-            x, residual = self._first_product(
+            x, residual = self._in_projection(
                 f"{name}.cross_norm", cross.norm, f"{name}.cross_q", cross.q, hidden
             )
             x = self._cross_attention(index, attention, x)
-            hidden = self._last_product(f"{name}.cross_out", cross.out, x, residual)
-        x, residual = self._first_product(f"{name}.mlp_norm", layer.mlp_norm, f"{name}.up", layer.up, hidden)
-        return self._last_product(f"{name}.down", layer.down, x, residual, after_mlp)
+            hidden = self._out_projection(f"{name}.cross_out", cross.out, x, residual)
+        x, residual = self._in_projection(f"{name}.mlp_norm", layer.mlp_norm, f"{name}.up", layer.up, hidden)
+        return self._out_projection(f"{name}.down", layer.down, x, residual, after_mlp)
 
-    def _first_product(
+    def _in_projection(
         self, norm_name: str, norm: Norm | None, name: str, layer: Linear, hidden: Hidden
     ) -> tuple[ir.Value, ir.Value]:
-        """Of attention or an MLP, from the normalised state. Also gives the residual for its last product."""
+        """Of attention or an MLP, from the normalised state. Also gives the residual for its output projection."""
         if norm is None:
-            return self._products.linear(name, layer, hidden.x), hidden.x
+            return self._linears.linear(name, layer, hidden.x), hidden.x
         if not self._residual_is_normalised:
-            return self._products.after_sum(name, layer, hidden, NamedNorm(norm_name, norm))
-        (x,) = self._products.norm(NamedNorm(norm_name, norm), hidden)
-        return self._products.linear(name, layer, x), x
+            return self._linears.after_sum(name, layer, hidden, NamedNorm(norm_name, norm))
+        (x,) = self._linears.norm(NamedNorm(norm_name, norm), hidden)
+        return self._linears.linear(name, layer, x), x
 
-    def _last_product(
+    def _out_projection(
         self, name: str, layer: Linear, x: ir.Value, residual: ir.Value, output_norm: Norm | None = None
     ) -> Hidden:
-        dtype = self._products.dtype_of(layer)
+        dtype = self._linears.dtype_of(layer)
         if self._mesh.tp > 1 and dtype != self._op.dtype:
             raise ValueError(
                 f"tp is {self._mesh.tp}, and the model keeps {name} in fp32, while the all-reduce is "
@@ -76,12 +76,12 @@ class Layers:
         holds_residual = self._op.dtype_of(residual).itemsize <= dtype.itemsize
         # An all-reduce with the residual in it would round at the residual's size, once for each rank.
         if self._mesh.tp == 1 and output_norm is None and holds_residual:
-            return Hidden(self._products.linear(name, layer, x, residual=residual))
-        x = self._products.linear(name, layer, x)
+            return Hidden(self._linears.linear(name, layer, x, residual=residual))
+        x = self._linears.linear(name, layer, x)
         if self._mesh.tp > 1:
             (x,) = self._op.ours("AllReduce", x=x, **self._mesh.place("tp")._asdict())
         if output_norm:
-            (x,) = self._products.norm(NamedNorm(f"{name}_norm", output_norm), Hidden(x))
+            (x,) = self._linears.norm(NamedNorm(f"{name}_norm", output_norm), Hidden(x))
         return Hidden(*self._op.promoted(x, residual))
 
     def _self_attention(self, index: int, attention: SelfAttention, qkv: ir.Value) -> ir.Value:

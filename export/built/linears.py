@@ -1,4 +1,4 @@
-"""A decoder's norms and products as nodes, in floats or in 8 bits."""
+"""A decoder's norms and linear layers as nodes, in floats or in 8 bits."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ _NORM_KINDS = {"RMSNorm": "rms", "LayerNorm": "layer"}
 
 
 class Hidden(NamedTuple):
-    """The hidden state is x + residual. Where no product could add the two, the next norm does."""
+    """The hidden state is x + residual. Where no GEMM could add the two, the next norm does."""
 
     x: ir.Value
     residual: ir.Value | None = None
@@ -31,7 +31,7 @@ def _matrices(layer: Linear) -> list[Tensor]:
     return [part.flatten(0, -2) for part in layer.weights]
 
 
-class Products:
+class Linears:
     def __init__(self, op: Builder) -> None:
         self._op = op
         self.weight_bytes = 0
@@ -76,7 +76,7 @@ class Products:
     def after_sum(
         self, name: str, layer: Linear, hidden: Hidden, before: NamedNorm
     ) -> tuple[ir.Value, ir.Value]:
-        """The product of the state's norm, and the state as one tensor."""
+        """The layer's result for the normalised state, and the state as one tensor."""
         if hidden.residual is None:
             return self.linear(name, layer, hidden.x, before), hidden.x
         return self._after_norm(name, layer, hidden, before)

@@ -28,6 +28,7 @@ from ortops.export.traced.fusion.graph import (
 )
 from ortops.export.traced.tracing import Example, stored_inputs, tensors_in
 from ortops.export.verify.validity import interpret
+from ortops.progress import track
 from ortops.report import Left
 
 
@@ -168,7 +169,7 @@ class _Quantizer:
         if codes := self._codes_from_norm(x, linears, rounding, **common):
             return codes
         if is_op(x, LINEAR.overload) and set(x.users) == set(linears) and self._obstacle(x):
-            # A float product would need a pass of its own for its activation.
+            # A float GEMM would need a pass of its own for its activation.
             common["activation"] = arguments(x)["activation"]
             x = self.rewriter.insert(x, LINEAR.overload, *(arguments(x) | {"activation": "none"}).values())
         counts = {arguments(linear)["row_count"] for linear in linears}
@@ -218,9 +219,9 @@ def rewrite(program: ExportedProgram, settings: Quantization, examples: Sequence
     quantizer = _Quantizer(program, settings)
     groups = quantizer.groups()
     recorder = _Recorder(program, groups)
-    for example in examples:
+    for example in track(examples, "sample"):
         run(recorder, program, example)
-    for group in groups:
+    for group in track(groups, "layer"):
         quantizer.quantise(group)
     quantizer.rewriter.finish()
     return quantizer.rewriter.left

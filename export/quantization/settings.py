@@ -11,7 +11,7 @@ from ortops import _C
 from ortops.report import Report
 from ortops.runtime import environment
 
-_CODE_TYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
+_QUANTISED_DTYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
 
 ADVICE = "try scales for each token, another alpha, keeping some layers, or other calibration examples"
 KEPT = "keep names it, so it is not quantised"
@@ -45,13 +45,17 @@ class Quantization:
             if unused := [name for name, is_set in given.items() if is_set]:
                 raise ValueError(f"{unused[0]} needs quantize: set it to 'int8' or 'fp8'")
             return None
-        if not isinstance(quantize, str) or quantize not in _CODE_TYPES:
+        if not isinstance(quantize, str) or quantize not in _QUANTISED_DTYPES:
             raise ValueError(f"quantize is {quantize!r}, expected 'int8' or 'fp8'")
         if alpha is not None and not (isinstance(alpha, int | float) and 0 <= alpha <= 1):
             raise ValueError(f"alpha is {alpha!r}, expected a number from 0 to 1")
         if not all(isinstance(pattern, str) for pattern in keep):
             raise TypeError(f"keep is {keep!r}, expected the names of layers")
-        return Quantization(_CODE_TYPES[quantize], alpha, static_scales, keep)
+        return Quantization(_QUANTISED_DTYPES[quantize], alpha, static_scales, keep)
+
+    @property
+    def name(self) -> str:
+        return next(name for name, dtype in _QUANTISED_DTYPES.items() if dtype == self.dtype)
 
     def keeps(self, names: Iterable[str]) -> bool:
         return any(_matches(name, pattern) for name in names for pattern in self.keep)

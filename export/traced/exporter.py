@@ -2,12 +2,13 @@
 
 import os
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
+from ortops.export.options import Options
 from ortops.export.quantization.program import rewrite as quantise_program
 from ortops.export.quantization.quality import OutputErrors
 from ortops.export.quantization.samples import Samples, listed_examples
@@ -21,8 +22,6 @@ from ortops.export.verify import parity, variation
 from ortops.formats.saving import Stage, staged
 from ortops.progress import step
 from ortops.report import Left, Report
-
-Packing = bool | Literal["if possible"]
 
 
 def to_onnx(
@@ -63,98 +62,126 @@ def to_onnx(
     is how much of the inputs' unevenness moves into the weights. `static_scales` takes one scale for a
     layer's input, in place of one for each token.
     """
-    examples = [args, *check_args]
-    quantization = None
-    if settings := Quantization.of(quantize, calibration, alpha, static_scales, keep):
-        settings.require_possible(inference_copy(module), fused, check)
-        quantization = (
-            settings,
-            Samples.split(examples if calibration is None else listed_examples(calibration)),
-        )
+    options = Options(
+        quantization=Quantization.of(quantize, calibration, alpha, static_scales, keep),
+        fused=fused,
+        opset=opset,
+        external_data=external_data,
+        check=check,
+        tolerance=tolerance,
+        verbose=verbose,
+        pack_tokens=bool(pack_tokens),
+    )
+    examples, samples = [args, *check_args], None
+    if options.quantization:
+        options.quantization.require_possible(inference_copy(module), fused, check)
+        samples = Samples.split(examples if calibration is None else listed_examples(calibration))
     with staged(Path(path)) as stage:
-        report = export_to_stage(
-            stage,
-            module,
-            examples,
-            dynamic_shapes,
-            input_names=input_names,
-            output_names=output_names,
-            fused=fused,
-            opset=opset,
-            external_data=external_data,
-            check=check,
-            tolerance=tolerance,
-            verbose=verbose,
-            pack_tokens=pack_tokens,
-            quantization=quantization,
+        export = TracedExport(
+            stage, module, examples, dynamic_shapes, options, input_names, output_names, samples=samples
         )
-        if quantization:
-            require_quantised(report)
+        export.quantize()
+        export.write()
+        if options.quantization:
+            require_quantised(export.report)
+        if check:
+            export.verify()
     if verbose:
-        print(report, file=sys.stderr)
-    return report
+        print(export.report, file=sys.stderr)
+    return export.report
 
 
-def export_to_stage(
-    stage: Stage,
-    module: torch.nn.Module,
-    examples: Sequence[Any],
-    dynamic_shapes: Any,
-    *,
-    input_names: Sequence[str] | None = None,
-    output_names: Sequence[str] | None = None,
-    fused: bool,
-    opset: int | None = None,
-    external_data: bool | None = None,
-    check: bool,
-    tolerance: float | None,
-    verbose: bool,
-    pack_tokens: Packing,
-    quantization: tuple[Quantization, Samples] | None = None,
-    reference: parity.Reference | None = None,
-) -> Report:
-    """Traces the first example, and checks on all: against `reference`, or else against the module."""
-    if pack_tokens and not fused:
-        raise ValueError("pack_tokens needs the ortops ops: leave out fused=False")
-    working = inference_copy(module)
-    examples = [tracing.Example.of(working, given) for given in examples]
-    if isinstance(dynamic_shapes, Mapping):
-        dynamic_shapes = tracing.in_signature_order(working, dynamic_shapes)
-    report, reference = Report(stage.destination), reference or parity.Reference(module)
+class TracedExport:
+    """The stages of a traced export, in their order."""
 
-    with step(f"tracing {type(working).__name__}", verbose), tracing.exporting(working):
-        program = tracing.trace(swap_modules(working) if fused else working, examples[0], dynamic_shapes)
-        variations = variation.Variations(program, module, examples, reference.refill) if check else None
-        program, report.left = fusion.rewrite(program, fused)
+    settings = None  # it does not generate
+
+    def __init__(
+        self,
+        stage: Stage,
+        module: torch.nn.Module,
+        examples: Sequence[Any],
+        dynamic_shapes: Any,
+        options: Options,
+        input_names: Sequence[str] | None = None,
+        output_names: Sequence[str] | None = None,
+        *,
+        samples: Samples | None = None,
+        reference: parity.Reference | None = None,
+    ) -> None:
+        """Traces the first example, and fuses. The check runs all, against `reference` or else the module."""
+        if options.pack_tokens and not options.fused:
+            raise ValueError("pack_tokens needs the ortops ops: leave out fused=False")
+        self._stage, self._module, self._options, self._samples = stage, module, options, samples
+        self._working = working = inference_copy(module)
+        examples = [tracing.Example.of(working, given) for given in examples]
+        if isinstance(dynamic_shapes, Mapping):
+            dynamic_shapes = tracing.in_signature_order(working, dynamic_shapes)
+        self._dynamic_shapes, self._reference = dynamic_shapes, reference or parity.Reference(module)
+        self._quality: OutputErrors | None = None
+        self.report = Report(stage.destination)
+
+        with step(f"tracing {type(working).__name__}", options.verbose), tracing.exporting(working):
+            traced = swap_modules(working) if options.fused else working
+            program = tracing.trace(traced, examples[0], dynamic_shapes)
+            if options.check:
+                self._variations = variation.Variations(program, module, examples, self._reference.refill)
+            self._program, self.report.left = fusion.rewrite(program, options.fused)
+            self._padding = self._pack()
+        self._input_names, self._output_names = input_names, tracing.output_names(self._program, output_names)
+
+    def _pack(self) -> packing.Padding | None:
+        if self._options.pack_tokens is False:
+            return None
         try:
-            padding = packing.rewrite(program) if pack_tokens else None
+            return packing.rewrite(self._program)
         except packing.NotPackableError as error:
-            if pack_tokens != "if possible":
+            if self._options.pack_tokens:
                 raise
-            padding = None
-            report.left.append(Left("(the top module)", type(module).__name__, str(error)))
-    names = tracing.output_names(program, output_names)
-    quality = None
-    if quantization:
-        settings, samples = quantization
-        with step("calibrating and quantising", verbose), tracing.plain_inference():
-            if check:
-                quality = OutputErrors(reference, program, samples, names, padding)
-            report.left += quantise_program(
-                program, settings, [tracing.Example.of(working, x) for x in samples.calibration]
+            self.report.left.append(Left("(the top module)", type(self._module).__name__, str(error)))
+            return None
+
+    def quantize(self) -> None:
+        options, samples = self._options, self._samples
+        if not (options.quantization and samples):
+            return
+        with step("calibrating and quantising", options.verbose), tracing.plain_inference():
+            if options.check:
+                self._quality = OutputErrors(
+                    self._reference, self._program, samples, self._output_names, self._padding
+                )
+            examples = [tracing.Example.of(self._working, x) for x in samples.calibration]
+            self.report.left += quantise_program(self._program, options.quantization, examples)
+
+    def write(self) -> None:
+        options, program = self._options, self._program
+        with step("translating to ONNX", options.verbose), tracing.exporting(self._working):
+            model = translate(
+                program, self._dynamic_shapes, self._input_names, self._output_names, options.opset
             )
-    with step("translating to ONNX", verbose), tracing.exporting(working):
-        model = translate(program, dynamic_shapes, input_names, names, opset)
-        report.ranges = tracing.enforce_ranges(model.graph, program)
-    with step("writing", verbose):
-        report.count_nodes(stage.save(model, external_data, inline=not fused))
-    if variations:
-        with step("checking against eager torch", verbose):
-            dtypes = [*tracing.dtypes_in(program), reference.dtype]
-            checker = parity.checker_for(report, dtypes, tolerance, bool(quantization), advice_for(module))
-            run_file = parity.open_file(stage.model, program, report)
-            parity.check(checker, run_file, reference.run, program, variations, names, padding=padding)
-            reference.after_check(run_file)
-            if quality:
-                quality.measure(run_file, report)
-    return report
+            self.report.ranges = tracing.enforce_ranges(model.graph, program)
+        with step("writing", options.verbose):
+            self.report.count_nodes(self._stage.save(model, options.external_data, inline=not options.fused))
+
+    def verifier(self) -> Callable[[], object]:
+        return self.verify
+
+    def verify(self) -> parity.Runner:
+        """Gives what runs the file."""
+        options, program, reference = self._options, self._program, self._reference
+        with step("checking against eager torch", options.verbose):
+            dtypes, advice = [*tracing.dtypes_in(program), reference.dtype], advice_for(self._module)
+            checker = parity.checker_for(self.report, dtypes, options.tolerance, bool(self._samples), advice)
+            run_file = parity.open_file(self._stage.model, program, self.report)
+            parity.check(
+                checker,
+                run_file,
+                reference.run,
+                program,
+                self._variations,
+                self._output_names,
+                padding=self._padding,
+            )
+            if self._quality:
+                self._quality.measure(run_file, self.report)
+        return run_file

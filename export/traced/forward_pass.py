@@ -1,27 +1,29 @@
-"""Exports a Hugging Face model as one traced forward pass."""
+"""Traces a Hugging Face model's forward pass."""
 
-from typing import Any
+from dataclasses import replace
 
-import torch
-
-from ortops.export.traced.exporter import Packing, export_to_stage
+from ortops.export.options import Options, Source
+from ortops.export.traced.exporter import TracedExport
 from ortops.export.traced.models import inference_copy
 from ortops.export.verify import parity
 from ortops.export.verify.examples import Tokens, examples_and_axes
 from ortops.formats.saving import Stage
-from ortops.report import Report
 
 
-def write_forward_pass(
-    stage: Stage, model: Any, dtype: torch.dtype | None, pack_tokens: Packing, tokenizer: Any, **options: Any
-) -> Report:
-    cast, tokens = inference_copy(model, dtype), Tokens(model, tokenizer)
-    examples, axes = examples_and_axes(model, dtype or model.dtype, tokens)
-    if "quantization" in options:
-        settings, given = options["quantization"]
-        options["quantization"] = settings, given.like(examples[0])
-    if options["check"]:
-        options["reference"] = parity.Reference.for_pretrained(model, cast)._replace(refill=tokens.refill)
-    report = export_to_stage(stage, cast, examples, axes, pack_tokens=pack_tokens, **options)
-    report.checked_text = tokens.are_text
-    return report
+def trace_forward_pass(stage: Stage, source: Source, options: Options) -> TracedExport:
+    model = source.model
+    cast, tokens = inference_copy(model, options.dtype), Tokens(model, source.tokenizer)
+    examples, axes = examples_and_axes(model, source.dtype, tokens)
+    if options.pack_tokens is None and not source.leaves_padding_unread:
+        options = replace(options, pack_tokens=False)
+    export = TracedExport(
+        stage,
+        cast,
+        examples,
+        axes,
+        options,
+        samples=source.samples and source.samples.like(examples[0]),
+        reference=parity.Reference.for_pretrained(model, cast, tokens.refill) if options.check else None,
+    )
+    export.report.checked_text = tokens.are_text
+    return export

@@ -23,6 +23,7 @@ from ortops.export.verify.examples import Tokens, example_inputs
 from ortops.export.verify.ranks import all_ranks_in_one
 from ortops.generation.batch_state import BatchState, Model, Step
 from ortops.generation.device import Device
+from ortops.progress import track
 from ortops.report import Report
 from ortops.runtime import environment
 from ortops.verify import lengths
@@ -236,7 +237,7 @@ def run_check(
 ) -> float:
     """Gives the files' loss."""
     model, loss = _open(files), 0.0
-    for case in cases:
+    for case in track(cases, "batch"):
         with checker.running(case.description):
             logits, own_loss = case.run(model)
         checker.compare(

@@ -33,13 +33,14 @@ class Reference(NamedTuple):
     module: torch.nn.Module
     dtype: torch.dtype | None = None  # of its floating inputs
     refill: Callable[[Example], Example] = lambda example: example  # as in `Variations`
-    after_check: Callable[[Runner], None] = lambda _: None  # gets what runs the file
 
     @staticmethod
-    def for_pretrained(model: torch.nn.Module, cast: torch.nn.Module) -> "Reference":
+    def for_pretrained(
+        model: torch.nn.Module, cast: torch.nn.Module, refill: Callable[[Example], Example]
+    ) -> "Reference":
         """`cast` is the copy that is exported, which can only serve if it has lost nothing."""
         eager = widened(model) if _is_narrow(cast) else cast
-        return Reference(eager, next(x.dtype for x in eager.parameters() if x.is_floating_point()))
+        return Reference(eager, next(x.dtype for x in eager.parameters() if x.is_floating_point()), refill)
 
     def run(self, example: Example) -> Any:
         if self.dtype:

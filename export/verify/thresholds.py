@@ -78,7 +78,7 @@ class Cost:
     """A rough count of a program's work, for any sizes."""
 
     def __init__(self, program: ExportedProgram) -> None:
-        self._products: Counter[tuple[Any, ...]] = Counter()  # a result's sizes, and its dot products' length
+        self._matmuls: Counter[tuple[Any, ...]] = Counter()  # a result's sizes, and its dot products' length
         self._attentions: Counter[tuple[Any, ...]] = Counter()
         for node in program.graph.nodes:
             op = _op(node)
@@ -86,7 +86,7 @@ class Cost:
             for y in tensors_in(node.meta.get("val"))[:1] if node.op == "call_function" else ():
                 depth = expressions(inputs[1].shape)[1:] if op.startswith("conv") and inputs[1:] else ()
                 depth = expressions(inputs[0].shape)[-1:] if op in _MATMULS else depth
-                self._products[expressions(y.shape), depth] += 1
+                self._matmuls[expressions(y.shape), depth] += 1
                 self._attentions[expressions(y.shape)] += "attention" in op
 
     def of(self, sizes: Mapping[Any, int], keys: int) -> tuple[float, float]:
@@ -100,7 +100,7 @@ class Cost:
             return math.prod(known.get(axis, axis) for axis in axes)
 
         attended = [(count(y) * keys, times) for y, times in self._attentions.items() if times]
-        work = sum(times * count(y) * count(depth) for (y, depth), times in self._products.items())
+        work = sum(times * count(y) * count(depth) for (y, depth), times in self._matmuls.items())
         work += sum(2 * times * size for size, times in attended)
         scores = (size // 64 for size, _ in attended)  # for heads of the usual size
-        return work, max([0, *(count(y) for y, _ in self._products), *scores])
+        return work, max([0, *(count(y) for y, _ in self._matmuls), *scores])

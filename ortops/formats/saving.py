@@ -18,8 +18,10 @@ from onnx_ir.passes import common as passes
 from ortops import _C, formats
 from ortops.bodies import attach_bodies
 from ortops.formats.inspection import walk_nodes
+from ortops.progress import counting
 
 _MAX_EMBEDDED_BYTES = 2_000_000_000  # protobuf stops at 2 GiB, and the graph needs room too
+_SMALL_WEIGHT_BYTES = 1024  # up to this, a weight stays in the model file
 
 
 class Stage(NamedTuple):
@@ -50,8 +52,17 @@ class Stage(NamedTuple):
                 "external_data is False, and the weights are over the 2 GB that an ONNX file holds"
             )
         if too_large or external_data:
+            advance = counting(sum(x.nbytes for x in weights if x.nbytes > _SMALL_WEIGHT_BYTES), "B")
+
+            def count(weight: ir.TensorProtocol, _: object) -> None:
+                advance(weight.nbytes)
+
             ir.external_data.unload_from_model(
-                model, self.model.parent, self._free_data_name(), size_threshold_bytes=1024
+                model,
+                self.model.parent,
+                self._free_data_name(),
+                size_threshold_bytes=_SMALL_WEIGHT_BYTES,
+                callback=count,
             )
         else:
             ir.external_data.load_to_model(model)

@@ -14,7 +14,7 @@ from ortops.optimizer.examples import Examples
 from ortops.optimizer.graph import Graph
 from ortops.optimizer.padding import of_blind_queries
 from ortops.optimizer.probing import Probe
-from ortops.progress import step
+from ortops.progress import step, track
 from ortops.report import Report
 from ortops.runtime import arrays
 from ortops.runtime.session import choose_providers
@@ -51,7 +51,7 @@ def optimize(
     value's type and rank. The result is written only if its relative error against the source is within
     `tolerance`, which by default suits the dtype.
 
-    `dtype`, "fp16" or "bf16", runs the new nodes of an fp32 model in 16 bits, and `tf32` lets their products
+    `dtype`, "fp16" or "bf16", runs the new nodes of an fp32 model in 16 bits, and `tf32` lets their GEMMs
     use TF32. With `pack_tokens`, an encoder leaves its padding out, so its results there are unspecified.
     """
     source, destination = formats.model_file(Path(source)), Path(destination)
@@ -68,7 +68,7 @@ def optimize(
         with step("running it", verbose):
             graph = Graph(model, Probe(model, source, [provider]).trials(inputs))
         with step("rewriting", verbose):
-            for rewrite in _PASSES:
+            for rewrite in track(_PASSES, "pass"):
                 rewrite(graph)
                 graph.tidy()
             padding = packing.rewrite(graph) if pack_tokens else of_blind_queries(graph)

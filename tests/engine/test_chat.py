@@ -2,7 +2,7 @@
 
 import pytest
 
-from ortops.export.pretrained import _flatten_chat_templates
+from ortops.export.pretrained.folder import flatten_chat_templates
 from ortops.frontend.text import Text
 from ortops.runtime import environment
 from tests.support.text_cases import KINDS, SPECIAL, TAGS, Frontend, hub_tokenizer, tokenizer_of
@@ -128,7 +128,7 @@ def test_a_template_that_needs_a_content_gets_an_empty_one(tmp_path, caplog):
 def test_tools_take_their_own_template_if_there_is_one(tmp_path):
     templates = {"default": "a{{ messages[0].content }}", "tool_use": "b{{ tools | length }}"}
     frontend = Frontend(tokenizer_of("byte_level", templates), tmp_path)
-    _flatten_chat_templates(tmp_path)  # as an export does
+    flatten_chat_templates(tmp_path)  # as an export does
     for tools in (None, [TOOL]):
         assert frontend.ids(CHAT, tools=tools) == expected_ids(frontend.tokenizer, CHAT, tools=tools)
 

@@ -211,8 +211,8 @@ class EagleHead(nn.Module):
         self, own: Any, x: Tensor, positions: Tensor, mask: Tensor | None, cache: dict[int, Tensor]
     ) -> Any:
         q, k, v = (
-            product(x).unflatten(-1, (-1, own.head_dim)).transpose(1, 2)
-            for product in (own.q_proj, own.k_proj, own.v_proj)
+            projection(x).unflatten(-1, (-1, own.head_dim)).transpose(1, 2)
+            for projection in (own.q_proj, own.k_proj, own.v_proj)
         )
         cos, sin = self.rotary(positions)
         q, k = (

@@ -1,0 +1,69 @@
+"""What an export was asked for, and the model that it works on. Every stage reads these two."""
+
+import os
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from ortops.export.built.heads import EagleHead
+from ortops.export.quantization.samples import Samples
+from ortops.export.quantization.settings import Quantization
+from ortops.report import Left
+from ortops.runtime import arrays
+
+_DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+_DTYPES |= {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+
+
+def named_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
+    if dtype is not None and arrays.dtype_name(dtype) not in _DTYPES:
+        raise ValueError(f"dtype is {dtype}, expected one of {', '.join(_DTYPES)}")
+    return None if dtype is None else _DTYPES[arrays.dtype_name(dtype)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """`to_onnx` and `export_pretrained` describe them."""
+
+    fused: bool
+    check: bool
+    tolerance: float | None
+    verbose: bool
+    pack_tokens: bool | None  # None packs where that is safe and possible
+    quantization: Quantization | None
+
+    # Of `to_onnx` alone.
+    opset: int | None = None
+    external_data: bool | None = None
+
+    # Of `export_pretrained` alone.
+    dtype: torch.dtype | None = None  # None keeps each weight's own
+    cache: bool | None = None
+    tp: int = 1
+    tokenizer: Any = None
+    calibration: Any = None
+    draft: EagleHead | str | os.PathLike[str] | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.tp, int) or self.tp < 1:
+            raise ValueError(f"tp is {self.tp!r}, expected a positive integer")
+        if not isinstance(self.draft, EagleHead | str | os.PathLike | None):
+            raise TypeError(
+                f"draft is a {type(self.draft).__name__}, expected an EagleHead, a folder or a hub name"
+            )
+
+
+@dataclass(kw_only=True)
+class Source:
+    """A loaded Hugging Face model, with all that belongs to it."""
+
+    model: Any
+    dtype: torch.dtype  # of the export
+    generates: bool  # so it is built with a KV cache, and not traced
+    tokenizer: Any = None
+    draft: EagleHead | None = None
+    samples: Samples | None = None  # to calibrate on
+    leaves_padding_unread: bool = False
+    left: list[Left] = field(default_factory=list)  # what the checkpoint has, and the export does not
+    unapplied: dict[str, object] = field(default_factory=dict)

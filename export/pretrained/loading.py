@@ -1,0 +1,123 @@
+"""The first stage: loads a model, and refuses by name whatever changes its result and would be dropped."""
+
+import functools
+import logging
+import os
+from typing import Any
+
+import torch
+
+from ortops.export.built.families import adapter_for
+from ortops.export.built.heads import EagleHead
+from ortops.export.options import Options, Source
+from ortops.export.pretrained.alterations import alterations, require_unaltered_decoder
+from ortops.export.pretrained.checkpoint import Checkpoint
+from ortops.export.pretrained.generation_settings import require_whispers_features, unapplied_settings
+from ortops.export.pretrained.model import load_model, require_exportable
+from ortops.export.pretrained.pipeline import Pipeline, read_pipeline
+from ortops.export.pretrained.tokenizer import find_tokenizer
+from ortops.export.quantization import samples
+from ortops.progress import step
+from ortops.report import Left
+
+ModelOrName = torch.nn.Module | str | os.PathLike[str]
+
+# Their poolers and these heads read the first position only, which packing computes even if it is padding.
+_PACKED_MODEL_TYPES = ("bert", "roberta", "distilbert")
+_SEQUENCE_HEADS = ("ForSequenceClassification", "ForNextSentencePrediction")
+
+_log = logging.getLogger("ortops")
+
+
+def load(model_or_name: ModelOrName, options: Options) -> Source:
+    # The small inputs first, so that a mistake in one is found at once.
+    calibration = samples.load(options.calibration) if options.quantization else None
+    draft = _load_draft(options)
+    model, checkpoint, left = _load_model(model_or_name, options)
+    generates, pipeline = _needs_cache(type(model), options.cache), read_pipeline(checkpoint, model)
+    source = Source(
+        model=model,
+        dtype=options.dtype or model.dtype,
+        generates=generates,
+        tokenizer=options.tokenizer,
+        draft=draft,
+        left=left + pipeline.left,
+    )
+    if generates:
+        require_unaltered_decoder(model)
+        source.unapplied = unapplied_settings(model)
+        if model.config.model_type == "whisper":
+            require_whispers_features(checkpoint)
+    elif options.pack_tokens is None and options.fused:
+        source.leaves_padding_unread = _leaves_padding_unread(model, pipeline)
+    if source.tokenizer is None and (generates or model.main_input_name == "input_ids"):
+        source.tokenizer = find_tokenizer(checkpoint, model)
+    if options.quantization:
+        options.quantization.require_possible(model, options.fused, options.check)
+        if generates and checkpoint.is_loaded_here:
+            _move_to_gpu_if_it_fits(model)
+        if source.dtype == torch.float32:
+            _log.warning("ortops: all but the GEMMs stays float32; on a GPU, the dtype fp16 is faster")
+        source.samples = samples.samples_for(model, source.tokenizer, calibration)
+    _require_options_fit(generates, options)
+    return source
+
+
+def _load_draft(options: Options) -> EagleHead | None:
+    if isinstance(options.draft, EagleHead | None):
+        return options.draft
+    with step(f"loading {options.draft}", options.verbose):
+        return EagleHead.from_pretrained(options.draft)
+
+
+def _load_model(model_or_name: ModelOrName, options: Options) -> tuple[Any, Checkpoint, list[Left]]:
+    if isinstance(model_or_name, torch.nn.Module):
+        model: Any = vars(model_or_name)["_modules"].get("_orig_mod", model_or_name)  # of torch.compile
+        require_exportable(model)
+        name, revision = os.fspath(model.name_or_path or ""), getattr(model.config, "_commit_hash", None)
+        return model, Checkpoint(name, is_loaded_here=False, revision=revision), []
+    checkpoint = Checkpoint(os.fspath(model_or_name), is_loaded_here=True)
+    with step(f"loading {model_or_name}", options.verbose):
+        needs_cache = functools.partial(_needs_cache, cache=options.cache)
+        model, left = load_model(checkpoint, options.dtype, needs_cache)
+    return model, checkpoint, left
+
+
+def _needs_cache(kind: Any, cache: bool | None) -> bool:
+    """Refuses a class that needs one, and has no adapter."""
+    if cache is None:
+        cache = kind.can_generate()
+    if cache:
+        adapter_for(kind)
+    return bool(cache)
+
+
+def _require_options_fit(generates: bool, options: Options) -> None:
+    if generates and options.pack_tokens:
+        raise ValueError("only encoders are packed, and this model generates: leave pack_tokens out")
+    if not generates and options.draft is not None:
+        raise ValueError("draft needs a model that generates, and this is one without a cache: leave it out")
+    if not generates and options.tp > 1:
+        raise ValueError(f"tp is {options.tp}, and only a decoder with a cache can be split")
+
+
+def _move_to_gpu_if_it_fits(model: Any) -> None:
+    """Calibrating and rounding a large decoder take minutes on a CPU."""
+    needed = 1.2 * sum(weight.nbytes for weight in model.parameters()) + 8e9
+    if torch.cuda.is_available() and needed < torch.cuda.mem_get_info()[0]:
+        model.to("cuda")
+
+
+def _leaves_padding_unread(model: Any, pipeline: Pipeline) -> bool:
+    """Packing gives zeros there. A user's own class, layer or hook may read any position."""
+    kind, config = type(model), model.config
+    return (
+        config.model_type in _PACKED_MODEL_TYPES
+        and kind.__module__.startswith("transformers.")
+        and (
+            kind.__name__.endswith(_SEQUENCE_HEADS)
+            or (model.base_model is model and pipeline.ignores_padding)
+        )
+        and not config.output_hidden_states
+        and not any(alterations(model))
+    )
