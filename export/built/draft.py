@@ -9,7 +9,7 @@ import torch
 from ortops.distributed.mesh import Mesh
 from ortops.export.built.builder import Builder
 from ortops.export.built.description import Decoder, Linear, Taps
-from ortops.export.built.families import llama_layer
+from ortops.export.built.families.llama import llama_layer
 from ortops.export.built.families.modules import linear, norm
 from ortops.export.built.families.rotary import depends_on_length, rotary_length
 from ortops.export.built.heads import EagleHead
