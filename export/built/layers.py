@@ -56,7 +56,7 @@ class Layers:
     def _in_projection(
         self, norm_name: str, norm: Norm | None, name: str, layer: Linear, hidden: Hidden
     ) -> tuple[ir.Value, ir.Value]:
-        """Of attention or an MLP, from the normalised state. Also gives the residual for its output projection."""
+        """Of attention or an MLP, from the normalised state. Also gives the residual."""
         if norm is None:
             return self._linears.linear(name, layer, hidden.x), hidden.x
         if not self._residual_is_normalised:

@@ -21,7 +21,7 @@ from ortops.formats.inspection import walk_nodes
 from ortops.progress import counting
 
 _MAX_EMBEDDED_BYTES = 2_000_000_000  # protobuf stops at 2 GiB, and the graph needs room too
-_SMALL_WEIGHT_BYTES = 1024  # up to this, a weight stays in the model file
+_SMALL_WEIGHT_BYTES = 1024  # below this, a weight stays in the model file
 
 
 class Stage(NamedTuple):
@@ -52,7 +52,7 @@ class Stage(NamedTuple):
                 "external_data is False, and the weights are over the 2 GB that an ONNX file holds"
             )
         if too_large or external_data:
-            advance = counting(sum(x.nbytes for x in weights if x.nbytes > _SMALL_WEIGHT_BYTES), "B")
+            advance = counting(sum(x.nbytes for x in weights if x.nbytes >= _SMALL_WEIGHT_BYTES), "B")
 
             def count(weight: ir.TensorProtocol, _: object) -> None:
                 advance(weight.nbytes)
