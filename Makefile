@@ -1,36 +1,47 @@
-# Run these in the environment that ortops is installed in; .venv is used where it exists.
+# Each target first makes .venv and installs the checkout there, if anything has changed.
+# With SETUP= it runs in the environment as it is.
+SETUP ?= build
+ifneq ($(SETUP),)
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
+endif
 PYTHON ?= python3
+RUN = $(if $(SETUP),.venv/bin/python,$(PYTHON))
 JOBS ?= auto
 ORT_INCLUDE ?= build/ort-header/include/onnxruntime/core/session
 NATIVE = $(shell find ortops_src tests examples -name '*.[ch]' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 
 .PHONY: demo test test-gpu native asan sanitize memcheck racecheck initcheck bench build docs lint format abi
 
+demo test native asan memcheck racecheck initcheck bench docs lint format: $(SETUP)
+
+# REQUIREMENTS has further ones for pip, such as torch==2.13.0.
+build:
+	@$(PYTHON) tools/install.py $(REQUIREMENTS)
+
 demo:
-	$(PYTHON) examples/demo.py
-	$(PYTHON) examples/generate.py
+	$(RUN) examples/demo.py
+	$(RUN) examples/generate.py
 
 test:
-	$(PYTHON) -m pytest -q -n $(JOBS) --maxprocesses 12 $(ARGS)
+	$(RUN) -m pytest -q -n $(JOBS) --maxprocesses 12 --dist worksteal $(ARGS)
 
 test-gpu:
 	$(MAKE) test ARGS="--require-gpu $(ARGS)"
 
 native: $(ORT_INCLUDE)/onnxruntime_c_api.h
-	ORT_INCLUDE=$(ORT_INCLUDE) $(PYTHON) -m pytest -q tests/runtime/native.py $(ARGS)
+	ORT_INCLUDE=$(ORT_INCLUDE) $(RUN) -m pytest -q tests/runtime/native.py $(ARGS)
 
 # The CPU kernels under ASan and UBSan. -S keeps an editable install from taking the place of their build.
 ASAN = -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS -O1 -g1
 asan:
-	ORTOPS_CUDA=OFF $(PYTHON) -m pip install --quiet --no-deps --upgrade --target build/asan/site \
+	ORTOPS_CUDA=OFF $(RUN) -m pip install --quiet --no-deps --upgrade --target build/asan/site \
 		-C build-dir=build/asan -C cmake.build-type=Debug -C cmake.define.CMAKE_CXX_FLAGS_DEBUG="$(ASAN)" -C install.strip=false .
-	PYTHONPATH=build/asan/site:$$($(PYTHON) -c 'import site; print(*site.getsitepackages(), sep=":")') \
+	PYTHONPATH=build/asan/site:$$($(RUN) -c 'import site; print(*site.getsitepackages(), sep=":")') \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-		ASAN_OPTIONS=detect_leaks=0 $(PYTHON) -S -m tests.support.nodes cpu $(ARGS)
+		ASAN_OPTIONS=detect_leaks=0 $(RUN) -S -m tests.support.nodes cpu $(ARGS)
 
 # A process for each op. OPS="Softmax Linear" picks some.
-OPS ?= $(shell $(PYTHON) -c 'from ortops import _C; print(*_C.OPS)')
+OPS ?= $$($(RUN) -c 'from ortops import _C; print(*_C.OPS)')
 sanitize: memcheck racecheck initcheck
 memcheck: CHECKS = --report-api-errors no
 racecheck: CHECKS = --kernel-name kns=ortops
@@ -38,18 +49,14 @@ initcheck: CHECKS = --check-api-memory-access no
 racecheck initcheck: NODES = --own-gemms
 memcheck racecheck initcheck:
 	echo $(OPS) | OMP_NUM_THREADS=1 xargs -n 1 -P $$(nproc) compute-sanitizer --tool $@ $(CHECKS) \
-		--error-exitcode 1 --show-backtrace device $(PYTHON) -m tests.support.nodes $(NODES) $(ARGS) cuda
+		--error-exitcode 1 --show-backtrace device $(RUN) -m tests.support.nodes $(NODES) $(ARGS) cuda
 
 bench:
-	$(PYTHON) -m benchmarks $(ARGS)
-
-# An editable install that recompiles only what changed.
-build:
-	$(PYTHON) -m pip install --no-build-isolation --no-deps --config-settings build-dir=build/editable --editable .
+	$(RUN) -m benchmarks $(ARGS)
 
 docs:
-	$(PYTHON) tools/op_reference.py
-	$(PYTHON) tools/speed_chart.py
+	$(RUN) tools/op_reference.py
+	$(RUN) tools/speed_chart.py
 
 # mypy needs export/ where it is installed, inside ortops/.
 lint:

@@ -62,13 +62,18 @@ def in_wheels(relative: str, package: str = f"nvidia/cu{CUDA_MAJOR}") -> Path:
     raise SystemExit(f"ortops cannot find {relative}: run `pip install {wheels}`, or set ORTOPS_CUDA=OFF")
 
 
+def present_gpus() -> list[int]:
+    """Their compute capabilities, of those that ortops runs on."""
+    listed = output_of("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader")
+    present = {int(major + minor) for major, minor in re.findall(r"^(\d+)\.(\d)$", listed, re.MULTILINE)}
+    return sorted(gpu for gpu in present if gpu >= 80)
+
+
 def architectures() -> list[str]:
     """In CMake's spelling. 80 carries PTX too, which newer GPUs compile when they load it."""
     chosen = re.findall(r"[^\s,;]+", os.environ.get("ORTOPS_CUDA_ARCHITECTURES", ""))
     if not chosen:
-        listed = output_of("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader")
-        present = {int(major + minor) for major, minor in re.findall(r"^(\d+)\.(\d)$", listed, re.MULTILINE)}
-        chosen = ["90a" if gpu == 90 else str(gpu) for gpu in sorted(present) if gpu >= 80] or ["80", "90a"]
+        chosen = ["90a" if gpu == 90 else str(gpu) for gpu in present_gpus()] or ["80", "90a"]
     for name in chosen:
         if not re.fullmatch(r"\d+a?", name) or int(name.rstrip("a")) < 80:
             raise SystemExit(f"ORTOPS_CUDA_ARCHITECTURES has {name!r}, expected 80 or later, as in '80 90a'")
