@@ -1,13 +1,27 @@
 import fcntl
+import gc
 import os
 
+import onnxruntime as ort
 import pytest
 import torch
 
 from tests.support import hub
 from tests.support.harness import gpu_problems, has_fp8_gemms
 
-if "PYTEST_XDIST_WORKER" in os.environ:
+
+def share_the_cores():
+    """By default each session has a thread for every core, and those spin while other workers wait."""
+    open_session = ort.InferenceSession.__init__
+
+    def with_two_threads(self, model, sess_options=None, *arguments, **keywords):
+        options = sess_options or ort.SessionOptions()
+        if not options.intra_op_num_threads:
+            options.intra_op_num_threads = 2  # so that the CPU kernels still divide their work
+            options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        open_session(self, model, options, *arguments, **keywords)
+
+    ort.InferenceSession.__init__ = with_two_threads
     torch.set_num_threads(1)
 
 
@@ -22,6 +36,15 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     hub.is_required = config.getoption("--require-hub")
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        share_the_cores()
+    elif config.getoption("numprocesses", None):
+        os.environ.setdefault("OMP_NUM_THREADS", "1")  # for the workers' numpy
+    gc.set_threshold(20_000)  # imports and traces make millions of objects
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks all of torch and transformers
 
 
 def pytest_collection_modifyitems(items):
