@@ -1,4 +1,4 @@
-"""Writes docs/nodes.md from the library's signatures. A test holds the page to them."""
+"""Writes docs/nodes.md from the library's signatures. A test checks that it is current."""
 
 import sys
 from pathlib import Path
@@ -12,7 +12,7 @@ _HEAD = """# Node reference
 <!-- Written by `make docs`. -->
 
 The nodes of the ONNX domain `ai.ortops`, version 1, with their inputs and outputs in order.
-[The ops](ops.md) says what they do, and has the [rules for nodes](ops.md#nodes).
+[The ops](ops.md) has a page on what each family computes, and the [rules for nodes](ops.md#nodes).
 `?` marks what may be omitted.
 """
 _KINDS = {bool: "flag", int: "INT", float: "FLOAT", str: "STRING"}

@@ -1,12 +1,12 @@
-"""Draws docs/speed.svg from the tables of docs/performance.md. A test holds the chart to them."""
+"""Draws docs/speed.svg from the tables in docs/performance/. A test checks that it is current."""
 
 import hashlib
 import sys
 from collections import defaultdict
 from pathlib import Path
 
-PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
-CHART = PAGE.with_name("speed.svg")
+PAGES = Path(__file__).parents[1] / "docs" / "performance"
+CHART = PAGES.with_name("speed.svg")
 
 Ratios = dict[str, list[float]]  # the best peer's time over ours, for each row of a section
 
@@ -26,6 +26,10 @@ def ratios_in(page: str) -> Ratios:
                 if times := [float(row[place]) for place in peers if row[place]]:
                     found[section].append(min(times) / float(row[0]))
     return dict(found)
+
+
+def current_ratios() -> Ratios:
+    return ratios_in("\n".join(page.read_text() for page in sorted(PAGES.glob("*.md"))))
 
 
 def fingerprint(ratios: Ratios) -> str:
@@ -54,5 +58,5 @@ def draw(ratios: Ratios, path: Path) -> None:
 
 
 if __name__ == "__main__":
-    draw(ratios_in(PAGE.read_text()), CHART)
+    draw(current_ratios(), CHART)
     print(f"wrote {CHART}", file=sys.stderr)
