@@ -30,7 +30,7 @@ def _side_by_side(graph: Graph, heads: Heads) -> ir.Value:
     return graph.reshape(x, [0, 0, heads.number * heads.size])
 
 
-def _one_product(graph: Graph, *parts: Heads) -> ir.Value | None:
+def _one_gemm(graph: Graph, *parts: Heads) -> ir.Value | None:
     layers: list[Any] = [
         part.columns is not None and linear.plain_layer(graph, part.source) for part in parts
     ]
@@ -42,12 +42,12 @@ def _one_product(graph: Graph, *parts: Heads) -> ir.Value | None:
 
 
 def attend(graph: Graph, q: Heads, k: Heads, v: Heads, scale: float, **options: Any) -> ir.Value:
-    """Gives [B,S,H*D]. Layers of one input become one product."""
+    """Gives [B,S,H*D]. Layers of one input become one GEMM."""
     if v.size != q.size:
         raise UnfitError(f"its values have the head size {v.size}, and its queries {q.size}")
-    if qkv := _one_product(graph, q, k, v):
+    if qkv := _one_gemm(graph, q, k, v):
         options["q"] = qkv
-    elif kv := _one_product(graph, k, v):
+    elif kv := _one_gemm(graph, k, v):
         options |= {"q": _side_by_side(graph, q), "k": kv}
     else:
         options |= {name: _side_by_side(graph, x) for name, x in zip("qkv", (q, k, v), strict=True)}

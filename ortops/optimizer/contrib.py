@@ -31,7 +31,7 @@ def _add_to_input(graph: Graph, node: ir.Node, place: int, bias: ir.Value) -> No
 
 
 def split_biases(graph: Graph) -> None:
-    """Each becomes an Add, which joins the product before it."""
+    """Each becomes an Add, which joins the matmul before it."""
     for node in graph.nodes(*_BIASES):
         place = _BIASES[kind(node)]
         x, *_, bias = inputs_of(node, place + 1)
@@ -83,7 +83,7 @@ def _attention(graph: Graph, node: ir.Node) -> None:
     if node.op_type == "Attention":
         x, weight, bias, mask, past, added = inputs_of(node, 6)
         if past or not graph.is_constant(weight):
-            raise UnfitError("it has a cache" if past else "its weight is not constant")
+            raise UnfitError("it has a KV cache" if past else "its weight is not constant")
         qkv = heads_of(graph, graph.ours("Linear", x=x, weight=transposed(graph, weight), bias=bias)[0], 1)
         sizes = attribute(node, "qkv_hidden_sizes", [qkv.size // 3] * 3)
         for part in np.split(qkv.columns, np.cumsum(sizes)[:-1]):
@@ -91,7 +91,7 @@ def _attention(graph: Graph, node: ir.Node) -> None:
     else:
         q, k, v, bias, mask, added = inputs_of(node, 6)
         if bias or not (k and v):
-            raise UnfitError("its inputs are packed, or have a bias that no product can take")
+            raise UnfitError("its inputs are packed, or have a bias that no matmul can take")
         parts = [heads_of(graph, x, count) for x in (q, k, v)]
 
     scores = score_dims(graph, parts[0].source, parts[1].source, count)

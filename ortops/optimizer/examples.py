@@ -205,7 +205,7 @@ class Examples:
             if name not in named:
                 named[name] = sizes.length + 2 * taken if is_length else sizes.batch
                 taken += is_length
-        # A decoder's mask covers its cache and its new tokens.
+        # A decoder's mask covers its KV cache and its new tokens.
         totals = [name for name in named if "+" in name or "total" in name]
         if pasts := [name for name in named if "past" in name and name not in totals]:
             named |= dict.fromkeys(totals, named[pasts[0]] + sizes.length)

@@ -36,7 +36,7 @@ def load(path: Path) -> ir.Model:
     passes.InlinePass()(model)
     passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
     _resolve_links(model, path)
-    _broadcast_rotary_tables(model.graph)
+    _broadcast_rope_tables(model.graph)
     return model
 
 
@@ -56,7 +56,7 @@ def _resolve_links(model: ir.Model, path: Path) -> None:
         )
 
 
-def _broadcast_rotary_tables(graph: ir.Graph) -> None:
+def _broadcast_rope_tables(graph: ir.Graph) -> None:
     """torch writes RotaryEmbedding with tables for a batch of 1, and ONNX Runtime then refuses any other."""
     shapes: dict[object, ir.Value] = {}  # [batch, 1, 1], by the batch's name
 

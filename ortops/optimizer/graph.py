@@ -20,7 +20,7 @@ from ortops.runtime import arrays
 _NEVER_REWRITTEN = {
     **dict.fromkeys(["If", "Loop", "Scan"], "the nodes of a subgraph are not rewritten"),
     **dict.fromkeys(["MatMulInteger", "MatMulNBits", "QLinearMatMul", "QAttention"], "it is quantised"),
-    "GroupQueryAttention": "it has a cache; `ortops export` writes decoders for generation",
+    "GroupQueryAttention": "it has a KV cache; `ortops export` writes decoders for generation",
 }
 
 
@@ -73,7 +73,7 @@ class Graph:
         return equal(self.dims(first), self.dims(second))
 
     def dtypes(self) -> set[int]:
-        """Of the values between nodes. Unsigned codes count as int8."""
+        """Of the values between nodes. uint8 counts as int8."""
         found = {self._facts[y].dtype for node in self.model.graph for y in node.outputs if y in self._facts}
         return {ir.DataType.INT8 if dtype == ir.DataType.UINT8 else dtype for dtype in found}
 
@@ -238,7 +238,7 @@ class Graph:
     def require_plain(self, node: ir.Node, inputs: int, attributes: Mapping[str, Any]) -> None:
         """The node has no further inputs or outputs. Of `attributes`, a None allows any value."""
         if any(node.inputs[inputs:]) or any(map(is_used, node.outputs[1:])):
-            raise UnfitError("it has a cache, or further inputs or results")
+            raise UnfitError("it has a KV cache, or further inputs or results")
         for name in node.attributes:
             if name not in attributes or attributes[name] not in (None, attribute(node, name)):
                 raise UnfitError(f"its attribute {name} is {attribute(node, name)}")

@@ -1,4 +1,4 @@
-"""Products with a constant weight, and their biases, become Linear."""
+"""Matmuls with a constant weight, and their biases, become Linear."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple

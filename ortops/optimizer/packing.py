@@ -75,7 +75,7 @@ def rewrite(graph: Graph) -> Padding:
     if mask is None:
         raise ValueError(
             "pack_tokens: the model has no self attention with a padding mask from an input, "
-            "one QKV product, and neither a bias nor causality"
+            "one QKV GEMM, and neither a bias nor causality"
         )
     encoder = _encoder_around(graph, attentions, mask)
     results = graph.ours("PackTokens", mask=_for_each_token(graph, mask, next(iter(encoder))))

@@ -18,7 +18,7 @@ class Padding(NamedTuple):
 
     @staticmethod
     def of(graph: Graph, mask: ir.Value, queries: ir.Value) -> "Padding":
-        """`queries` [B,S,...] has fewer tokens than the mask where there is a cache."""
+        """`queries` [B,S,...] has fewer tokens than the mask where there is a KV cache."""
         wanted = [graph[x].reshaped(lambda shape: shape[:2]).shapes for x in (mask, queries)]
         axes = {}
         for y in filter(graph.knows, graph.model.graph.outputs):

@@ -1,4 +1,4 @@
-"""Attention that is written out, as a product, a softmax and a product."""
+"""Attention that is written out, as a matmul, a softmax and a matmul."""
 
 from typing import Any
 
@@ -10,11 +10,11 @@ from ortops.optimizer.casts import FLOATS, past_casts
 from ortops.optimizer.graph import Graph, UnfitError
 from ortops.optimizer.nodes import attribute, kind, made_by, other_input, sole_user
 
-_PRODUCTS = ("MatMul", "ms.FusedMatMul")
+_MATMULS = ("MatMul", "ms.FusedMatMul")
 _MOST_STEPS = 10
 
 
-def _second_product(graph: Graph, weights: ir.Value) -> Any:
+def _second_matmul(graph: Graph, weights: ir.Value) -> Any:
     """Past casts, and past the zeros that torch puts in a row of NaN."""
     while True:
         users = {kind(node): node for node in weights.consumers()}
@@ -35,18 +35,18 @@ def _second_product(graph: Graph, weights: ir.Value) -> Any:
 
 
 def _path_to(graph: Graph, scores: ir.Value, steps: int = _MOST_STEPS) -> list[Any] | None:
-    """The values from a product of the same shape to the scores."""
-    node = made_by(scores, *_PRODUCTS, "Add", "Mul", "Div", "Where", "Tanh", "Cast")
+    """The values from a matmul of the same shape to the scores."""
+    node = made_by(scores, *_MATMULS, "Add", "Mul", "Div", "Where", "Tanh", "Cast")
     if not node or not steps or graph[scores].dtype not in FLOATS:
         return None
-    if kind(node) in _PRODUCTS:
+    if kind(node) in _MATMULS:
         return [scores]
     paths = (_path_to(graph, x, steps - 1) for x in node.inputs if graph[x].shapes == graph[scores].shapes)
     return next(([*path, scores] for path in paths if path), None)
 
 
 def _options(graph: Graph, path: list[Any]) -> dict[str, Any]:
-    """What the work between the product and the softmax comes to."""
+    """What the work between the matmul and the softmax comes to."""
     scale, softcap, is_in_tanh = 1.0, 0.0, False
     hiding: dict[str, Any] = {}
     shapes = graph.dims(path[0])
@@ -75,18 +75,18 @@ def _options(graph: Graph, path: list[Any]) -> dict[str, Any]:
 
 def _rewrite(graph: Graph, softmax: ir.Node) -> None:
     scores, weights = softmax.inputs[0], softmax.outputs[0]
-    path, second = scores and _path_to(graph, scores), _second_product(graph, weights)
+    path, second = scores and _path_to(graph, scores), _second_matmul(graph, weights)
     if (
         not path
         and (second or sole_user(past_casts(graph, weights), "Reshape"))
         and len(graph.shape(weights)) > 2
     ):
-        raise UnfitError("its scores are not a product [batch, heads, queries, keys], with a scale and masks")
+        raise UnfitError("its scores are not a matmul [batch, heads, queries, keys], with a scale and masks")
     if not path:
         return
     first = path[0].producer()
     if not second:
-        raise UnfitError("its weights are used for more than one product")
+        raise UnfitError("its weights are used for more than one matmul")
     (q, k), v = first.inputs, second.inputs[1]
     if any(len(graph.shape(x)) != 4 for x in (q, k, v)):
         raise UnfitError("its queries, keys and values are not [batch, heads, sequence, size]")

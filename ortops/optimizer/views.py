@@ -90,7 +90,7 @@ def _on_grid(x: Expr, heads: int, size: int) -> Any:
 
 
 def _without_repeats(grid: Any) -> Any:
-    """Each key head may serve a run of query heads."""
+    """For GQA, where each KV head serves a run of query heads."""
     repeats, rest = divmod(len(grid), len(np.unique(grid[:, 0])))
     if rest or not np.array_equal(grid, grid[::repeats].repeat(repeats, 0)):
         raise UnprovenError

@@ -18,7 +18,7 @@ WIDTH = HEADS * SIZE
 TOKENS, MEMORY = {0: "batch", 1: "sequence"}, {0: "batch", 1: "memory"}
 
 
-class Block(nn.Module):
+class Wired(nn.Module):
     """Some layers with random weights, and a function that wires them."""
 
     def __init__(self, wiring, **layers):
@@ -111,7 +111,7 @@ TIDY = {
     "chunks": (lambda m, x, *_: attend(m, *m.qkv(x).chunk(3, -1), is_causal=True), SELF),
     "split": (lambda m, x, *_: attend(m, *m.qkv(x).split(WIDTH, 2)), SELF),
     "permuted and scaled": (permuted, SELF),
-    "grouped": (lambda m, x, *_: attend(m, m.q(x), m.k2(x), m.v2(x), enable_gqa=True), SELF),
+    "GQA": (lambda m, x, *_: attend(m, m.q(x), m.k2(x), m.v2(x), enable_gqa=True), SELF),
     "repeated": (repeated, SELF),
     "interleaved": (interleaved, SELF),
     "sequence first": (sequence_first, SELF),
@@ -129,7 +129,7 @@ TIDY = {
 @pytest.mark.parametrize("name", TIDY)
 def test_nothing_stays_around_attention(tmp_path, name):
     wiring, nodes = TIDY[name]
-    report = export(Block(wiring), tmp_path)
+    report = export(Wired(wiring), tmp_path)
     assert sorted(op_types(report.path)) == sorted(nodes)
     assert not report.left
 
@@ -178,7 +178,7 @@ UNTIDY = {
 
 @pytest.mark.parametrize("name", UNTIDY)
 def test_other_spellings_are_fused_as_they_are(tmp_path, name):
-    report = export(Block(UNTIDY[name]), tmp_path)
+    report = export(Wired(UNTIDY[name]), tmp_path)
     assert report.fused["Attention"] == 1
     assert "Softmax" not in report.standard
 
@@ -187,7 +187,7 @@ def test_other_spellings_are_fused_as_they_are(tmp_path, name):
     torch.__version__ < "2.13", reason="torch.export 2.11 cannot trace attention on such a slice"
 )
 def test_a_slice_that_the_example_does_not_reach_is_kept(tmp_path):
-    report = export(Block(lambda m, x, *_: attend(m, m.q(x), m.k(x)[:, :5000], m.v(x)[:, :5000])), tmp_path)
+    report = export(Wired(lambda m, x, *_: attend(m, m.q(x), m.k(x)[:, :5000], m.v(x)[:, :5000])), tmp_path)
     assert report.fused["Attention"] == 1
     assert "Slice" in report.standard
 
@@ -206,13 +206,13 @@ class OwnAttention(nn.Module):
     ],
 )
 def test_what_stays_is_reported(tmp_path, wiring, reason):
-    report = export(Block(wiring, own=OwnAttention()), tmp_path)
+    report = export(Wired(wiring, own=OwnAttention()), tmp_path)
     assert "Attention" not in report.fused
     assert [reason in left.reason for left in report.left] == [True]
 
 
 def test_dropout_in_eval_mode_stays(tmp_path):
-    module = Block(lambda m, x, *_: attend(m, x, x, x, dropout_p=0.5))
+    module = Wired(lambda m, x, *_: attend(m, x, x, x, dropout_p=0.5))
     report = to_onnx(module, inputs(2, 5, 7), tmp_path / "model.onnx", check=False)
     assert [left.reason for left in report.left] == ["it has dropout, for which the op needs a seed"]
 
@@ -251,7 +251,7 @@ def test_multihead_attention(tmp_path, name):
     options, call, nodes = MULTIHEAD[name]
     layer = nn.MultiheadAttention(WIDTH, HEADS, dropout=0.5, **{"batch_first": True, **options})
     state = list(layer.state_dict())
-    report = export(Block(lambda m, *tensors: call(m.layer, *tensors), layer=layer), tmp_path)
+    report = export(Wired(lambda m, *tensors: call(m.layer, *tensors), layer=layer), tmp_path)
     assert report.fused["Attention"] == 1
     assert nodes is None or sorted(op_types(report.path)) == sorted(nodes)
     assert (type(layer), list(layer.state_dict())) == (nn.MultiheadAttention, state)
@@ -260,7 +260,7 @@ def test_multihead_attention(tmp_path, name):
 @pytest.mark.parametrize("option", ["add_bias_kv", "add_zero_attn"])
 def test_multihead_attention_with_extra_keys_keeps_its_own_forward(tmp_path, option):
     layer = nn.MultiheadAttention(WIDTH, HEADS, batch_first=True, **{option: True})
-    report = export(Block(lambda m, x, *_: m.layer(x, x, x)[0], layer=layer), tmp_path)
+    report = export(Wired(lambda m, x, *_: m.layer(x, x, x)[0], layer=layer), tmp_path)
     assert [left.kind for left in report.left] == ["MultiheadAttention"]
 
 
@@ -293,6 +293,6 @@ def test_a_whole_transformer_with_masks_and_no_hints(tmp_path):
     def wiring(m, x, y, hidden):
         return m.model(x, y, ahead(x), ahead(y), src_key_padding_mask=hidden, memory_key_padding_mask=hidden)
 
-    report = export(Block(wiring, model=nn.Transformer(WIDTH, HEADS, 2, 2, 48, batch_first=True)), tmp_path)
+    report = export(Wired(wiring, model=nn.Transformer(WIDTH, HEADS, 2, 2, 48, batch_first=True)), tmp_path)
     assert report.fused["Attention"] == 6
     assert not {"Transpose", "Softmax", "Reshape"} & report.standard.keys()

@@ -33,7 +33,7 @@ def test_families(tmp_path, name, setting):
     generator = Generator(tmp_path, providers)
     assert (list(generator.session.placement()), generator.cuda_graph) == (providers, device == "cuda")
 
-    # Far past every window. The chunks take the prefill kernels, and the decoding ones.
+    # Far past every window. The chunks take the prefill kernels, and the decode ones.
     prompts = prompts_for(model, 100, 3, 70)
     targets = token_lists(100, 3, 70) if model.config.is_encoder_decoder else None
     expected = [eager_logits(model, *row) for row in zip(prompts, targets or [None] * 3, strict=True)]

@@ -69,7 +69,7 @@ def term_changed_in_place(m, x):
     return m.norm(h), a
 
 
-def product_used_twice(m, x):
+def matmul_used_twice(m, x):
     h = m.a(x)
     return F.gelu(h) + h
 
@@ -103,7 +103,7 @@ WIRINGS = {
     "no weight": (lambda m, x: F.layer_norm(x, (WIDTH,)), ["LayerNorm"]),
     "in-place relu": (lambda m, x: m.a(x).relu_(), ["Linear+relu"]),
     "tanh gelu": (lambda m, x: F.gelu(m.a(x), approximate="tanh"), ["Linear+gelu_tanh"]),
-    "product used twice": (product_used_twice, ["Linear"]),
+    "matmul used twice": (matmul_used_twice, ["Linear"]),
     "two activations": (lambda m, x: F.relu(F.silu(m.a(x))), ["Linear+silu"]),
     "swiglu": (lambda m, x: F.silu(m.a(x)) * m.b(x), ["Linear+swiglu"]),
     "geglu": (lambda m, x: m.b(x) * F.gelu(m.a(x)), ["Linear+geglu"]),

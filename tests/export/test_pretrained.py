@@ -50,8 +50,8 @@ def test_families(tmp_path, family, setting):
     assert not [left for left in report.left if family != "gemma2"]  # whose softcap is written out
     if family in ADAPTED:
         assert_attention_stands_alone(report.path, ADAPTED[family])
-    ends = [report.fused[op] for op in ("PackTokens", "EmbedLayerNorm", "TakeRows")]
-    assert ends == [0, int(family in EMBEDDED), 0]
+    around_layers = [report.fused[op] for op in ("PackTokens", "EmbedLayerNorm", "TakeRows")]
+    assert around_layers == [0, int(family in EMBEDDED), 0]
     assert not {"LayerNormalization", "ReduceMean", "Gemm", "GatherND"} & report.standard.keys()
 
     session = open_session(tmp_path, device, cuda_graph=device == "cuda")

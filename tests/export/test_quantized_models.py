@@ -55,7 +55,7 @@ def quantised(model, folder, kind="int8", dtype=None, **options):
     )
 
 
-def products_in(report):
+def gemms_in(report):
     return {kind.partition("+")[0] for kind in report.fused if "Linear" in kind}
 
 
@@ -82,7 +82,7 @@ def test_decoders(tmp_path, name, setting):
     report = quantised(model, tmp_path, kind, dtype)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert not any(module._forward_pre_hooks for module in model.modules())
-    assert products_in(report) <= {"QuantLinear", "FusedQuantLinear"} and not report.left
+    assert gemms_in(report) <= {"QuantLinear", "FusedQuantLinear"} and not report.left
     assert report.quality["perplexity"].after == pytest.approx(report.quality["perplexity"].before, rel=0.1)
     assert ("error of the encoder" in report.quality) == model.config.is_encoder_decoder
     assert json.loads((tmp_path / "ortops.json").read_text())["quantize"] == kind
@@ -142,7 +142,7 @@ def test_the_reported_perplexity_is_that_of_the_held_out_tokens(tmp_path):
 
 
 def test_a_large_loss_is_a_warning(tmp_path, caplog):
-    """Under a static scale, one token's outlier leaves the others no codes."""
+    """Under a static scale, one token's outlier rounds the others to zero."""
     model = build("gpt2", tie_word_embeddings=False)
     for block in model.transformer.h:
         block.mlp.c_proj.weight *= 4
@@ -221,7 +221,7 @@ def test_forward_passes(tmp_path, family, setting):
     device, dtype, kind = setting.split("-")
     model = models.build(family)
     report = quantised(model, tmp_path, kind, dtype, cache=False)
-    assert products_in(report) == {"QuantLinear"}
+    assert gemms_in(report) == {"QuantLinear"}
     assert (
         all(before < after < TOLERANCES[kind] for before, after, _ in report.quality.values())
         and report.quality

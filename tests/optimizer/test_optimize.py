@@ -79,7 +79,7 @@ def test_plain_exports(exported, tmp_path, name, device):
     report = optimize(source, out)
     assert report.fused == EXPORTS[name][-1] and not report.left
     assert not report.standard.keys() & {"Gemm", "Softmax", "Attention", "ReduceMean"}
-    assert report.standard["MatMul"] <= 1  # the rotary angles
+    assert report.standard["MatMul"] <= 1  # the RoPE angles
     assert report.checked_examples and max(report.errors.values()) < 1e-4
     assert contents(source.parent) == before and signature(out) == signature(source)
     onnx.checker.check_model(out)

@@ -37,8 +37,8 @@ INPUTS = {
 
 
 def heads(name, source="x", weight="w", perm="0,2,1,3"):
-    product = f"{name}0 = MatMul({source}, {weight}) {name}1 = Reshape({name}0, apart) "
-    return f"{product} {name} = Transpose<perm=[{perm}]>({name}1) "
+    matmul = f"{name}0 = MatMul({source}, {weight}) {name}1 = Reshape({name}0, apart) "
+    return f"{matmul} {name} = Transpose<perm=[{perm}]>({name}1) "
 
 
 QKV = heads("q") + heads("k", weight="w2") + heads("v", weight="w3")
@@ -77,7 +77,7 @@ TAKEN = {
     "quick gelu at 1": ("h = MatMul(x, w) y = com.microsoft.QuickGelu<alpha=1.0>(h)", {"Linear+silu": 1}),
     "quick gelu": ("h = MatMul(x, w) y = com.microsoft.QuickGelu(h)", {"Linear": 1}),
     "relu": ("r = Reshape(x, flat) h = Gemm<transB=1>(r, w, b) y = Relu(h)", {"Linear+relu": 1}),
-    "a product that is also an output": ("y2 = MatMul(x, w) y = Relu(y2)", {"Linear": 1}),
+    "a matmul that is also an output": ("y2 = MatMul(x, w) y = Relu(y2)", {"Linear": 1}),
     "a gate with one bias": (
         "h = MatMul(x, w) a = Add(h, b) s = Sigmoid(a) t = Mul(a, s) u = MatMul(x, w2) y = Mul(u, t)",
         {"Linear+swiglu": 1},
@@ -102,7 +102,7 @@ TAKEN = {
         ATTENDS,
     ),
     "standard attention": (QKV + "o = Attention<softcap=2.0>(q, k, v)" + JOIN, ATTENDS),
-    "grouped, in three axes": (
+    "GQA, in three axes": (
         "k = MatMul(z, wkv) y = Attention<q_num_heads=2, kv_num_heads=1, is_causal=1>(x, k, k)",
         ATTENDS,
     ),
@@ -122,7 +122,7 @@ TAKEN = {
         SCORES + "f = Cast<to=1>(ids) e = Equal(f, six) h = Reshape(e, keys) t = Where(h, low, s)" + WEIGH,
         ATTENDS,
     ),
-    "a cache that is joined outside": (
+    "a KV cache that is joined outside": (
         QKV + "y2 = Concat<axis=2>(past, k) u = Concat<axis=2>(past, v) "
         "kt = Transpose<perm=[0,1,3,2]>(y2) s = MatMul(q, kt) "
         "m = Cast<to=9>(mask_with_past) kept = Reshape(m, keys) "
@@ -136,10 +136,10 @@ LEFT = {
     "statistics": ("y, y2 = LayerNormalization(x, g)", "further inputs or results"),
     "alpha": ("r = Reshape(x, flat) y = Gemm<alpha=2.0>(r, w)", "its attribute alpha is 2.0"),
     "head size": ("y = Attention<q_num_heads=4, kv_num_heads=4>(x, z, z)", "multiple of 8"),
-    "cache": (QKV + 'y, y2, y3 = Attention(q, k, v, "", past, past)', "it has a cache"),
+    "KV cache": (QKV + 'y, y2, y3 = Attention(q, k, v, "", past, past)', "it has a KV cache"),
     "weights": (SCORES + "y2 = Softmax(s) y = MatMul(y2, v)", "its weights are used"),
     "softmax axis": (SCORES + "p = Softmax<axis=2>(s) y = MatMul(p, v)", "it is not over the keys"),
-    "reshaped scores": (SCORES + "n = Shape(s) t = Reshape(s, n)" + WEIGH, "its scores are not a product"),
+    "reshaped scores": (SCORES + "n = Shape(s) t = Reshape(s, n)" + WEIGH, "its scores are not a matmul"),
     "scaled bias": (SCORES + "a = Add(s, bias) t = Mul(a, half)" + WEIGH, "go through a Mul"),
     "subgraph": (
         "c = Less(one, two) h = MatMul(x, w) "
@@ -154,8 +154,8 @@ def write(path, nodes, inputs=INPUTS):
     """With the inputs and weights that the nodes name. The outputs are y, y2 and y3."""
     words = set(nodes.translate(str.maketrans("(),", "   ")).split())
     listed = ", ".join(f"{kind} {name}" for name, kind in inputs.items() if name in words)
-    head = '<ir_version: 10, opset_import: ["": 23, "com.microsoft": 1]>'
-    model = onnx.parser.parse_model(f"{head} g ({listed}) => () <{NUMBERS}> {{ {nodes} }}")
+    header = '<ir_version: 10, opset_import: ["": 23, "com.microsoft": 1]>'
+    model = onnx.parser.parse_model(f"{header} g ({listed}) => () <{NUMBERS}> {{ {nodes} }}")
     for name in sorted(words & WEIGHTS.keys()):
         weight = RNG.standard_normal(WEIGHTS[name], np.float32) / np.float32(3)
         model.graph.initializer.append(numpy_helper.from_array(weight, name))

@@ -222,11 +222,11 @@ def test_a_square_boolean_mask_as_an_input(tmp_path, opset):
 
 
 def test_a_mask_of_other_names_may_be_one_row_under_packing(tmp_path):
-    class Encoder(Attention):
+    class Masked(Attention):
         def forward(self, x, mask):
             return super().forward(x, mask)[0]
 
-    module, example = Encoder("m != 0"), inputs(2, 7, torch.int64)
+    module, example = Masked("m != 0"), inputs(2, 7, torch.int64)
     source = plain_export(module, example, tmp_path / "in.onnx", {"x": AXES, "mask": {0: "rows", 1: "keys"}})
     report = ortops.optimize(source, tmp_path / "out.onnx", pack_tokens=True, verbose=False)
     feed = {"x": torch.randn(3, 40, 16), "mask": (torch.arange(40) < 25).long()[None]}

@@ -33,7 +33,7 @@ def _reshaped_from(node: Any) -> list[Any]:
 
 
 def _before_repeat(heads: Any) -> Any:
-    """[B,Hkv,S,D] before each of its heads was repeated, or the node itself."""
+    """For GQA: [B,Hkv,S,D] before each of its heads was repeated, or the node itself."""
     if is_op(heads, aten.repeat_interleave.self_int) and arguments(heads)["dim"] in (1, -3):
         return heads.args[0]
     # Or [B,Hkv,1,S,D] was expanded to [B,Hkv,n,S,D].

@@ -163,7 +163,7 @@ def rewrite(program: ExportedProgram) -> Padding:
     if mask is None:
         raise NotPackableError(
             "pack_tokens: the model has no self attention with a [batch, 1, 1, sequence] mask, "
-            "one QKV product, and neither a bias nor causality"
+            "one QKV GEMM, and neither a bias nor causality"
         )
     encoder, inputs, sources = _encoder_around(attentions, mask), user_inputs(program), ancestors(mask)
     if any(node.op != "call_function" and node not in inputs for node in sources):

@@ -54,7 +54,7 @@ def working_copy(module: nn.Module, dtype: torch.dtype | None = None) -> nn.Modu
         state["_parameters"] = {
             name: once(value, copy_parameter) for name, value in original._parameters.items()
         }
-        # Buffers are cloned, as a forward pass may write them. Rotary frequencies are too fine for 16 bits.
+        # Buffers are cloned, as a forward pass may write them. RoPE frequencies are too fine for 16 bits.
         state["_buffers"] = {
             name: once(value, torch.clone if "inv_freq" in name else lambda buffer: cast(buffer).clone())
             for name, value in original._buffers.items()

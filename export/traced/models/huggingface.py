@@ -78,7 +78,7 @@ def left_in_fp32(model: Any) -> dict[str, Tensor]:
 
 
 def without_cache(config: Any) -> Any:
-    """A cache object cannot be a graph's output."""
+    """A KV cache object cannot be a graph's output."""
     config = copy.copy(config)
     if getattr(config, "use_cache", False):
         config.use_cache = False

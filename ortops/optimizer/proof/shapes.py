@@ -147,7 +147,7 @@ class Shapes:
             *rows, width = self._facts[node.outputs[0]].shapes[0]
             return [(*self.of(x)[: len(rows)], sympy.Integer(width))]
         if op in ("MatMul", "ms.FusedMatMul"):
-            return [self._product(node, self.of(x), self.of(second))]
+            return [self._matmul(node, self.of(x), self.of(second))]
         if op == "Reshape":
             return [self._reshaped(node, self.of(x), second)]
         if op == "Flatten":
@@ -182,7 +182,7 @@ class Shapes:
                     self.learn([cut], [cut.args[1]])
         return [Broadcast(*map(self._current, sizes)) for sizes in columns]
 
-    def _product(self, node: ir.Node, a: Dims, b: Dims) -> list[Expr]:
+    def _matmul(self, node: ir.Node, a: Dims, b: Dims) -> list[Expr]:
         if min(len(a), len(b)) < 2 or attribute(node, "transBatchA") or attribute(node, "transBatchB"):
             raise UnprovenError
         rows, inner = a[-2:][:: -1 if attribute(node, "transA") else 1]
