@@ -2,12 +2,14 @@
 
 import contextlib
 import itertools
+import json
 import os
 import resource
 import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -22,29 +24,19 @@ from tests.support import decoders
 from tests.support.heads import Checkpoint
 from tests.support.released import FOLDER, PROMPTS
 
-# Installs the files of argv[1] as an export to argv[2], and dies before its argv[3]-th change of a name.
-KILLED = """
-import itertools, os, shutil, signal, sys
-from pathlib import Path
-from ortops import saving
 
-source, destination, steps = Path(sys.argv[1]), Path(sys.argv[2]), itertools.count()
+@pytest.fixture(scope="module")
+def install():
+    command = [sys.executable, Path(__file__).with_name("installer.py")]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as installer:
 
-def watch(event, arguments):
-    if event in ("os.rename", "os.remove", "os.link") and next(steps) == int(sys.argv[3]):
-        os.kill(os.getpid(), signal.SIGKILL)
+        def comes_to_its_end(source, destination, killed_at=-1):
+            print(json.dumps([str(source), str(destination), killed_at]), file=installer.stdin, flush=True)
+            status = int(installer.stdout.readline())
+            assert status in (0, -signal.SIGKILL)
+            return status == 0
 
-with saving.staged(destination) as stage:
-    shutil.copytree(source, stage.model.parent, dirs_exist_ok=True)
-    sys.addaudithook(watch)
-"""
-
-
-def install(source, destination, killed_at=-1):
-    """Whether it came to its end."""
-    status = subprocess.run([sys.executable, "-c", KILLED, source, destination, str(killed_at)]).returncode
-    assert status in (0, -signal.SIGKILL)
-    return status == 0
+        yield comes_to_its_end
 
 
 def contents(folder):
@@ -70,9 +62,9 @@ def exports(tmp_path_factory):
     return root / "llama", root / "t5"
 
 
-def test_a_folder_is_whole_after_a_kill_at_any_step(exports, tmp_path):
+def test_a_folder_is_whole_after_a_kill_at_any_step(exports, install, tmp_path):
     earlier, later = exports
-    seen = []
+    expected, seen = {export: tokens(export) for export in exports}, []
     for step in itertools.count():
         folder = shutil.copytree(earlier, tmp_path / str(step))
         (folder / "notes.txt").write_text("the user's")
@@ -81,7 +73,7 @@ def test_a_folder_is_whole_after_a_kill_at_any_step(exports, tmp_path):
         held = contents(formats.whole_export(folder))
         held.pop("notes.txt", None)
         seen.append(earlier if held == contents(earlier) else later)
-        assert held == contents(seen[-1]) and tokens(folder) == tokens(seen[-1])
+        assert held == contents(seen[-1]) and tokens(folder) == expected[seen[-1]]
 
         with saving.staged(folder / "model.onnx") as stage:  # the next export clears up
             shutil.copytree(later, stage.model.parent, dirs_exist_ok=True)
@@ -92,7 +84,7 @@ def test_a_folder_is_whole_after_a_kill_at_any_step(exports, tmp_path):
     assert seen.count(earlier) > 10
 
 
-def test_a_first_export_that_is_killed_does_not_block_the_next(exports, tmp_path):
+def test_a_first_export_that_is_killed_does_not_block_the_next(exports, install, tmp_path):
     (tmp_path / "notes.txt").touch()
     assert not install(exports[0], tmp_path / "model.onnx", killed_at=3)
     with pytest.raises(FileNotFoundError, match="export the model again"):
@@ -101,7 +93,7 @@ def test_a_first_export_that_is_killed_does_not_block_the_next(exports, tmp_path
     assert tokens(tmp_path) == tokens(exports[0])
 
 
-def test_a_file_keeps_its_weights_after_a_kill_at_any_step(tmp_path):
+def test_a_file_keeps_its_weights_after_a_kill_at_any_step(install, tmp_path):
     x, results = torch.randn(2, 40), []
     for name in ("earlier", "later"):
         if name == "later":

@@ -37,7 +37,10 @@ def assert_close(node, actual, expected):
             relative, absolute = 1 / 8, 2e-2
         elif "float" in y.dtype.name:
             absolute = _tolerance(node) * np.abs(wanted[np.isfinite(wanted)]).max(initial=1)
-        np.testing.assert_allclose(found, wanted, relative, absolute, err_msg=f"{name} of {node}")
+        with np.errstate(invalid="ignore"):
+            is_close = (abs(found - wanted) <= absolute + relative * abs(wanted)).all()
+        if not is_close:  # numpy's slower check also pairs up NaN and infinities
+            np.testing.assert_allclose(found, wanted, relative, absolute, err_msg=f"{name} of {node}")
 
 
 def assert_same(node, first, second):

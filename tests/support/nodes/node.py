@@ -2,6 +2,7 @@
 
 import ctypes
 import dataclasses
+import functools
 import math
 
 import numpy as np
@@ -44,6 +45,10 @@ class Node:
 
     def plan(self):
         """The type number and shape of each output that applies."""
+        return self._plan
+
+    @functools.cached_property
+    def _plan(self):
         raw = [
             None if x is None else (x.ctypes.data, arrays.onnx_type(x.dtype), x.shape)
             for x in (self.inputs.get(known.name) for known in self.signature.inputs)
@@ -101,6 +106,7 @@ def _register(device):
 def open_node(node, device, kernels=True, provider_options=()):
     options = ort.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, 2
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     options.enable_cpu_mem_arena = False  # it would hide an access past a tensor's end from ASan
     model = node.model() if kernels else ortops.attach_bodies(node.model())
     return ortops.InferenceSession(
@@ -129,33 +135,36 @@ def run_raw(node, device, fill=0xFF, unaligned=False):
     gpu = None if device == "cpu" else 0
     blocks = []
 
-    def copy(to, source, size):
-        if gpu is None:
-            ctypes.memmove(to, source, size)
-        else:
-            _C.copy([(to, source, size)], gpu, _PER_THREAD_STREAM)
+    def copy(copies):
+        """Each is (to, from, bytes). Together, as a call waits for the GPU."""
+        if gpu is not None:
+            return _C.copy(copies, gpu, _PER_THREAD_STREAM)
+        for entry in copies:
+            ctypes.memmove(*entry)
 
-    def reserve(size, content=None, offset=0):
+    def reserve(size, offset=0):
         blocks.append(
             np.empty(size + offset, np.uint8) if gpu is None else _C.DeviceMemory(gpu, size + offset)
         )
-        address = offset + (blocks[-1].ctypes.data if gpu is None else blocks[-1].address)
-        if content is not None:
-            copy(address, content.ctypes.data, size)
-        return address
+        return offset + (blocks[-1].ctypes.data if gpu is None else blocks[-1].address)
 
-    raw = []
+    raw, uploads = [], []
     for known in node.signature.inputs:
         x = node.inputs.get(known.name)
         if x is not None:
-            address = x.ctypes.data if known.on_host else reserve(x.nbytes, x, x.itemsize * unaligned)
+            address = x.ctypes.data if known.on_host else reserve(x.nbytes, x.itemsize * unaligned)
+            uploads += [] if known.on_host else [(address, x.ctypes.data, x.nbytes)]
         raw.append(None if x is None else (address, arrays.onnx_type(x.dtype), x.shape))
+    copy(uploads)
 
     allocated = []
 
     def allocate(number, shape):
         size = math.prod(shape) * arrays.NUMPY_DTYPES[number].itemsize
-        allocated.append(reserve(size, None if fill is None else np.full(size, fill, np.uint8)))
+        allocated.append(reserve(size))
+        if fill is not None:
+            content = np.full(size, fill, np.uint8)
+            copy([(allocated[-1], content.ctypes.data, size)])
         return allocated[-1]
 
     if gpu is not None:
@@ -163,6 +172,5 @@ def run_raw(node, device, fill=0xFF, unaligned=False):
     node.signature.run(raw, node.attribute_values(), allocate, gpu, _PER_THREAD_STREAM)
     addresses = dict(zip((known.name for known in node.signature.outputs), allocated, strict=False))
     outputs = {name: np.empty(shape, arrays.NUMPY_DTYPES[n]) for name, (n, shape) in node.plan().items()}
-    for name, y in outputs.items():
-        copy(y.ctypes.data, addresses[name], y.nbytes)
+    copy([(y.ctypes.data, addresses[name], y.nbytes) for name, y in outputs.items()])
     return outputs
