@@ -57,7 +57,7 @@ def load(model_or_name: ModelOrName, options: Options) -> Source:
         if generates and checkpoint.is_loaded_here:
             _move_to_gpu_if_it_fits(model)
         if source.dtype == torch.float32:
-            _log.warning("ortops: all but the GEMMs stays float32; on a GPU, the dtype fp16 is faster")
+            _log.warning("ortops: everything but the GEMMs stays float32; on a GPU, dtype fp16 is faster")
         source.samples = samples.samples_for(model, source.tokenizer, calibration)
     _require_options_fit(generates, options)
     return source
