@@ -11,10 +11,10 @@ from ortops import Generator
 from ortops.cli import main
 from ortops.export import EagleHead, export_pretrained
 from ortops.runtime.environment import CPU
-from tests.ops.test_sharding import RANK_DEVICES, torchrun
 from tests.support.decoders import build, byte_tokenizer, token_lists
 from tests.support.harness import PROVIDERS, each_device
 from tests.support.hub import SMOLLM, pretrained
+from tests.support.ranks.launch import run_ranks, torchrun
 
 
 @pytest.mark.parametrize("name", ["llama_biased", "qwen3", "gemma2", "gpt2", "bloom"])
@@ -34,6 +34,11 @@ def test_each_rank_has_its_heads_and_two_all_reduces_a_layer(tmp_path, name):
         Generator(tmp_path, [CPU])
 
 
+def tokens_of_two_ranks(folder, device, prompts):
+    printed = "".join(run_ranks(2, "generate", device, folder, json.dumps(prompts)))
+    return [json.loads(line) for line in printed.splitlines() if line.startswith("{")]
+
+
 @each_device
 def test_bloom_on_two_ranks_gives_the_unsharded_tokens(tmp_path, device):
     tokenizer, prompts = byte_tokenizer(), token_lists(70, 5)
@@ -41,14 +46,13 @@ def test_bloom_on_two_ranks_gives_the_unsharded_tokens(tmp_path, device):
     for tp in (1, 2):
         export_pretrained(model, tmp_path / str(tp), tp=tp, tokenizer=tokenizer)
     whole = Generator(tmp_path / "1", [PROVIDERS[device]])
-    printed = torchrun(2, "generate", tmp_path / "2", RANK_DEVICES[device], json.dumps(prompts)).stdout
-    first, second = (json.loads(line) for line in printed.splitlines() if line.startswith("{"))
+    first, second = tokens_of_two_ranks(tmp_path / "2", device, prompts)
     assert first == second
     assert first["greedy"] == whole.generate(prompts, 24)
     assert first["seeded"] == whole.generate(prompts, 24, 1.0, seed=5)
     if device == "cuda":
         arguments = ["generate", tmp_path / "2", "Hi", "--raw", "--max-new-tokens", 9, "--device", "cuda:0"]
-        assert torchrun(2, "command", *arguments).stderr.count("tokens/s") == 1
+        assert torchrun(2, "ortops", *arguments).stderr.count("tokens/s") == 1
 
 
 @each_device
@@ -57,8 +61,7 @@ def test_speculative_decoding_on_two_ranks(tmp_path, device):
     export_pretrained(model, tmp_path / "1")
     report = export_pretrained(model, tmp_path / "2", tp=2, draft=EagleHead.for_model(model))
     assert list(report.errors) == ["logits", "features", "draft states", "draft logits"]
-    printed = torchrun(2, "generate", tmp_path / "2", RANK_DEVICES[device], json.dumps(prompts)).stdout
-    first, second = (json.loads(line) for line in printed.splitlines() if line.startswith("{"))
+    first, second = tokens_of_two_ranks(tmp_path / "2", device, prompts)
     assert first == second
     assert first["seeded"] == Generator(tmp_path / "1", [PROVIDERS[device]]).generate(
         prompts, 24, 1.0, seed=5
@@ -75,7 +78,7 @@ def test_smollm2_on_three_ranks_gives_the_unsharded_text(tmp_path):
     expected = whole.generate(question, 64, chat=True)
     assert whole.statistics.decoded_tokens == 63
     done = torchrun(
-        3, "command", "generate", tmp_path / "3", question, "--max-new-tokens", 64, "--device", "cpu"
+        3, "ortops", "generate", tmp_path / "3", question, "--max-new-tokens", 64, "--device", "cpu"
     )
     assert done.stdout == expected + "\n"
     assert done.stderr.count("tokens/s") == 1

@@ -1,4 +1,4 @@
-"""One of two ranks, of which one misbehaves: python -m tests.support.ranks.faults SCENARIO DEVICE TIMEOUT"""
+"""One of two ranks, of which one misbehaves: DEVICE SCENARIO TIMEOUT."""
 
 import os
 import signal
@@ -28,7 +28,7 @@ def timed(action):
         sys.exit("no error")
 
 
-def main(scenario, device, timeout):
+def main(device, scenario, timeout):
     mesh = ortops.Mesh(tp=2)
     if scenario == "disagrees" and mesh.rank == 1:
         mesh = ortops.Mesh(dp=2)

@@ -1,4 +1,4 @@
-"""Prints the tokens that a sharded folder gives: FOLDER DEVICE PROMPTS."""
+"""Prints the tokens that a sharded folder gives: DEVICE FOLDER PROMPTS."""
 
 import json
 import sys
@@ -6,7 +6,7 @@ import sys
 import ortops
 from ortops.cli.devices import providers_for
 
-folder, device, prompts = sys.argv[1], sys.argv[2], json.loads(sys.argv[3])
+device, folder, prompts = sys.argv[1], sys.argv[2], json.loads(sys.argv[3])
 generator = ortops.Generator(folder, providers_for(device))  # which connects the mesh, and is left open
 found = {
     "greedy": generator.generate(prompts, 24),

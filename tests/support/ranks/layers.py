@@ -1,4 +1,4 @@
-"""One of two ranks, for the parallel layers and for mistakes: python -m tests.support.ranks.layers DEVICE FOLDER"""
+"""One of two ranks, for the parallel layers and for mistakes: DEVICE FOLDER."""
 
 import sys
 from pathlib import Path
