@@ -49,9 +49,9 @@ def _step(generator: Generator, prompts: list[list[int]], stack: ExitStack) -> R
 
 def _prefill(generator: Generator, prompts: list[list[int]], stack: ExitStack) -> Run:
     """The second call captures a graph, which must repeat the first's token."""
-    space = stack.enter_context(generator._decoder.workspace(1, CHUNK))
-    assert space.prefill(prompts, CHUNK, {}) == space.prefill(prompts, CHUNK, {})
-    return lambda: space.prefill(prompts, CHUNK, {})
+    state = stack.enter_context(generator._decoder.workspace(1, CHUNK))
+    assert state.prefill(prompts, CHUNK, {}) == state.prefill(prompts, CHUNK, {})
+    return lambda: state.prefill(prompts, CHUNK, {})
 
 
 def _against_nbits(shape: str, config: hf.LlamaConfig, generator: Generator) -> Iterator[Row]:

@@ -74,7 +74,7 @@ def contest(
         for prompt, answer in zip(prompts, ours, strict=True):
             logits = plain.logits([prompt + answer[:-1]])[0][len(prompt) - 1 :]
             assert_best(torch.from_numpy(logits), answer)
-        plain.generate(prompts[:batch], NEW_TOKENS)  # its workspace again
+        plain.generate(prompts[:batch], NEW_TOKENS)  # allocates its batch state again
     same = sum(map(list.__eq__, ours, theirs))
     fours = [list(zip(answer, answer[1:], answer[2:], answer[3:], strict=False)) for answer in ours]
     repeated = 1 - sum(len(set(row)) for row in fours) / sum(map(len, fours))
