@@ -48,12 +48,12 @@ def _matmul_gradients(kept: Named, upstream: Named, wanted: set[str]) -> Named:
 
 
 def _linear_then_activation(
-    x: Tensor, weight: Tensor, bias: Tensor | None, activation: str, tf32: bool, row_count: Tensor | None
+    x: Tensor, weight: Tensor, bias: Tensor | None, row_count: Tensor | None, activation: str, tf32: bool
 ) -> Any:
     """Two ops, so that autograd keeps the GEMM's output."""
     if activation != "none":
-        LINEAR.describe(x, weight, bias, activation, tf32)  # so that errors are Linear's
-    y = LINEAR.kernel(x, weight, bias, "none", tf32, row_count)
+        LINEAR.describe(x, weight, bias, None, activation, tf32)  # so that errors are Linear's
+    y = LINEAR.kernel(x, weight, bias, row_count, "none", tf32)
     return y if activation == "none" else ACTIVATION.kernel(y, activation)
 
 
@@ -79,7 +79,6 @@ LINEAR = TorchOp(
     "Linear",
     _linear_outputs,
     gradient=Gradient(keep_arguments, _linear_gradients, _linear_then_activation),
-    late_inputs=["row_count"],
 )
 FUSED_LINEAR = TorchOp("fused_linear", "FusedLinear", _linear_outputs)
 
@@ -111,7 +110,7 @@ def linear(
     result are unspecified.
     """
     y: Tensor = LINEAR.overload(
-        x, weight, bias, "none" if activation is None else activation, tf32, row_count
+        x, weight, bias, row_count, "none" if activation is None else activation, tf32
     )
     return y
 

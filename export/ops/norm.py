@@ -60,12 +60,8 @@ def _gradient(op: TorchOp) -> Gradient:
 
 RMS_NORM_GRAD = TorchOp("rms_norm_grad", "RMSNormGrad", _rms_grad_outputs)
 LAYER_NORM_GRAD = TorchOp("layer_norm_grad", "LayerNormGrad", _layer_grad_outputs)
-RMS_NORM = TorchOp(
-    "rms_norm", "RMSNorm", _norm_outputs, gradient=_gradient(RMS_NORM_GRAD), late_inputs=["row_count"]
-)
-LAYER_NORM = TorchOp(
-    "layer_norm", "LayerNorm", _norm_outputs, gradient=_gradient(LAYER_NORM_GRAD), late_inputs=["row_count"]
-)
+RMS_NORM = TorchOp("rms_norm", "RMSNorm", _norm_outputs, gradient=_gradient(RMS_NORM_GRAD))
+LAYER_NORM = TorchOp("layer_norm", "LayerNorm", _norm_outputs, gradient=_gradient(LAYER_NORM_GRAD))
 RMS_NORM_QUANT = TorchOp("rms_norm_quant", "RMSNormQuant", _rms_quant_outputs, type_inputs=["target_type"])
 LAYER_NORM_QUANT = TorchOp(
     "layer_norm_quant", "LayerNormQuant", _layer_quant_outputs, type_inputs=["target_type"]
@@ -92,7 +88,7 @@ def rms_norm(
     With `residual`, x + residual is rounded to x's dtype and normalised, and the result is (y, x + residual).
     With `row_count`, later rows of the results are unspecified.
     """
-    y, summed = RMS_NORM.overload(x, weight, residual, eps, zero_centered, row_count)
+    y, summed = RMS_NORM.overload(x, weight, residual, row_count, eps, zero_centered)
     return y if residual is None else (y, summed)
 
 
@@ -107,7 +103,7 @@ def layer_norm(
     row_count: Tensor | None = None,
 ) -> Any:
     """As `rms_norm` of x - mean(x), plus `bias`."""
-    y, summed = LAYER_NORM.overload(x, weight, bias, residual, eps, zero_centered, row_count)
+    y, summed = LAYER_NORM.overload(x, weight, bias, residual, row_count, eps, zero_centered)
     return y if residual is None else (y, summed)
 
 

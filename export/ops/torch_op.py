@@ -5,7 +5,6 @@ torch.onnx decomposes it, and `ortops::name_kernel` everywhere else. That one ha
 """
 
 import ctypes
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, ClassVar, NamedTuple
@@ -69,8 +68,7 @@ class TorchOp:
 
     `outputs` takes them by name, and repeats the library's output shapes, as sizes may be symbolic here.
     An input of `type_inputs`, which only names a type, is a torch.dtype. A host input is an int, which may
-    be symbolic. `late_inputs` were added after a release: they come last, and may be left out, so that saved
-    graphs stay valid. A call that has one has no gradient.
+    be symbolic. A call with a `row_count` has no gradient, as its later rows are unspecified.
     """
 
     by_kernel: ClassVar[dict[Any, "TorchOp"]] = {}
@@ -82,7 +80,6 @@ class TorchOp:
         outputs: Callable[..., list[Output]],
         type_inputs: Sequence[str] = (),
         gradient: Gradient | None = None,
-        late_inputs: Sequence[str] = (),
     ) -> None:
         self._gradient = gradient
         self._op = _C.OPS[op]
@@ -91,9 +88,7 @@ class TorchOp:
         self._input_names = [argument.name for argument in self._op.inputs]
         self._host_inputs = [argument.name for argument in self._op.inputs if argument.on_host]
         self._attribute_types = {attribute.name: type(attribute.default) for attribute in self._op.attributes}
-        self._late_inputs = late_inputs
-        early = [name for name in self._input_names if name not in late_inputs]
-        self._names = [*early, *self._attribute_types, *late_inputs]
+        self._names = [*self._input_names, *self._attribute_types]
         self._output_names = [argument.name for argument in self._op.outputs]
         self._output_count = len(self._output_names)
 
@@ -142,17 +137,13 @@ class TorchOp:
     def _schema(self, host_type: str = "SymInt") -> str:
         types = dict.fromkeys(self._type_inputs, "ScalarType") | dict.fromkeys(self._host_inputs, host_type)
         arguments = [
-            f"{types.get(arg.name, 'Tensor')}{'?' * arg.optional} {arg.name}"
-            for arg in self._op.inputs
-            if arg.name not in self._late_inputs
+            f"{types.get(arg.name, 'Tensor')}{'?' * arg.optional} {arg.name}" for arg in self._op.inputs
         ]
         arguments += [f"{_SCHEMA_TYPES[kind]} {name}" for name, kind in self._attribute_types.items()]
-        arguments += [f"Tensor? {name}=None" for name in self._late_inputs]
         return f"({', '.join(arguments)}) -> ({', '.join(['Tensor'] * self._output_count)})"
 
     def _split(self, arguments: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
-        named = self._by_name(arguments)
-        return [named[name] for name in self._input_names], [named[name] for name in self._attribute_types]
+        return arguments[: len(self._input_names)], arguments[len(self._input_names) :]
 
     def _result(self, outputs: Sequence[Any]) -> Any:
         return outputs[0] if self._output_count == 1 else tuple(outputs[: self._output_count])
@@ -217,7 +208,7 @@ class TorchOp:
         return self._outputs(**self._by_name(arguments))
 
     def _by_name(self, arguments: Sequence[Any]) -> Named:
-        return dict(itertools.zip_longest(self._names, arguments))
+        return dict(zip(self._names, arguments, strict=True))
 
     def _fake(self, *arguments: Any) -> Any:
         outputs = self.describe(*arguments)
@@ -231,7 +222,7 @@ class TorchOp:
     def _remember(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         arguments = self._by_name(inputs)
         outputs = dict(zip(self._output_names, [output] if self._output_count == 1 else output, strict=True))
-        ctx.late = [name for name in self._late_inputs if arguments[name] is not None]
+        ctx.has_row_count = arguments.get("row_count") is not None
         kept = self._gradient.keep(arguments, outputs) if self._gradient else {}
         ctx.saved_names = [name for name, value in kept.items() if isinstance(value, torch.Tensor)]
         ctx.save_for_backward(*(kept.pop(name) for name in ctx.saved_names))
@@ -258,7 +249,10 @@ class TorchOp:
             return (None,) * len(self._names)
         wanted = {name for name, needed in zip(self._names, ctx.needs_input_grad, strict=False) if needed}
         found: Named = {}
-        if self._gradient and not ctx.late:
+        call = self._op.name
+        if self._gradient and ctx.has_row_count:
+            call += " with row_count"
+        elif self._gradient:
             if given[0] is None:
                 upstream[self._output_names[0]] = known.new_zeros(
                     ctx.first_layout[0], dtype=ctx.first_layout[1]
@@ -266,9 +260,7 @@ class TorchOp:
             kept = ctx.others | dict(zip(ctx.saved_names, ctx.saved_tensors, strict=True))
             found = self._gradient.apply(kept, upstream, wanted)
         for name in wanted - found.keys():
-            found[name] = _missing_gradient(
-                known, " with ".join([self._op.name, *ctx.late]), name, *ctx.layouts[name]
-            )
+            found[name] = _missing_gradient(known, call, name, *ctx.layouts[name])
         return tuple(found[name] if name in wanted else None for name in self._names)
 
     def _decompose(self, *arguments: Any) -> Any:

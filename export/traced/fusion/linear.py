@@ -14,7 +14,8 @@ from ortops.export.traced.fusion.graph import Rewriter, arguments, aten, both_or
 def rewrite(rewriter: Rewriter) -> None:
     for node in rewriter.nodes(aten.linear.default):
         call = arguments(node)
-        rewriter.replace_with_op(node, LINEAR, call["input"], call["weight"], call["bias"], "none", False)
+        given = LINEAR.with_defaults(x=call["input"], weight=call["weight"], bias=call["bias"])
+        rewriter.replace_with_op(node, LINEAR, *given)
     for node in rewriter.nodes(aten.mul.Tensor):
         _fold_gate(rewriter, node)
     for node in rewriter.nodes():

@@ -42,11 +42,12 @@ def _replace_builtin(rewriter: Rewriter, node: Node) -> None:
     if weight is None:
         weight = rewriter.insert(node, aten.ones.default, shape, dtype=value(x).dtype, device=value(x).device)
     if node.target == aten.layer_norm.default:
-        rewriter.replace_with_op(node, LAYER_NORM, x, weight, call["bias"], None, float(call["eps"]), False)
+        given = LAYER_NORM.with_defaults(x=x, weight=weight, bias=call["bias"], eps=float(call["eps"]))
+        rewriter.replace_with_op(node, LAYER_NORM, *given)
     else:
         # torch's default is the epsilon of the type that it computes in.
         eps = torch.finfo(torch.float32).eps if call["eps"] is None else float(call["eps"])
-        rewriter.replace_with_op(node, RMS_NORM, x, weight, None, eps, False)
+        rewriter.replace_with_op(node, RMS_NORM, *RMS_NORM.with_defaults(x=x, weight=weight, eps=eps))
     rewriter.erase_unused(weight)
 
 
@@ -122,7 +123,8 @@ def _replace_written_out(rewriter: Rewriter, product: Node) -> None:
         weight = _before_widening(offsets[0] if offsets else factor)
         last = sole_user(product)
         result = last if last and _is_cast(last, value(x).dtype) and last.args[0] is product else product
-        rewriter.replace_with_op(result, RMS_NORM, x, weight, None, eps, bool(offsets))
+        given = RMS_NORM.with_defaults(x=x, weight=weight, eps=eps, zero_centered=bool(offsets))
+        rewriter.replace_with_op(result, RMS_NORM, *given)
         return
 
 
