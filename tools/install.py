@@ -22,7 +22,7 @@ _SETTINGS = ("ORTOPS_CUDA", "ORTOPS_CUDA_ARCHITECTURES", "ORTOPS_FAST_COMPILE", 
 
 
 def pip_install(*arguments: str, environment: dict[str, str] | None = None) -> None:
-    command = [VENV / "bin" / "python", "-m", "pip", "install", "--quiet", "--no-compile", *arguments]
+    command = [str(VENV / "bin" / "python"), "-m", "pip", "install", "--quiet", "--no-compile", *arguments]
     if code := subprocess.run(command, cwd=ROOT, env=os.environ | (environment or {})).returncode:
         raise SystemExit(code)
 

@@ -31,7 +31,7 @@ _log = logging.getLogger("ortops")
 
 def load(model_or_name: ModelOrName, options: Options) -> Source:
     # The small inputs first, so that a mistake in one is found at once.
-    calibration = samples.load(options.calibration) if options.quantization else None
+    calibration = samples.load(options.calibration) if options.quantization else []
     draft = _load_draft(options)
     model, checkpoint, left = _load_model(model_or_name, options)
     generates, pipeline = _needs_cache(type(model), options.cache), read_pipeline(checkpoint, model)
