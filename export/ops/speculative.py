@@ -1,4 +1,4 @@
-"""The steps of speculative decoding around EagleDraft. docs/ops.md defines their results."""
+"""The steps of speculative decoding around EagleDraft. docs/ops/speculative.md defines their results."""
 
 from typing import Any, NamedTuple
 

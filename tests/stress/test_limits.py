@@ -1,4 +1,4 @@
-"""Each limit in docs/ops.md: the size at it is taken, and the next is refused before any data is read."""
+"""Each limit in docs/ops: the size at it is taken, and the next is refused before any data is read."""
 
 import ctypes
 import time

@@ -1,4 +1,4 @@
-// The steps of speculative decoding around EagleDraft. docs/ops.md defines them.
+// The steps of speculative decoding around EagleDraft. docs/ops/speculative.md defines them.
 #pragma once
 
 #include "ops/cached_attention/cached_attention.h"

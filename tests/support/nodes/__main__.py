@@ -14,7 +14,7 @@ from tests.support.nodes.properties import check_raw
 
 
 def may_use_cublaslt_in_16_bits(node, may_be_ours):
-    """True unless the node is well inside what docs/ops.md gives to our Hopper kernels."""
+    """True unless the node is well inside what docs/ops/gemm.md gives to our Hopper kernels."""
     if node.op not in ("MatMul", "Linear", "FusedLinear"):
         return False
     if all(x.dtype in (np.float32, np.int32) for x in node.inputs.values()) and not node.attributes.get(

@@ -51,7 +51,7 @@ def follows_its_forward(node):
 
 
 def as_cuda_reads_it(node):
-    """For the wrong values that docs/ops.md gives a valid meaning on CUDA."""
+    """For the wrong values that docs/ops gives a valid meaning on CUDA."""
     given, mended = node.inputs, {}
     if "row_count" in given:
         mended["row_count"] = given["row_count"].clip(0, math.prod(given["x"].shape[:-1]))
