@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 import torch
 from transformers.models.bloom.modeling_bloom import build_alibi_tensor
@@ -20,18 +22,33 @@ class BiasedScores(torch.nn.Module):
         return functional.alibi_bias(slopes, mask.shape[1]) * mask[:, None, None]
 
 
+class EachRequired(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = torch.nn.ModuleList(BiasedScores(heads) for heads, _ in REQUIRED)
+
+    def forward(self, mask):
+        return [layer(mask) for layer in self.layers]
+
+
+@functools.cache
+def export_of_required(folder):
+    path = folder / "alibi.onnx"
+    to_onnx(EachRequired(), torch.ones(2, 5), path, ({0: "batch", 1: "keys"},), verbose=False)
+    return path
+
+
 @each_backend
 @pytest.mark.parametrize(("heads", "keys"), REQUIRED)
-def test_required_cases(tmp_path, backend, heads, keys):
+def test_required_cases(tmp_path_factory, backend, heads, keys):
     form, _, device = backend.rpartition("-")
     mask = cases.padding_mask([keys, keys // 2, 1], keys).flatten(1).float()
     if form == "eager":
         bias = BiasedScores(heads)(mask.to(device)).cpu()
     else:
-        path = tmp_path / "model.onnx"
-        to_onnx(BiasedScores(heads), torch.ones(2, 5), path, ({0: "batch", 1: "keys"},), verbose=False)
-        inputs = {"mask": mask}
-        (bias,) = run_stock(path, inputs, device) if form else open_session(path, device).run(None, inputs)
+        path, inputs = export_of_required(tmp_path_factory.getbasetemp()), {"mask": mask}
+        biases = run_stock(path, inputs, device) if form else open_session(path, device).run(None, inputs)
+        bias = biases[REQUIRED.index((heads, keys))]
     theirs = build_alibi_tensor(mask, heads, torch.float32).view(3, heads, 1, keys)
     torch.testing.assert_close(
         bias, theirs * mask[:, None, None], rtol=1e-5, atol=0

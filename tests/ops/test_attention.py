@@ -12,8 +12,6 @@ from ortops.export.ops.philox import philox
 from tests.support import cases
 from tests.support.cases import attention_inputs, padding_mask
 from tests.support.harness import (
-    Call,
-    Exported,
     both_gpu_paths,
     each_backend,
     each_device,
@@ -21,8 +19,9 @@ from tests.support.harness import (
     each_kernel,
     node_model,
     on_gpu,
-    open_session,
 )
+from tests.support.op_exports import OpModule
+from tests.support.runners import OpRunner
 
 pytestmark = both_gpu_paths
 
@@ -32,6 +31,11 @@ HALF = torch.float16
 def required_batch(backend):
     """On a CPU the float64 results take seconds, so it gets a part of the batch."""
     return 32 if "cuda" in backend else 3
+
+
+def required_operand(backend, *shape):
+    """Drawn on the backend's device, as a CPU takes far longer over the whole batch."""
+    return torch.randn(required_batch(backend), *shape, 16, 64, device=backend.rpartition("-")[2]).half()
 
 
 def required_mask(kind, batch, queries, keys):
@@ -65,13 +69,13 @@ each_backend_and_dropout = pytest.mark.parametrize(
 def test_required_self_attention(backend, dropout, bias, masking):
     batch = required_batch(backend)
     inputs = {
-        "qkv": torch.randn(batch, 128, 3, 16, 64).half(),
+        "qkv": required_operand(backend, 128, 3),
         **required_mask(masking[-4:], batch, 128, 128),
     }
     inputs |= {} if bias == "no_bias" else {"bias": torch.randn(1, 16, 128, 128).half()}
     inputs = with_seed(inputs, dropout)
     options = {"causal": "causal" in masking, "bias_before_scale": bias == "before", "dropout": dropout}
-    (y,) = Exported(backend, "self_attention", inputs, **options).check(inputs)
+    (y,) = OpRunner(backend, "self_attention", inputs, **options).check(inputs)
     assert "both" not in masking or not y[:, 90:].any()
 
 
@@ -81,11 +85,11 @@ def test_required_self_attention(backend, dropout, bias, masking):
 def test_required_cross_attention(backend, dropout, queries, masking):
     batch = required_batch(backend)
     inputs = {
-        "q": torch.randn(batch, queries, 16, 64).half(),
-        "kv": torch.randn(batch, 128, 2, 16, 64).half(),
+        "q": required_operand(backend, queries),
+        "kv": required_operand(backend, 128, 2),
     }
     inputs = with_seed(inputs | required_mask(masking, batch, queries, 128), dropout)
-    (y,) = Exported(backend, "cross_attention", inputs, dropout=dropout).check(inputs)
+    (y,) = OpRunner(backend, "cross_attention", inputs, dropout=dropout).check(inputs)
     assert masking != "both" or not y[:, 90:].any()
 
 
@@ -94,7 +98,7 @@ def weights_of(backend, queries, keys, tensors=None, **options):
     size = 8 * math.ceil(keys / 8)
     inputs = {"q": torch.zeros(1, queries, 1, size), "k": torch.zeros(1, keys, 1, size)}
     inputs |= {"v": torch.eye(keys, size)[None, :, None], **(tensors or {})}
-    return Exported(backend, "attention", inputs, **options).check(inputs)[0][0, :, 0, :keys]
+    return OpRunner(backend, "attention", inputs, **options).check(inputs)[0][0, :, 0, :keys]
 
 
 @each_backend
@@ -125,7 +129,7 @@ def test_the_reference_agrees_with_torch():
 @each_float
 @pytest.mark.parametrize("causal", [False, True], ids=["plain", "causal"])
 def test_every_head_size(backend, dtype, causal):
-    op = Exported(
+    op = OpRunner(
         backend, "attention", attention_inputs(2, 3, 4, 2, 8, dtype), causal=causal, return_lse=True
     )
     for size in range(8, 257, 8):
@@ -140,13 +144,13 @@ def test_every_head_size(backend, dtype, causal):
 def test_wide_heads_with_large_scores_stay_precise(backend):
     """Scores reach 20, where q.k as one chain of 256 terms rounds by more than the tolerance."""
     inputs = attention_inputs(4, 300, 300, 4, 256, torch.float32)
-    Exported(backend, "attention", inputs, scale=0.3).check(inputs)
+    OpRunner(backend, "attention", inputs, scale=0.3).check(inputs)
 
 
 @each_backend
 @pytest.mark.parametrize("sizes", [(0, 3, 4, 2), (2, 0, 4, 2), (2, 3, 0, 2), (2, 3, 4, 0)], ids=str)
 def test_empty_tensors(backend, sizes):
-    op = Exported(backend, "attention", attention_inputs(2, 3, 4, 2, 8, HALF), causal=True, return_lse=True)
+    op = OpRunner(backend, "attention", attention_inputs(2, 3, 4, 2, 8, HALF), causal=True, return_lse=True)
     y, lse = op.check(attention_inputs(*sizes, 8, HALF))
     assert not y.any() and lse.isneginf().all()
 
@@ -160,7 +164,7 @@ def test_padding_may_hold_nan(backend, dtype, by):
     inputs[by] = kept if by == "mask" else lengths
     for name in "kv":
         inputs[name][~kept[:, 0, 0]] = math.nan
-    Exported(backend, "attention", inputs).check(inputs)
+    OpRunner(backend, "attention", inputs).check(inputs)
 
 
 @each_kernel
@@ -169,9 +173,9 @@ def test_masks_that_rule_out_whole_tiles(backend, dtype):
     keys = torch.arange(3000)
     rows = [keys > 2900, keys < 70, keys % 1100 == 1050, (keys // 64) % 3 == 1, keys < 0, keys % 1024 == 1023]
     inputs = attention_inputs(6, 130, 3000, 2, 8, dtype) | {"mask": torch.stack(rows)[:, None, None]}
-    Exported(backend, "attention", inputs).check(inputs)
+    OpRunner(backend, "attention", inputs).check(inputs)
     inputs["mask"] = (keys - 22 * torch.arange(130)[:, None]).abs() < 40
-    Exported(backend, "attention", inputs).check(inputs)
+    OpRunner(backend, "attention", inputs).check(inputs)
 
 
 @each_backend
@@ -180,7 +184,7 @@ def test_a_bias_as_low_as_floats_go(backend, dtype):
     inputs = attention_inputs(1, 4, 100, 2, 8, dtype)
     bias = torch.zeros(4, 100)
     bias[0, :70], bias[1], bias[2], bias[3, 1:] = torch.finfo().min, torch.finfo().min, -math.inf, -math.inf
-    (y,) = Exported(backend, "attention", inputs | {"bias": bias}).check(inputs | {"bias": bias})
+    (y,) = OpRunner(backend, "attention", inputs | {"bias": bias}).check(inputs | {"bias": bias})
     assert y[:, 1].any() and not y[:, 2].any()
 
 
@@ -194,7 +198,7 @@ def test_scores_that_keep_rising(backend, dtype, heads):
         torch.linspace(-8, 8, 66)[:, None],
         torch.linspace(-8, 8, 400)[:, None],
     )
-    Exported(backend, "attention", inputs, return_lse=True).check(inputs)
+    OpRunner(backend, "attention", inputs, return_lse=True).check(inputs)
 
 
 @each_device
@@ -229,14 +233,14 @@ def test_dropout_drops_its_share_by_the_seed(backend):
 def test_a_shard_drops_what_the_whole_does(backend):
     whole, seed = attention_inputs(4, 40, 70, 6, 16, HALF), {"seed": torch.tensor(5)}
     shard = {name: tensor[2:, :, 3:] for name, tensor in whole.items()}
-    (expected,) = Exported(backend, "attention", whole | seed, dropout=0.5)(whole | seed)
-    (y,) = Exported(backend, "attention", shard | seed, dropout=0.5, index_offset=(2, 3))(shard | seed)
+    (expected,) = OpRunner(backend, "attention", whole | seed, dropout=0.5)(whole | seed)
+    (y,) = OpRunner(backend, "attention", shard | seed, dropout=0.5, index_offset=(2, 3))(shard | seed)
     assert torch.equal(y, expected[2:, :, 3:])
 
 
 def test_dropout_needs_the_library(tmp_path):
     inputs = {"qkv": torch.randn(1, 4, 3, 2, 8), "seed": torch.tensor(1)}
-    module, path = Call("self_attention", inputs, {"dropout": 0.5}), tmp_path / "model.onnx"
+    module, path = OpModule("self_attention", inputs, {"dropout": 0.5}), tmp_path / "model.onnx"
     with pytest.raises(ValueError, match="standard ONNX cannot draw the random numbers of Attention"):
         to_onnx(module, tuple(inputs.values()), path, fused=False)
     assert to_onnx(module, tuple(inputs.values()), path).errors == {"output": pytest.approx(0, abs=1e-6)}
@@ -250,7 +254,7 @@ def test_many_packed_sequences(backend):
         bounds = F.pad(lengths.cumsum(0), (1, 0))
         return {"qkv": torch.randn(bounds[-1] + 3, 3, 2, 8).half(), "cu_seqlens_q": bounds}
 
-    op = Exported(backend, "self_attention", inputs(2), causal=True, return_lse=True)
+    op = OpRunner(backend, "self_attention", inputs(2), causal=True, return_lse=True)
     for count in (1, 31, 32, 33, 1100):
         op.check(inputs(count))
     op.check({"qkv": torch.randn(3, 3, 2, 8).half(), "cu_seqlens_q": torch.tensor([0])})
@@ -271,7 +275,7 @@ WRONG_BOUNDS = [
 @pytest.mark.parametrize(("bounds", "message"), WRONG_BOUNDS, ids=range(len(WRONG_BOUNDS)))
 def test_wrong_cumulative_lengths(device, bounds, message):
     inputs = {"qkv": torch.randn(9, 3, 2, 8), "cu_seqlens_q": torch.tensor(bounds), "bias": torch.zeros(6, 6)}
-    op = Exported(f"eager-{device}", "self_attention", inputs, return_lse=True)
+    op = OpRunner(f"eager-{device}", "self_attention", inputs, return_lse=True)
     if device == "cuda":
         assert all(output.isnan().all() for output in op(inputs))
     else:
@@ -282,7 +286,7 @@ def test_wrong_cumulative_lengths(device, bounds, message):
 @each_device
 def test_wrong_key_lengths(device):
     inputs = attention_inputs(3, 4, 5, 2, 8, HALF) | {"key_lengths": torch.tensor([2, 2**40, -3])}
-    op = Exported(f"eager-{device}", "attention", inputs)
+    op = OpRunner(f"eager-{device}", "attention", inputs)
     if device == "cuda":
         cases.assert_matches("attention", inputs | {"key_lengths": torch.tensor([2, 5, 0])}, op(inputs))
     else:
@@ -298,8 +302,7 @@ def test_a_cuda_graph_follows_masks_lengths_and_seeds():
         values = {"mask": torch.rand(2, 1, 70, 90) < 0.8, "key_lengths": torch.randint(91, (2,))}
         return attention_inputs(2, 70, 90, 2, 16, HALF) | values | {"seed": torch.tensor(seed)}
 
-    op = Exported("cuda", "attention", inputs(0), dropout=0.2, index_offset=(1, 2))
-    op.session = open_session(op.model, "cuda", cuda_graph=True)
+    op = OpRunner("cuda", "attention", inputs(0), dropout=0.2, index_offset=(1, 2), cuda_graph=True)
     for seed in range(3):
         op.check(inputs(seed))
 

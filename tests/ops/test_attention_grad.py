@@ -5,17 +5,10 @@ import torch
 
 from ortops.export import functional, reference
 from ortops.export.ops.attention import ATTENTION, ATTENTION_GRAD
-from tests.ops.test_attention_properties import check
 from tests.support import cases, gradient_cases
-from tests.support.harness import (
-    Differentiated,
-    both_gpu_paths,
-    each_device,
-    each_eager,
-    each_float,
-    on_gpu,
-    unaligned,
-)
+from tests.support.attention_cases import check_draw
+from tests.support.harness import both_gpu_paths, each_device, each_eager, each_float, on_gpu, unaligned
+from tests.support.runners import GradientRunner
 
 pytestmark = both_gpu_paths
 
@@ -34,7 +27,7 @@ def _mask_forms():
 @pytest.mark.parametrize(("device", "name", "full_mask"), list(_mask_forms()))
 def test_required(device, name, full_mask):
     op, inputs, options = gradient_cases.required(name, full_mask)
-    gradient = Differentiated(device, op, inputs, dynamic=False, **options)
+    gradient = GradientRunner(device, op, inputs, **options)
     found = gradient.check(inputs)
     assert max(gradient.errors.values()) < 6e-4  # in the 2-norm; fp16 rounds by up to 4.9e-4
     if "mask" in inputs:
@@ -46,21 +39,21 @@ def test_required(device, name, full_mask):
 @each_device
 @pytest.mark.parametrize("seed", range(6))
 def test_drawn_sessions(device, seed):
-    check(device, seed, shapes=3, form=Differentiated)
+    check_draw(GradientRunner, device, seed, shapes=3)
 
 
 @each_eager
 @pytest.mark.parametrize("first_seed", range(100, 196, 8))
 def test_drawn_calls(backend, first_seed):
     for seed in range(first_seed, first_seed + 8):
-        check(backend, seed, shapes=1, form=Differentiated)
+        check_draw(GradientRunner, backend, seed, shapes=1)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("first_seed", range(200, 500, 10))
 def test_many_more_on_a_gpu(first_seed):
     for seed in range(first_seed, first_seed + 10):
-        check("eager-cuda", seed, shapes=1, form=Differentiated)
+        check_draw(GradientRunner, "eager-cuda", seed, shapes=1)
 
 
 @pytest.mark.parametrize("backend", [on_gpu("eager-cuda")])
@@ -69,7 +62,7 @@ def test_many_more_on_a_gpu(first_seed):
 @pytest.mark.parametrize("options", [{"causal": True}, {"softcap": 5.0}], ids=["plain", "capped"])
 def test_each_tiling(backend, dtype, size, options):
     inputs = cases.attention_inputs(1, 140, 200, 2, size, dtype, kv_heads=1)
-    Differentiated(backend, "attention", inputs, **options).check(inputs)
+    GradientRunner(backend, "attention", inputs, **options).check(inputs)
 
 
 @pytest.mark.gpu
@@ -83,7 +76,7 @@ def test_work_that_fills_a_gpu(dtype, size, masking):
         inputs["mask"] = cases.padding_mask([1100, 130, 0], 1100).flip(-1)
     if masking == "blocks":
         inputs["mask"] = (torch.arange(700)[:, None] // 150) == torch.arange(1100) // 200
-    gradient = Differentiated("eager-cuda", "attention", inputs, **options)
+    gradient = GradientRunner("eager-cuda", "attention", inputs, **options)
     upstream = gradient.upstream_for(inputs)
     first, second = gradient.check(inputs, upstream), gradient(inputs, upstream)
     assert max(gradient.errors.values()) < torch.finfo(dtype).eps
@@ -93,7 +86,7 @@ def test_work_that_fills_a_gpu(dtype, size, masking):
 @each_eager
 def test_one_causal_query_reaches_all_five_keys(backend):
     inputs = cases.attention_inputs(1, 1, 5, 2, 16, torch.float32)
-    assert Differentiated(backend, "attention", inputs, causal=True).check(inputs)["v"].all()
+    assert GradientRunner(backend, "attention", inputs, causal=True).check(inputs)["v"].all()
 
 
 @each_eager
@@ -106,7 +99,7 @@ def test_padding_may_hold_garbage(backend, dtype, hidden_by, options):
     for name in "kv":
         inputs[name][~mask[:, 0, 0]] = math.nan
     inputs[hidden_by] = mask if hidden_by == "mask" else lengths
-    Differentiated(backend, "attention", inputs, **options).check(inputs)
+    GradientRunner(backend, "attention", inputs, **options).check(inputs)
 
 
 @each_eager
@@ -117,7 +110,7 @@ def test_a_bias_that_hides_whole_rows(backend, dtype, low):
     inputs = cases.attention_inputs(2, 70, 90, 2, 16, dtype)
     inputs["bias"] = torch.randn(2, 1, 70, 90)
     inputs["bias"][0, :, 50:] = inputs["bias"][1, :, :, 60:] = low
-    gradient = Differentiated(backend, "attention", inputs)
+    gradient = GradientRunner(backend, "attention", inputs)
     upstream = gradient.upstream_for(inputs)
     found = gradient(inputs, upstream)
     wanted = gradient_cases.gradients_of(
@@ -138,7 +131,7 @@ def test_empty_inputs(backend, shape):
         "bias": torch.zeros(1, 2, 1, keys).half(),
         "mask": torch.ones(batch, 1, queries, keys, dtype=torch.bool),
     }
-    gradient = Differentiated(backend, "attention", inputs)
+    gradient = GradientRunner(backend, "attention", inputs)
     found = gradient(inputs, gradient.upstream_for(inputs))
     assert all(x.shape == inputs[name].shape and not x.any() for name, x in found.items())
 
@@ -153,7 +146,7 @@ def test_unaligned_views(device):
         "bias": shifted(torch.randn(33, 33).half()),
     }
     upstream = [shifted(torch.randn(2, 33, 2, 16).half())]
-    Differentiated(f"eager-{device}", "self_attention", inputs).check(inputs, upstream)
+    GradientRunner(f"eager-{device}", "self_attention", inputs).check(inputs, upstream)
 
 
 @each_device

@@ -1,4 +1,4 @@
-"""What the Hopper kernel does differently: many tiles a block, whole-tile copies, and a tiled bias."""
+"""What the Hopper kernel does differently: many tiles a block, TMA loads, and a tiled bias."""
 
 import itertools
 import math
@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from ortops.export import functional
 from tests.support import cases
 from tests.support.cases import attention_inputs
-from tests.support.harness import Exported, both_gpu_paths, has_sm90_kernels, kernels_of
+from tests.support.harness import both_gpu_paths, has_sm90_kernels, kernels_of
 
 pytestmark = [pytest.mark.gpu, both_gpu_paths]
 each_half = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=["float16", "bfloat16"])
@@ -107,8 +107,8 @@ def test_eager_one_late_score_far_above_the_rest(dtype, start, jump):
     inputs["q"] *= 0.1
     inputs["q"][..., 0], inputs["k"][..., 0] = 8, start
     inputs["k"][torch.arange(128), 256 + torch.arange(128), 0, 0] += jump
-    op = Exported("eager-cuda", "attention", inputs)
-    cases.assert_matches("attention", inputs, op(inputs), slack=4)
+    inputs = {name: x.cuda() for name, x in inputs.items()}
+    cases.assert_matches("attention", inputs, functional.attention(**inputs), slack=4)
 
 
 @each_half
@@ -122,7 +122,7 @@ def test_eager_tiled_bias_as_low_as_floats_go(dtype, keys):
         -math.inf,
     )
     inputs = attention_inputs(2, 4, keys, 2, 64, dtype) | {"bias": bias}
-    inputs["q"][:, 1] = 0  # or fp32 would round its products away
+    inputs["q"][:, 1] = 0  # or fp32 would round q.k away
     check(inputs)
 
 

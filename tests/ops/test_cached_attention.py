@@ -6,7 +6,6 @@ from ortops.runtime import arrays
 from ortops.runtime.binding import bind
 from tests.support.cache_cases import assert_cached_attention, cache_inputs, rotary_inputs
 from tests.support.harness import (
-    Direct,
     both_gpu_paths,
     each_backend,
     each_device,
@@ -17,6 +16,7 @@ from tests.support.harness import (
     kernels_of,
     unaligned,
 )
+from tests.support.runners import OpRunner
 
 # The tokens and slots of a call, and each row's (slots in use, first token, count).
 DECODE = 1, 700, [(0, 0, 1), (699, 0, 1), (130, 0, 0), (64, 0, 1), (255, 0, 1)]
@@ -24,13 +24,13 @@ FEW = 13, 300, [(0, 0, 13), (287, 0, 13), (5, 0, 0), (60, 3, 9), (120, 12, 1)]
 PREFILL = 150, 400, [(0, 0, 150), (9, 0, 0), (250, 0, 150), (33, 20, 130), (0, 0, 7)]
 
 
-def node(backend, dtype, **options):
-    return Direct(backend, "cached_attention", "CachedAttention", [dtype] * 3, **options)
+def node(backend, **options):
+    return OpRunner(backend, "cached_attention", **options)
 
 
 def check(op, inputs):
     outputs = op(inputs)
-    assert_cached_attention(inputs, outputs, 8 if op.form == "body" else 1, **op.attributes)
+    assert_cached_attention(inputs, outputs, op.slack, **op.options)
     return outputs
 
 
@@ -62,7 +62,7 @@ OPTIONS = {
 @pytest.mark.parametrize("case", OPTIONS)
 def test_options(backend, dtype, case):
     names, options = OPTIONS[case]
-    op = node(backend, dtype, num_heads=4, **options)
+    op = node(backend, num_heads=4, **options)
     for tokens, slots, runs in (DECODE, FEW, PREFILL):
         check(op, cache_inputs(runs, tokens, slots, dtype) | extras_for(names, dtype, slots))
 
@@ -71,14 +71,14 @@ def test_options(backend, dtype, case):
 @each_float
 @both_gpu_paths
 @pytest.mark.parametrize("size", [8, 24, 64, 80, 128, 136, 256])
-def test_head_sizes_and_groups(backend, dtype, size):
+def test_head_sizes_and_gqa(backend, dtype, size):
     for heads, kv_heads, tokens in ((3, 3, 1), (6, 2, 7), (20, 1, 1), (2, 1, 66)):
         runs = [(200 - tokens, 0, tokens), (17, 0, 1)]
         inputs = cache_inputs(runs, tokens, 200, dtype, heads=heads, kv_heads=kv_heads, size=size)
         inputs |= extras_for("cos sin q_norm k_norm", dtype, 200, heads, size)
-        check(node(backend, dtype, num_heads=heads), inputs)
+        check(node(backend, num_heads=heads), inputs)
         inputs["ancestors"] = torch.stack([random_tree(tokens + 3)[-tokens:] for _ in runs])
-        check(node(backend, dtype, num_heads=heads), inputs)
+        check(node(backend, num_heads=heads), inputs)
 
 
 @each_kernel
@@ -88,7 +88,7 @@ def test_head_sizes_and_groups(backend, dtype, size):
 )
 def test_long_caches_and_large_batches(backend, batch, slots):
     runs = [(slots - 1 - row, 0, 1) for row in range(batch)]
-    check(node(backend, torch.float16, num_heads=4), cache_inputs(runs, 1, slots, torch.float16, size=64))
+    check(node(backend, num_heads=4), cache_inputs(runs, 1, slots, torch.float16, size=64))
 
 
 def random_tree(nodes):
@@ -116,12 +116,12 @@ def test_ancestor_masks(backend, dtype, tokens, width):
             inputs[name][0, 300 - (width - tokens)] = torch.nan
     windows = [("", {"window": width - 1}), ("", {"window": width}), (OPTIONS["all"][0], {"window": 12})]
     for names, options in (OPTIONS["rotary"], *windows):
-        check(node(backend, dtype, num_heads=4, **options), inputs | extras_for(names, dtype, 50))
+        check(node(backend, num_heads=4, **options), inputs | extras_for(names, dtype, 50))
 
 
 @each_backend
 def test_ancestors_without_columns_are_no_tree(backend):
-    op = node(backend, torch.float32, num_heads=4)
+    op = node(backend, num_heads=4)
     for tokens, slots, runs in (DECODE, FEW, PREFILL):
         inputs = cache_inputs(runs, tokens, slots, torch.float32)
         given = check(op, inputs | {"ancestors": torch.zeros(len(runs), tokens, 0).bool()})
@@ -135,7 +135,7 @@ def test_a_trees_node_gets_what_its_path_alone_would(backend):
         "cos sin alibi_slopes", torch.float32, 64
     )
     inputs["positions"] = 29 + mask.sum(1).int()[None]
-    op = node(backend, torch.float32, num_heads=4, window=9)
+    op = node(backend, num_heads=4, window=9)
     y, *_ = op(inputs | {"ancestors": mask[None], "cache_lengths": torch.tensor([30]).int()})
     for own, path in enumerate(mask):
         alone, *_ = op(inputs | {name: inputs[name][:, path] for name in ("qkv", "positions")})
@@ -155,10 +155,10 @@ def test_the_reference_agrees_with_plain_attention():
 def test_a_bound_cache_is_updated_in_place_and_a_second_run_changes_nothing(device, case):
     tokens, slots, runs = case
     inputs = cache_inputs(runs, tokens, slots, torch.float16) | rotary_inputs(slots, 16)
-    session = node(device, torch.float16, num_heads=4).session_for(inputs)
+    session = node(device, num_heads=4).session_for(inputs)
     held = {name: tensor.to(device, copy=True) for name, tensor in inputs.items()}
-    outputs = {"y": held["qkv"][..., :64].contiguous()}
-    outputs |= {f"new_{name}": held[name] for name in ("key_cache", "value_cache")}
+    targets = held["qkv"][..., :64].contiguous(), held["key_cache"], held["value_cache"]
+    outputs = {entry.name: x for entry, x in zip(session.get_outputs(), targets, strict=True)}
     binding = session.io_binding()
     bind(binding, *({name: arrays.Buffer.of(x) for name, x in part.items()} for part in (held, outputs)))
     binding.synchronize_inputs()
@@ -175,14 +175,14 @@ def test_a_bound_cache_is_updated_in_place_and_a_second_run_changes_nothing(devi
 @pytest.mark.parametrize("batch", [1, 16, 32, 64])
 def test_the_size_of_the_cache_changes_no_bit(backend, batch):
     inputs = cache_inputs([(599, 0, 1)] * batch, 1, 8192, torch.float32)
-    op = node(backend, torch.float32, num_heads=4)
+    op = node(backend, num_heads=4)
     short = inputs | {name: inputs[name][:, :600] for name in ("key_cache", "value_cache")}
     assert torch.equal(op(inputs)[0], op(short)[0])
 
 
 @each_backend
 def test_empty_tensors(backend):
-    op = node(backend, torch.float32, num_heads=4)
+    op = node(backend, num_heads=4)
     check(op, cache_inputs([(3, 0, 0)], 0, 8, torch.float32))
     if op.form != "body":
         check(op, cache_inputs([], 2, 8, torch.float32))
@@ -195,7 +195,7 @@ def test_empty_tensors(backend):
 def test_unaligned_inputs(backend, tokens):
     inputs = cache_inputs([(5, 0, tokens)], tokens, 80, torch.float16)
     inputs |= extras_for("cos sin q_norm k_norm", torch.float16, 80)
-    op = node(backend, torch.float16, num_heads=4)
+    op = node(backend, num_heads=4)
     shifted = {name: unaligned(x.to(op.device)) for name, x in inputs.items()}
     assert_cached_attention(inputs, op(shifted), num_heads=4)
 
@@ -220,7 +220,7 @@ def test_wrong_positions_touch_nothing(backend, tokens, positions, length, kept,
     inputs["positions"][0] = torch.tensor(positions + [-1] * (tokens - 4))
     if length is not None:
         inputs["cache_lengths"] = torch.tensor([length, 1], dtype=torch.int32)
-    op = node(backend, torch.float16, num_heads=4)
+    op = node(backend, num_heads=4)
     if op.device == "cpu":
         with pytest.raises(ValueError, match=f"CachedAttention: .*{message}"):
             op(inputs)
@@ -261,7 +261,7 @@ def test_mistakes(changes, error, message):
 
 
 @pytest.mark.gpu
-def test_a_prompt_takes_attentions_kernel_and_a_token_one_launch_on_hopper(gpu_path):
+def test_prefill_takes_attentions_kernel_and_decode_one_launch_on_hopper(gpu_path):
     def launches(kernel, tokens, slots, runs):
         inputs = cache_inputs(runs, tokens, slots, torch.float16, device="cuda")
         return sum(

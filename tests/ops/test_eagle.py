@@ -9,24 +9,10 @@ import torch
 
 from ortops.export import functional
 from tests.support import cases
-from tests.support.harness import Exported, each_backend, each_device, each_float, each_kernel, open_session
+from tests.support.harness import each_backend, each_device, each_float, each_kernel
+from tests.support.runners import OpRunner
 
 REQUIRED = json.loads((Path(__file__).parents[1] / "data" / "eagle_draft.json").read_text())
-
-
-def random_tree(pick, nodes, depth):
-    """Root-to-leaf paths with breadth-first ids, in any order."""
-    paths, level, count = [], [[0]], 1
-    while level:
-        deeper = []
-        for path in level:
-            children = min(pick.choice([0, 1, 1, 2, 3, 7]), nodes - count) if len(path) < depth else 0
-            deeper += [[*path, count + i] for i in range(children)]
-            paths += [] if children else [path]
-            count += children
-        level = deeper
-    pick.shuffle(paths)
-    return paths
 
 
 def rows_at(trees, layer):
@@ -40,14 +26,14 @@ def test_required_cases(backend, index):
     inputs = {"logits": torch.tensor(case["logits"], dtype=getattr(torch, case["dtype"]))}
     inputs |= {name: torch.tensor(case[name]).int() for name in ("paths", "draft_ids", "draft_lens")}
     inputs["rand_sample"] = torch.rand(len(case["logits"]))
-    ids, lens = Exported(backend, "eagle_draft", inputs, layer=case["layer"]).check(inputs)
+    ids, lens = OpRunner(backend, "eagle_draft", inputs, layer=case["layer"]).check(inputs)
     assert (ids.tolist(), lens.tolist()) == (case["expected_ids"], case["expected_lens"])
 
 
-def exported(backend, dtype=torch.float32, layer=0, draws=False):
+def node(backend, dtype=torch.float32, layer=0, draws=False, **options):
     example = cases.eagle_inputs(torch.randn(4, 9).to(dtype), [[[0, 1, 2, 3, 4]]] * 2, 6)
     example |= {"rand_sample": torch.rand(4)} if draws else {}
-    return Exported(backend, "eagle_draft", example, layer=layer, top_k_sampling=not draws)
+    return OpRunner(backend, "eagle_draft", example, layer=layer, top_k_sampling=not draws, **options)
 
 
 @each_backend
@@ -62,19 +48,19 @@ def test_random_trees_layer_by_layer(backend, dtype):
         (600, 6, 33),
         (0, 4, 9),
     ]:
-        trees = [random_tree(pick, nodes, 4) if pick.random() < 0.9 else [] for _ in range(batch)]
+        trees = [cases.random_tree(pick, nodes, 4) if pick.random() < 0.9 else [] for _ in range(batch)]
         inputs = cases.eagle_inputs(torch.empty(0), trees, nodes)
         inputs["draft_ids"].random_(99), inputs["draft_lens"].random_(99)  # layer 0 ignores both
         for layer in range(inputs["paths"].shape[2]):
             inputs["logits"] = torch.randn(rows_at(trees, layer) + pick.choice([0, 2]), vocabulary).to(dtype)
-            inputs["draft_ids"], inputs["draft_lens"] = exported(backend, dtype, layer).check(inputs)
+            inputs["draft_ids"], inputs["draft_lens"] = node(backend, dtype, layer).check(inputs)
         assert inputs["draft_lens"].tolist() == [max(map(max, tree), default=0) for tree in trees]
 
 
 @each_kernel
 @each_float
 def test_vocabularies(backend, dtype):
-    op = exported(backend, dtype)
+    op = node(backend, dtype)
     for vocabulary in (1, 505, 512, 513, 32000, 50257, 128256, 131072, 262144):
         trees = [cases.fan(min(count, vocabulary)) for count in (1, 10, 16, 17, 70)]
         op.check(cases.eagle_inputs(torch.randn(5, vocabulary).to(dtype), trees, 71))
@@ -85,19 +71,18 @@ def test_vocabularies(backend, dtype):
 @pytest.mark.gpu
 def test_the_largest_batch_and_vocabulary():
     logits = torch.randn(512, 262144, device="cuda").half()
-    ids, lens = exported("cuda", torch.float16)(cases.eagle_inputs(logits, [cases.fan(10)] * 512, 11))
+    ids, lens = node("cuda", torch.float16)(cases.eagle_inputs(logits, [cases.fan(10)] * 512, 11))
     assert lens.eq(10).all()
     assert torch.equal(ids, logits.argsort(descending=True, stable=True)[:, :10].int().cpu())
 
 
 @pytest.mark.gpu
 def test_a_cuda_graph_follows_logits_and_trees():
-    op, pick = exported("cuda"), random.Random(0)
-    op.session = open_session(op.model, "cuda", cuda_graph=True)
+    op, pick = node("cuda", cuda_graph=True), random.Random(0)
     for _ in range(5):
-        trees = [[[0, 1, 2, 3]], *(random_tree(pick, 30, 4) for _ in range(20))]
-        op.check(cases.eagle_inputs(torch.randn(21, 32000), trees, 30))
-    assert op.session.graph_count == 1
+        trees = [[[0, 1, 2, 3]], *(cases.random_tree(pick, 30, 4) for _ in range(20))]
+        op.check(inputs := cases.eagle_inputs(torch.randn(21, 32000), trees, 30))
+    assert op.session_for(inputs).graph_count == 1
 
 
 @each_backend
@@ -110,7 +95,7 @@ def test_ties_go_to_the_lower_id_and_nan_ranks_last(backend, dtype, vocabulary):
     logits[2, ::2] = -0.0
     logits[3] = torch.randint(3, (vocabulary,)) / 1000
     logits[4], logits[5], logits[6] = torch.arange(vocabulary), -torch.arange(vocabulary), -math.inf
-    ids, _ = exported(backend, dtype).check(cases.eagle_inputs(logits.to(dtype), [cases.fan(20)] * 7, 21))
+    ids, _ = node(backend, dtype).check(cases.eagle_inputs(logits.to(dtype), [cases.fan(20)] * 7, 21))
     assert ids[0].tolist() == ids[2].tolist() == ids[6].tolist() == list(range(20))
     assert ids[1, :5].tolist() == [vocabulary - 1, 5, 30, 0, 1]
 
@@ -120,7 +105,7 @@ def test_ties_go_to_the_lower_id_and_nan_ranks_last(backend, dtype, vocabulary):
 def test_a_draw_is_set_by_its_seed(backend, dtype):
     for vocabulary in (30, 5003, 32000):
         inputs = cases.eagle_inputs(torch.randn(vocabulary).to(dtype).repeat(3, 1), [cases.fan(20)] * 3, 21)
-        ids, _ = exported(backend, dtype, draws=True).check(
+        ids, _ = node(backend, dtype, draws=True).check(
             inputs | {"rand_sample": torch.tensor([0.5, 0.25, 0.5])}
         )
         assert ids[0].tolist() == ids[2].tolist() != ids[1].tolist()
@@ -133,7 +118,7 @@ def test_draws_follow_the_softmax_without_replacement(device):
     inputs |= {
         name: inputs[name].repeat_interleave(count, 0) for name in ("paths", "draft_ids", "draft_lens")
     }
-    ids, _ = exported(device, draws=True)(inputs | {"rand_sample": torch.rand(count)})
+    ids, _ = node(device, draws=True)(inputs | {"rand_sample": torch.rand(count)})
     for first, second in itertools.product(range(5), repeat=2):
         chance = 0 if first == second else chances[first] * chances[second] / (1 - chances[first])
         seen = (ids == torch.tensor([first, second])).all(1).sum()
@@ -172,14 +157,14 @@ def test_the_cpu_reports_a_fault(tree, length, message):
 @pytest.mark.gpu
 @pytest.mark.parametrize(("tree", "length", "message"), FAULTS)
 def test_cuda_fails_only_the_request_at_fault(tree, length, message):
-    ids, lens = exported("eager-cuda", layer=1)(inputs_around(tree, length))
+    ids, lens = node("eager-cuda", layer=1)(inputs_around(tree, length))
     assert lens.tolist() == [2, -1, 2]
     assert ids.tolist() == [[3, 0, *[-1] * 5], [-1] * 7, [3, 2, *[-1] * 5]]
 
 
 @each_device
 def test_too_few_rows(device):
-    op, inputs = exported(device, layer=1), inputs_around([[0, 1, 2]], 1, rows=2)
+    op, inputs = node(device, layer=1), inputs_around([[0, 1, 2]], 1, rows=2)
     if device == "cuda":
         assert op(inputs)[1].tolist() == [2, 2, -1]
     else:
@@ -192,5 +177,5 @@ def test_cuda_stays_in_bounds_on_garbage():
     for high in (3, 40, 2**31 - 1):
         inputs = cases.eagle_inputs(torch.randn(5, 100), [[[0, 1, 2, 3]]] * 70, 32)
         inputs["paths"].random_(-2, high), inputs["draft_lens"].random_(-2, high)
-        ids, lens = exported("eager-cuda", layer=1)(inputs)
+        ids, lens = node("eager-cuda", layer=1)(inputs)
         assert ids.eq(-1).all() and lens.eq(-1).all()

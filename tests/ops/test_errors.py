@@ -8,7 +8,8 @@ from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
 import ortops
 from ortops.export import functional, to_onnx
-from tests.support.harness import PROVIDERS, Call, each_device, node_model
+from tests.support.harness import PROVIDERS, each_device, node_model
+from tests.support.op_exports import OpModule
 
 F32, F16 = torch.float32, torch.float16
 
@@ -273,7 +274,7 @@ def test_eager(device, op, tensors, options, error, message):
 @each_wrong_call
 def test_export(tmp_path, op, tensors, options, error, message):
     with pytest.raises(error, match=re.escape(message)):
-        to_onnx(Call(op, tensors, options), tuple(tensors.values()), tmp_path / "model.onnx")
+        to_onnx(OpModule(op, tensors, options), tuple(tensors.values()), tmp_path / "model.onnx")
     assert not list(tmp_path.iterdir())
 
 

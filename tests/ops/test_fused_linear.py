@@ -8,8 +8,6 @@ import torch
 
 from ortops.export import functional, reference
 from tests.support.harness import (
-    Direct,
-    Exported,
     both_gpu_paths,
     each_backend,
     each_device,
@@ -22,6 +20,7 @@ from tests.support.harness import (
     unaligned,
 )
 from tests.support.linear_cases import assert_fused_linear, fused_linear_inputs
+from tests.support.runners import OpRunner
 
 HALVES = [torch.float16, torch.bfloat16]
 EVERYTHING = "bias norm_weight norm_bias residual"
@@ -37,12 +36,12 @@ FORMS = {
 }
 
 
-def node(backend, dtype, **options):
-    return Direct(backend, "fused_linear", "FusedLinear", [dtype], **options)
+def node(backend, **options):
+    return OpRunner(backend, "fused_linear", **options)
 
 
 def check(op, inputs):
-    assert_fused_linear(inputs, *op(inputs), **op.attributes)
+    assert_fused_linear(inputs, *op(inputs, to=op.reference_device(inputs)), **op.options)
 
 
 @each_backend
@@ -51,7 +50,7 @@ def check(op, inputs):
 @pytest.mark.parametrize("form", FORMS)
 def test_forms(backend, dtype, form):
     names, options = FORMS[form]
-    op = node(backend, dtype, **options)
+    op = node(backend, **options)
     few = [
         ((1, 1, 576), 960),
         ((3, 1, 64), 22),
@@ -67,11 +66,11 @@ def test_forms(backend, dtype, form):
 
 @each_backend
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
-def test_an_export_with_the_norms_weights_in_fp32(backend, dtype):
+def test_the_norms_weights_may_be_fp32(backend, dtype):
     def inputs_for(shape):
         return fused_linear_inputs(shape, 40, dtype, EVERYTHING, norm_dtype=torch.float32)
 
-    model = Exported(backend, "fused_linear", inputs_for((2, 8)), norm="layer")
+    model = OpRunner(backend, "fused_linear", inputs_for((2, 8)), norm="layer")
     for inputs in map(inputs_for, [(1, 768), (7, 128), (70, 64)]):
         assert_fused_linear(inputs, *model(inputs), norm="layer")
 
@@ -101,8 +100,8 @@ def test_eager_few_rows_with_everything(rows):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("rows", [1, 16, 32, 64])
-def test_no_copy_replaces_a_stage_that_is_still_read(rows):
-    """Copies are soonest from a weight just written, and a cold residual holds the stage's loads up."""
+def test_no_tma_load_replaces_a_stage_that_is_still_read(rows):
+    """TMA loads are soonest from a weight just written, and a cold residual holds the stage's loads up."""
     inputs = fused_linear_inputs((rows, 4096), 4096, torch.float16, "residual", device="cuda")
     first = functional.fused_linear(**inputs)
     assert_fused_linear(inputs, first)
@@ -115,7 +114,7 @@ def test_no_copy_replaces_a_stage_that_is_still_read(rows):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("rows", [1, 8, 32])
-def test_the_products_of_a_large_layer(rows):
+def test_the_gemms_of_a_large_layer(rows):
     for form, outputs, inner in [("qkv", 6144, 4096), ("gate", 28672, 4096), ("out", 4096, 14336)]:
         names, options = FORMS[form]
         inputs = fused_linear_inputs((rows, inner), outputs, torch.float16, names, device="cuda", **options)
@@ -128,7 +127,7 @@ def test_rows_are_normalised_apart_and_before_they_can_overflow(backend, rows):
     inputs = fused_linear_inputs((rows, 256), 64, torch.float16, "norm_weight")
     inputs["x"][0] *= 1e4
     inputs["x"][2] *= 1e-4
-    op = node(backend, torch.float16, eps=0.0)
+    op = node(backend, eps=0.0)
     (y,) = op(inputs)
     assert_fused_linear(inputs, y, eps=0.0)
     inputs["x"][1, 5] = torch.nan
@@ -150,7 +149,7 @@ def test_unaligned_views(device, dtype, name):
 @pytest.mark.parametrize("rows", [1, 20])
 def test_constant_weights_give_the_bits_of_weights_that_are_inputs(device, rows):
     inputs = fused_linear_inputs((rows, 2048), 4096, torch.float16, EVERYTHING)
-    (expected,) = node(device, torch.float16, norm="layer")(inputs)
+    (expected,) = node(device, norm="layer")(inputs)
     model = node_model(
         "FusedLinear", dict.fromkeys(inputs, torch.float16), {"y": torch.float16}, norm="layer"
     )

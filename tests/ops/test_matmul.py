@@ -3,7 +3,8 @@ import torch
 
 from ortops.export import functional
 from tests.support import cases
-from tests.support.harness import Exported, both_gpu_paths, each_backend, each_device, each_float, unaligned
+from tests.support.harness import both_gpu_paths, each_backend, each_device, each_float, unaligned
+from tests.support.runners import OpRunner
 
 ACTIVATIONS = [None, "relu", "gelu", "gelu_tanh", "silu", "swiglu", "geglu", "geglu_tanh"]
 each_transposition = pytest.mark.parametrize(
@@ -16,7 +17,7 @@ each_transposition = pytest.mark.parametrize(
 @each_transposition
 def test_matrices(backend, dtype, trans_a, trans_b):
     flags = {"trans_a": trans_a, "trans_b": trans_b}
-    model = Exported(backend, "matmul", cases.matmul_inputs((3, 4), (4, 5), dtype, **flags), **flags)
+    model = OpRunner(backend, "matmul", cases.matmul_inputs((3, 4), (4, 5), dtype, **flags), **flags)
     odd = [(1, 1, 1), (1, 77, 33), (17, 1, 9), (129, 65, 257), (8, 8, 20000), (0, 4, 4), (4, 0, 4), (3, 5, 0)]
     ragged_tiles = [(8, 4, 16), (12, 36, 48), (68, 100, 208), (68, 996, 1024), (9, 8, 32), (8, 8, 0)]
     for m, n, k in [*cases.REQUIRED_PRODUCTS, *odd, *ragged_tiles]:
@@ -28,7 +29,7 @@ def test_matrices(backend, dtype, trans_a, trans_b):
 @each_transposition
 def test_batch_axes_broadcast(backend, dtype, trans_a, trans_b):
     flags = {"trans_a": trans_a, "trans_b": trans_b}
-    model = Exported(
+    model = OpRunner(
         backend, "matmul", cases.matmul_inputs((2, 3, 4, 5), (2, 3, 5, 6), dtype, **flags), **flags
     )
     batches = [((16, 4), (16, 1)), ((16, 4), (1, 4)), ((3, 1), (1, 5)), ((1, 1), (2, 3)), ((2, 3), (1, 1))]
@@ -51,7 +52,7 @@ def test_batch_axes_broadcast(backend, dtype, trans_a, trans_b):
 )
 def test_vectors_and_unequal_ranks(backend, a, b):
     inputs = cases.matmul_inputs(a, b, torch.float32)
-    Exported(backend, "matmul", inputs).check(inputs)
+    OpRunner(backend, "matmul", inputs).check(inputs)
 
 
 @both_gpu_paths
@@ -60,7 +61,7 @@ def test_vectors_and_unequal_ranks(backend, a, b):
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_linear(backend, dtype, activation):
     bias = dtype != torch.float16 or activation not in ("silu", "swiglu")
-    model = Exported(
+    model = OpRunner(
         backend, "linear", cases.linear_inputs((2, 3, 4), 6, dtype, bias=bias), activation=activation
     )
     for shape, outputs in [
@@ -102,7 +103,7 @@ def test_tf32_is_used_only_on_request():
     inputs = cases.matmul_inputs((256, 512), (512, 256), torch.float32)
     (expected,) = cases.exact("matmul", inputs)
     errors = [
-        (Exported("cuda", "matmul", inputs, tf32=tf32)(inputs)[0] - expected).abs().max()
+        (OpRunner("cuda", "matmul", inputs, tf32=tf32)(inputs)[0] - expected).abs().max()
         for tf32 in (False, True)
     ]
     assert errors[0] < 1e-5 < errors[1] < 2e-3

@@ -6,15 +6,8 @@ from ortops.export import functional, reference
 from ortops.export.ops.activation import ACTIVATION
 from ortops.export.ops.matmul import LINEAR
 from tests.support import cases, gradient_cases
-from tests.support.harness import (
-    Differentiated,
-    each_device,
-    each_eager,
-    each_float,
-    node_model,
-    open_session,
-    run_stock,
-)
+from tests.support.harness import each_device, each_eager, each_float, node_model, open_session, run_stock
+from tests.support.runners import GradientRunner
 
 ACTIVATIONS = ["relu", "gelu", "gelu_tanh", "silu", "swiglu", "geglu", "geglu_tanh"]
 
@@ -34,14 +27,14 @@ def test_matmul(backend, dtype, trans_a, trans_b):
     ]
     for a, b in shapes:
         inputs = cases.matmul_inputs(a, b, dtype, **flags)
-        Differentiated(backend, "matmul", inputs, **flags).check(inputs)
+        GradientRunner(backend, "matmul", inputs, **flags).check(inputs)
 
 
 @each_eager
 @pytest.mark.parametrize(("a", "b"), [((7,), (7,)), ((7,), (2, 7, 5)), ((2, 3, 7), (7,)), ((7,), (7, 5))])
 def test_vectors(backend, a, b):
     inputs = cases.matmul_inputs(a, b, torch.float32)
-    Differentiated(backend, "matmul", inputs).check(inputs)
+    GradientRunner(backend, "matmul", inputs).check(inputs)
 
 
 @each_eager
@@ -50,15 +43,21 @@ def test_vectors(backend, a, b):
 def test_linear(backend, dtype, activation):
     for shape, outputs in [((2, 9, 64), 96), ((5, 33), 14), ((16,), 32), ((0, 8), 16)]:
         inputs = cases.linear_inputs(shape, outputs, dtype, bias=outputs != 14)
-        Differentiated(backend, "linear", inputs, activation=activation).check(inputs)
+        GradientRunner(backend, "linear", inputs, activation=activation).check(inputs)
 
 
 @each_device
 def test_graphs_take_any_shape(device):
-    linear = Differentiated(
-        device, "linear", cases.linear_inputs((2, 3, 8), 16, torch.float16), activation="swiglu"
+    linear = GradientRunner(
+        device,
+        "linear",
+        cases.linear_inputs((2, 3, 8), 16, torch.float16),
+        exported=True,
+        activation="swiglu",
     )
-    matmul = Differentiated(device, "matmul", cases.matmul_inputs((2, 3, 4, 5), (2, 1, 5, 6), torch.float32))
+    matmul = GradientRunner(
+        device, "matmul", cases.matmul_inputs((2, 3, 4, 5), (2, 1, 5, 6), torch.float32), exported=True
+    )
     for rows in (1, 40):
         linear.check(cases.linear_inputs((3, rows, 24), 48, torch.float16))
         matmul.check(cases.matmul_inputs((4, 2, rows, 7), (4, 1, 7, 9), torch.float32))
@@ -92,7 +91,7 @@ def test_the_activation_node_and_its_body(device, activation):
 
 def test_a_fused_linear_that_was_decomposed_without_gradients_still_has_them():
     def decomposed(x, weight, bias, activation):
-        return LINEAR.kernel(x, weight, bias, activation, False)
+        return LINEAR.kernel(x, weight, bias, None, activation, False)
 
     inputs, upstream = cases.linear_inputs((5, 8), 12, torch.float32), [torch.randn(5, 6)]
     gradients = gradient_cases.gradients_of(decomposed, inputs, upstream, activation="geglu")

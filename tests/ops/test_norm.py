@@ -4,7 +4,8 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from ortops.export import functional, reference
 from tests.support import cases
-from tests.support.harness import Exported, each_backend, each_device, each_float, each_kernel, unaligned
+from tests.support.harness import each_backend, each_device, each_float, each_kernel, unaligned
+from tests.support.runners import OpRunner
 
 # Few rows at each width, and then enough rows for the layouts that a full GPU gets.
 WIDTHS = [1, 2, 7, 8, 24, 64, 250, 256, 264, 576, 1001, 4096, 8192, 8200, 16384, 16385, 32768, 32776]
@@ -29,7 +30,7 @@ def test_norms_match_float64(backend, dtype, op, variant):
     if variant == "residual_fp32_weights":
         extras |= {"residual": True, "weight_dtype": torch.float32}
     options = {"eps": 1e-5, "zero_centered": variant == "zero_centered"}
-    model = Exported(backend, op, cases.norm_inputs((3, 8), dtype, **extras), **options)
+    model = OpRunner(backend, op, cases.norm_inputs((3, 8), dtype, **extras), **options)
     for shape in shapes_for(backend):
         # Two values that nearly cancel leave LayerNorm nothing but rounding.
         if (op, shape[-1]) != ("layer_norm", 2):
@@ -50,7 +51,7 @@ def test_quantised_norm_matches_float64(backend, dtype, q_dtype, variant):
         ),
         "static_with_bias": ({"bias": True}, {"scale": 150.0}),  # saturates both dtypes
     }[variant]
-    model = Exported(
+    model = OpRunner(
         backend, "rms_norm_quant", cases.norm_inputs((3, 8), dtype, **extras), dtype=q_dtype, **options
     )
     for shape in shapes_for(backend):
@@ -68,7 +69,7 @@ def test_quantised_norm_is_within_one_of_llama(backend, dtype, residual, mode):
     y = llama((inputs["x"] + inputs["residual"] if residual else inputs["x"]).float())
     if mode == "static":
         inputs["scale"] = torch.ones(1)
-    model = Exported(backend, "rms_norm_quant", inputs, sum_per_token=mode == "sums")
+    model = OpRunner(backend, "rms_norm_quant", inputs, sum_per_token=mode == "sums")
 
     for scale in range(2, 32) if mode == "static" else [127 / y.abs().amax(-1, keepdim=True)]:
         outputs = model.check(
@@ -86,7 +87,7 @@ def test_quantised_norm_is_within_one_of_llama(backend, dtype, residual, mode):
 def test_zero_row_gives_zeros_and_an_outlier_does_not_overflow(backend, op):
     inputs = cases.norm_inputs((2, 576), torch.float16)
     inputs["x"][0], inputs["x"][1], inputs["x"][1, 100] = 0, 1, 24000
-    y = Exported(backend, op, inputs).check(inputs)[0]
+    y = OpRunner(backend, op, inputs).check(inputs)[0]
     assert not y[0].any()
     assert y[1].isfinite().all()
 
@@ -95,7 +96,7 @@ def test_zero_row_gives_zeros_and_an_outlier_does_not_overflow(backend, op):
 @each_float
 def test_empty_rows_get_the_smallest_scale_whatever_ran_before(backend, dtype):
     poison = cases.norm_inputs((4096, 256), dtype)
-    model = Exported(backend, "rms_norm_quant", poison)
+    model = OpRunner(backend, "rms_norm_quant", poison)
     model({name: torch.full_like(tensor, torch.nan) for name, tensor in poison.items()})  # fills registers
     model.check(cases.norm_inputs((100_000, 0), dtype))
 
@@ -103,7 +104,7 @@ def test_empty_rows_get_the_smallest_scale_whatever_ran_before(backend, dtype):
 @each_backend
 def test_layer_norm_keeps_a_small_spread_around_a_large_mean(backend):
     inputs = {"x": torch.randn(4, 1024) + 1000, "weight": torch.ones(1024)}
-    (y,) = Exported(backend, "layer_norm", inputs)(inputs)
+    (y,) = OpRunner(backend, "layer_norm", inputs)(inputs)
     cases.assert_rounded(y, cases.exact("layer_norm", inputs)[0], atol=1e-3)  # the mean's last places
 
 
@@ -113,7 +114,7 @@ def test_rounding_is_to_nearest_even_and_saturates(backend, q_dtype):
     # x is all ones and the weight is 0, so y is exactly the bias.
     ties = torch.cat([torch.arange(-600, 600, 0.25), torch.arange(-64, 64) / 1024])
     inputs = {"x": torch.ones(2, len(ties)), "weight": torch.zeros_like(ties), "bias": ties}
-    (q,) = Exported(backend, "rms_norm_quant", inputs, scale=1.0, dtype=q_dtype)(inputs)
+    (q,) = OpRunner(backend, "rms_norm_quant", inputs, scale=1.0, dtype=q_dtype)(inputs)
     expected = ties.round().clamp(-128, 127) if q_dtype == torch.int8 else ties.clamp(-448, 448).to(q_dtype)
     assert torch.equal(q[0].float(), expected.float())
 
@@ -124,7 +125,7 @@ def test_every_16_bit_sum_rounds_as_torch_does(backend, dtype):
     x = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.float16 if dtype == torch.float32 else dtype)
     x = x.to(dtype).reshape(256, 256)
     inputs = {"x": x, "weight": torch.ones(256, dtype=dtype), "residual": x.roll(1) * 0.37}
-    _, summed = Exported(backend, "rms_norm", inputs)(inputs)
+    _, summed = OpRunner(backend, "rms_norm", inputs)(inputs)
     torch.testing.assert_close(summed, x + inputs["residual"], rtol=0, atol=0, equal_nan=True)
 
 
@@ -133,7 +134,7 @@ def test_every_16_bit_sum_rounds_as_torch_does(backend, dtype):
 def test_nan_reaches_its_rows_scale_and_no_other_row(backend, clamp):
     inputs = cases.norm_inputs((3, 512), torch.float16)
     inputs["x"][1, 300] = torch.nan
-    q, scale = Exported(backend, "rms_norm_quant", inputs, clamp=clamp)(inputs)
+    q, scale = OpRunner(backend, "rms_norm_quant", inputs, clamp=clamp)(inputs)
     assert scale.isnan().flatten().tolist() == [False, True, False]
     cases.assert_quantised(q[::2], inputs | {"x": inputs["x"][::2]}, clamp=clamp)
 
@@ -164,7 +165,7 @@ def test_references_match_torchs_own_norms(dtype, op):
 @pytest.mark.parametrize("op", ["layer_norm", "rms_norm_quant"])
 def test_last_rows_past_2_to_the_31_elements(op):
     inputs = cases.norm_inputs((2, 4096), torch.float16, device="cuda")
-    session = Exported("cuda", op, {name: tensor.cpu() for name, tensor in inputs.items()}).session
+    session = OpRunner("cuda", op, inputs).session_for(inputs)
     x = torch.zeros(2**19 + 2, 4096, dtype=torch.float16, device="cuda")
     x[-2:] = inputs["x"]
     cases.assert_matches(op, inputs, [output[-2:] for output in session.run(None, inputs | {"x": x})])

@@ -3,7 +3,8 @@ import torch
 
 from ortops.export import functional
 from tests.support import cases, gradient_cases
-from tests.support.harness import Differentiated, each_device, each_eager, each_float, each_kernel, unaligned
+from tests.support.harness import each_device, each_eager, each_float, each_kernel, unaligned
+from tests.support.runners import GradientRunner
 
 each_norm = pytest.mark.parametrize("op", ["rms_norm", "layer_norm"])
 
@@ -14,7 +15,7 @@ each_norm = pytest.mark.parametrize("op", ["rms_norm", "layer_norm"])
 def test_required(backend, dtype, name):
     op, inputs, options = gradient_cases.required(name)
     inputs = {name: x.to(dtype) for name, x in inputs.items()}
-    Differentiated(backend, op, inputs, dynamic=False, **options).check(inputs)
+    GradientRunner(backend, op, inputs, **options).check(inputs)
 
 
 @each_eager
@@ -30,7 +31,7 @@ def test_each_row_layout(backend, dtype, op):
             "weight_dtype": [None, None, torch.float32][index % 3],
         }
         inputs = cases.norm_inputs((3, 23, width), dtype, **extras)
-        Differentiated(backend, op, inputs, eps=1e-3, zero_centered=index % 4 == 0).check(inputs)
+        GradientRunner(backend, op, inputs, eps=1e-3, zero_centered=index % 4 == 0).check(inputs)
 
 
 @each_eager
@@ -40,7 +41,7 @@ def test_each_row_layout(backend, dtype, op):
 )
 def test_blocks_that_take_many_rows(backend, op, shape):
     inputs = cases.norm_inputs(shape, torch.float16, bias=op == "layer_norm", weight_dtype=torch.float32)
-    gradient = Differentiated(backend, op, inputs, eps=0.0)
+    gradient = GradientRunner(backend, op, inputs, eps=0.0)
     upstream = gradient.upstream_for(inputs)
     first, second = gradient.check(inputs, upstream), gradient(inputs, upstream)
     torch.testing.assert_close(first, second, rtol=0, atol=0, check_device=False)
@@ -59,7 +60,7 @@ def test_inputs_on_both_sides_of_one_launch(backend, dtype, op):
             residual=index % 2,
             weight_dtype=[None, None, torch.float32][index % 3],
         )
-        gradient = Differentiated(backend, op, inputs, eps=0.0, zero_centered=index % 4 == 0)
+        gradient = GradientRunner(backend, op, inputs, eps=0.0, zero_centered=index % 4 == 0)
         upstream = gradient.upstream_for(inputs)
         first, second = gradient.check(inputs, upstream), gradient(inputs, upstream)
         torch.testing.assert_close(first, second, rtol=0, atol=0, check_device=False)
@@ -70,7 +71,7 @@ def test_inputs_on_both_sides_of_one_launch(backend, dtype, op):
 @pytest.mark.parametrize(("rows", "width"), [(2, 2048), (32, 1024), (32, 1000), (64, 512)])
 def test_eager_halves_of_a_small_batch_add_up_exactly(op, rows, width):
     inputs = cases.norm_inputs((rows, width), torch.float32, bias=op == "layer_norm")
-    gradient, dy = Differentiated("eager-cuda", op, inputs, eps=1e-5), torch.randn(rows, width)
+    gradient, dy = GradientRunner("eager-cuda", op, inputs, eps=1e-5), torch.randn(rows, width)
     whole = gradient(inputs, [dy])
     first, second = (
         gradient(inputs | {"x": x}, [upstream])
@@ -88,7 +89,7 @@ def test_one_graph_takes_any_shape_and_a_residual(device, op):
             shape, torch.float16, bias=op == "layer_norm", residual=True, weight_dtype=torch.float32
         )
 
-    gradient = Differentiated(device, op, inputs(2, 3, 16), eps=1e-5)
+    gradient = GradientRunner(device, op, inputs(2, 3, 16), exported=True, eps=1e-5)
     for shape in [(1, 1, 5), (4, 9, 776), (0, 3, 16)]:
         gradient.check(inputs(*shape))
 
@@ -101,21 +102,21 @@ def test_hard_rows(backend, op, rows):
     inputs["x"][0], inputs["x"][1] = 0, 1
     inputs["x"][1, 5] = 24000
     inputs["x"][2] += 300
-    Differentiated(backend, op, inputs, eps=1e-3).check(inputs)
+    GradientRunner(backend, op, inputs, eps=1e-3).check(inputs)
 
 
 @each_eager
 @pytest.mark.parametrize("shape", [(0, 8), (3, 0), (8,)])
 def test_empty_inputs_and_a_lone_row(backend, shape):
     inputs = cases.norm_inputs(shape, torch.float32, bias=True)
-    Differentiated(backend, "layer_norm", inputs, eps=1e-5).check(inputs)
+    GradientRunner(backend, "layer_norm", inputs, eps=1e-5).check(inputs)
 
 
 @each_device
 def test_unaligned_views(device):
     inputs = cases.norm_inputs((5, 64), torch.float16, bias=True)
     shifted = {name: unaligned(x.to(device)) for name, x in inputs.items()}
-    Differentiated(f"eager-{device}", "layer_norm", shifted, eps=1e-5).check(shifted)
+    GradientRunner(f"eager-{device}", "layer_norm", shifted, eps=1e-5).check(shifted)
 
 
 @each_device

@@ -5,17 +5,14 @@ import pytest
 import torch
 
 from ortops.export import functional, reference
-from tests.ops.test_quantize import slack_of
 from tests.support.harness import (
-    Direct,
-    Exported,
     both_gpu_paths,
     each_backend,
-    each_code,
     each_device,
     each_eager,
     each_float,
     each_kernel,
+    each_q_dtype,
     has_fp8_gemms,
     has_sm90_kernels,
     kernels_of,
@@ -29,6 +26,7 @@ from tests.support.quant_cases import (
     fused_inputs,
     quant_linear_inputs,
 )
+from tests.support.runners import OpRunner
 
 pytestmark = pytest.mark.usefixtures("fp8_gemms")
 
@@ -51,63 +49,67 @@ OTHERS = [((2, 70, 144), 200), ((3, 7, 33), 22), ((130, 16), 262), ((64,), 10), 
 
 
 def node(backend, dtype, **options):
-    return Direct(backend, "quant_linear", "QuantLinear", [dtype], dtype, **options)
+    return OpRunner(backend, "quant_linear", dtype=dtype, **options)
 
 
-def fused_node(backend, dtype, **options):
-    return Direct(backend, "fused_quant_linear", "FusedQuantLinear", [dtype], **options)
+def fused_node(backend, **options):
+    return OpRunner(backend, "fused_quant_linear", **options)
 
 
-def integers(rows, outputs, inner, code, device):
+def integers(rows, outputs, inner, q_dtype, device):
     """All of int8, or those of fp8 whose sums its tensor cores keep whole."""
-    low, high = (-128, 128) if code == torch.int8 else (-2, 3)
+    low, high = (-128, 128) if q_dtype == torch.int8 else (-2, 3)
     x, weight = (torch.randint(low, high, (count, inner), device=device) for count in (rows, outputs))
-    inputs = {"x": x.to(code), "weight": weight.to(code), "weight_scale": torch.ones(outputs, device=device)}
+    inputs = {
+        "x": x.to(q_dtype),
+        "weight": weight.to(q_dtype),
+        "weight_scale": torch.ones(outputs, device=device),
+    }
     return inputs, x @ weight.T if device == "cpu" else x.double() @ weight.double().T
 
 
 @each_backend
 @each_float
-@each_code
+@each_q_dtype
 @both_gpu_paths
 @pytest.mark.parametrize("form", FORMS)
-def test_forms(backend, dtype, code, form):
+def test_forms(backend, dtype, q_dtype, form):
     names, options = FORMS[form]
     op = node(backend, dtype, **options)
     for shape, outputs in FEW + OTHERS:
-        inputs = quant_linear_inputs(shape, outputs, dtype, code, names, **options)
-        assert_quant_linear(inputs, op(inputs)[0].to(op.device), **options)
+        inputs = quant_linear_inputs(shape, outputs, dtype, q_dtype, names, **options)
+        assert_quant_linear(inputs, *op(inputs, to=op.device), **options)
 
 
 @each_backend
 @each_float
-@each_code
+@each_q_dtype
 @pytest.mark.parametrize("form", FUSED_FORMS)
-def test_fused_forms(backend, dtype, code, form):
+def test_fused_forms(backend, dtype, q_dtype, form):
     names, options = FUSED_FORMS[form]
-    op = fused_node(backend, dtype, **options)
+    op = fused_node(backend, **options)
     for shape, outputs in FEW + OTHERS:
-        inputs = fused_inputs(shape, outputs, dtype, code, names, **options)
-        assert_fused_quant_linear(inputs, op(inputs)[0].to(op.device), slack_of(backend), **options)
+        inputs = fused_inputs(shape, outputs, dtype, q_dtype, names, **options)
+        assert_fused_quant_linear(inputs, *op(inputs, to=op.device), op.slack, **options)
 
 
 @each_backend
-@each_code
-def test_exports(backend, code):
+@each_q_dtype
+def test_models_with_known_ranks(backend, q_dtype):
     def inputs_for(shape):
         return fused_inputs(
-            shape, 40, torch.float16, code, FUSED_FORMS["layer norm"][0], norm_dtype=torch.float32
+            shape, 40, torch.float16, q_dtype, FUSED_FORMS["layer norm"][0], norm_dtype=torch.float32
         )
 
-    fused = Exported(backend, "fused_quant_linear", inputs_for((2, 16)), norm="layer")
-    plain = Exported(
-        backend, "quant_linear", quant_linear_inputs((2, 16), 40, torch.float16, code, EVERYTHING)
+    fused = OpRunner(backend, "fused_quant_linear", inputs_for((2, 16)), norm="layer")
+    plain = OpRunner(
+        backend, "quant_linear", quant_linear_inputs((2, 16), 40, torch.float16, q_dtype, EVERYTHING)
     )
     for shape in [(1, 768), (7, 128), (70, 64)]:
         inputs = inputs_for(shape)
-        assert_fused_quant_linear(inputs, fused(inputs)[0].to(fused.device), slack_of(backend), norm="layer")
-        inputs = quant_linear_inputs(shape, 24, torch.float16, code, EVERYTHING)
-        assert_quant_linear(inputs, plain(inputs)[0].to(plain.device))
+        assert_fused_quant_linear(inputs, *fused(inputs, to=fused.device), fused.slack, norm="layer")
+        inputs = quant_linear_inputs(shape, 24, torch.float16, q_dtype, EVERYTHING)
+        assert_quant_linear(inputs, *plain(inputs, to=plain.device))
 
 
 @each_backend
@@ -133,13 +135,13 @@ def test_int8_sums_are_exact_far_past_the_bits_of_fp32(backend, dtype, inner):
 
 
 @pytest.mark.gpu
-@each_code
+@each_q_dtype
 @both_gpu_paths
 @pytest.mark.parametrize("rows", [1, 2, 8, 9, 17, 33, 64, 65, 700, 2100])
-def test_eager_integers_are_exact_in_every_tile(code, rows):
+def test_eager_integers_are_exact_in_every_tile(q_dtype, rows):
     """From one step of one block, to many tiles through a ring that wraps around."""
     for outputs, inner in [(1, 16), (1057, 576), (3001, 2128), (4096, 1024), (20004, 192), (500, 16512)]:
-        inputs, expected = integers(rows, outputs, inner, code, "cuda")
+        inputs, expected = integers(rows, outputs, inner, q_dtype, "cuda")
         assert torch.equal(functional.quant_linear(**inputs), expected.float())
         in_16_bits = functional.quant_linear(**inputs, dtype=torch.bfloat16)
         assert torch.equal(in_16_bits, expected.float().bfloat16())
@@ -158,12 +160,12 @@ def test_long_fp8_sums_do_not_drift(rows):
 
 
 @pytest.mark.gpu
-@each_code
+@each_q_dtype
 @pytest.mark.parametrize("rows", [1, 8, 32, 300, 2048])
-def test_the_products_of_a_large_layer(code, rows):
+def test_the_gemms_of_a_large_layer(q_dtype, rows):
     for form, outputs, inner in [("layer norm", 6144, 4096), ("gate", 28672, 4096), ("out", 4096, 14336)]:
         names, options = FUSED_FORMS[form]
-        inputs = fused_inputs((rows, inner), outputs, torch.float16, code, names, device="cuda", **options)
+        inputs = fused_inputs((rows, inner), outputs, torch.float16, q_dtype, names, device="cuda", **options)
         assert_fused_quant_linear(inputs, functional.fused_quant_linear(**inputs, **options), **options)
 
 
@@ -178,11 +180,11 @@ def test_a_row_count_leaves_the_rows_before_it_as_they_are(backend, count):
 
 
 @each_eager
-@each_code
+@each_q_dtype
 @pytest.mark.parametrize("rows", [3, 20, 200])
-def test_a_nan_stays_in_its_row(backend, code, rows):
-    inputs = fused_inputs((rows, 256), 64, torch.float16, code, "norm_weight")
-    op = fused_node(backend, torch.float16)
+def test_a_nan_stays_in_its_row(backend, q_dtype, rows):
+    inputs = fused_inputs((rows, 256), 64, torch.float16, q_dtype, "norm_weight")
+    op = fused_node(backend)
     (y,) = op(inputs)
     inputs["x"][1, 5] = y[1] = torch.nan
     torch.testing.assert_close(*op(inputs), y, rtol=0, atol=0, equal_nan=True)
@@ -207,7 +209,7 @@ def test_unaligned_views(device, name):
 @pytest.mark.parametrize("rows", [1, 20, 64, 1100])
 def test_constant_weights_give_the_bits_of_weights_that_are_inputs(device, rows):
     inputs = fused_inputs((rows, 1024), 4096, torch.float16, torch.int8, "bias norm_weight")
-    (expected,) = fused_node(device, torch.float16)(inputs)
+    (expected,) = fused_node(device)(inputs)
     model = node_model(
         "FusedQuantLinear", {name: x.dtype for name, x in inputs.items()}, {"y": torch.float16}
     )
@@ -234,18 +236,18 @@ def test_weights_that_the_kernel_before_writes_are_not_read_early(rows):
 
 
 @pytest.mark.gpu
-@each_code
-def test_a_few_rows_take_one_kernel_on_hopper(code):
+@each_q_dtype
+def test_a_few_rows_take_one_kernel_on_hopper(q_dtype):
     if not has_sm90_kernels():
         pytest.skip("needs the Hopper kernels")
     for names, options in FUSED_FORMS.values():
-        inputs = fused_inputs((8, 576), 2048, torch.float16, code, names, device="cuda", **options)
+        inputs = fused_inputs((8, 576), 2048, torch.float16, q_dtype, names, device="cuda", **options)
         (name,) = kernels_of(lambda given=inputs | options: functional.fused_quant_linear(**given))
         assert "few_rows" in name
 
 
 @pytest.mark.gpu
-def test_eager_codes_that_the_gpu_cannot_multiply_are_refused():
+def test_eager_dtypes_that_the_gpu_cannot_multiply_are_refused():
     if has_fp8_gemms():
         pytest.skip("needs a GPU, or a build, without fp8 GEMMs")
     inputs = fused_inputs((3, 64), 8, torch.float16, torch.float8_e4m3fn, "", device="cuda")
@@ -253,7 +255,7 @@ def test_eager_codes_that_the_gpu_cannot_multiply_are_refused():
         functional.fused_quant_linear(**inputs)
 
 
-def test_the_reference_is_linear_on_what_the_codes_stand_for():
+def test_the_reference_is_linear_on_the_dequantised_values():
     inputs = quant_linear_inputs((3, 16), 8, torch.float64, torch.int8, EVERYTHING)
     x = inputs["x"].double() * inputs["row_scale"]
     weight = (inputs["weight"].double() - inputs["zero_point"][:, None]) * inputs["weight_scale"][:, None]
@@ -261,11 +263,11 @@ def test_the_reference_is_linear_on_what_the_codes_stand_for():
     torch.testing.assert_close(y, (x @ weight.T + inputs["bias"]).relu() + inputs["residual"])
 
 
-@each_code
+@each_q_dtype
 @pytest.mark.parametrize("form", FUSED_FORMS)
-def test_the_fused_reference(code, form):
+def test_the_fused_reference(q_dtype, form):
     names, options = FUSED_FORMS[form]
-    inputs = fused_inputs((5, 48), 20, torch.float32, code, names, **options)
+    inputs = fused_inputs((5, 48), 20, torch.float32, q_dtype, names, **options)
     assert_fused_quant_linear(inputs, reference.fused_quant_linear(**inputs, **options), **options)
 
 

@@ -4,17 +4,9 @@ import pytest
 import torch
 
 from ortops.export import functional, reference
-from tests.support.harness import (
-    Direct,
-    Exported,
-    each_backend,
-    each_code,
-    each_device,
-    each_eager,
-    each_float,
-    unaligned,
-)
+from tests.support.harness import each_backend, each_device, each_eager, each_float, each_q_dtype, unaligned
 from tests.support.quant_cases import assert_producer, producer_inputs
+from tests.support.runners import OpRunner
 
 NORM = "weight bias"
 FORMS = {
@@ -43,60 +35,50 @@ SHAPES = [
 SHAPES += [(0, 16)]
 
 
-def node(backend, dtype, code, names, **options):
-    per_row = [
-        None if "scale" in names else torch.float32,
-        torch.float32 if options.get("sum_per_token") else None,
-    ]
-    if "weight" not in names:
-        return Direct(backend, "quantize", "Quantize", [code, *per_row], code, **options)
-    floats = [dtype if options.get("return_y") else None, dtype if "residual" in names else None]
-    return Direct(backend, "layer_norm_quant", "LayerNormQuant", [code, *per_row, *floats], code, **options)
-
-
-def slack_of(backend):
-    """Stock ORT adds up a long row in one chain."""
-    return 8 if backend.startswith("body") else 1
+def node(backend, q_dtype, names, **options):
+    return OpRunner(
+        backend, "layer_norm_quant" if "weight" in names else "quantize", dtype=q_dtype, **options
+    )
 
 
 @each_backend
 @each_float
-@each_code
+@each_q_dtype
 @pytest.mark.parametrize("form", FORMS)
-def test_forms(backend, dtype, code, form):
+def test_forms(backend, dtype, q_dtype, form):
     names, options = FORMS[form]
-    op = node(backend, dtype, code, names, **options)
+    op = node(backend, q_dtype, names, **options)
     for shape in SHAPES:
         if backend.endswith("cuda") or shape[0] < 50:
-            inputs = producer_inputs(shape, dtype, code, names, **options)
-            assert_producer(inputs, op(inputs), slack_of(backend), **options)
+            inputs = producer_inputs(shape, dtype, q_dtype, names, **options)
+            assert_producer(inputs, op(inputs, to=op.reference_device(inputs)), op.slack, **options)
 
 
 @each_backend
-@each_code
-def test_exports(backend, code):
+@each_q_dtype
+def test_models_with_known_ranks(backend, q_dtype):
     """The clamp excludes 0, which idle threads past a row's end must not feed into its sum."""
     for op, names, options in [
         ("layer_norm_quant", FORMS["norm with all"][0], {"clamp": (0.25, 3.0), "sum_per_token": True}),
         ("quantize", "smoothing", {"activation": "swiglu"}),
     ]:
         example, *others = (
-            producer_inputs(shape, torch.float16, code, names, norm_dtype=torch.float32, **options)
+            producer_inputs(shape, torch.float16, q_dtype, names, norm_dtype=torch.float32, **options)
             for shape in [(3, 8), (70, 776), (2, 33)]
         )
-        model = Exported(backend, op, example, dtype=code, **options)
+        model = OpRunner(backend, op, example, dtype=q_dtype, **options)
         for inputs in others:
-            assert_producer(inputs, model(inputs), slack_of(backend), **options)
+            assert_producer(inputs, model(inputs), model.slack, **options)
 
 
 @each_eager
-@each_code
+@each_q_dtype
 @pytest.mark.parametrize("form", ["plain", "norm"])
-def test_rows_of_zeros_and_of_nan_stay_apart(backend, code, form):
+def test_rows_of_zeros_and_of_nan_stay_apart(backend, q_dtype, form):
     names, options = FORMS[form]
-    inputs = producer_inputs((4, 64), torch.float16, code, names)
+    inputs = producer_inputs((4, 64), torch.float16, q_dtype, names)
     inputs["x"][0], inputs["x"][1, 5], inputs["x"][2, 7] = 0, torch.nan, 24000
-    q, row_scale = node(backend, torch.float16, code, names, **options)(inputs)
+    q, row_scale = node(backend, q_dtype, names, **options)(inputs)
     assert not q[0].float().any() and row_scale[0] > 0 and row_scale[1].isnan()
     assert_producer(inputs | {"x": inputs["x"][2:]}, [q[2:], row_scale[2:]], **options)
 
@@ -105,7 +87,7 @@ def test_rows_of_zeros_and_of_nan_stay_apart(backend, code, form):
 @pytest.mark.parametrize("form", ["swiglu", "norm with all"])
 def test_a_row_count_leaves_the_rows_before_it_as_they_are(backend, form):
     names, options = FORMS[form]
-    op = node(backend, torch.float16, torch.int8, names, **options)
+    op = node(backend, torch.int8, names, **options)
     inputs = producer_inputs((1100, 1024), torch.float16, torch.int8, names, **options)
     for whole, counted in zip(op(inputs), op(inputs | {"row_count": torch.tensor([701]).int()}), strict=True):
         assert torch.equal(whole[:701], counted[:701])
@@ -115,7 +97,7 @@ def test_a_row_count_leaves_the_rows_before_it_as_they_are(backend, form):
 def test_an_empty_row_has_a_scale(backend):
     for names, options in (FORMS["gelu"], FORMS["norm with all"]):
         inputs = producer_inputs((2, 0), torch.float32, torch.int8, names)
-        assert_producer(inputs, node(backend, torch.float32, torch.int8, names, **options)(inputs), **options)
+        assert_producer(inputs, node(backend, torch.int8, names, **options)(inputs), **options)
 
 
 @each_device
@@ -130,13 +112,13 @@ def test_unaligned_views(device, name):
             assert_producer(inputs, function(**inputs | {name: unaligned(inputs[name])}))
 
 
-@each_code
+@each_q_dtype
 @pytest.mark.parametrize("form", FORMS)
-def test_the_references(code, form):
+def test_the_references(q_dtype, form):
     names, options = FORMS[form]
-    inputs = producer_inputs((5, 40), torch.float32, code, names, **options)
+    inputs = producer_inputs((5, 40), torch.float32, q_dtype, names, **options)
     outputs = (reference.layer_norm_quant if "weight" in names else reference.quantize)(
-        **inputs, **options, dtype=code
+        **inputs, **options, dtype=q_dtype
     )
     assert_producer(inputs, outputs if isinstance(outputs, tuple) else [outputs], **options)
 

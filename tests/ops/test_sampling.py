@@ -6,14 +6,15 @@ import torch
 import transformers as hf
 
 from ortops.export import functional, reference
-from tests.support.harness import Direct, each_backend, each_eager, each_float, each_kernel
+from tests.support.harness import each_backend, each_eager, each_float, each_kernel
+from tests.support.runners import OpRunner
 from tests.support.sampling_cases import assert_drawn, draw_inputs
 
 SETTINGS = list(itertools.product([0, 0.7, 3], [0, 1, 40, 1500], [1, 0.9, 0.05]))  # temperature, top_k, top_p
 
 
 def node(backend):
-    return Direct(backend, "sample_tokens", "SampleTokens", [torch.int32])
+    return OpRunner(backend, "sample_tokens")
 
 
 @each_backend

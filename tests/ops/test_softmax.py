@@ -6,16 +6,9 @@ import torch
 
 from ortops.export import functional
 from tests.support import cases
-from tests.support.harness import (
-    Call,
-    Exported,
-    each_backend,
-    each_device,
-    each_float,
-    each_kernel,
-    node_model,
-    open_session,
-)
+from tests.support.harness import each_backend, each_device, each_float, each_kernel, node_model, open_session
+from tests.support.op_exports import OpModule
+from tests.support.runners import OpRunner
 
 # Each way of spreading a row over threads, in whole packs and then ragged.
 WIDTHS = [1, 2, 8, 24, 256, 768, 1024, 4096, 8200, 32768, 40000]
@@ -32,7 +25,7 @@ def test_required_cases(backend, case):
     inputs = {"x": scores(32, 16, 128, 128, dtype=torch.float16)}
     if case == "padding":
         inputs["mask"] = cases.padding_mask([90] * 32, 128)
-    (y,) = Exported(backend, "softmax", inputs, scale=1 / 8, causal=case == "causal").check(inputs)
+    (y,) = OpRunner(backend, "softmax", inputs, scale=1 / 8, causal=case == "causal").check(inputs)
     assert case != "padding" or not y[..., 90:].any()
     assert case != "causal" or not y.triu(1).any()
 
@@ -45,7 +38,7 @@ def test_widths(backend, dtype, masked):
         mask = {"mask": torch.rand(2, 1, cols) < 0.7} if masked else {}
         return {"x": scores(2, rows, cols, dtype=dtype), **mask}
 
-    op = Exported(backend, "softmax", inputs(3, 8), scale=0.7, causal=masked)
+    op = OpRunner(backend, "softmax", inputs(3, 8), scale=0.7, causal=masked)
     for cols in WIDTHS:
         op.check(inputs(9, cols))
     for cols in (200, 301, 768, 1024, 1027, 3000, 4099):  # enough rows to fill a GPU
@@ -68,7 +61,7 @@ def test_random_shapes_and_broadcasts(backend, seed):
         offset = pick.choice([None, -2, 0, 3, 2**40])
         causal = offset is not None or pick.random() < 0.5
         options = {"scale": pick.choice([1, 0, -0.5]), "causal": causal, "row_offset": offset}
-        Exported(backend, "softmax", inputs, **options).check(inputs)
+        OpRunner(backend, "softmax", inputs, **options).check(inputs)
 
 
 @each_backend
@@ -76,7 +69,7 @@ def test_rows_with_nothing_left_give_zeros(backend):
     x, mask = scores(5, 3), torch.ones(5, 3, dtype=torch.bool)
     x[3], mask[4] = -math.inf, False
     inputs = {"x": x, "mask": mask}
-    (y,) = Exported(backend, "softmax", inputs, causal=True).check(inputs)
+    (y,) = OpRunner(backend, "softmax", inputs, causal=True).check(inputs)
     assert y.sum(-1).tolist() == [0, 0, 1, 0, 0]
 
 
@@ -88,13 +81,13 @@ def test_extreme_values(backend, dtype):
     x[0], x[1, 7], x[2, 9], x[3, 1500] = info.min, info.max, math.nan, math.nan
     x[4, :1024], mask[3, 1500] = -math.inf, False
     inputs = {"x": x, "mask": mask}
-    (y,) = Exported(backend, "softmax", inputs).check(inputs)
+    (y,) = OpRunner(backend, "softmax", inputs).check(inputs)
     assert y.isnan().any(-1).tolist() == [False, False, True, False, False]
 
 
 @each_device
 def test_row_offset_may_be_a_dynamic_size(device):
-    class SecondShard(Call):
+    class SecondShard(OpModule):
         def forward(self, x):
             return self.function(x, causal=True, row_offset=x.shape[0])
 

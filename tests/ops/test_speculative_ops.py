@@ -10,10 +10,8 @@ import torch
 import ortops
 from ortops import _C
 from ortops.export import functional, reference
-from tests.ops.test_eagle import random_tree
 from tests.support import cases
 from tests.support.harness import (
-    Direct,
     each_backend,
     each_device,
     each_float,
@@ -22,6 +20,7 @@ from tests.support.harness import (
     run_stock,
     unaligned,
 )
+from tests.support.runners import OpRunner
 
 TREE = [[0, 1, 3, 6], [0, 1, 4], [0, 2, 5]]
 DRAFTS = [11, 12, 13, 14, 15, 16]
@@ -40,15 +39,13 @@ def op_type(op):
     return op.title().replace("_", "")
 
 
-@functools.cache
-def direct(backend, op, output_types, **attributes):
-    return Direct(backend, op, op_type(op), output_types, **attributes)
+shared_runner = functools.cache(OpRunner)
 
 
 def checked(backend, op, inputs, **attributes):
     """The op's results, which are the reference's."""
     expected = cases.as_list(getattr(reference, op)(**inputs, **attributes))
-    actual = direct(backend, op, tuple(x.dtype for x in expected), **attributes)(inputs)
+    actual = shared_runner(backend, op, **attributes)(inputs)
     tolerance = 1e-5 if op == "eagle_expand" else 0
     torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance, equal_nan=True)
     return actual
@@ -62,7 +59,7 @@ def random_batches(depth=4):
     """With empty trees, unused ids and idle requests."""
     pick = random.Random(0)
     for batch, nodes in [(1, 2), (1, 32), (5, 12), (3, 256), (70, 7), (2, 1), (0, 4)]:
-        trees = [random_tree(pick, nodes, depth) if pick.random() < 0.9 else [] for _ in range(batch)]
+        trees = [cases.random_tree(pick, nodes, depth) if pick.random() < 0.9 else [] for _ in range(batch)]
         yield {
             "paths": paths_of(trees, nodes, depth),
             "draft_ids": torch.randint(-1, 9, (batch, nodes - 1)).int(),

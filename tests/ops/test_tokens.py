@@ -6,7 +6,6 @@ import torch
 from ortops.export import functional, reference
 from tests.support import cases
 from tests.support.harness import (
-    Exported,
     both_gpu_paths,
     each_backend,
     each_device,
@@ -14,6 +13,7 @@ from tests.support.harness import (
     has_sm90_kernels,
     kernels_of,
 )
+from tests.support.runners import OpRunner
 
 
 def int32(values):
@@ -23,7 +23,7 @@ def int32(values):
 @each_backend
 def test_where_tokens_go(backend):
     inputs = {"mask": torch.tensor([[1, 1, 0], [0, 1, 1], [0, 0, 0], [1, 0, 1]])}
-    assert [x.tolist() for x in Exported(backend, "pack_tokens", inputs)(inputs)] == [
+    assert [x.tolist() for x in OpRunner(backend, "pack_tokens", inputs)(inputs)] == [
         [[0, 1, -1], [4, 2, 3], [5, -1, -1], [6, -1, 7]],
         [0, 1, 4, 5, 3, 6, 9, 11, -1, -1, -1, -1],
         [0, 2, 5, 6, 8],
@@ -35,7 +35,7 @@ def test_where_tokens_go(backend):
 @each_backend
 @pytest.mark.parametrize("dtype", [torch.bool, torch.int32, torch.int64], ids=str)
 def test_pack_tokens(backend, dtype):
-    op = Exported(backend, "pack_tokens", {"mask": torch.ones(2, 3, dtype=dtype)})
+    op = OpRunner(backend, "pack_tokens", {"mask": torch.ones(2, 3, dtype=dtype)})
     for shape in [(1, 1), (1, 128), (2, 256), (5, 777), (600, 7), (0, 4), (3, 0)]:
         for share in (0, 0.6, 1):
             mask = ((torch.rand(shape) < share) * -3).to(dtype)
@@ -49,7 +49,7 @@ def test_take_rows(backend, dtype):
         indices = torch.randint(-1, batch * length, picked, dtype=torch.int32)
         return {"x": torch.randn(batch, length, cols).to(dtype), "indices": indices}
 
-    op = Exported(backend, "take_rows", inputs(2, 3, 4, 5, 6))
+    op = OpRunner(backend, "take_rows", inputs(2, 3, 4, 5, 6))
     for sizes in [(2, 3, 768, 3, 9), (5, 1, 7, 40, 1), (1, 4, 2056, 1, 3), (0, 3, 8, 2, 2), (2, 2, 8, 0, 2)]:
         given = inputs(*sizes)
         assert torch.equal(op(given)[0], reference.take_rows(**given))
@@ -75,7 +75,7 @@ def embed_inputs(batch, length, cols, dtype, tables=3, weight_dtype=None, packed
     "options", [{"tables": 1}, {"tables": 2, "weight_dtype": torch.float32}, {"packed": True}], ids=str
 )
 def test_embed_layer_norm(backend, dtype, options):
-    op = Exported(backend, "embed_layer_norm", embed_inputs(2, 3, 8, dtype, **options))
+    op = OpRunner(backend, "embed_layer_norm", embed_inputs(2, 3, 8, dtype, **options))
     for sizes in [(3, 17, 768), (1, 1, 8), (2, 5, 33), (2, 2, 9000), (0, 3, 8)]:
         inputs = embed_inputs(*sizes, dtype, **options)
         suffixes = [suffix for suffix in ("", "2", "3") if f"table{suffix}" in inputs]
@@ -148,14 +148,16 @@ def by_row_inputs(op, rows, cols, dtype):
 @each_float
 @pytest.mark.parametrize("op", ["linear", "layer_norm", "rms_norm"])
 def test_row_count(backend, dtype, op):
-    exported = Exported(backend, op, by_row_inputs(op, 4, 8, dtype) | {"row_count": int32([4])})
+    runner = OpRunner(backend, op, by_row_inputs(op, 4, 8, dtype) | {"row_count": int32([4])})
     for rows, cols in [(9, 16), (70, 5), (4300, 256) if "cuda" in backend else (40, 256)]:
         inputs = by_row_inputs(op, rows, cols, dtype)
+        device = runner.reference_device(inputs)
+        inputs = {name: x.to(device) for name, x in inputs.items()}
         for count in (rows, rows // 2 + 1, 1, 0):
             inputs["x"][count:] = torch.nan
-            outputs = exported(inputs | {"row_count": int32([count])})
+            outputs = runner(inputs | {"row_count": int32([count])}, to=device)
             used = {name: x[:count] if name in ("x", "residual") else x for name, x in inputs.items()}
-            cases.assert_matches(op, used, [y[:count] for y in outputs], slack=8 if "body" in backend else 1)
+            cases.assert_matches(op, used, [y[:count] for y in outputs], runner.slack)
 
 
 @each_device
@@ -186,7 +188,7 @@ def test_a_row_count_has_no_gradient():
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=["float16", "bfloat16"])
 @pytest.mark.parametrize("activation", [None, "relu", "gelu", "gelu_tanh", "silu"])
-def test_eager_products_in_each_tiling(dtype, activation):
+def test_eager_gemms_in_each_tiling(dtype, activation):
     for m, n, k in [
         (1, 8, 8),
         (128, 768, 3072),

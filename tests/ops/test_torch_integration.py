@@ -38,9 +38,9 @@ class EveryOp(nn.Module):
         q, scale, sums = ops.rms_norm_quant(y, self.gain, sum_per_token=True, clamp=(-2, 2))
         q8, total = ops.rms_norm_quant(y, self.gain, scale=3, dtype=torch.float8_e4m3fn, residual=x)
         weight, weight_scale = ops.quantize(self.up, activation="relu")
-        codes, row_scale, normalised = ops.layer_norm_quant(x, self.gain, return_y=True)
-        product = ops.quant_linear(
-            codes, weight, weight_scale[:, 0], row_scale=row_scale, activation="swiglu"
+        quantised, row_scale, normalised = ops.layer_norm_quant(x, self.gain, return_y=True)
+        projected = ops.quant_linear(
+            quantised, weight, weight_scale[:, 0], row_scale=row_scale, activation="swiglu"
         )
         fused = ops.fused_quant_linear(x, weight, weight_scale[:, 0], norm_weight=self.gain, scale=20.0)
 
@@ -58,7 +58,7 @@ class EveryOp(nn.Module):
         tokens = ops.sample_tokens(y[:, 0], x[:, 0, 0].sigmoid(), temperature=2.0, top_k=3)
         return (
             normalised,
-            product,
+            projected,
             fused,
             *packing,
             *cached,
@@ -225,12 +225,12 @@ def test_fake_outputs_agree_with_the_kernels(device):
         (alibi.ALIBI_BIAS, (w, 5)),
         (attention.ATTENTION, tuple(attention.ATTENTION.with_defaults(**joined, scale=0.5, return_lse=True))),
         (eagle.EAGLE_DRAFT, (matrix, tree, tree[:, 1:, 0], tree[:, 0, 0], None, 0, True)),
-        (norm.RMS_NORM, (x, w, None, 1e-5, False)),
-        (norm.LAYER_NORM, (x, w, w, x.clone(), 1e-5, True)),
+        (norm.RMS_NORM, (x, w, None, None, 1e-5, False)),
+        (norm.LAYER_NORM, (x, w, w, x.clone(), None, 1e-5, True)),
         (norm.RMS_NORM_QUANT, (x, w, torch.int8, None, None, None, 1e-5, -1.0, 1.0, True)),
         (matmul.MATMUL, (x, matrix, False, True, False)),
-        (matmul.LINEAR, (x, matrix, None, "swiglu", False)),
-        (matmul.LINEAR, (x, matrix, None, "none", False, tree[0, 1, 1:])),
+        (matmul.LINEAR, (x, matrix, None, None, "swiglu", False)),
+        (matmul.LINEAR, (x, matrix, None, tree[0, 1, 1:], "none", False)),
         (tokens.PACK_TOKENS, (x[0] > 0,)),
         (tokens.TAKE_ROWS, (x, tree)),
         (tokens.EMBED_LAYER_NORM, (matrix, tree.long(), w, *[None] * 5, tree[0], 1e-5)),

@@ -4,6 +4,7 @@ import torch
 
 from ortops.export import reference
 from ortops.export.ops.attention_reference import heads_apart
+from tests.support import memo
 
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]
 REQUIRED_PRODUCTS = [(32, 2304, 768), (32, 3072, 768)]  # M, N, K
@@ -66,10 +67,26 @@ def fan(children):
     return [[0, child + 1] for child in range(children)]
 
 
+def random_tree(pick, nodes, depth):
+    """Root-to-leaf paths with breadth-first ids, in any order."""
+    paths, level, count = [], [[0]], 1
+    while level:
+        deeper = []
+        for path in level:
+            children = min(pick.choice([0, 1, 1, 2, 3, 7]), nodes - count) if len(path) < depth else 0
+            deeper += [[*path, count + i] for i in range(children)]
+            paths += [] if children else [path]
+            count += children
+        level = deeper
+    pick.shuffle(paths)
+    return paths
+
+
 def as_list(result):
     return list(result) if isinstance(result, tuple | list) else [result]
 
 
+@memo.by_content
 def exact(op, inputs, **options):
     """The reference's outputs in float64. Only x + residual is rounded first, as the ops define it."""
     if "residual" in inputs:
@@ -87,7 +104,7 @@ def assert_rounded(actual, expected, *, roundings=1, atol=4e-6):
 
 
 def assert_quantised(q, inputs, slack=1, **options):
-    """Equal to the reference, but where fp32's own rounding decides a tie between neighbouring codes."""
+    """Equal to the reference, but where fp32's own rounding decides a tie between neighbouring values."""
     expected = exact("rms_norm_quant", inputs, **options)
     assert (q.dtype, q.shape) == (expected[0].dtype, expected[0].shape)
     norm = {name: inputs[name] for name in ("x", "weight", "residual") if name in inputs}
@@ -135,7 +152,8 @@ def assert_matches(op, inputs, outputs, slack=1, **options):
     if op.endswith("attention"):
         return assert_attention(outputs, expected, inputs, slack, **options)
     if "residual" in inputs:
-        torch.testing.assert_close(outputs.pop().cpu(), expected.pop().to("cpu", first.dtype), rtol=0, atol=0)
+        summed = outputs.pop()
+        torch.testing.assert_close(summed, expected.pop().to(summed.device, first.dtype), rtol=0, atol=0)
     if op == "rms_norm_quant":
         assert_quantised(outputs[0], inputs, slack, **options)
         # A row's scale, then its sum, whose error grows with its length.
@@ -153,5 +171,5 @@ def assert_matches(op, inputs, outputs, slack=1, **options):
     elif options.get("activation") in (None, "relu"):
         assert_rounded(outputs[0], expected[0], atol=slack * 4e-6 if "norm" in op else 1e-5)
     else:
-        # On a GPU the product is rounded to the dtype before the activation, as in eager torch.
+        # On a GPU the GEMM is rounded to the dtype before the activation, as in eager torch.
         assert_rounded(outputs[0], expected[0], roundings=4, atol=2e-5 + 2 * torch.finfo(first.dtype).eps)

@@ -136,22 +136,22 @@ def _assert_attention(inputs, upstream, gradients, **options):
     return {name: float((gradients[name].to(x) - x).norm() / x.norm()) for name, x in wanted.items()}
 
 
-def _assert_product(op, inputs, upstream, gradients, **options):
+def _assert_matmul(op, inputs, upstream, gradients, **options):
     wanted = gradients_of(getattr(reference, op), _widened(inputs), upstream, **options)
     activation = options.pop("activation", None)
     dy, rounding = upstream[0].double().abs(), _rounding(upstream[0].dtype)
-    if activation:  # the product and its gradient are rounded
-        product = cases.exact(op, inputs)[0].abs()
-        gated = product.shape != dy.shape
+    if activation:  # the GEMM's result and its gradient are rounded
+        linear = cases.exact(op, inputs)[0].abs()
+        gated = linear.shape != dy.shape
         dy = 3 * (
-            torch.cat([dy * (1 + product).chunk(2, -1)[0] * (1 + product).chunk(2, -1)[1]] * 2, -1)
+            torch.cat([dy * (1 + linear).chunk(2, -1)[0] * (1 + linear).chunk(2, -1)[1]] * 2, -1)
             if gated
             else dy
         )
     terms = gradients_of(
         getattr(reference, op), {n: x.abs() for n, x in _widened(inputs).items()}, [dy], **options
     )
-    # A broadcast operand's gradient is a sum of rounded products.
+    # A broadcast operand's gradient is a sum of rounded matmuls.
     is_rounded = activation or (op == "matmul" and inputs["a"].shape[:-2] != inputs["b"].shape[:-2])
     for name, actual in gradients.items():
         _assert_within(name, actual, wanted[name], (1e-6 + rounding * bool(is_rounded)) * terms[name])
@@ -166,7 +166,7 @@ def assert_gradients(op, inputs, upstream, gradients, **options):
         return _assert_attention(inputs, upstream, gradients, **options)
     if op == "softmax":
         return _assert_softmax(inputs, upstream, gradients, **options)
-    return (_assert_norm if "norm" in op else _assert_product)(op, inputs, upstream, gradients, **options)
+    return (_assert_norm if "norm" in op else _assert_matmul)(op, inputs, upstream, gradients, **options)
 
 
 def required_norms():

@@ -31,10 +31,10 @@ def assert_fused_linear(inputs, y, *, activation=None, **norm_options):
         identity = torch.eye(x.shape[-1], dtype=x.dtype, device=x.device)
         x = reference.fused_linear(x, identity, **norm, **norm_options).to(dtype).double()
         allowed += eps * x.abs().max() * weight.abs().max()  # fp32 may round an entry the other way
-    product = reference.linear(x, weight, wide.get("bias"), activation=activation)
-    if activation:  # beside cuBLASLt, the product is rounded before it
-        allowed = 2 * allowed + 2 * eps * (1 + product.abs())
-    expected = product + wide.get("residual", 0)
+    linear = reference.linear(x, weight, wide.get("bias"), activation=activation)
+    if activation:  # beside cuBLASLt, the GEMM's result is rounded before it
+        allowed = 2 * allowed + 2 * eps * (1 + linear.abs())
+    expected = linear + wide.get("residual", 0)
     assert (y.dtype, y.shape) == (dtype, expected.shape)
     excess = (y - expected).abs() - (eps / 2 + 1e-6) * expected.abs() - allowed
     assert (excess <= 0).all(), (

@@ -10,41 +10,41 @@ CODES = [torch.int8, torch.float8_e4m3fn]
 FP8_SUM_ERROR = 2**-11  # of the sum of the terms' magnitudes; tensor cores cut each term to about 14 bits
 
 
-def _static_scale(code, device):
+def _static_scale(q_dtype, device):
     """Some of a standard normal's values saturate."""
-    return torch.tensor([LARGEST_CODES[code] / 3], device=device)
+    return torch.tensor([LARGEST_CODES[q_dtype] / 3], device=device)
 
 
 def _chosen(optional, names):
     return {name: tensor for name, tensor in optional.items() if name in names.split()}
 
 
-def _row_options(shape, cols, dtype, code, device, norm_dtype=None):
+def _row_options(shape, cols, dtype, q_dtype, device, norm_dtype=None):
     return {
         "weight": (1 + 0.3 * torch.randn(cols, device=device)).to(norm_dtype or dtype),
         "bias": (0.3 * torch.randn(cols, device=device)).to(norm_dtype or dtype),
         "residual": torch.randn(shape, device=device).to(dtype),
-        "scale": _static_scale(code, device),
+        "scale": _static_scale(q_dtype, device),
         "smoothing": 0.5 + torch.rand(cols, device=device),
     }
 
 
-def producer_inputs(shape, dtype, code, names, *, activation=None, norm_dtype=None, device="cpu", **_):
+def producer_inputs(shape, dtype, q_dtype, names, *, activation=None, norm_dtype=None, device="cpu", **_):
     """For `quantize` or `layer_norm_quant`: x, and the inputs that `names` lists. `shape` is that of q."""
     width = 2 * shape[-1] if activation in GATED.values() else shape[-1]
     x = (torch.randn(*shape[:-1], width, device=device) + 0.25).to(dtype)
-    return {"x": x} | _chosen(_row_options(shape, shape[-1], dtype, code, device, norm_dtype), names)
+    return {"x": x} | _chosen(_row_options(shape, shape[-1], dtype, q_dtype, device, norm_dtype), names)
 
 
-def quant_linear_inputs(shape, outputs, dtype, code, names, *, activation=None, device="cpu", **_):
+def quant_linear_inputs(shape, outputs, dtype, q_dtype, names, *, activation=None, device="cpu", **_):
     """For `quant_linear`, with results that spread over about -4 to 4."""
     floats = torch.randn(shape, device=device)
     weight = torch.randn(outputs, shape[-1], device=device) / max(shape[-1], 1) ** 0.5
-    x, row_scale, row_sum = reference.quantize(floats, dtype=code, sum_per_token=True)
-    weight, weight_scale = reference.quantize(weight, dtype=code)
+    x, row_scale, row_sum = reference.quantize(floats, dtype=q_dtype, sum_per_token=True)
+    weight, weight_scale = reference.quantize(weight, dtype=q_dtype)
     optional = {
         "row_scale": row_scale,
-        "scale": _static_scale(code, device),
+        "scale": _static_scale(q_dtype, device),
         "bias": torch.randn(outputs, device=device).to(dtype),
         "residual": torch.randn(*shape[:-1], activated_width(outputs, activation), device=device).to(dtype),
         "zero_point": torch.randint(-20, 21, (outputs,), device=device).float(),
@@ -53,20 +53,20 @@ def quant_linear_inputs(shape, outputs, dtype, code, names, *, activation=None, 
     return {"x": x, "weight": weight, "weight_scale": weight_scale[:, 0]} | _chosen(optional, names)
 
 
-def fused_inputs(shape, outputs, dtype, code, names, *, norm_dtype=None, device="cpu", **options):
+def fused_inputs(shape, outputs, dtype, q_dtype, names, *, norm_dtype=None, device="cpu", **options):
     """For `fused_quant_linear`."""
-    inputs = quant_linear_inputs(shape, outputs, dtype, code, names, device=device, **options)
-    rows = _row_options(shape, shape[-1], dtype, code, device, norm_dtype)
+    inputs = quant_linear_inputs(shape, outputs, dtype, q_dtype, names, device=device, **options)
+    rows = _row_options(shape, shape[-1], dtype, q_dtype, device, norm_dtype)
     optional = {"norm_weight": rows["weight"], "norm_bias": rows["bias"], "smoothing": rows["smoothing"]}
     return inputs | {"x": (rows["residual"] + 0.25)} | _chosen(optional, names)
 
 
-def _code_bounds(y, code, scale, slack):
-    """The least and the most that each code may be after fp32's own rounding, and the rows' multipliers."""
+def _quantised_bounds(y, q_dtype, scale, slack):
+    """Each quantised value's bounds under fp32's own rounding, and the rows' multipliers."""
     largest = y.abs().amax(-1, keepdim=True) if y.shape[-1] else y.sum(-1, keepdim=True)
-    multiplier = LARGEST_CODES[code] / largest.clamp(min=1e-6) if scale is None else scale.double()
+    multiplier = LARGEST_CODES[q_dtype] / largest.clamp(min=1e-6) if scale is None else scale.double()
     margin = slack * (2e-6 * y.abs() + 2e-6)
-    low, high = (nearest_codes((y + step) * multiplier, code).double() for step in (-margin, margin))
+    low, high = (nearest_codes((y + step) * multiplier, q_dtype).double() for step in (-margin, margin))
     return low, high, multiplier
 
 
@@ -101,7 +101,7 @@ def assert_producer(
         allowed = slack * 2e-6 * (y.abs().sum(-1, keepdim=True) + 1)
         assert ((others.pop() - y.sum(-1, keepdim=True)).abs() <= allowed).all()
 
-    low, high, multiplier = _code_bounds(y, q.dtype, wide.get("scale"), slack)
+    low, high, multiplier = _quantised_bounds(y, q.dtype, wide.get("scale"), slack)
     assert q.shape == y.shape and ((low <= q.double()) & (q.double() <= high)).all()
     if "scale" not in inputs:
         torch.testing.assert_close(
@@ -111,17 +111,17 @@ def assert_producer(
 
 
 def assert_quant_linear(inputs, y, *, activation=None, unsure=0):
-    """Holds `quant_linear`'s result to float64. Each of x's codes may be off by `unsure`."""
+    """Holds `quant_linear`'s result to float64. Each of x's values may be off by `unsure`."""
     wide = _widened(inputs, y.device)
     residual = wide.pop("residual", 0)
-    product = reference.quant_linear(**wide, dtype=torch.float64)
+    linear = reference.quant_linear(**wide, dtype=torch.float64)
     sum_error = FP8_SUM_ERROR if y.is_cuda and inputs["weight"].dtype != torch.int8 else 2e-7
     allowed = (sum_error * wide["x"].abs() + unsure) @ wide["weight"].abs().T * wide["weight_scale"]
-    allowed = allowed * wide.get("row_scale", 1) / wide.get("scale", 1) + 2e-6 * product.abs() + 2e-6
+    allowed = allowed * wide.get("row_scale", 1) / wide.get("scale", 1) + 2e-6 * linear.abs() + 2e-6
     if activation in GATED.values():
-        (gate, up), (by_gate, by_up) = product.abs().tensor_split(2, -1), allowed.tensor_split(2, -1)
+        (gate, up), (by_gate, by_up) = linear.abs().tensor_split(2, -1), allowed.tensor_split(2, -1)
         allowed = by_gate * (up + by_up) + gate * by_up
-    expected = activation_reference("QuantLinear", product, activation) + residual
+    expected = activation_reference("QuantLinear", linear, activation) + residual
     assert y.shape == expected.shape
     # No activation's slope is above 1.2.
     excess = (
@@ -138,6 +138,6 @@ def assert_fused_quant_linear(inputs, y, slack=1, *, norm="rms", eps=1e-6, activ
     x = wide["x"] * wide.get("smoothing", 1)
     if "norm_weight" in wide:
         x = getattr(reference, f"{norm}_norm")(x, wide["norm_weight"], eps=eps) + wide.get("norm_bias", 0)
-    low, high, multiplier = _code_bounds(x, inputs["weight"].dtype, wide.get("scale"), slack)
+    low, high, multiplier = _quantised_bounds(x, inputs["weight"].dtype, wide.get("scale"), slack)
     rest = _chosen(inputs, "weight weight_scale bias residual") | {"x": low, "row_scale": 1 / multiplier}
     assert_quant_linear(rest, y, activation=activation, unsure=high - low)
