@@ -71,8 +71,9 @@ def test_speculative_decoding_on_two_ranks(tmp_path, device):
 @pytest.mark.hub
 def test_smollm2_on_three_ranks_gives_the_unsharded_text(tmp_path):
     pretrained(hf.AutoModelForCausalLM, SMOLLM)
-    for tp in ("1", "3"):
-        assert main(["export", SMOLLM, str(tmp_path / tp), "--dtype", "fp32", "--tp", tp]) == 0
+    # test_decoders.py checks the same unsharded export.
+    for tp, options in (("1", ["--no-check"]), ("3", [])):
+        assert main(["export", SMOLLM, str(tmp_path / tp), "--dtype", "fp32", "--tp", tp, *options]) == 0
     question = "Why is the sky blue?"
     whole = Generator(tmp_path / "1", [CPU])
     expected = whole.generate(question, 64, chat=True)

@@ -14,7 +14,7 @@ from tests.support.ranks.launch import RANK_DEVICES, run_ranks, started, torchru
 
 
 def mesh_cases():
-    """The required cases in parts, and those that also run on meshes of 4 x 1 and 1 x 4.
+    """The required cases in parts, and one of each kind, which every rank exports, on 4 x 1 and 1 x 4 too.
 
     After a +: a mask with a query axis, tp on rows, the plain mean too.
     """
@@ -39,7 +39,7 @@ def mesh_cases():
     return parts, [names[-1] for names in (norms, softmax, with_("bias_before"), with_("cross"))]
 
 
-PARTS, IN_GROUPS_OF_FOUR = mesh_cases()
+PARTS, ONE_OF_EACH_KIND = mesh_cases()
 
 
 def all_reduces_in_the_table(name, dp, tp):
@@ -51,7 +51,7 @@ def all_reduces_in_the_table(name, dp, tp):
 def run_mesh_cases(folder, device, layouts, names):
     meshes = [tuple(map(int, layout.split("x"))) for layout in layouts.split(",")]
     ranks = meshes[0][0] * meshes[0][1]
-    run_ranks(ranks, "required", device, folder, layouts, *names)
+    run_ranks(ranks, "required", device, folder, layouts, " ".join(names), " ".join(ONE_OF_EACH_KIND))
     for (dp, tp), name, rank in itertools.product(meshes, names, range(ranks)):
         nodes = onnx.load(folder / f"{dp}x{tp}" / name / f"rank{rank}.onnx").graph.node
         sums = [node for node in nodes if node.op_type == "AllReduce"]
@@ -69,7 +69,7 @@ def test_required(tmp_path, device, part):
         run_mesh_cases(tmp_path, device, "2x1,1x2", PARTS[part])
         if device == "cpu":
             run_mesh_cases(tmp_path, device, "2x2", PARTS[part])
-            if names := [name for name in PARTS[part] if name in IN_GROUPS_OF_FOUR]:
+            if names := [name for name in PARTS[part] if name in ONE_OF_EACH_KIND]:
                 run_mesh_cases(tmp_path, device, "4x1,1x4", names)
     finally:
         shutil.rmtree(tmp_path)  # hundreds of megabytes

@@ -1,6 +1,7 @@
-"""One rank of the required mesh cases: DEVICE FOLDER DPxTP,... CASE ...
+"""One rank of the required mesh cases: DEVICE FOLDER DPxTP,... CASES CASES.
 
-Each rank exports its own graph, runs it, and holds its part of each result to the unsharded ops'.
+Each rank runs its own graph, and holds its part of each result to the unsharded ops'. Every rank exports the
+second list's cases. For the others one rank does, and the rest adapt its graph: exports are slow.
 The graphs stay in FOLDER, where the test counts their all-reduces.
 """
 
@@ -11,10 +12,14 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
+import onnx
 import torch
+from onnx import numpy_helper
 from torch import distributed, nn
 
 import ortops
+from ortops import _C
 from ortops.export import export_gradients, functional, sharding
 from tests.support import gradient_cases, quick_exports
 
@@ -101,76 +106,120 @@ def save_whole(name, path, device):
     torch.save((op, inputs, options, results), path)
 
 
-def run_case(mesh, name, folder):
-    op, inputs, options, all_wanted = torch.load(folder / f"{name}.pt", mmap=True)
-    by_rows = "+rows" in name
+class Shard:
+    """This rank's part of a case that `save_whole` has left in the folder."""
 
-    def mine(key, tensor):
-        return mesh.shard(tensor, **split_axes(op, key, tensor, by_rows))
+    def __init__(self, mesh, name, folder):
+        self.mesh, self.by_rows = mesh, "+rows" in name
+        self.op, inputs, self.options, self.all_wanted = torch.load(folder / f"{name}.pt", mmap=True)
+        self.path = folder / f"{mesh.dp}x{mesh.tp}" / name / f"rank{mesh.rank}.onnx"
+        self.inputs = {key: self.mine(key, x).contiguous() for key, x in inputs.items()}
+        self.feed = {
+            key: x.requires_grad_(x.is_floating_point())
+            for key, x in self.inputs.items()
+            if key not in PARAMETERS
+        }
+        whole_weights = all_weights(name, self.op, inputs, mesh.device)
+        self.all_weights = [self.mine("weights", x).contiguous() for x in whole_weights]
+        shape = self.all_weights[0].shape
+        if self.op.endswith("attention"):
+            self.options["index_offset"] = mesh.index_offset(shape[0], shape[2])
+        if self.by_rows and self.options["causal"]:
+            self.options["row_offset"] = mesh.tp_rank * shape[2]
 
-    own, own_options = {key: mine(key, x).contiguous() for key, x in inputs.items()}, dict(options)
-    own_weights = [mine("weights", x).contiguous() for x in all_weights(name, op, inputs, mesh.device)]
-    own_shape = own_weights[0].shape
-    if op.endswith("attention"):
-        own_options["index_offset"] = mesh.index_offset(own_shape[0], own_shape[2])
-    if by_rows and options["causal"]:
-        own_options["row_offset"] = mesh.tp_rank * own_shape[2]
-    feed = {key: x.requires_grad_(x.is_floating_point()) for key, x in own.items() if key not in PARAMETERS}
-    feed["weights"] = own_weights[0]
-    path = folder / f"{mesh.dp}x{mesh.tp}" / name / f"rank{mesh.rank}.onnx"
-    loss_group = "dp" if "norm" in op else "all"
-    export_gradients(
-        Case(op, own, own_options),
-        (feed,),
-        path,
-        None,
-        list(feed),
-        mesh=mesh,
-        loss_group=loss_group,
-        check=False,
-        verbose=False,
-    )
-    session = ortops.InferenceSession(path, mesh.providers)
+    def mine(self, key, tensor):
+        return self.mesh.shard(tensor, **split_axes(self.op, key, tensor, self.by_rows))
 
-    for index, (weights, wanted) in enumerate(zip(own_weights, all_wanted, strict=True)):
-        results = session.run(list(wanted), feed | {"weights": weights})
-        assert len(results) == len(session.get_outputs())
-        parts = {}
-        if mesh.dp > 1 and op.endswith("attention") and "bias" in inputs:  # the one sum in fp16
-            part = in_eager_mode(op, own, own_options, weights)["bias.grad"]
-            parts["bias.grad"] = sharding.all_reduce(part.float().abs() / mesh.size, mesh, "dp")
-        for (key, whole), actual in zip(wanted.items(), results, strict=True):
-            if key == "loss":
-                count = wanted["output"].numel()
-                torch.testing.assert_close(actual / count, whole / count, rtol=1e-3, atol=1e-6)
-            else:
-                assert_equal(
-                    key, actual, mine(key.removesuffix(".grad"), whole), index == 0, parts.get(key, 0)
-                )
+    def export(self):
+        feed = self.feed | {"weights": self.all_weights[0]}
+        export_gradients(
+            Case(self.op, self.inputs, self.options),
+            (feed,),
+            self.path,
+            None,
+            list(feed),
+            mesh=self.mesh,
+            loss_group="dp" if "norm" in self.op else "all",
+            check=False,
+            verbose=False,
+        )
+
+    def adapt_export_of(self, rank):
+        """Another rank's graph differs in its parameters, its offsets and its places in the groups."""
+        model = onnx.load(self.path.with_name(f"rank{rank}.onnx"))
+        for stored in (x for x in model.graph.initializer if x.name in PARAMETERS):
+            stored.CopyFrom(numpy_helper.from_array(self.inputs[stored.name].numpy(force=True), stored.name))
+        offsets = dict(
+            zip(("batch_offset", "head_offset"), self.options.get("index_offset", ()), strict=False)
+        )
+        offsets |= {"row_offset": self.options["row_offset"]} if "row_offset" in self.options else {}
+        model.graph.initializer.extend(
+            numpy_helper.from_array(np.array(x), key) for key, x in offsets.items()
+        )
+        for node in (node for node in model.graph.node if node.domain == _C.DOMAIN):
+            for index, argument in enumerate(_C.OPS[node.op_type].inputs):
+                if argument.name in offsets:
+                    node.input.extend([""] * (index + 1 - len(node.input)))
+                    node.input[index] = argument.name
+            if node.op_type == "AllReduce":
+                attributes = {attribute.name: attribute for attribute in node.attribute}
+                attributes["rank"].i = self.mesh.place(attributes["group"].s.decode()).rank
+        onnx.save(model, self.path)
+
+    def check(self):
+        mesh, session = self.mesh, ortops.InferenceSession(self.path, self.mesh.providers)
+        for index, (weights, wanted) in enumerate(zip(self.all_weights, self.all_wanted, strict=True)):
+            results = session.run(list(wanted), self.feed | {"weights": weights})
+            assert len(results) == len(session.get_outputs())
+            parts = {}
+            if mesh.dp > 1 and self.op.endswith("attention") and "bias" in self.inputs:  # the one sum in fp16
+                part = in_eager_mode(self.op, self.inputs, self.options, weights)["bias.grad"]
+                parts["bias.grad"] = sharding.all_reduce(part.float().abs() / mesh.size, mesh, "dp")
+            for (key, whole), actual in zip(wanted.items(), results, strict=True):
+                if key == "loss":
+                    count = wanted["output"].numel()
+                    torch.testing.assert_close(actual / count, whole / count, rtol=1e-3, atol=1e-6)
+                else:
+                    own = self.mine(key.removesuffix(".grad"), whole)
+                    assert_equal(key, actual, own, index == 0, parts.get(key, 0))
 
 
 @contextmanager
-def naming(case):
+def naming(name, mesh):
     try:
         yield
     except Exception as error:
-        raise AssertionError(f"{case}: {error!r}") from error
+        raise AssertionError(f"{name} on {mesh}: {error!r}") from error
 
 
-def main(device, folder, layouts, *names):
+def run_cases(mesh, folder, names, exported_by_all):
+    """The ranks take turns at the work that one of them does for all."""
+    turns = {name: index % mesh.size for index, name in enumerate(names)}
+    for name in names:
+        if turns[name] == mesh.rank and not (path := folder / f"{name}.pt").exists():  # from an earlier mesh
+            with naming(name, mesh):
+                save_whole(name, path, mesh.device)
+    distributed.barrier()
+    exported = [name for name in names if turns[name] == mesh.rank or name in exported_by_all]
+    for name in exported:
+        with naming(name, mesh):
+            Shard(mesh, name, folder).export()
+    distributed.barrier()
+    for name in names:
+        with naming(name, mesh):
+            shard = Shard(mesh, name, folder)
+            if name not in exported:
+                shard.adapt_export_of(turns[name])
+            shard.check()
+
+
+def main(device, folder, layouts, names, exported_by_all):
     torch.set_num_threads(1)
     quick_exports.install()
     gc.freeze()
     for layout in layouts.split(","):
         with ortops.Mesh(*map(int, layout.split("x"))).connect(device, timeout=240) as mesh:
-            for name in names[mesh.rank :: mesh.size]:  # one rank works each out for all ranks and meshes
-                if not (path := Path(folder, f"{name}.pt")).exists():
-                    with naming(f"{name}, unsharded"):
-                        save_whole(name, path, mesh.device)
-            distributed.barrier()
-            for name in names:
-                with naming(f"{name} on {mesh}"):
-                    run_case(mesh, name, Path(folder))
+            run_cases(mesh, Path(folder), names.split(), exported_by_all.split())
 
 
 if __name__ == "__main__":
