@@ -19,7 +19,8 @@ LOCAL = {
 def run_script(module):
     # NCCL refuses two ranks on one GPU, unless it takes them for different hosts.
     os.environ["NCCL_HOSTID"] = f"rank{os.environ['RANK']}"
-    runpy.run_module(module, run_name="__main__")
+    # The script's objects stay until the process ends, as they would under `python -m`.
+    sys.modules["__main__"].script = runpy.run_module(module, run_name="__main__")
 
 
 def be_rank(script, arguments, environment, logs):

@@ -189,7 +189,7 @@ def naming(name, mesh):
     try:
         yield
     except Exception as error:
-        raise AssertionError(f"{name} on {mesh}: {error!r}") from error
+        raise AssertionError(f"{name} on {mesh}: {error!r}").with_traceback(error.__traceback__) from None
 
 
 def run_cases(mesh, folder, names, exported_by_all):
