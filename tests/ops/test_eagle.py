@@ -39,7 +39,7 @@ def node(backend, dtype=torch.float32, layer=0, draws=False, **options):
 @each_backend
 @each_float
 def test_random_trees_layer_by_layer(backend, dtype):
-    pick = random.Random(0)
+    pick, layers = random.Random(0), [node(backend, dtype, layer) for layer in range(4)]
     for batch, nodes, vocabulary in [
         (1, 2, 7),
         (5, 12, 8),
@@ -53,7 +53,7 @@ def test_random_trees_layer_by_layer(backend, dtype):
         inputs["draft_ids"].random_(99), inputs["draft_lens"].random_(99)  # layer 0 ignores both
         for layer in range(inputs["paths"].shape[2]):
             inputs["logits"] = torch.randn(rows_at(trees, layer) + pick.choice([0, 2]), vocabulary).to(dtype)
-            inputs["draft_ids"], inputs["draft_lens"] = node(backend, dtype, layer).check(inputs)
+            inputs["draft_ids"], inputs["draft_lens"] = layers[layer].check(inputs)
         assert inputs["draft_lens"].tolist() == [max(map(max, tree), default=0) for tree in trees]
 
 

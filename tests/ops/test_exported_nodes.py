@@ -328,6 +328,7 @@ def results_of(backend, model, feed):
     form, _, device = backend.rpartition("-")
     source = model.SerializeToString()
     outputs = run_stock(source, feed, device) if form else open_session(source, device).run(None, feed)
+    outputs = [y.view(torch.uint8) if y.dtype == FP8 else y for y in outputs]
     # An output that does not apply is empty, and of no set dtype.
     return {entry.name: y for entry, y in zip(model.graph.output, outputs, strict=True) if y.numel()}
 
@@ -344,7 +345,9 @@ def assert_same_results(backend, family, gradients=False):
         expected |= {label + name: y for name, y in results.items()}
     actual = results_of(backend, exported(family, gradients), feed)
     actual.pop("loss", None)
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+    # Where an export fixes a size, ORT folds a part of the body on the CPU, which may round otherwise.
+    tolerances = {} if backend == "body-cuda" else {"rtol": 0, "atol": 0}
+    torch.testing.assert_close(actual, expected, equal_nan=True, **tolerances)
 
 
 @pytest.mark.parametrize("backend", [*DEVICES, "body-cpu", on_gpu("body-cuda")])

@@ -10,7 +10,7 @@ import torch
 import ortops
 from ortops import _C
 from ortops.export import functional, reference
-from tests.support import cases
+from tests.support import cases, memo
 from tests.support.harness import (
     each_backend,
     each_device,
@@ -42,9 +42,14 @@ def op_type(op):
 shared_runner = functools.cache(OpRunner)
 
 
+@memo.by_content
+def expected_of(op, inputs, **attributes):
+    return cases.as_list(getattr(reference, op)(**inputs, **attributes))
+
+
 def checked(backend, op, inputs, **attributes):
     """The op's results, which are the reference's."""
-    expected = cases.as_list(getattr(reference, op)(**inputs, **attributes))
+    expected = expected_of(op, inputs, **attributes)
     actual = shared_runner(backend, op, **attributes)(inputs)
     tolerance = 1e-5 if op == "eagle_expand" else 0
     torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance, equal_nan=True)
@@ -202,7 +207,7 @@ def examples():
 
 
 def model_of(op, inputs, attributes):
-    signature, expected = _C.OPS[op_type(op)], cases.as_list(getattr(reference, op)(**inputs, **attributes))
+    signature, expected = _C.OPS[op_type(op)], expected_of(op, inputs, **attributes)
     types = {entry.name: getattr(inputs.get(entry.name), "dtype", None) for entry in signature.inputs}
     outputs = {entry.name: x.dtype for entry, x in zip(signature.outputs, expected, strict=True)}
     return node_model(op_type(op), types, outputs, **attributes), expected

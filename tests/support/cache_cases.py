@@ -3,7 +3,10 @@
 import torch
 
 from ortops.export import reference
+from tests.support import memo
 from tests.support.cases import assert_rounded
+
+_reference = memo.by_content(reference.cached_attention)
 
 
 def cache_inputs(runs, tokens, slots, dtype, *, heads=4, kv_heads=2, size=16, device="cpu"):
@@ -31,7 +34,7 @@ def rotary_inputs(rows, size, device="cpu"):
 
 def assert_cached_attention(inputs, outputs, slack=1, **options):
     qkv, (y, keys, values) = inputs["qkv"].double(), outputs
-    wanted, wanted_keys, wanted_values = reference.cached_attention(**inputs | {"qkv": qkv}, **options)
+    wanted, wanted_keys, wanted_values = _reference(**inputs | {"qkv": qkv}, **options)
     torch.testing.assert_close(values, wanted_values, rtol=0, atol=0, equal_nan=True)
     # fp32 arithmetic may round a rotated or normalised element the other way.
     inexact = "cos" in inputs or "q_norm" in inputs
@@ -41,7 +44,7 @@ def assert_cached_attention(inputs, outputs, slack=1, **options):
     first_value = qkv.shape[2] - values.shape[2] * values.shape[3]
     magnitudes = {"qkv": torch.cat([qkv[..., :first_value], qkv[..., first_value:].abs()], 2)}
     magnitudes["value_cache"] = inputs["value_cache"].abs()
-    terms = reference.cached_attention(**inputs | magnitudes, **options)[0]
+    terms = _reference(**inputs | magnitudes, **options)[0]
     assert (y.dtype, y.shape) == (inputs["qkv"].dtype, wanted.shape)
     rounding = torch.finfo(y.dtype).eps / 2
     allowed = (

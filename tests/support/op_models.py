@@ -19,6 +19,7 @@ from ortops.runtime import arrays
 from tests.support import cases, gradient_cases
 
 aten = torch.ops.aten
+_ALIASES = aten.detach.default, aten.alias.default, aten.view.default
 
 
 class OpCall(NamedTuple):
@@ -66,7 +67,7 @@ class _Recorder(TorchDispatchMode):
             self.names[result] = f"cast{len(self.nodes)}"
             to = arrays.onnx_type(result.dtype)
             self.nodes.append(helper.make_node("Cast", [self.names[args[0]]], [self.names[result]], to=to))
-        elif function in (aten.detach.default, aten.view.default) and result.shape == args[0].shape:
+        elif function in _ALIASES and result.shape == args[0].shape:
             self.names[result] = self.names[args[0]]
         elif not (function is aten.new_empty.default and result.shape == (0,)):
             raise NotImplementedError(f"{function} cannot be built directly: export this call")
