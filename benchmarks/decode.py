@@ -69,7 +69,7 @@ class _Contest:
         torch.cuda.empty_cache()
         peers = {"stock ORT": self.stock.step(batch, 1, CONTEXT), "torch.compile": compiled}
 
-        with self.generator._decoder.workspace(batch, CONTEXT) as state:
+        with self.generator._states.lend(batch, CONTEXT) as state:
             ours = last_step(state, tokens)
             if batch == 1:
                 peers["copy"] = device_copy(Traffic(self.generator._settings, state).of_step([CONTEXT]))
@@ -78,7 +78,7 @@ class _Contest:
     def prefill(self, length: int) -> Iterator[Row]:
         """A whole chunk is a CUDA graph from its second use on. Other lengths are none, on either side."""
         prompts = self._prompts(1, length)
-        with self.generator._decoder.workspace(1, length) as state:
+        with self.generator._states.lend(1, length) as state:
 
             def ours() -> list[int]:
                 return state.prefill(prompts, CHUNK, {})
@@ -95,7 +95,7 @@ class _Contest:
         for _ in range(rounds):
             self.generator.generate(prompts, steps + 1, eos_token_ids=[])
             whole.append(1e6 / self.generator.statistics.tokens_per_second)
-            with self.generator._decoder.workspace(1, CONTEXT) as state:
+            with self.generator._states.lend(1, CONTEXT) as state:
                 state.step.controls["input_ids"][:], positions = 0, state.step.controls["positions"]
                 start = time.perf_counter()
                 for position in range(CONTEXT - steps, CONTEXT):

@@ -44,12 +44,12 @@ def _generator(model: hf.PreTrainedModel, quantize: str | None, name: str) -> Ge
 def _step(generator: Generator, prompts: list[list[int]], stack: ExitStack) -> Run:
     generator.close()  # so that the KV cache has just the context's slots
     tokens = generator.generate(prompts, 2, eos_token_ids=[])
-    return last_step(stack.enter_context(generator._decoder.workspace(len(prompts), CONTEXT)), tokens)
+    return last_step(stack.enter_context(generator._states.lend(len(prompts), CONTEXT)), tokens)
 
 
 def _prefill(generator: Generator, prompts: list[list[int]], stack: ExitStack) -> Run:
     """The second call captures a graph, which must repeat the first's token."""
-    state = stack.enter_context(generator._decoder.workspace(1, CHUNK))
+    state = stack.enter_context(generator._states.lend(1, CHUNK))
     assert state.prefill(prompts, CHUNK, {}) == state.prefill(prompts, CHUNK, {})
     return lambda: state.prefill(prompts, CHUNK, {})
 

@@ -31,7 +31,7 @@ def _rows_of(shape: str, root: Path) -> Iterator[Row]:
     plain, drafted = (Generator(root / name, cuda_graph=True) for name in ("plain", "drafted"))
     prompts = torch.randint(model.config.vocab_size, (1, CONTEXT - 1)).tolist()
     firsts = plain.generate(prompts, 2, eos_token_ids=[])
-    with plain._decoder.workspace(1, CONTEXT) as plain_state:
+    with plain._states.lend(1, CONTEXT) as plain_state:
         last_step(plain_state, firsts)
         peers = {"plain decoding": plain_state.step.start}
         for tree in (DynamicTree(32), DynamicTree(8), DynamicTree(64)):
@@ -39,7 +39,7 @@ def _rows_of(shape: str, root: Path) -> Iterator[Row]:
             logits = model(torch.tensor([prompts[0] + tokens[:-1]], device="cuda"), logits_to_keep=16).logits
             assert_best(logits, [tokens])
             trees = drafted._plan_trees(tree, 1)
-            with drafted._workspace(1, CONTEXT, 0, trees) as state:
+            with drafted._batch_state(1, CONTEXT, 0, trees) as state:
                 step = state.step
                 step.controls["input_ids"][:], step.controls["positions"][:] = tokens[0], CONTEXT - 1
 

@@ -95,7 +95,7 @@ class Generator:
         model = Model(device, path, cuda_graph, kernels)
         if model.outputs["logits"].axes[1] != settings.vocab_size:
             raise damaged(folder, f"{path.name} is of another model")
-        self._decoder, self.session, self.cuda_graph = BatchStatePool(model), model.session, model.cuda_graph
+        self._states, self.session, self.cuda_graph = BatchStatePool(model), model.session, model.cuda_graph
         self._drafter = Drafter(model, folder, self.max_length) if self.draft else None
         has_encoder = settings.decoder_start_token_id is not None
         self._encoder = EncoderSession(device, folder / ENCODER_FILE, kernels) if has_encoder else None
@@ -153,13 +153,13 @@ class Generator:
         batch = self._reader.read(prompts, options)
         if not batch.prompts:
             return []
-        with self._decoder.workspace(len(batch.prompts), max(map(len, batch.prompts)), batch.source) as state:
+        with self._states.lend(len(batch.prompts), max(map(len, batch.prompts)), batch.source) as state:
             self._read_source(batch, state)
             return state.of_every_token("logits", batch.prompts, self.chunk_tokens)
 
     def close(self) -> None:
         """Frees the KV cache and the CUDA graphs that are kept for the next call."""
-        self._decoder.release()
+        self._states.release()
 
     def __enter__(self) -> Self:
         return self
@@ -219,20 +219,18 @@ class Generator:
 
     def _plan_trees(self, tree: Any, batch: int) -> Trees | None:
         if self._drafter:
-            nodes = usual_nodes(
-                batch, self._settings.weight_bytes, self._decoder.model.device.gpu is not None
-            )
+            nodes = usual_nodes(batch, self._settings.weight_bytes, self._states.model.device.gpu is not None)
             return plan_trees(tree, batch, self._drafter.vocabulary, nodes)
         if tree is not None:
             raise ValueError("`tree` needs a draft head: export with --draft, and leave out draft=False")
         return None
 
     @contextmanager
-    def _workspace(self, batch: int, slots: int, source: int, trees: Trees | None) -> Iterator[BatchState]:
+    def _batch_state(self, batch: int, slots: int, source: int, trees: Trees | None) -> Iterator[BatchState]:
         kind: Callable[..., BatchState] = BatchState
         if self._drafter and trees:
             kind, slots = Speculation(self._drafter, trees.shape), slots + trees.shape.spare_slots
-        with self._decoder.workspace(batch, slots, source, kind) as state:
+        with self._states.lend(batch, slots, source, kind) as state:
             if trees and isinstance(state, SpeculativeBatchState):
                 state.step.use_paths(trees.paths)
             yield state
@@ -241,7 +239,7 @@ class Generator:
         self, batch: Batch, slots: int, rows: list[Completion], sampler: Sampler, trees: Trees | None
     ) -> Iterator[Piece]:
         self.statistics = statistics = Statistics(sum(batch.source_lengths) or sum(map(len, batch.prompts)))
-        with self._workspace(len(rows), slots, batch.source, trees) as state:
+        with self._batch_state(len(rows), slots, batch.source, trees) as state:
             started = time.perf_counter()
             tokens = [[token] for token in self._prefill(batch, state, sampler)]
             statistics.prefill_seconds = time.perf_counter() - started

@@ -6,7 +6,7 @@ import onnxruntime as ort
 import pytest
 import torch
 
-from tests.support import hub
+from tests.support import hub, quick_exports
 from tests.support.harness import gpu_problems, has_fp8_gemms
 
 
@@ -40,6 +40,7 @@ def pytest_configure(config):
         share_the_cores()
     elif config.getoption("numprocesses", None):
         os.environ.setdefault("OMP_NUM_THREADS", "1")  # for the workers' numpy
+    quick_exports.install()
     gc.set_threshold(20_000)  # imports and traces make millions of objects
 
 

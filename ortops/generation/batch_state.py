@@ -198,7 +198,7 @@ class BatchStatePool:
         self._idle: dict[object, BatchState] = {}
 
     @contextmanager
-    def workspace(
+    def lend(
         self, batch: int, slots: int, source: int = 0, kind: Callable[[Model, Sizes], BatchState] = BatchState
     ) -> Iterator[BatchState]:
         key = (batch, source, kind, _C.group_changes())  # a graph holds its communicators
