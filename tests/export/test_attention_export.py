@@ -1,5 +1,6 @@
 """Attention in users' own modules. Each export checks itself against eager torch, at two sets of sizes."""
 
+import functools
 import math
 
 import onnx
@@ -264,24 +265,33 @@ def test_multihead_attention_with_extra_keys_keeps_its_own_forward(tmp_path, opt
     assert [left.kind for left in report.left] == ["MultiheadAttention"]
 
 
+@pytest.fixture(scope="module")
+def encoder_layer(tmp_path_factory):
+    """Gives the layer, its report, and inputs of other sizes."""
+
+    @functools.cache
+    def export(batch_first):
+        def example(batch, length):
+            src, _, hidden = inputs(batch, length, 1).values()
+            src = src if batch_first else src.transpose(0, 1).contiguous()
+            return {"src": src, "src_key_padding_mask": hidden}
+
+        layer = nn.TransformerEncoderLayer(WIDTH, HEADS, 48, batch_first=batch_first).eval()
+        axes = {"src": TOKENS if batch_first else {0: "sequence", 1: "batch"}, "src_key_padding_mask": TOKENS}
+        path = tmp_path_factory.mktemp("layer") / "model.onnx"
+        return layer, to_onnx(layer, example(2, 5), path, axes, verbose=False), example(3, 150)
+
+    return export
+
+
 @each_device
 @pytest.mark.parametrize("batch_first", [True, False])
-def test_transformer_encoder_layer(tmp_path, device, batch_first):
-    def example(batch, length):
-        src, _, hidden = inputs(batch, length, 1).values()
-        return {
-            "src": src if batch_first else src.transpose(0, 1).contiguous(),
-            "src_key_padding_mask": hidden,
-        }
-
-    layer = nn.TransformerEncoderLayer(WIDTH, HEADS, 48, batch_first=batch_first).eval()
-    axes = {"src": TOKENS if batch_first else {0: "sequence", 1: "batch"}, "src_key_padding_mask": TOKENS}
-    report = to_onnx(layer, example(2, 5), tmp_path / "model.onnx", axes, verbose=False)
+def test_transformer_encoder_layer(encoder_layer, device, batch_first):
+    layer, report, fed = encoder_layer(batch_first)
     assert (report.fused["Attention"], report.fused["Linear"], sorted(report.standard)) == (1, 3, MASK)
     (node,) = (node for node in onnx.load(report.path).graph.node if node.op_type == "Attention")
     assert [bool(name) for name in node.input] == [True, False, False, True]  # a mask, no bias
 
-    fed = example(3, 150)
     for (y,) in (
         open_session(report.path, device, cuda_graph=device == "cuda").run(None, fed),
         run_stock(report.path, fed, device),

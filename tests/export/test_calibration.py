@@ -13,7 +13,7 @@ from ortops.export.quantization.rounding import Rounding, rounding_for_logits
 from ortops.export.quantization.settings import Quantization
 from ortops.export.quantization.texts import read_texts
 from tests.support.decoders import build, byte_tokenizer
-from tests.support.harness import each_code
+from tests.support.harness import each_q_dtype
 
 TEXTS = ["Grüße aus Köln.", '    indented, with "quotes"', "一行\u2028still one line"]
 SETTINGS = Quantization(torch.int8, 0.5, False, ())
@@ -88,11 +88,15 @@ def observed(x):
     return seen
 
 
-def error_of(rounding, x, weight, codes=None):
-    codes = rounding.codes(weight) if codes is None else codes
+def error_of(rounding, x, weight):
+    quantised = rounding.codes(weight)
     given = {"smoothing": rounding.smoothing, "scale": rounding.static_scale}
     y = functional.fused_quant_linear(
-        x - rounding.shift, codes, rounding.weight_scale(weight), rounding.shift_in_outputs(weight), **given
+        x - rounding.shift,
+        quantised,
+        rounding.weight_scale(weight),
+        rounding.shift_in_outputs(weight),
+        **given,
     )
     return (y - x @ weight.T).norm() / (x @ weight.T).norm()
 
@@ -130,19 +134,19 @@ def test_channels_that_calibration_never_saw_used_still_work():
     assert error_of(Rounding(observed(x[:1000]), [weight], SETTINGS), x[1000:], weight) < 0.03
 
 
-@each_code
+@each_q_dtype
 @pytest.mark.parametrize(
     ("rank", "rows", "most"), [(8, 2000, 0.4), (256, 2000, 1.02), (0, 2000, 1.05), (0, 16, 1.1)]
 )
-def test_rounding_makes_up_for_errors_where_inputs_are_correlated(code, rank, rows, most):
-    """Against the nearest codes, on other rows. Without correlation it must do no harm."""
+def test_rounding_makes_up_for_errors_where_inputs_are_correlated(q_dtype, rank, rows, most):
+    """Against rounding to nearest, on other rows. Without correlation it must do no harm."""
     x = torch.randn(4000, rank) @ torch.randn(rank, 256) + 0.1 * torch.randn(4000, 256)
     weight = torch.randn(64, 256)
-    rounding = Rounding(observed(x[:rows]), [weight], replace(SETTINGS, dtype=code))
+    rounding = Rounding(observed(x[:rows]), [weight], replace(SETTINGS, dtype=q_dtype))
     scaled = weight / rounding.smoothing / rounding.weight_scale(weight)[:, None]
     nearest, ours = (
-        (x[2000:] * rounding.smoothing @ (codes.float() - scaled).T).norm()
-        for codes in (functional.quantize(scaled, scale=1.0, dtype=code), rounding.codes(weight))
+        (x[2000:] * rounding.smoothing @ (quantised.float() - scaled).T).norm()
+        for quantised in (functional.quantize(scaled, scale=1.0, dtype=q_dtype), rounding.codes(weight))
     )
     assert ours < most * nearest
 

@@ -10,7 +10,7 @@ import transformers as hf
 
 from ortops import Generator, formats
 from ortops.export import ParityError, export_pretrained
-from ortops.export.built import families
+from ortops.export.built.families import llama
 from ortops.runtime.environment import CPU, CUDA
 from tests.support.decoders import MODELS, build, eager_logits, eager_tokens, prompts_for, token_lists
 from tests.support.harness import PROVIDERS, each_device, on_gpu
@@ -121,7 +121,7 @@ def test_refusals(tmp_path, make, options, error, message):
 
 @pytest.mark.parametrize("tp", [1, 2])
 def test_the_check_sees_a_wrong_description(tmp_path, monkeypatch, tp):
-    monkeypatch.setattr(families, "activation_name", lambda _: "gelu")
+    monkeypatch.setattr(llama, "activation_name", lambda _: "gelu")
     with pytest.raises(ParityError, match="logits differ from eager torch's"):
         export_pretrained(build("llama"), tmp_path, tp=tp, verbose=False)
     assert not list(tmp_path.iterdir())
@@ -158,8 +158,11 @@ def test_real_models_give_hugging_faces_tokens(tmp_path, name, loader, texts):
     prompts = tokenizer(texts).input_ids
     expected = [eager_tokens(model, prompt, 64) for prompt in prompts]
     assert len(expected[0]) == 64
-    assert generator.generate(prompts, 64) == expected
-    assert generator.generate(texts, 64) == tokenizer.batch_decode(expected, skip_special_tokens=True)
+    pieces = list(generator.stream(texts, 64))
+    for row, tokens in enumerate(expected):
+        own = [piece for piece in pieces if piece.prompt == row]
+        assert [piece.token for piece in own] == tokens
+        assert "".join(piece.text for piece in own) == tokenizer.decode(tokens, skip_special_tokens=True)
     if name == SMOLLM:
         chat = [{"role": "user", "content": "Why is the sky blue?"}]
         wanted = eager_tokens(

@@ -12,7 +12,7 @@ import ortops
 from ortops.export import ParityError, export_gradients, functional, sharding
 from ortops.export.ops import matmul
 from tests.support.harness import PROVIDERS, each_device, op_types, open_session
-from tests.support.models import FAMILIES
+from tests.support.models import initialised
 
 X = torch.randn(3, 5, 16)
 
@@ -89,11 +89,12 @@ def text_loss(result):
 @each_device
 @pytest.mark.parametrize("family", ["bert", "llama", "gpt2", "t5_encoder"])
 def test_hugging_face_models(tmp_path, device, family):
-    model, path = FAMILIES[family][0]().eval(), tmp_path / "model.onnx"
+    layers = 2 if family == "t5_encoder" else 1  # T5's add up the gradient of one position bias
+    model, path = initialised(family, layers), tmp_path / "model.onnx"
     example, other = text(model, 2, 7), text(model, 3, 12)
     axes = {name: {0: "batch", 1: "sequence"} for name in example}
     report = export_gradients(model, example, path, axes, loss=text_loss, verbose=False)
-    assert report.fused["AttentionGrad"] == 2
+    assert report.fused["AttentionGrad"] == layers
     model.config.use_cache = False
     assert_like_autograd(run_by_name(open_session(path, device), other), model, other, text_loss)
 
@@ -101,7 +102,7 @@ def test_hugging_face_models(tmp_path, device, family):
 @pytest.mark.gpu
 @pytest.mark.parametrize(("family", "dtype"), [("bert", torch.float16), ("llama", torch.bfloat16)], ids=str)
 def test_16_bit_models_on_a_gpu_and_as_cuda_graphs(tmp_path, family, dtype):
-    model, path = FAMILIES[family][0]().eval().to("cuda", dtype), tmp_path / "model.onnx"
+    model, path = initialised(family, layers=1).to("cuda", dtype), tmp_path / "model.onnx"
     report = export_gradients(model, text(model, 2, 7), path, loss=text_loss, verbose=False)
     assert report.checked_on == "CUDAExecutionProvider"
     plain, replayed = (open_session(path, "cuda", cuda_graph=flag) for flag in (False, True))

@@ -20,13 +20,13 @@ from ortops.export.pretrained.tokenizer import find_tokenizer
 from ortops.runtime.environment import CPU
 from tests.support.decoders import TEMPLATE, build, byte_tokenizer, eager_tokens, prompts_for, token_lists
 from tests.support.harness import open_session
+from tests.support.models import ONE_LAYER
 
-SIZES = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4, "intermediate_size": 48}
 QUICK = {"check": False, "verbose": False}
 
 
 def encoder(kind=hf.BertModel, **options):
-    return kind(kind.config_class(**SIZES, vocab_size=99, **options)).eval()
+    return kind(kind.config_class(**ONE_LAYER, vocab_size=99, **options)).eval()
 
 
 def update_json(path, **changes):
@@ -352,7 +352,7 @@ def test_a_window_that_only_the_cache_applies_is_refused(tmp_path, name):
 
 
 def test_a_model_after_mixed_precision_training_passes_its_check(tmp_path):
-    model = build("llama").bfloat16().float()  # which rounds its rotary frequencies
+    model = build("llama").bfloat16().float()  # which rounds its RoPE frequencies
     bare = types.MethodType(inspect.unwrap(type(model).forward), model)  # as accelerate leaves it
     for forward in (torch.autocast("cpu", torch.bfloat16)(model.forward), bare):
         model.forward = forward

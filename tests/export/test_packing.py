@@ -1,5 +1,6 @@
 """Exports that leave an encoder's padding out, and the embeddings before it."""
 
+import functools
 import json
 
 import onnx
@@ -12,7 +13,7 @@ from ortops.cli import main
 from ortops.export import ParityError, export_pretrained, to_onnx
 from tests.support.harness import both_gpu_paths, each_device, kernels_of, open_session, run_stock
 from tests.support.hub import pretrained
-from tests.support.models import SIZES, TEXT, build
+from tests.support.models import ONE_LAYER, TEXT, build
 
 AXES = {0: "batch", 1: "sequence"}
 CLASSIFIER = "BertForSequenceClassification"
@@ -22,7 +23,7 @@ MASK = torch.tensor([[1] * 9, [1] * 4 + [0] * 5, [0] * 6 + [1] * 3, [1, 0, 0, 1,
 
 def tiny(name, **options):
     kind = getattr(hf, name)
-    config = kind.config_class(**SIZES, **TEXT, **options, initializer_range=0.2)
+    config = kind.config_class(**ONE_LAYER | options, **TEXT, initializer_range=0.2)
     return kind(config).eval().requires_grad_(False)
 
 
@@ -43,7 +44,7 @@ def feed_for(session, mask):
     ],
 )
 def test_any_mask_gives_the_unpacked_results(tmp_path, device, name):
-    model = tiny(name)
+    model = tiny(name, num_hidden_layers=2 if name == "BertModel" else 1)
     is_default = name.endswith("ForSequenceClassification")
     report = export_pretrained(model, tmp_path, pack_tokens=None if is_default else True, verbose=False)
     assert report.fused["PackTokens"] == 1
@@ -104,15 +105,15 @@ def test_a_real_models_answers_in_padded_batches_are_eager_torchs(tmp_path):
 def packs_by_default(tmp_path, monkeypatch):
     """What `export_pretrained` asks of the exporter."""
 
-    def stop(_stage, _model, _dtype, packing, *_, **__):
-        raise InterruptedError(packing)
+    def stop(_stage, _module, _examples, _axes, options, **_):
+        raise InterruptedError(options.pack_tokens)
 
     def packs(model, **options):
         with pytest.raises(InterruptedError) as stopped:
             export_pretrained(model, tmp_path / "out", verbose=False, **options)
-        return bool(stopped.value.args[0])
+        return stopped.value.args[0] is not False
 
-    monkeypatch.setattr("ortops.export.pretrained.write_forward_pass", stop)
+    monkeypatch.setattr("ortops.export.traced.forward_pass.TracedExport", stop)
     return packs
 
 
@@ -162,7 +163,7 @@ def test_a_pooled_checkpoint_gives_its_embeddings_and_names_what_is_not_in_the_g
 class Pooled(nn.Module):
     def __init__(self, masked):
         super().__init__()
-        self.bert, self.masked = build("bert"), masked
+        self.bert, self.masked = build("bert", layers=1), masked
 
     def forward(self, x, attention_mask):
         y = self.bert(inputs_embeds=x, attention_mask=attention_mask).last_hidden_state
@@ -180,7 +181,7 @@ def test_own_modules_are_packed_on_request(tmp_path):
 
 def test_what_cannot_be_packed_is_refused(tmp_path):
     with pytest.raises(ValueError, match="pack_tokens: the model has no self attention with a"):
-        export_pretrained(build("t5_encoder"), tmp_path, pack_tokens=True)
+        export_pretrained(build("t5_encoder", layers=1), tmp_path, pack_tokens=True)
     with pytest.raises(ValueError, match=r"pack_tokens .*fused=False"):
         export_pretrained(build("bert"), tmp_path, fused=False, pack_tokens=True)
 
@@ -228,15 +229,28 @@ def test_which_embeddings_join_their_norm(tmp_path, combine, count):
     assert (report.fused["EmbedLayerNorm"], report.checked_examples) == (count, 5)
 
 
+@pytest.fixture(scope="module")
+def wide_bert(tmp_path_factory):
+    """Gives the model and its folder, within a test's turn on the GPU."""
+
+    @functools.cache
+    def export():
+        config = hf.BertConfig(
+            hidden_size=256, num_hidden_layers=2, num_attention_heads=4, intermediate_size=1024, **TEXT
+        )
+        model = hf.BertModel(config, add_pooling_layer=False).eval().requires_grad_(False).cuda()
+        folder = tmp_path_factory.mktemp("bert")
+        export_pretrained(model, folder, "fp16", pack_tokens=True, verbose=False)
+        return model, folder
+
+    return export
+
+
 @pytest.mark.gpu
 @both_gpu_paths
-def test_one_cuda_graph_serves_every_mask(tmp_path):
-    config = hf.BertConfig(
-        hidden_size=256, num_hidden_layers=2, num_attention_heads=4, intermediate_size=1024, **TEXT
-    )
-    model = hf.BertModel(config, add_pooling_layer=False).eval().requires_grad_(False).cuda()
-    export_pretrained(model, tmp_path, "fp16", pack_tokens=True, verbose=False)
-    session, plain = open_session(tmp_path, "cuda", cuda_graph=True), open_session(tmp_path, "cuda")
+def test_one_cuda_graph_serves_every_mask(wide_bert):
+    model, folder = wide_bert()
+    session, plain = open_session(folder, "cuda", cuda_graph=True), open_session(folder, "cuda")
     for longest in (300, 20, 1, 170):
         kept = torch.arange(300) < torch.randint(1, longest + 1, (40, 1))
         feed = {name: x.cuda() for name, x in feed_for(session, kept.long()).items()}

@@ -14,14 +14,16 @@ from torch import nn
 import ortops
 from ortops import ParityError
 from ortops.export import export_gradients, export_pretrained, to_onnx
-from ortops.export.built import exporter as generation
-from ortops.export.verify import decoder as check
+from ortops.export.built import exporter
+from ortops.export.verify import decoder, parity
+from ortops.export.verify.examples import Tokens
 from ortops.optimizer import files
 from tests.support import decoders
 from tests.support.harness import each_device, open_stock
 
 WINDOW = 400  # past the usual long example
 AXES = ({0: "batch", 1: "sequence"},) * 2
+SHALLOW_ENCODER = {"num_layers": 1, "num_decoder_layers": 2}  # of a T5 whose fault is in its decoder
 # Each fault, and the dtype in which it must be seen.
 FAULTS = {
     "shuffled vocabulary": "bfloat16",
@@ -44,13 +46,13 @@ class Small(nn.Module):
 
     def __init__(self, fault=None):
         super().__init__()
-        self.fault, self.embedding, self.head = fault, nn.Embedding(99, 16), nn.Linear(16, 99)
+        self.fault, self.embedding, self.lm_head = fault, nn.Embedding(99, 16), nn.Linear(16, 99)
         self.large, self.small = (
             nn.Parameter(torch.eye(16) * 2**15 * 1.5),
             nn.Parameter(torch.eye(16) / 2**15 / 1.5),
         )
-        nn.init.normal_(self.head.weight, std=2)
-        nn.init.constant_(self.head.bias, -100)
+        nn.init.normal_(self.lm_head.weight, std=2)
+        nn.init.constant_(self.lm_head.bias, -100)
 
     def forward(self, ids, attention_mask):
         fault, x = planted(self.fault), self.embedding(ids)[:, None]
@@ -70,7 +72,7 @@ class Small(nn.Module):
             y = nn.functional.linear(nn.functional.linear(y, self.large), self.small)
         elif fault == "NaN":
             y = y / (i != 150) * (i != 150)
-        logits = self.head(y)
+        logits = self.lm_head(y)
         return logits.roll(1, -1) if fault == "shuffled vocabulary" else logits
 
 
@@ -143,17 +145,17 @@ def test_gradients(tmp_path):
         export_gradients(Late(16, 16), torch.randn(4, 16).requires_grad_(), tmp_path / "g.onnx", ({0: "n"},))
 
 
-def gpt2():
+def gpt2(**changes):
     """With a common offset in its logits, as the trained one has."""
-    model = decoders.build("gpt2", tie_word_embeddings=False, vocab_size=259)
+    model = decoders.build("gpt2", tie_word_embeddings=False, vocab_size=259, **changes)
     model.transformer.ln_f.weight[0], model.transformer.ln_f.bias[0] = 0, 10
     model.lm_head.weight.mul_(4)[:, 0] = -10
     return model
 
 
-def with_attention(decoder, **changes):
-    layers = [replace(layer, attention=replace(layer.attention, **changes)) for layer in decoder.layers]
-    return replace(decoder, layers=layers)
+def with_attention(description, **changes):
+    layers = [replace(layer, attention=replace(layer.attention, **changes)) for layer in description.layers]
+    return replace(description, layers=layers)
 
 
 def with_row(table, row, value):
@@ -164,7 +166,7 @@ def with_row(table, row, value):
 
 def overflowing_t5():
     """As flan-t5: its MLPs' results pass 65504, so transformers keeps `wo` in fp32."""
-    model = decoders.build("t5_gated")
+    model = decoders.build("t5_gated", **SHALLOW_ENCODER)
     model.decoder.block[0].layer[2].DenseReluDense.wo.weight.mul_(3e4)
     return model
 
@@ -193,7 +195,9 @@ DECODER_FAULTS = {
         lambda d: replace(d, rotary=[torch.cat([x[:100], 1.2 * x[100:]]) for x in d.rotary]),
     ),
     "lost distances": (
-        lambda: decoders.build("t5", relative_attention_num_buckets=32, relative_attention_max_distance=128),
+        lambda: decoders.build(
+            "t5", relative_attention_num_buckets=32, relative_attention_max_distance=128, **SHALLOW_ENCODER
+        ),
         "fp32",
         lambda d: replace(d, distance_bias=d.distance_bias[:, :100]),
     ),
@@ -204,32 +208,32 @@ DECODER_FAULTS = {
 @pytest.mark.parametrize("fault", DECODER_FAULTS)
 def test_generation(tmp_path, monkeypatch, fault):
     build, dtype, plant = DECODER_FAULTS[fault]
-    model, describe = build(), generation._describe
+    model, describe = build(), exporter._describe
     assert not export_pretrained(model, tmp_path / "right", dtype, verbose=False).unchecked
-    monkeypatch.setattr(generation, "_describe", lambda *given: plant(describe(*given)))
+    monkeypatch.setattr(exporter, "_describe", lambda *given: plant(describe(*given)))
     with pytest.raises(ParityError, match="logits differ from eager torch's"):
         export_pretrained(model, tmp_path / "wrong", dtype, verbose=False)
 
 
 def test_a_long_prompt_that_eager_torch_has_no_memory_for(tmp_path, monkeypatch):
-    def run_eager(model, example, run=check.parity.run_eager):
+    def run_eager(model, example, run=parity.run_eager):
         if example.kwargs["input_ids"].shape[1] > 100:
             raise torch.OutOfMemoryError
         return run(model, example)
 
-    monkeypatch.setattr(check.parity, "run_eager", run_eager)
+    monkeypatch.setattr(parity, "run_eager", run_eager)
     report = export_pretrained(decoders.build("llama"), tmp_path)
     assert report.checked_length == 64 and "unchecked prompts of over 64 tokens" in str(report)
 
 
 def test_an_encoder_decoder_is_checked_end_to_end(tmp_path, monkeypatch):
     """The encoder's own check has the same wrong keys and values on both sides."""
-    encoder_of = generation.encoder_of
+    encoder_of = exporter.encoder_of
     monkeypatch.setattr(
-        generation, "encoder_of", lambda model, d: encoder_of(model, replace(d, layers=d.layers[::-1]))
+        exporter, "encoder_of", lambda model, d: encoder_of(model, replace(d, layers=d.layers[::-1]))
     )
     with pytest.raises(ParityError, match=r"logits differ .* and sources of \[9, 1, 30\]"):
-        export_pretrained(decoders.build("t5"), tmp_path, verbose=False)
+        export_pretrained(decoders.build("t5", **SHALLOW_ENCODER), tmp_path, verbose=False)
 
 
 def test_the_check_reads_text(tmp_path):
@@ -237,10 +241,10 @@ def test_the_check_reads_text(tmp_path):
     with nn.modules.module.register_module_forward_pre_hook(
         lambda part, inputs: seen.extend(inputs[0]) if getattr(part, "num_embeddings", 0) == 259 else None
     ):
-        cases = check.made_up_cases(
-            check.eager_copy(model),
-            generation._describe(model, torch.float32, 1),
-            generation.Tokens(model, tokenizer),
+        cases = decoder.made_up_cases(
+            decoder.eager_copy(model),
+            exporter._describe(model, torch.float32, 1),
+            Tokens(model, tokenizer),
             ortops.report.Report(tmp_path),
         )
     assert [len(prompt) for case in cases for prompt in case.prompts] == [25, 10, 1, 256]
@@ -252,16 +256,16 @@ def test_the_check_reads_text(tmp_path):
 
 @pytest.mark.gpu
 def test_a_large_decoder_is_checked_on_the_gpu_and_stays_where_it_is(tmp_path, monkeypatch):
-    monkeypatch.setattr(check, "_LARGE_MODEL", 0)
+    monkeypatch.setattr(decoder, "_LARGE_MODEL", 0)
     model = decoders.build("llama_biased").half()
-    eager = check.eager_copy(model)
+    eager = decoder.eager_copy(model)
     assert (eager.device.type, eager.dtype) == ("cuda", torch.float32)
     assert export_pretrained(model, tmp_path).errors["logits"] < 1e-2
     assert (model.device.type, model.dtype) == ("cpu", torch.float16)
 
 
 def test_a_traced_pretrained_model(tmp_path):
-    model = gpt2()
+    model = gpt2(n_layer=1)
     assert export_pretrained(model, tmp_path, "bf16", cache=False).checked_length == 256
     model.lm_head.register_forward_hook(lambda _module, _inputs, y: y.roll(1, -1) if planted(True) else y)
     with pytest.raises(ParityError, match=r"logits differ .* without its common offset"):
@@ -313,17 +317,25 @@ def small_graph(shift=0, **changes):
     return model
 
 
+def optimize_small(path, dtype):
+    onnx.save(small_graph(), source := path / "in.onnx")
+    return ortops.optimize(
+        source, path / "out.onnx", dtype=None if dtype == "float32" else dtype, verbose=False
+    )
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_optimize_without_a_fault(tmp_path, dtype):
+    assert optimize_small(tmp_path, dtype).checked_length == WINDOW * 5 // 4
+
+
 @pytest.mark.parametrize("fault", FAULTS)
 def test_optimize(tmp_path, monkeypatch, fault):
-    source, options = tmp_path / "in.onnx", {"dtype": None if FAULTS[fault] == "float32" else FAULTS[fault]}
-    onnx.save(small_graph(), source)
-    report = ortops.optimize(source, tmp_path / "right.onnx", verbose=False, **options)
-    assert report.checked_length == WINDOW * 5 // 4
     monkeypatch.setattr(
         files, "with_opset_for_bodies", lambda _: ir.from_proto(small_graph(**GRAPH_FAULTS[fault]))
     )
     with pytest.raises(ParityError, match="y differs from the source's"):
-        ortops.optimize(source, tmp_path / "wrong.onnx", verbose=False, **options)
+        optimize_small(tmp_path, FAULTS[fault])
 
 
 MASKED_GRAPH = """<ir_version: 10, opset_import: ["": 23]>
@@ -366,9 +378,9 @@ def test_a_float_mask_gets_other_values_than_0_and_1(tmp_path, monkeypatch, shap
 
 @pytest.mark.hub
 def test_gpt2_with_a_shuffled_vocabulary_in_bf16(tmp_path, monkeypatch):
-    describe, plant = generation._describe, DECODER_FAULTS["shuffled vocabulary"][2]
+    describe, plant = exporter._describe, DECODER_FAULTS["shuffled vocabulary"][2]
     assert export_pretrained("openai-community/gpt2", tmp_path, "bf16").errors["logits"] < 4e-2
-    monkeypatch.setattr(generation, "_describe", lambda *given: plant(describe(*given)))
+    monkeypatch.setattr(exporter, "_describe", lambda *given: plant(describe(*given)))
     with pytest.raises(ParityError, match=r"logits differ .* without its common offset"):
         export_pretrained("openai-community/gpt2", tmp_path, "bf16")
 

@@ -11,7 +11,7 @@ import ortops
 from ortops.export import export_pretrained, to_onnx
 from tests.support.harness import DEVICES, on_gpu, open_session, run_stock
 from tests.support.hub import MINILM, pretrained
-from tests.support.models import FAMILIES, SIZES, TEXT, build, inputs_for
+from tests.support.models import FAMILIES, ONE_LAYER, TEXT, build, inputs_for
 
 # The families that have an adapter, and their Attention nodes.
 ADAPTED = {"bert": 2, "roberta": 2, "distilbert": 2, "vit": 2, "t5": 6, "t5_encoder": 2, "whisper": 6}
@@ -46,7 +46,7 @@ def test_families(tmp_path, family, setting):
     model = build(family)
     report = export_pretrained(model, tmp_path, dtype, verbose=False, cache=False)
     assert model.dtype == torch.float32
-    assert FAMILIES[family][1].items() <= report.fused.items()
+    assert FAMILIES[family][2].items() <= report.fused.items()
     assert not [left for left in report.left if family != "gemma2"]  # whose softcap is written out
     if family in ADAPTED:
         assert_attention_stands_alone(report.path, ADAPTED[family])
@@ -67,20 +67,20 @@ def test_families(tmp_path, family, setting):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_to_onnx_takes_a_decoder_as_it_is(tmp_path, device):
-    model = build("llama").to(device, torch.float16)
+    model = build("llama", layers=1).to(device, torch.float16)
     report = to_onnx(
         model, torch.randint(99, (2, 5), device=device), tmp_path / "model.onnx", ({0: "b", 1: "s"},)
     )
     assert model.config.use_cache
     assert list(report.errors) == ["logits"]
-    assert (report.fused["RMSNorm+residual"], report.fused["Attention"]) == (4, 2)
+    assert (report.fused["RMSNorm+residual"], report.fused["Attention"]) == (2, 1)
 
 
 @pytest.mark.parametrize(
     ("option", "value"), [("output_attentions", True), ("position_embedding_type", "relative_key")]
 )
 def test_an_adapter_refuses_an_option_that_it_does_not_handle(tmp_path, option, value):
-    model = hf.BertModel(hf.BertConfig(**SIZES, **TEXT, attn_implementation="eager", **{option: value}))
+    model = hf.BertModel(hf.BertConfig(**ONE_LAYER, **TEXT, attn_implementation="eager", **{option: value}))
     with pytest.raises(
         ValueError, match=f"BertModel has {option}={value!r}, which its adapter does not handle"
     ):
@@ -92,16 +92,16 @@ def test_an_adapter_refuses_an_option_that_it_does_not_handle(tmp_path, option, 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.parametrize("family", ["t5", "whisper"])
 def test_16_bit_exports_pass_their_check_on_any_machine(tmp_path, family, dtype):
-    assert_attention_stands_alone(
-        export_pretrained(build(family), tmp_path, dtype, cache=False).path, ADAPTED[family]
-    )
+    layers = 2 if family == "t5" else 1  # T5's share a mask and a bias
+    report = export_pretrained(build(family, layers), tmp_path, dtype, cache=False)
+    assert_attention_stands_alone(report.path, 3 * layers)
 
 
 @pytest.mark.parametrize("options", [{"is_decoder": True}, {"attn_implementation": "eager"}], ids=str)
 def test_an_adapter_follows_the_options_that_it_handles(tmp_path, options):
-    model = hf.BertModel(hf.BertConfig(**SIZES, **TEXT, **options, initializer_range=0.3))
+    model = hf.BertModel(hf.BertConfig(**ONE_LAYER, **TEXT, **options, initializer_range=0.3))
     implementation = model.config._attn_implementation
-    assert_attention_stands_alone(export_pretrained(model, tmp_path, tolerance=1e-5).path, 2)
+    assert_attention_stands_alone(export_pretrained(model, tmp_path, tolerance=1e-5).path, 1)
     assert model.config._attn_implementation == implementation
 
 
@@ -120,10 +120,10 @@ def test_a_users_own_layer_gets_the_mask_that_it_expects(tmp_path):
 
 
 def test_a_head_size_without_a_kernel_stays_standard(tmp_path):
-    config = hf.BertConfig(**SIZES | {"hidden_size": 48}, **TEXT)
+    config = hf.BertConfig(**ONE_LAYER | {"hidden_size": 48}, **TEXT)
     report = export_pretrained(hf.BertForSequenceClassification(config), tmp_path)
     *layers, packing = report.left
-    assert ["the head size is 12" in left.reason for left in layers] == [True, True]
+    assert ["the head size is 12" in left.reason for left in layers] == [True]
     assert packing.reason.startswith("pack_tokens: the model has no self attention")
 
 
@@ -131,12 +131,14 @@ def test_a_head_size_without_a_kernel_stays_standard(tmp_path):
 def test_to_onnx_takes_the_masks_that_transformers_does(tmp_path, case):
     ids, kept = torch.randint(99, (2, 6)), (torch.rand(2, 1, 6, 6) < 0.5) | torch.eye(6, dtype=torch.bool)
     if case == "decoder padding":
-        model, inputs = build("whisper"), {"input_features": torch.randn(2, 8, 40), "decoder_input_ids": ids}
+        model = build("whisper", layers=1)
+        inputs = {"input_features": torch.randn(2, 8, 40), "decoder_input_ids": ids}
         inputs["decoder_attention_mask"] = kept[:, 0, 0].long()
     else:
-        model, inputs = build("t5_encoder"), {"input_ids": ids}
+        model, inputs = build("t5_encoder", layers=1), {"input_ids": ids}
         inputs["attention_mask"] = kept if case == "whole mask" else torch.where(kept, 0, -3.0)
-    assert to_onnx(model, inputs, tmp_path / "model.onnx", tolerance=1e-5).fused["Attention"] in (2, 6)
+    report = to_onnx(model, inputs, tmp_path / "model.onnx", tolerance=1e-5)
+    assert report.fused["Attention"] == (3 if case == "decoder padding" else 1)
     assert not any(module._forward_pre_hooks for module in model.modules())
 
 
@@ -205,7 +207,7 @@ def test_minilm_matches_eager_torch(tmp_path, device):
 
 
 def test_a_pretraining_checkpoint_gives_its_encoder_without_a_random_pooler(tmp_path):
-    hf.BertForMaskedLM(hf.BertConfig(**SIZES, **TEXT)).save_pretrained(tmp_path / "source")
+    hf.BertForMaskedLM(hf.BertConfig(**ONE_LAYER, **TEXT)).save_pretrained(tmp_path / "source")
     export_pretrained(tmp_path / "source", tmp_path / "out")
     assert [entry.name for entry in ortops.InferenceSession(tmp_path / "out").get_outputs()] == [
         "last_hidden_state"
@@ -231,9 +233,9 @@ def test_missing_weights_are_refused(tmp_path):
 def test_a_second_export_replaces_only_its_own_files(tmp_path):
     tokenizer = hf.BertTokenizer(vocab={"[PAD]": 0, "[UNK]": 1, "[CLS]": 2, "[SEP]": 3, "[MASK]": 4})
     (tmp_path / "notes.txt").write_text("mine")
-    export_pretrained(build("bert"), tmp_path, tokenizer=tokenizer)
+    export_pretrained(build("bert", layers=1), tmp_path, tokenizer=tokenizer)
     assert (tmp_path / "tokenizer.json").exists()
-    export_pretrained(build("vit"), tmp_path)
+    export_pretrained(build("vit", layers=1), tmp_path)
     assert sorted(path.name for path in tmp_path.iterdir()) == [
         "config.json",
         "model.onnx",
@@ -244,7 +246,7 @@ def test_a_second_export_replaces_only_its_own_files(tmp_path):
     (tmp_path / "ortops.json").unlink()
     (tmp_path / "config.json").unlink()
     with pytest.raises(FileExistsError, match=r"has \['model.onnx'\], which ortops did not write"):
-        export_pretrained(build("vit"), tmp_path)
+        export_pretrained(build("vit", layers=1), tmp_path)
 
 
 @pytest.mark.parametrize(

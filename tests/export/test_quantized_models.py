@@ -1,5 +1,6 @@
 """Whole models in 8 bits: decoders, encoders, and users' own modules."""
 
+import functools
 import json
 
 import onnx
@@ -12,6 +13,7 @@ import ortops
 from ortops import Generator, cli
 from ortops.export import ParityError, export_pretrained, to_onnx
 from ortops.export.quantization import settings
+from ortops.runtime import environment
 from tests.support import hub, models
 from tests.support.decoders import (
     MODELS,
@@ -215,38 +217,50 @@ def test_a_model_that_is_loaded_by_name_is_calibrated_on_the_gpu(tmp_path, name)
     assert_logits(Generator(tmp_path / "out"), model, 2 * TOLERANCES["int8"])
 
 
+@pytest.fixture(scope="module")
+def forward_pass(tmp_path_factory):
+    """Gives a model and its report. In BERT, a layer's last norm quantises for the next layer."""
+
+    @functools.cache
+    def export(family, dtype, kind):
+        model = models.build(family, layers=2 if family == "bert" else 1)
+        return model, quantised(model, tmp_path_factory.mktemp(family), kind, dtype, cache=False)
+
+    return export
+
+
 @pytest.mark.parametrize("family", ["bert", "distilbert", "vit", "t5_encoder", "llama", "gpt2"])
 @pytest.mark.parametrize("setting", [SETTINGS[0], *SETTINGS[2:]])
-def test_forward_passes(tmp_path, family, setting):
+def test_forward_passes(forward_pass, family, setting):
     device, dtype, kind = setting.split("-")
-    model = models.build(family)
-    report = quantised(model, tmp_path, kind, dtype, cache=False)
+    model, report = forward_pass(family, dtype, kind)
     assert gemms_in(report) == {"QuantLinear"}
     assert (
         all(before < after < TOLERANCES[kind] for before, after, _ in report.quality.values())
         and report.quality
     )
 
-    session = open_session(tmp_path, device, cuda_graph=device == "cuda")
+    session = open_session(report.path, device, cuda_graph=device == "cuda")
+    torch.manual_seed(1)  # whether or not this test made the export
     inputs = models.inputs_for(session, getattr(torch, dtype))
     expected = model(**{name: x.float() if x.is_floating_point() else x for name, x in inputs.items()})[0]
     tokens = inputs["attention_mask"].bool() if "attention_mask" in inputs else ...
     runs = [session.run(None, inputs) for _ in range(2)]
     if dtype != "bfloat16":
-        runs.append(run_stock(str(tmp_path / "model.onnx"), inputs, device))
+        runs.append(run_stock(report.path, inputs, device))
     assert all(error_of(outputs[0][tokens], expected[tokens]) < TOLERANCES[kind] for outputs in runs)
 
 
 def test_a_bf16_encoder_is_checked_and_measured_on_any_machine(tmp_path):
-    report = quantised(models.build("bert"), tmp_path, dtype="bf16")
+    report = quantised(models.build("bert", layers=1), tmp_path, dtype="bf16")
     assert 0 < report.quality["error of last_hidden_state"].after < TOLERANCES["int8"]
 
 
-def test_norms_quantise_for_the_layers_after_them(tmp_path):
+def test_norms_quantise_for_the_layers_after_them(forward_pass, tmp_path):
     """Only attention's result and the MLP's need a quantiser, and BERT's first layer and its pooler."""
-    counts = quantised(models.build("bert"), tmp_path / "bert").fused
+    counts = forward_pass("bert", "float32", "int8")[1].fused
     assert (counts["LayerNormQuant+residual"], counts["Quantize"], counts["LayerNorm+residual"]) == (3, 6, 1)
-    counts = quantised(models.build("llama"), tmp_path / "llama", cache=False, keep="1.mlp.up_proj").fused
+    counts = quantised(models.build("llama"), tmp_path, cache=False, keep="1.mlp.up_proj").fused
     assert (counts["RMSNormQuant+residual"], counts["Quantize"], counts["Quantize+swiglu"]) == (2, 4, 1)
 
 
@@ -352,7 +366,7 @@ def test_fp8_is_refused_before_the_work_on_a_gpu_without_it(tmp_path, monkeypatc
         name, capability = "A100", 80
 
     Ampere.gpus = [Ampere]
-    monkeypatch.setattr(ortops.environment, "cuda_problems", lambda: [])
+    monkeypatch.setattr(environment, "cuda_problems", lambda: [])
     monkeypatch.setattr(settings._C, "describe_platform", lambda: Ampere)
     with pytest.raises(ValueError, match="fp8 needs a GPU of sm_89 or later, and this A100 is sm_80"):
         quantised(build("llama"), tmp_path, "fp8")

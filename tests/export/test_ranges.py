@@ -1,5 +1,6 @@
 """A file takes the sizes that its trace holds for, and refuses all others."""
 
+import functools
 import re
 
 import numpy as np
@@ -15,6 +16,7 @@ from ortops.export import export_gradients, export_pretrained, to_onnx
 from tests.support.harness import on_gpu, open_session, open_stock
 
 AXES = {0: "batch", 1: "sequence"}
+SIZES = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 each_mode = pytest.mark.parametrize("mode", ["cpu", on_gpu("cuda"), on_gpu("cuda-graph")])
 
 
@@ -79,20 +81,33 @@ def assert_refused(path, mode, feed, reason):
         open_stock(path, device).run(None, feed)
 
 
+@pytest.fixture(scope="module")
+def exported_case(tmp_path_factory):
+    """Gives the module, its report, and inputs within its range."""
+
+    @functools.cache
+    def export(name):
+        function, _, inside, _ = CASES[name]
+        module, path = Layer(function), tmp_path_factory.mktemp("case") / "model.onnx"
+        report = to_onnx(module, torch.randn(2, 16, 8), path, (AXES,), verbose=False)
+        return module, report, [torch.randn(*sizes, 8) for sizes in inside]
+
+    return export
+
+
 @each_mode
 @pytest.mark.parametrize("name", CASES)
-def test_a_file_takes_its_range_alone(tmp_path, name, mode):
-    function, conditions, inside, outside = CASES[name]
+def test_a_file_takes_its_range_alone(exported_case, name, mode):
+    _, conditions, _, outside = CASES[name]
     mode = mode.removesuffix("-graph") if name == "pieces" else mode  # ORT splits on the CPU
-    module, device = Layer(function), mode.removesuffix("-graph")
-    report = to_onnx(module, torch.randn(2, 16, 8), tmp_path / "model.onnx", (AXES,), verbose=False)
+    (module, report, inside), device = exported_case(name), mode.removesuffix("-graph")
     assert len(report.ranges) == len(conditions) and all(map(re.match, conditions, report.ranges))
     assert all(f"range     {condition}" in str(report) for condition in report.ranges)
     sessions = (
         open_session(report.path, device, cuda_graph=mode.endswith("graph")),
         open_stock(report.path, device),
     )
-    for x in (torch.randn(*sizes, 8) for sizes in inside):
+    for x in inside:
         for session in sessions:
             (y,) = session.run(None, {"x": x.numpy()})
             np.testing.assert_allclose(y, module(x).detach(), atol=1e-5)
@@ -181,16 +196,24 @@ def test_the_range_outlives_the_optimiser(tmp_path):
     assert_refused(tmp_path / "out.onnx", "cpu", {"x": np.ones((2, 65, 8), np.float32)}, "sequence <= 64")
 
 
+@pytest.fixture(scope="module")
+def exported_family(tmp_path_factory):
+    @functools.cache
+    def export(family):
+        config = hf.AutoConfig.for_model(family, vocab_size=50, max_position_embeddings=24, **SIZES)
+        model = hf.AutoModel.from_config(config).eval()
+        return model, export_pretrained(model, tmp_path_factory.mktemp(family), verbose=False)
+
+    return export
+
+
 @each_mode
 @pytest.mark.parametrize(("family", "longest"), [("bert", 24), ("roberta", 22), ("mpnet", 22), ("gpt2", 24)])
-def test_a_model_ends_at_its_last_position(tmp_path, family, longest, mode):
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    config = hf.AutoConfig.for_model(family, vocab_size=50, max_position_embeddings=24, **sizes)
-    model = hf.AutoModel.from_config(config).eval()
-    report = export_pretrained(model, tmp_path, verbose=False)
+def test_a_model_ends_at_its_last_position(exported_family, family, longest, mode):
+    model, report = exported_family(family)
     reason = rf"sequence <= {longest} \(the positions in .*(position_embeddings|wpe).weight\)"
     assert re.fullmatch(reason, *report.ranges)
-    session = open_session(tmp_path, mode.removesuffix("-graph"), cuda_graph=mode.endswith("graph"))
+    session = open_session(report.path, mode.removesuffix("-graph"), cuda_graph=mode.endswith("graph"))
 
     def feed(length):
         given = {"input_ids": torch.full((1, length), 7), "attention_mask": torch.ones(1, length).long()}
@@ -204,8 +227,7 @@ def test_a_model_ends_at_its_last_position(tmp_path, family, longest, mode):
 
 
 def test_transformers_own_branches_on_a_size_of_one_are_harmless(tmp_path):
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    model = hf.LlamaModel(hf.LlamaConfig(vocab_size=50, **sizes)).eval()
+    model = hf.LlamaModel(hf.LlamaConfig(vocab_size=50, **SIZES)).eval()
     report = to_onnx(model, torch.randint(50, (2, 7)), tmp_path / "model.onnx", (AXES,), verbose=False)
     ids = torch.tensor([[7]])
     assert not report.ranges

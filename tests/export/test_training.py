@@ -1,5 +1,6 @@
 """A small language model learns on our ops as it does on plain torch's."""
 
+import functools
 import math
 
 import pytest
@@ -111,17 +112,26 @@ def test_compiled_training_follows_plain_torch(plain_curve, device):
     )
 
 
+@pytest.fixture(scope="module")
+def exported(tmp_path_factory):
+    @functools.cache
+    def export(device, dtype):
+        model, path = Model(on_our_ops=True).to(device, dtype), tmp_path_factory.mktemp(device) / "model.onnx"
+        return export_gradients(model, next(batches(device)), path, verbose=False)
+
+    return export
+
+
 @pytest.mark.parametrize("form", ["cpu", on_gpu("cuda"), on_gpu("cuda-graph"), on_gpu("cuda-graph-bfloat16")])
-def test_training_in_a_session_follows_plain_torch(plain_curve, tmp_path, form):
+def test_training_in_a_session_follows_plain_torch(plain_curve, exported, form):
     device, *traits = form.split("-")
     dtype, tolerance = (torch.bfloat16, 3e-2) if "bfloat16" in traits else (torch.float32, 1e-4)
-    model, path = Model(on_our_ops=True).to(device, dtype), tmp_path / "gradients.onnx"
-    report = export_gradients(model, next(batches(device)), path, verbose=False)
+    model, report = Model(on_our_ops=True).to(device, dtype), exported(device, dtype)
     counts = {"AttentionGrad": 2, "LayerNormGrad": 2, "RMSNormGrad": 2, "SoftmaxGrad": 1}
     assert {op: report.fused[op] for op in counts} == counts
 
     session, parameters = (
-        open_session(path, device, cuda_graph="graph" in traits),
+        open_session(report.path, device, cuda_graph="graph" in traits),
         dict(model.named_parameters()),
     )
     outputs = ["loss", *(f"{name}.grad" for name in parameters)]

@@ -97,7 +97,7 @@ def test_masks_become_padding_and_causality(exported, tmp_path, name, causal):
 
 @pytest.mark.parametrize("opset", [18, 23])
 def test_a_window_longer_than_any_trial_is_kept(tmp_path, opset):
-    module = plain_exports.build("mistral", sliding_window=30)
+    module = plain_exports.build("mistral", sliding_window=30, num_hidden_layers=1)
     optimize(plain_exports.export(module, tmp_path / "in.onnx", opset), tmp_path / "out.onnx")
     assert_like_eager(open_session(tmp_path / "out.onnx", "cpu"), module)
 
