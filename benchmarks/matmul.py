@@ -51,7 +51,7 @@ def _linear(m: int, n: int, k: int, activation: str) -> Row:
 
 def rows() -> Iterator[Row]:
     for dtype in (torch.float16, torch.bfloat16, torch.float32):
-        for shape in [(4096, 4096, 4096), *cases.REQUIRED_PRODUCTS]:
+        for shape in [(4096, 4096, 4096), *cases.REQUIRED_GEMMS]:
             for trans_a, trans_b in cases.TRANSPOSITIONS:
                 yield _matmul(*shape, dtype, trans_a, trans_b)
     for shape in SMALL_FP32_GEMMS:

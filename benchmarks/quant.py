@@ -11,7 +11,7 @@ from ortops.export import functional, reference
 from ortops.export.ops.activation import activated_width
 from ortops.runtime import arrays
 from tests.support.quant_cases import (
-    CODES,
+    Q_DTYPES,
     assert_producer,
     assert_quant_linear,
     producer_inputs,
@@ -85,7 +85,7 @@ def _producer(title: str, shape: tuple[int, int], names: str, **options: object)
 
 
 def rows() -> Iterator[Row]:
-    for dtype in CODES:
+    for dtype in Q_DTYPES:
         for gemm in GEMMS:
             yield _gemm(dtype, *gemm)
     if os.environ.get("ORTOPS_GENERIC_KERNELS") != "1":  # they have no other path

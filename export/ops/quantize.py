@@ -9,7 +9,7 @@ from ortops.export.ops import widen
 from ortops.export.ops.activation import activated_width, activation_reference
 from ortops.export.ops.torch_op import Output, Size, TorchOp
 
-LARGEST_CODES = {torch.int8: 127.0, torch.float8_e4m3fn: 448.0}
+LARGEST_QUANTISED = {torch.int8: 127.0, torch.float8_e4m3fn: 448.0}
 
 
 def quantised_outputs(
@@ -31,7 +31,7 @@ QUANTIZE = TorchOp("quantize", "Quantize", _outputs, type_inputs=["target_type"]
 
 
 def checked_quant_type(op: str, dtype: torch.dtype) -> torch.dtype:
-    if dtype not in LARGEST_CODES:
+    if dtype not in LARGEST_QUANTISED:
         raise TypeError(f"{op}: dtype is {dtype}, expected torch.int8 or torch.float8_e4m3fn")
     return dtype
 
@@ -68,7 +68,7 @@ def quantize(
     return those_that_apply(outputs, True, scale is None, sum_per_token)
 
 
-def nearest_codes(scaled: Tensor, dtype: torch.dtype) -> Tensor:
+def nearest_quantised(scaled: Tensor, dtype: torch.dtype) -> Tensor:
     return (scaled.round().clamp(-128, 127) if dtype == torch.int8 else scaled.clamp(-448, 448)).to(dtype)
 
 
@@ -78,13 +78,17 @@ def quantised_reference(
     """q, row_scale and row_sum."""
     if sum_per_token and scale is not None:
         raise ValueError(f"{op}: sum_per_token needs dynamic scaling: leave out scale")
-    q_max, row_scale = LARGEST_CODES[checked_quant_type(op, dtype)], None
+    q_max, row_scale = LARGEST_QUANTISED[checked_quant_type(op, dtype)], None
     if scale is None:
         largest = (y.abs().amax(-1, keepdim=True) if y.shape[-1] else y.sum(-1, keepdim=True)).clamp(min=1e-6)
         scaled, row_scale = y * (q_max / largest), (largest / q_max).float()
     else:
         scaled = y * (scale.reshape(()) if isinstance(scale, Tensor) else scale)
-    return nearest_codes(scaled, dtype), row_scale, y.sum(-1, keepdim=True).float() if sum_per_token else None
+    return (
+        nearest_quantised(scaled, dtype),
+        row_scale,
+        y.sum(-1, keepdim=True).float() if sum_per_token else None,
+    )
 
 
 def quantize_reference(

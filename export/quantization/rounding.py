@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ortops.export.ops.quantize import LARGEST_CODES, nearest_codes
+from ortops.export.ops.quantize import LARGEST_QUANTISED, nearest_quantised
 from ortops.export.quantization.activations import Activations
 from ortops.export.quantization.settings import Quantization
 
@@ -34,7 +34,7 @@ class Rounding:
             raise ValueError(
                 f"calibration never reached {seen.layer}: name it in keep, or give other examples"
             )
-        self._seen, self.dtype, self._largest = seen, settings.dtype, LARGEST_CODES[settings.dtype]
+        self._seen, self.dtype, self._largest = seen, settings.dtype, LARGEST_QUANTISED[settings.dtype]
         self.shift = seen.total / seen.count * centre
         ranges = torch.maximum(seen.high - self.shift, self.shift - seen.low)
         columns = torch.stack([weight.detach().abs().amax(0).float().cpu() for weight in weights]).amax(0)
@@ -98,7 +98,7 @@ class Rounding:
             rounded = torch.empty_like(errors)
             for group in groups:
                 wanted = errors[:, group] + errors[:, : group.start] @ carry[: group.start, group]
-                rounded[:, group] = nearest_codes(wanted, self.dtype).float()
+                rounded[:, group] = nearest_quantised(wanted, self.dtype).float()
                 errors[:, group] -= rounded[:, group]
             parts.append(rounded[:, order.argsort()].to(self.dtype).cpu())
         return torch.cat(parts)
@@ -109,12 +109,13 @@ class Rounding:
         x, shift = ((part * self.smoothing).to(weight.device) for part in (rows - self.shift, self.shift))
         largest = x.abs().amax(1, keepdim=True).clamp(min=1e-6)
         scale = self._largest / largest if self.static_scale is None else self.static_scale.to(x.device)
-        rounded = nearest_codes(x * scale, self.dtype).float() / scale
+        rounded = nearest_quantised(x * scale, self.dtype).float() / scale
         exact, found = [], []
         for smoothed, scales in self._smoothed(weight):
             exact.append((x + shift) @ smoothed.T)
             found.append(
-                rounded @ (nearest_codes(smoothed / scales, self.dtype).float() * scales).T + smoothed @ shift
+                rounded @ (nearest_quantised(smoothed / scales, self.dtype).float() * scales).T
+                + smoothed @ shift
             )
         before, after = (torch.cat(logits, 1).log_softmax(1) for logits in (exact, found))
         return float((before.exp() * (before - after)).sum())

@@ -20,7 +20,7 @@ def test_matrices(backend, dtype, trans_a, trans_b):
     model = OpRunner(backend, "matmul", cases.matmul_inputs((3, 4), (4, 5), dtype, **flags), **flags)
     odd = [(1, 1, 1), (1, 77, 33), (17, 1, 9), (129, 65, 257), (8, 8, 20000), (0, 4, 4), (4, 0, 4), (3, 5, 0)]
     ragged_tiles = [(8, 4, 16), (12, 36, 48), (68, 100, 208), (68, 996, 1024), (9, 8, 32), (8, 8, 0)]
-    for m, n, k in [*cases.REQUIRED_PRODUCTS, *odd, *ragged_tiles]:
+    for m, n, k in [*cases.REQUIRED_GEMMS, *odd, *ragged_tiles]:
         model.check(cases.matmul_inputs((m, k), (k, n), dtype, **flags))
 
 

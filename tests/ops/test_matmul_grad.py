@@ -17,7 +17,7 @@ ACTIVATIONS = ["relu", "gelu", "gelu_tanh", "silu", "swiglu", "geglu", "geglu_ta
 @pytest.mark.parametrize(("trans_a", "trans_b"), cases.TRANSPOSITIONS)
 def test_matmul(backend, dtype, trans_a, trans_b):
     flags = {"trans_a": trans_a, "trans_b": trans_b}
-    shapes = [((m, k), (k, n)) for m, n, k in cases.REQUIRED_PRODUCTS]
+    shapes = [((m, k), (k, n)) for m, n, k in cases.REQUIRED_GEMMS]
     shapes += [
         ((16, 4, 4, 5), (16, 1, 5, 4)),
         ((2, 3, 7), (7, 5)),

@@ -7,7 +7,7 @@ from ortops.export.ops.attention_reference import heads_apart
 from tests.support import memo
 
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]
-REQUIRED_PRODUCTS = [(32, 2304, 768), (32, 3072, 768)]  # M, N, K
+REQUIRED_GEMMS = [(32, 2304, 768), (32, 3072, 768)]  # M, N, K
 TRANSPOSITIONS = [(False, False), (False, True), (True, False), (True, True)]
 
 

@@ -36,7 +36,7 @@ each_kernel = pytest.mark.parametrize("backend", KERNEL_BACKENDS)
 each_eager = pytest.mark.parametrize("backend", ["eager-cpu", on_gpu("eager-cuda")])
 each_device = pytest.mark.parametrize("device", DEVICES)
 each_float = pytest.mark.parametrize("dtype", cases.FLOATS, ids=arrays.dtype_name)
-each_q_dtype = pytest.mark.parametrize("q_dtype", quant_cases.CODES, ids=arrays.dtype_name)
+each_q_dtype = pytest.mark.parametrize("q_dtype", quant_cases.Q_DTYPES, ids=arrays.dtype_name)
 both_gpu_paths = pytest.mark.usefixtures("gpu_path")
 
 

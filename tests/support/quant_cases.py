@@ -4,15 +4,15 @@ import torch
 
 from ortops.export import reference
 from ortops.export.ops.activation import GATED, activated_width, activation_reference
-from ortops.export.ops.quantize import LARGEST_CODES, nearest_codes
+from ortops.export.ops.quantize import LARGEST_QUANTISED, nearest_quantised
 
-CODES = [torch.int8, torch.float8_e4m3fn]
+Q_DTYPES = [torch.int8, torch.float8_e4m3fn]
 FP8_SUM_ERROR = 2**-11  # of the sum of the terms' magnitudes; tensor cores cut each term to about 14 bits
 
 
 def _static_scale(q_dtype, device):
     """Some of a standard normal's values saturate."""
-    return torch.tensor([LARGEST_CODES[q_dtype] / 3], device=device)
+    return torch.tensor([LARGEST_QUANTISED[q_dtype] / 3], device=device)
 
 
 def _chosen(optional, names):
@@ -64,9 +64,9 @@ def fused_inputs(shape, outputs, dtype, q_dtype, names, *, norm_dtype=None, devi
 def _quantised_bounds(y, q_dtype, scale, slack):
     """Each quantised value's bounds under fp32's own rounding, and the rows' multipliers."""
     largest = y.abs().amax(-1, keepdim=True) if y.shape[-1] else y.sum(-1, keepdim=True)
-    multiplier = LARGEST_CODES[q_dtype] / largest.clamp(min=1e-6) if scale is None else scale.double()
+    multiplier = LARGEST_QUANTISED[q_dtype] / largest.clamp(min=1e-6) if scale is None else scale.double()
     margin = slack * (2e-6 * y.abs() + 2e-6)
-    low, high = (nearest_codes((y + step) * multiplier, q_dtype).double() for step in (-margin, margin))
+    low, high = (nearest_quantised((y + step) * multiplier, q_dtype).double() for step in (-margin, margin))
     return low, high, multiplier
 
 
