@@ -273,9 +273,9 @@ class TorchOp:
 
     def _onnx_node(self, arguments: Sequence[Any]) -> Any:
         inputs, attributes = self._split(arguments)
-        described = self.describe(*arguments)
+        described, absent = self.describe(*arguments), list[torch.dtype]()
         while described[-1][1] is None:
-            described.pop()
+            absent.insert(0, described.pop()[0])
         outputs = torch.onnx.ops.symbolic_multi_out(
             f"{_C.DOMAIN}::{self._op.name}",
             [_as_onnx_input(value) for value in inputs],
@@ -287,8 +287,7 @@ class TorchOp:
         if not inputs[0].is_cpu:
             # Symbolic outputs are on the CPU. Tensor.to would name the dtype too, and export as a Cast.
             outputs = [torch.ops.aten._to_copy(output, device=inputs[0].device) for output in outputs]
-        absent = [inputs[0].new_empty(0) for _ in range(self._output_count - len(outputs))]
-        return self._result([*outputs, *absent])
+        return self._result([*outputs, *(inputs[0].new_empty(0, dtype=dtype) for dtype in absent)])
 
     def _torchscript_node(self, graph: Any, *arguments: Any) -> Any:
         inputs, attributes = self._split(arguments)

@@ -329,8 +329,7 @@ def results_of(backend, model, feed):
     source = model.SerializeToString()
     outputs = run_stock(source, feed, device) if form else open_session(source, device).run(None, feed)
     outputs = [y.view(torch.uint8) if y.dtype == FP8 else y for y in outputs]
-    # An output that does not apply is empty, and of no set dtype.
-    return {entry.name: y for entry, y in zip(model.graph.output, outputs, strict=True) if y.numel()}
+    return {entry.name: y for entry, y in zip(model.graph.output, outputs, strict=True)}
 
 
 def assert_same_results(backend, family, gradients=False):
