@@ -66,7 +66,7 @@ WRONG_CALLS = [
         {"x": X, "weight": W},
         {"scale": 2, "sum_per_token": True},
         ValueError,
-        "static scale",
+        "sum_per_token needs dynamic scaling",
     ),
     (
         "rms_norm_quant",
