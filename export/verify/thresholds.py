@@ -1,4 +1,4 @@
-"""What the check learns from a model before it picks sizes: where it may change its ways, and their cost."""
+"""What the check learns before it picks sizes: where a model may behave differently, and what sizes cost."""
 
 import math
 import re

@@ -1,4 +1,4 @@
-"""The sizes at which an ONNX graph may change its ways, for the check's long inputs."""
+"""The sizes at which an ONNX graph may behave differently, for the check's long inputs."""
 
 import math
 

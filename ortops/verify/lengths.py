@@ -32,7 +32,7 @@ def long_length(
     most_work: float,
     report: Report,
 ) -> int:
-    """Past each size at which a model may change its ways, and within its own `limit`.
+    """Past each size at which a model may behave differently, and within its own `limit`.
 
     `cost` gives the multiply-adds for a length, and the elements of the largest tensor. The report is told of
     a threshold that is out of reach.
@@ -49,7 +49,7 @@ def long_length(
         tried = [min(x, limit or x) for x in (_past(threshold), threshold + 8)]
         length = max(length, next((x for x in tried if fits(x, 10 * most_work)), 0))
         if length <= threshold:
-            note = f"sizes past {threshold}, where the model may change its ways: they cost too much here"
+            note = f"sizes past {threshold}, where the model may behave differently: they cost too much here"
             report.unchecked += [note] * (note not in report.unchecked)
             break
     return length
