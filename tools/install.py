@@ -22,7 +22,9 @@ _SETTINGS = ("ORTOPS_CUDA", "ORTOPS_CUDA_ARCHITECTURES", "ORTOPS_FAST_COMPILE", 
 
 
 def pip_install(*arguments: str, environment: dict[str, str] | None = None) -> None:
-    command = [str(VENV / "bin" / "python"), "-m", "pip", "install", "--quiet", "--no-compile", *arguments]
+    # Imports compile the few modules that are used, unless they may not keep the result.
+    bytecode = "--compile" if sys.dont_write_bytecode else "--no-compile"
+    command = [str(VENV / "bin" / "python"), "-m", "pip", "install", "--quiet", bytecode, *arguments]
     if code := subprocess.run(command, cwd=ROOT, env=os.environ | (environment or {})).returncode:
         raise SystemExit(code)
 
