@@ -21,7 +21,7 @@ set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 enable_language(CUDA)
 if("$ENV{ORTOPS_FAST_COMPILE}") # slow kernels, for a machine that only checks that they compile
-  add_compile_options($<$<COMPILE_LANGUAGE:CUDA>:--Ofast-compile=max>)
+  set(CMAKE_CUDA_FLAGS_RELEASE "-DNDEBUG --Ofast-compile=max")
 else()
   add_compile_options($<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=--warn-on-spills>)
 endif()
