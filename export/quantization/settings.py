@@ -14,7 +14,7 @@ from ortops.runtime import environment
 _QUANTISED_DTYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
 
 ADVICE = "try scales for each token, another alpha, keeping some layers, or other calibration examples"
-KEPT = "keep names it, so it is not quantised"
+KEPT = "it matches `keep`, so it is not quantised"
 
 
 def _matches(name: str, pattern: str) -> bool:

@@ -46,7 +46,8 @@ def _tree(arguments: Namespace) -> DynamicTree | StaticTree | None:
 
 
 def _summary(speed: Statistics, drafted: bool) -> str:
-    line = f"read {speed.prompt_tokens} tokens in {speed.prefill_seconds * 1e3:.0f} ms"
+    tokens = "token" if speed.prompt_tokens == 1 else "tokens"
+    line = f"read {speed.prompt_tokens} {tokens} in {speed.prefill_seconds * 1e3:.0f} ms"
     if speed.decoded_tokens:
         line += f"; decoded {speed.decoded_tokens} at {speed.tokens_per_second:.1f} tokens/s"
         line += f", {speed.bytes_per_second / 1e9:.1f} GB/s"

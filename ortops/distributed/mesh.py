@@ -85,7 +85,7 @@ class Mesh:
         """How many of `count` things, such as heads, each rank of the group takes."""
         size = self.place(group).size
         if count % size:
-            raise ValueError(f"Mesh: {group}={size} does not divide the {count} {what}")
+            raise ValueError(f"{group}={size} does not divide the {count} {what}")
         return count // size
 
     def shard(self, array: Array, *, dp: int | None = None, tp: int | None = None) -> Array:

@@ -44,7 +44,7 @@ def choose_providers(providers: Sequence[Provider] | None, cuda_graph: bool) -> 
         raise ValueError(f"providers has {unknown}, expected some of {ort.get_available_providers()}")
     if CUDA in chosen:
         if problems := environment.cuda_problems(int(chosen[CUDA].get("device_id", 0))):
-            raise RuntimeError(f"CUDA was asked for, and {'; also, '.join(problems)}")
+            raise RuntimeError(f"CUDA was asked for, but {'; also, '.join(problems)}")
         if str(chosen[CUDA].get("enable_cuda_graph", 0)) in ("1", "True", "true") and not cuda_graph:
             raise ValueError(
                 "the provider option enable_cuda_graph needs fixed buffers: pass cuda_graph=True"
@@ -141,7 +141,7 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
             raise ValueError(f"{name} does not load: {error}") from error
         if lost := [provider for provider in providers if provider not in self.get_providers()]:
             raise RuntimeError(
-                f"{lost[0]} was asked for, and ONNX Runtime could not start it with {providers[lost[0]]}"
+                f"{lost[0]} was asked for, but ONNX Runtime could not start it with {providers[lost[0]]}"
             )
         formats.check_version(self.get_modelmeta().custom_metadata_map.get(formats.VERSION_KEY, 1), name)
 

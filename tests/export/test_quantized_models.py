@@ -314,7 +314,7 @@ def test_torchs_encoder_layer_in_fp8_is_calibrated_on_its_example(tmp_path, devi
         ),
         ("llama", {"alpha": 1.5}, ValueError, "alpha is 1.5, expected a number from 0 to 1"),
         ("llama", {"keep": "layers.2"}, ValueError, "keep has 'layers.2', which names no linear layer"),
-        ("llama", {"keep": "*"}, ValueError, r"nothing to quantise in the model \(keep names it"),
+        ("llama", {"keep": "*"}, ValueError, r"nothing to quantise in the model \(it matches `keep`"),
         ("llama", {"fused": False}, ValueError, "quantize needs the ortops ops"),
         ("llama", {"tolerance": 1e-4}, ParityError, "logits differ .* nothing was written: try scales"),
         ("llama", {"calibration": None}, ValueError, "has no tokenizer, so text cannot calibrate it"),

@@ -81,7 +81,7 @@ def test_run_on_text_and_on_arrays(exported, tmp_path, capsys, device):
         (["--text", "win", "--input", "input_ids=halves.npy"], "input_ids has dtype float64, expected int64"),
         (["--text", "win", "--output", "absent/out.npz"], "absent, which is not a folder"),
         (["--device", "tpu"], "--device is 'tpu'"),
-        (["--device", "cuda:99"], "CUDA was asked for, and "),
+        (["--device", "cuda:99"], "CUDA was asked for, but "),
     ],
 )
 def test_run_errors_are_one_line(exported, tmp_path, monkeypatch, capfd, arguments, message):

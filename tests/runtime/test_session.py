@@ -261,7 +261,7 @@ def test_without_cuda_the_default_is_the_cpu_with_one_line_and_no_torch(exported
 @pytest.mark.parametrize("request_", [f"['{CUDA}']", f"['{CUDA}', '{CPU}']", "cuda_graph=True"])
 def test_cuda_that_is_asked_for_and_missing_is_an_error(exported, request_):
     done = run_without_gpus(f"ortops.InferenceSession(sys.argv[1], {request_})", exported[1])
-    assert done.stderr.splitlines()[-1].startswith("RuntimeError: CUDA was asked for, and ")
+    assert done.stderr.splitlines()[-1].startswith("RuntimeError: CUDA was asked for, but ")
 
 
 def test_the_cpu_package_over_the_gpu_one_is_named(monkeypatch):
