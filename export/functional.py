@@ -5,15 +5,17 @@ from ortops.export.ops.attention import attention, cross_attention, self_attenti
 from ortops.export.ops.cached_attention import cached_attention
 from ortops.export.ops.eagle import eagle_draft
 from ortops.export.ops.matmul import fused_linear, linear, matmul
-from ortops.export.ops.norm import layer_norm, layer_norm_quant, rms_norm, rms_norm_quant
+from ortops.export.ops.norm import adaptive_norm, layer_norm, layer_norm_quant, rms_norm, rms_norm_quant
 from ortops.export.ops.quant_linear import fused_quant_linear, quant_linear
 from ortops.export.ops.quantize import quantize
+from ortops.export.ops.rope import qk_norm_rope
 from ortops.export.ops.sampling import sample_tokens
 from ortops.export.ops.softmax import softmax
 from ortops.export.ops.speculative import eagle_accept, eagle_expand, eagle_flatten, eagle_move, eagle_prepare
 from ortops.export.ops.tokens import embed_layer_norm, pack_tokens, take_rows
 
 __all__ = [
+    "adaptive_norm",
     "alibi_bias",
     "alibi_slopes",
     "attention",
@@ -33,6 +35,7 @@ __all__ = [
     "linear",
     "matmul",
     "pack_tokens",
+    "qk_norm_rope",
     "quant_linear",
     "quantize",
     "rms_norm",

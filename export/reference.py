@@ -10,6 +10,7 @@ from ortops.export.ops.eagle import eagle_draft_reference as eagle_draft
 from ortops.export.ops.matmul import fused_linear_reference as fused_linear
 from ortops.export.ops.matmul import linear_reference as linear
 from ortops.export.ops.matmul import matmul_reference as matmul
+from ortops.export.ops.norm import adaptive_norm_reference as adaptive_norm
 from ortops.export.ops.norm import layer_norm_quant_reference as layer_norm_quant
 from ortops.export.ops.norm import layer_norm_reference as layer_norm
 from ortops.export.ops.norm import rms_norm_quant_reference as rms_norm_quant
@@ -17,6 +18,7 @@ from ortops.export.ops.norm import rms_norm_reference as rms_norm
 from ortops.export.ops.quant_linear import fused_quant_linear_reference as fused_quant_linear
 from ortops.export.ops.quant_linear import quant_linear_reference as quant_linear
 from ortops.export.ops.quantize import quantize_reference as quantize
+from ortops.export.ops.rope import qk_norm_rope_reference as qk_norm_rope
 from ortops.export.ops.sampling import sample_tokens_reference as sample_tokens
 from ortops.export.ops.softmax import softmax_reference as softmax
 from ortops.export.ops.speculative_reference import (

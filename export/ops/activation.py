@@ -34,6 +34,7 @@ _FUNCTIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
     "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
     "silu": F.silu,
+    "quick_gelu": lambda y: y * (1.702 * y).sigmoid(),
 }
 
 

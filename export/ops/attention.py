@@ -89,7 +89,8 @@ def attention(
     """softmax(scale * q.k + bias) @ v, for q [B,Sq,H,D] and k, v [B,Sk,Hkv,D]. The result is [B,Sq,H,D].
 
     `mask` (True keeps) and `bias` broadcast to [B,H,Sq,Sk]. Query i stands at position i + Sk - Sq, or
-    i + `row_offset`, for `causal`, `window` and `alibi_slopes`. A query with no key gives zeros.
+    i + `row_offset`, for `causal`, `window` and `alibi_slopes`. A `window` keeps the keys that are fewer than
+    that many positions away, on both sides unless `causal`. A query with no key gives zeros.
 
     With `cu_seqlens_q`, sequences lie end to end on one token axis. With `num_heads`, the heads share the
     last axis. With `return_lse`, the result is (y, the scores' log-sum-exp as fp32 [B,H,Sq]).

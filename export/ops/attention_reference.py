@@ -67,8 +67,6 @@ def attention(
     batch_first: bool = True,
     return_lse: bool = False,
 ) -> Any:
-    if window is not None and not causal:
-        raise ValueError("Attention: window needs causal: set both")
     if softcap is not None and bias_before_scale:
         raise ValueError(
             "Attention: softcap and bias_before_scale exclude each other: add the bias after the scale"
@@ -100,7 +98,9 @@ def attention(
         if alibi_slopes is not None:
             scores = scores - alibi_slopes[:, None, None] * distance.abs()
         if causal:
-            kept = kept & (distance >= 0) & (distance < (window or math.inf))
+            kept = kept & (distance >= 0)
+        if window is not None:
+            kept = kept & (distance.abs() < window)
         scores = scores.masked_fill(~kept, -math.inf)
 
         weights = softmax_or_zeros(scores)

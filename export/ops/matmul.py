@@ -105,9 +105,9 @@ def linear(
 ) -> Tensor:
     """activation(x @ weight.T + bias), with weight [N, K].
 
-    `activation` is relu, gelu, gelu_tanh or silu; or swiglu, geglu or geglu_tanh, where weight has the gate's
-    rows and then the up rows, and the result has N / 2 columns. With `row_count`, later rows of the
-    result are unspecified.
+    `activation` is relu, gelu, gelu_tanh, quick_gelu or silu; or swiglu, geglu or geglu_tanh, where weight
+    has the gate's rows and then the up rows, and the result has N / 2 columns. With `row_count`, later rows
+    of the result are unspecified.
     """
     y: Tensor = LINEAR.overload(
         x, weight, bias, row_count, "none" if activation is None else activation, tf32

@@ -1,4 +1,4 @@
-"""RMSNorm and LayerNorm, plain and quantised. All work over the last axis."""
+"""RMSNorm and LayerNorm, plain and quantised, and AdaptiveNorm. All work over the last axis."""
 
 import math
 from typing import Any
@@ -62,6 +62,7 @@ RMS_NORM_GRAD = TorchOp("rms_norm_grad", "RMSNormGrad", _rms_grad_outputs)
 LAYER_NORM_GRAD = TorchOp("layer_norm_grad", "LayerNormGrad", _layer_grad_outputs)
 RMS_NORM = TorchOp("rms_norm", "RMSNorm", _norm_outputs, gradient=_gradient(RMS_NORM_GRAD))
 LAYER_NORM = TorchOp("layer_norm", "LayerNorm", _norm_outputs, gradient=_gradient(LAYER_NORM_GRAD))
+ADAPTIVE_NORM = TorchOp("adaptive_norm", "AdaptiveNorm", _norm_outputs)
 RMS_NORM_QUANT = TorchOp("rms_norm_quant", "RMSNormQuant", _rms_quant_outputs, type_inputs=["target_type"])
 LAYER_NORM_QUANT = TorchOp(
     "layer_norm_quant", "LayerNormQuant", _layer_quant_outputs, type_inputs=["target_type"]
@@ -104,6 +105,31 @@ def layer_norm(
 ) -> Any:
     """As `rms_norm` of x - mean(x), plus `bias`."""
     y, summed = LAYER_NORM.overload(x, weight, bias, residual, row_count, eps, zero_centered)
+    return y if residual is None else (y, summed)
+
+
+def adaptive_norm(
+    x: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    norm: str = "layer",
+    zero_centered: bool = False,
+    residual: Tensor | None = None,
+    gate: Tensor | None = None,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
+    scale_offset: float = 1.0,
+    row_count: Tensor | None = None,
+) -> Any:
+    """y = (norm(h) * weight + bias) * (scale_offset + scale) + shift, with each part that is given.
+
+    h is x. With `residual`, h = residual + gate * x is rounded to x's dtype, and the result is (y, h).
+    `gate`, `scale` and `shift` are each one vector [C], or one for each batch entry, [B,C] or [B,1,...,C].
+    """
+    inputs = x, weight, bias, residual, gate, scale, shift, row_count
+    y, summed = ADAPTIVE_NORM.overload(*inputs, norm, eps, zero_centered, float(scale_offset))
     return y if residual is None else (y, summed)
 
 
@@ -157,10 +183,22 @@ def layer_norm_quant(
 
 
 def _normalise(
-    x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, zero_centered: bool = False
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, zero_centered: bool = False
 ) -> Tensor:
-    y = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * (widen(weight) + float(zero_centered))
+    y = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
+    y = y if weight is None else y * (widen(weight) + float(zero_centered))
     return y if bias is None else y + widen(bias)
+
+
+def normalised_reference(
+    op: str, x: Tensor, weight: Tensor | None, bias: Tensor | None, norm: str, eps: float, zero_centered: bool
+) -> Tensor:
+    """Of an x in the working precision, for an op that names its norm."""
+    if norm not in ("rms", "layer"):
+        raise ValueError(f"{op}: norm is {norm!r}, expected rms or layer")
+    return _normalise(
+        x - x.mean(-1, keepdim=True) if norm == "layer" else x, weight, bias, eps, zero_centered
+    )
 
 
 def rms_norm_reference(
@@ -190,6 +228,34 @@ def layer_norm_reference(
     x = x if residual is None else x + residual
     y = _normalise(widen(x) - widen(x).mean(-1, keepdim=True), weight, bias, eps, zero_centered).to(x.dtype)
     return y if residual is None else (y, x)
+
+
+def adaptive_norm_reference(
+    x: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    norm: str = "layer",
+    zero_centered: bool = False,
+    residual: Tensor | None = None,
+    gate: Tensor | None = None,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
+    scale_offset: float = 1.0,
+    row_count: Tensor | None = None,
+) -> Any:
+    def spread(vectors: Tensor) -> Tensor:
+        entries = [math.prod(vectors.shape[:-1]), *[1] * (x.ndim - 2)] if x.ndim > 1 else []
+        return widen(vectors).reshape(*entries, x.shape[-1])
+
+    h = x
+    if residual is not None:
+        h = (widen(residual) + (widen(x) if gate is None else spread(gate) * widen(x))).to(x.dtype)
+    y = normalised_reference("AdaptiveNorm", widen(h), weight, bias, norm, eps, zero_centered)
+    y = y if scale is None else y * (scale_offset + spread(scale))
+    y = (y if shift is None else y + spread(shift)).to(x.dtype)
+    return y if residual is None else (y, h)
 
 
 def rms_norm_quant_reference(

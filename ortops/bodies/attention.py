@@ -109,6 +109,8 @@ def _attend(op: Body, q: str, k: str, v: str, packings: list[_Packing]) -> tuple
         masks.append(op("GreaterOrEqual", distance, op.integer(0)))
     if window := op.option("window"):
         masks.append(op("Less", distance, op.integer(window)))
+        if not op.value_of("causal"):
+            masks.append(op("Greater", distance, op.integer(-window)))
     for mask in masks:
         scores = op("Where", mask, scores, -math.inf)
 

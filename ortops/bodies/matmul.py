@@ -3,7 +3,7 @@
 import math
 
 from ortops.bodies.builder import Body
-from ortops.bodies.norm import normalised
+from ortops.bodies.norm import is_layer_norm, normalised
 
 
 def matmul(op: Body) -> list[str]:
@@ -39,6 +39,7 @@ _ACTIVATIONS = {
     "gelu": _gelu,
     "gelu_tanh": _gelu_tanh,
     "silu": lambda op, x: op("Mul", x, op("Sigmoid", x)),
+    "quick_gelu": lambda op, x: op("Mul", x, op("Sigmoid", op("Mul", x, 1.702))),
 }
 _GATES = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh"}
 
@@ -64,12 +65,6 @@ def _linear(op: Body, op_type: str, x: str) -> str:
 
 def linear(op: Body) -> list[str]:
     return [op("CastLike", _linear(op, "Linear", "x"), "x")]
-
-
-def is_layer_norm(op: Body, op_type: str) -> bool:
-    if (kind := op.option("norm")) not in ("rms", "layer"):
-        raise ValueError(f"{op_type}: norm is {kind!r}, expected rms or layer")
-    return bool(kind == "layer")
 
 
 def fused_linear(op: Body) -> list[str]:

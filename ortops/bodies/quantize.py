@@ -5,8 +5,8 @@ import math
 from onnx import TensorProto
 
 from ortops.bodies.builder import Body
-from ortops.bodies.matmul import activated, is_layer_norm
-from ortops.bodies.norm import normalised, normalised_sum
+from ortops.bodies.matmul import activated
+from ortops.bodies.norm import is_layer_norm, normalised, normalised_sum
 
 
 def _quant_type(op: Body, op_type: str, name: str) -> int:

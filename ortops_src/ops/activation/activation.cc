@@ -4,10 +4,11 @@ namespace ortops {
 namespace {
 
 constexpr NamedActivation kActivations[] = {
-    {"none", Activation::kNone, false}, {"relu", Activation::kRelu, false},
-    {"gelu", Activation::kGelu, false}, {"gelu_tanh", Activation::kGeluTanh, false},
-    {"silu", Activation::kSilu, false}, {"swiglu", Activation::kSilu, true},
-    {"geglu", Activation::kGelu, true}, {"geglu_tanh", Activation::kGeluTanh, true},
+    {"none", Activation::kNone, false},          {"relu", Activation::kRelu, false},
+    {"gelu", Activation::kGelu, false},          {"gelu_tanh", Activation::kGeluTanh, false},
+    {"silu", Activation::kSilu, false},          {"quick_gelu", Activation::kQuickGelu, false},
+    {"swiglu", Activation::kSilu, true},         {"geglu", Activation::kGelu, true},
+    {"geglu_tanh", Activation::kGeluTanh, true},
 };
 
 OutputShapes infer_grad(const Call& call) {

@@ -22,8 +22,6 @@ void check_scores(const Call& call) {
   check_scale_and_window(call);
   call.require(!(call.attribute<float>("softcap") && call.attribute<bool>("bias_before_scale")),
                "softcap and bias_before_scale exclude each other: add the bias after the scale");
-  call.require(!call.attribute<int64_t>("window") || call.attribute<bool>("causal"),
-               "window needs causal: set both");
   const int64_t offset = call.host_integer("row_offset").value_or(0);
   call.require(offset >= -kMaxOffset && offset <= kMaxOffset, "row_offset is ", offset, ", expected ",
                -kMaxOffset, " to ", kMaxOffset);

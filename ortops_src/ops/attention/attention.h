@@ -48,9 +48,9 @@ struct AttentionParams {
   int most_queries, most_keys;        // that the mask and the bias cover
 
   // Which keys a query sees.
-  bool causal;
-  int window;  // 0 for none
-  bool has_row_offset;
+  bool causal, has_row_offset;
+  int window;     // 0 for none
+  int lookahead;  // how far past its own position, by `causal` and `window`
   int row_offset;
   Integers key_lengths;  // [batch]
   Broadcast mask;

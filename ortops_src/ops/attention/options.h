@@ -19,12 +19,14 @@ inline void check_scale_and_window(const Call& call) {
   call.require(window >= 0, "window is ", window, ", expected a positive number");
 }
 
-// After p.head_size is set.
+// After p.head_size and p.causal are set.
 inline void read_scale_and_window(const Call& call, AttentionParams& p) {
   const float scale = call.attribute<float>("scale");
   p.scale = std::isnan(scale) ? 1 / std::sqrt(static_cast<double>(p.head_size)) : scale;
   p.softcap = call.attribute<float>("softcap");
-  p.window = std::min<int64_t>(call.attribute<int64_t>("window"), 1 << 30);  // further than any key lies
+  constexpr int kFar = 1 << 30;  // further than any key lies, and its sum with a position fits an int
+  p.window = std::min<int64_t>(call.attribute<int64_t>("window"), kFar);
+  p.lookahead = p.causal ? 0 : p.window ? p.window - 1 : kFar;
 }
 
 }  // namespace ortops

@@ -18,17 +18,17 @@ struct Sequence {
   int queries, keys;           // keys ends at key_lengths
   int row_offset;              // the position of query 0
 
-  // What `causal`, `window` and `key_lengths` leave to a query. Both ends ascend with the query.
+  // What `causal`, `window` and `key_lengths` leave to a query. Both ends ascend with the query. A range
+  // without keys may be reversed.
   ORTOPS_ANY_DEVICE KeyRange keys_of(const AttentionParams& p, int query) const {
-    const int after = query + row_offset + 1;
-    return {p.window && after > p.window ? after - p.window : 0, p.causal && after < keys ? after : keys};
+    const int after = query + row_offset + 1, end = after + p.lookahead;
+    return {p.window && after > p.window ? after - p.window : 0, end < keys ? end : keys};
   }
 
   // The same the other way round, for one of `keys`.
   ORTOPS_ANY_DEVICE QueryRange queries_of(const AttentionParams& p, int key) const {
-    const int first = key - row_offset;
-    return {p.causal && first > 0 ? first : 0,
-            p.window && first + p.window < queries ? first + p.window : queries};
+    const int level = key - row_offset, begin = level - p.lookahead;  // `level` has the key's position
+    return {begin > 0 ? begin : 0, p.window && level + p.window < queries ? level + p.window : queries};
   }
 };
 

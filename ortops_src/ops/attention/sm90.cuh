@@ -47,7 +47,7 @@ void launch_attention(const AttentionParams& p, Context& context) {
   const bool packed = p.query_starts.data;
   const int multiprocessors = device_attribute(cudaDevAttrMultiProcessorCount);
   // Equal tiles are dealt out in turn. Others go to whichever block is free, which takes a small launch more.
-  const bool uneven = packed || p.causal || p.key_lengths.data || p.mask.data;
+  const bool uneven = packed || p.causal || p.window || p.key_lengths.data || p.mask.data;
   const int64_t tiles = (packed ? 1 : int64_t{p.batch}) * p.heads * ceil_div(p.queries, Tile::kRows);
   Work work{
       p, prepare_mask(p, Tile::kRows, context),

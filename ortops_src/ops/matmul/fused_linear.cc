@@ -1,5 +1,7 @@
 #include "ops/matmul/fused_linear.h"
 
+#include "ops/norm/options.h"
+
 namespace ortops {
 namespace {
 
@@ -28,8 +30,7 @@ void fused_linear_cpu(const FusedLinearParams& p, Context& context) {
 }  // namespace
 
 void check_folded_norm(const Call& call) {
-  const std::string& norm = call.attribute<std::string>("norm");
-  call.require(norm == "rms" || norm == "layer", "norm is '", norm, "', expected rms or layer");
+  is_layer_norm(call);
   call.require_shape("norm_bias", {check_norm(call, "norm_weight").back()}, "the last axis of x");
 }
 
@@ -37,7 +38,7 @@ std::optional<NormParams> folded_norm_of(const Call& call) {
   if (!call.input("norm_weight")) return std::nullopt;
   NormParams norm = norm_of(call, "norm_weight");
   norm.bias = call.input("norm_bias").data;
-  norm.subtract_mean = call.attribute<std::string>("norm") == "layer";
+  norm.subtract_mean = is_layer_norm(call);
   return norm;
 }
 

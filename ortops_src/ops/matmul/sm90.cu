@@ -19,17 +19,22 @@ void choose_tiles(MatmulParams p, cudaStream_t stream) {
   launch_linear<Tile>(p, stream);
 }
 
-template <typename T>
+template <typename T, bool kGated>
 void choose_tiles_for(const MatmulParams& p, cudaStream_t stream) {
-  choose_tiles<Tiling<T, 1, 32, 16, 1>, Tiling<T, 1, 64, 12, 1>, Tiling<T, 1, 128, 8, 1>,
-               Tiling<T, 2, 128, 6, 2>>(p, stream);
+  choose_tiles<Tiling<T, 1, 32, 16, 1, kGated>, Tiling<T, 1, 64, 12, 1, kGated>,
+               Tiling<T, 1, 128, 8, 1, kGated>, Tiling<T, 2, 128, 6, 2, kGated>>(p, stream);
+}
+
+template <typename T>
+void choose_gating(const MatmulParams& p, cudaStream_t stream) {
+  p.gated ? choose_tiles_for<T, true>(p, stream) : choose_tiles_for<T, false>(p, stream);
 }
 
 }  // namespace
 
 void linear_sm90(const MatmulParams& p, Context& context) {
-  p.dtype == DType::kFloat16 ? choose_tiles_for<__half>(p, stream_of(context))
-                             : choose_tiles_for<__nv_bfloat16>(p, stream_of(context));
+  p.dtype == DType::kFloat16 ? choose_gating<__half>(p, stream_of(context))
+                             : choose_gating<__nv_bfloat16>(p, stream_of(context));
 }
 
 }  // namespace ortops::cuda

@@ -12,11 +12,14 @@
 
 namespace ortops::cuda::sm90_linear {
 
-// A tile has kSlices x 64 rows.
-template <typename Element, int kSliceCount, int kColCount, int kStageCount, int kGroupCount>
+// A tile has kSlices x 64 rows. With a gate, its first kYCols columns come from the gate's rows of the
+// weight, and the others from the matching up rows, so a thread holds both factors of each of its results.
+template <typename Element, int kSliceCount, int kColCount, int kStageCount, int kGroupCount, bool kHasGate>
 struct Tiling {
   using T = Element;
   static constexpr int kSlices = kSliceCount, kCols = kColCount, kGroups = kGroupCount;
+  static constexpr bool kGated = kHasGate;
+  static constexpr int kYCols = kGated ? kCols / 2 : kCols;  // and the weight's rows in one TMA box
   static constexpr unsigned kStages = kStageCount;
   static constexpr int kRows = 64 * kSlices, kWarps = 4 * kGroups;
   // Two warpgroups need registers from a third, which only a whole warpgroup can give.
@@ -28,7 +31,7 @@ struct Work {
   const void* bias;
   void* y;
   const int32_t* row_count;
-  int m, n, k;
+  int m, n, k;  // n counts the columns of y; the up rows of a gated weight start there
   Activation activation;
 };
 
@@ -48,7 +51,7 @@ class Tiles {
   __device__ explicit Tiles(const Work& p)
       : rows(rows_in_use(p.row_count, p.m)),
         steps(ceil_div(p.k, kPanelCols)),
-        order_(rows, ceil_div(p.n, Tile::kCols)) {}
+        order_(rows, ceil_div(p.n, Tile::kYCols)) {}
 
   const int rows;
   const unsigned steps;  // of each tile
@@ -58,7 +61,7 @@ class Tiles {
 
   __device__ int2 corner(unsigned turn) const {
     const uint2 place = order_.place(index_of(turn));
-    return make_int2(place.x * Tile::kCols, place.y * Tile::kRows);
+    return make_int2(place.x * Tile::kYCols, place.y * Tile::kRows);
   }
 
  private:
@@ -80,8 +83,23 @@ __device__ __forceinline__ void produce(const Work& p, Shared<Tile>& shared) {
       arrival.arrive_and_expect(sizeof(stage));
       start_box(p.x_map, arrival, &stage.x, term, row);
       start_box(p.weight_map, arrival, &stage.weight, term, col);
+      if constexpr (Tile::kGated)
+        start_box(p.weight_map, arrival, stage.weight.packs[Tile::kYCols], term, p.n + col);
     }
   }
+}
+
+// activation(the first half of the columns) * the second half
+template <int kCols>
+__device__ __forceinline__ Fragment<kCols / 2> gated(Activation activation, Fragment<kCols>& sums) {
+  Fragment<kCols / 2> y;
+  y.for_all([&](float& value, int half, int eight, int odd) { value = sums.at(half, eight, odd); });
+  with_16_bit_activation(activation, [&](auto function) {
+    y.for_all([&](float& value, int, int, int) { value = function(value); });
+  });
+  y.for_all(
+      [&](float& value, int half, int eight, int odd) { value *= sums.at(half, y.kEights + eight, odd); });
+  return y;
 }
 
 template <typename Tile>
@@ -95,8 +113,9 @@ __device__ __forceinline__ void consume(const Work& p, Shared<Tile>& shared, int
     const auto [col, row] = tiles.corner(turn);
     Pack<T, 2> bias[Tile::kCols / 8] = {};
     unrolled<Tile::kCols / 8>([&](int eight) {
-      if (p.bias && col + 8 * eight < p.n)
-        bias[eight] = load<2>(static_cast<const T*>(p.bias) + col + fragment_col() + 8 * eight);
+      const int step = 8 * eight % Tile::kYCols, part = 8 * eight < Tile::kYCols ? 0 : p.n;
+      if (p.bias && col + step < p.n)
+        bias[eight] = load<2>(static_cast<const T*>(p.bias) + part + col + fragment_col() + step);
     });
 
     const unsigned first = turn * tiles.steps, end = first + tiles.steps;
@@ -123,12 +142,20 @@ __device__ __forceinline__ void consume(const Work& p, Shared<Tile>& shared, int
     unrolled<Tile::kSlices>([&](int slice) {
       pin(sums[slice]);
       sums[slice].for_all([&](float& sum, int, int eight, int odd) { sum += to_floats(bias[eight])[odd]; });
-      with_16_bit_activation(p.activation, [&](auto function) {
-        sums[slice].for_all([&](float& sum, int, int, int) { sum = function(sum); });
-      });
-      const int mine = row + 64 * slice + warp % 4 * 16;
-      store_fragment(sums[slice], shared.staging[warp], static_cast<T*>(p.y) + int64_t{mine} * p.n + col, p.n,
-                     tiles.rows - mine, p.n - col);
+      const auto write = [&](Fragment<Tile::kYCols>& y) {
+        const int mine = row + 64 * slice + warp % 4 * 16;
+        store_fragment(y, shared.staging[warp], static_cast<T*>(p.y) + int64_t{mine} * p.n + col, p.n,
+                       tiles.rows - mine, p.n - col);
+      };
+      if constexpr (Tile::kGated) {
+        Fragment<Tile::kYCols> y = gated(p.activation, sums[slice]);
+        write(y);
+      } else {
+        with_16_bit_activation(p.activation, [&](auto function) {
+          sums[slice].for_all([&](float& sum, int, int, int) { sum = function(sum); });
+        });
+        write(sums[slice]);
+      }
     });
   }
   if (turn == 0 || tiles.has(turn - 1)) turns.wait();  // for the last pass
@@ -137,12 +164,14 @@ __device__ __forceinline__ void consume(const Work& p, Shared<Tile>& shared, int
 // The weight comes from memory while the kernel before this one runs. L2 would follow a later write to it.
 template <typename Tile>
 __device__ __forceinline__ void prefetch_weight(const Work& p) {
-  const unsigned across = ceil_div(p.n, Tile::kCols), steps = ceil_div(p.k, kPanelCols);
+  const unsigned across = ceil_div(p.n, Tile::kYCols), steps = ceil_div(p.k, kPanelCols);
   constexpr unsigned kMostBoxes = (128 << 10) / sizeof(Panel<typename Tile::T, Tile::kCols>);  // of a block
   const unsigned lane = threadIdx.x % 32, box = blockIdx.x + lane * gridDim.x;
-  if (lane < kMostBoxes && box / across < steps)
-    cute::SM90_TMA_LOAD_2D::PREFETCH::copy(&p.weight_map, box / across * kPanelCols,
-                                           box % across * Tile::kCols);
+  if (lane < kMostBoxes && box / across < steps) {
+    const int term = box / across * kPanelCols, col = box % across * Tile::kYCols;
+    cute::SM90_TMA_LOAD_2D::PREFETCH::copy(&p.weight_map, term, col);
+    if constexpr (Tile::kGated) cute::SM90_TMA_LOAD_2D::PREFETCH::copy(&p.weight_map, term, p.n + col);
+  }
 }
 
 template <typename Tile>
@@ -170,19 +199,19 @@ __global__ void __launch_bounds__(Tile::kThreads, 1) linear_sm90_kernel(const __
 
 template <typename Tile>
 int64_t tiles_of(const MatmulParams& p) {
-  return ceil_div(p.m, Tile::kRows) * ceil_div(p.n, Tile::kCols);
+  return ceil_div(p.m, Tile::kRows) * ceil_div(p.y_cols(), Tile::kYCols);
 }
 
 template <typename Tile>
 void launch_linear(const MatmulParams& p, cudaStream_t stream) {
   static_assert(sizeof(Shared<Tile>) <= 227 << 10);
   const Work work{tensor_map(p.a, p.k, {{p.m, p.k, Tile::kRows}}),
-                  tensor_map(p.b, p.k, {{p.n, p.k, Tile::kCols}}),
+                  tensor_map(p.b, p.k, {{p.n, p.k, Tile::kYCols}}),
                   p.bias,
                   p.y,
                   p.row_count,
                   static_cast<int>(p.m),
-                  static_cast<int>(p.n),
+                  static_cast<int>(p.y_cols()),
                   static_cast<int>(p.k),
                   p.activation};
   const int64_t blocks =

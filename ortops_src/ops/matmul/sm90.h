@@ -4,8 +4,8 @@
 
 namespace ortops::cuda {
 
-// For one 16-bit GEMM with b transposed and no gate. Every row starts on a 16-byte boundary, and each size
-// is from 1 to 2^30.
+// For one 16-bit GEMM with b transposed and no residual. Every row of a, b and y starts on a 16-byte
+// boundary, and each size is from 1 to 2^30.
 void linear_sm90(const MatmulParams& params, Context& context);
 
 // One kernel for up to 64 rows. False, with nothing launched, where it does not apply or would be slower.

@@ -1,13 +1,10 @@
-#include <span>
+#include "ops/norm/cpu.h"
 
-#include "core/cpu_numeric.h"
 #include "core/row_count.h"
 #include "ops/norm/norm.h"
 
 namespace ortops {
 namespace {
-
-using cpu::sum_of;
 
 // row = x + residual, rounded to their dtype.
 void load_input(const NormParams& p, int64_t offset, std::span<float> row) {
@@ -20,24 +17,15 @@ void load_input(const NormParams& p, int64_t offset, std::span<float> row) {
   if (p.x_plus_residual) cpu::store_floats(row.data(), p.cols, p.x_plus_residual, p.dtype, offset);
 }
 
-void normalise(const NormParams& p, const float* weight, const float* bias, std::span<float> row) {
-  const float mean = p.subtract_mean ? sum_of(row) / p.cols : 0;
-  const double squares = sum_of(row, [&](float value) { return (value - mean) * (value - mean); });
-  const float inverse_std = 1 / std::sqrt(squares / p.cols + p.eps);
-  for (size_t i = 0; i < row.size(); ++i) row[i] = (row[i] - mean) * inverse_std * weight[i] + bias[i];
+void normalise(const NormParams& p, const cpu::RowNorm& norm, std::span<float> row) {
+  norm.apply(row, p.subtract_mean, p.eps);
   for (size_t i = 0; p.clamp && i < row.size(); ++i) row[i] = std::clamp(row[i], p.clamp_min, p.clamp_max);
 }
 
 }  // namespace
 
 void norm_cpu(const NormParams& p, Context& context) {
-  std::vector<float> weight(p.cols), bias(p.cols);
-  cpu::load_floats(p.weight, p.weight_dtype, 0, p.cols, weight.data());
-  if (p.bias) cpu::load_floats(p.bias, p.weight_dtype, 0, p.cols, bias.data());
-  if (p.zero_centered) {
-    for (float& value : weight) value += 1;
-  }
-
+  const cpu::RowNorm norm(p.weight, p.bias, p.weight_dtype, p.cols, p.zero_centered);
   const int64_t rows = checked_rows_in_use(p.row_count, p.rows);
   for (void* output : {p.y, p.x_plus_residual}) {
     if (rows < p.rows) zero_unused_rows(output, p.dtype, rows, p.rows, p.cols);
@@ -47,7 +35,7 @@ void norm_cpu(const NormParams& p, Context& context) {
     std::vector<float> row(p.cols);
     for (int64_t index = begin; index < end; ++index) {
       load_input(p, index * p.cols, row);
-      normalise(p, weight.data(), bias.data(), row);
+      normalise(p, norm, row);
       if (p.y) cpu::store_floats(row.data(), p.cols, p.y, p.dtype, index * p.cols);
       if (p.quantises()) quantise_row(p.quantised, index, row);
     }

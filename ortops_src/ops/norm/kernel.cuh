@@ -93,9 +93,9 @@ struct Moments {
 };
 
 // The mean first and then the variance about it: E[x^2] - E[x]^2 would cancel.
-template <typename T, typename Share>
-__device__ __forceinline__ Moments moments_of(const NormParams& p, const Share& share,
-                                              const InputRow<T, Share>& input, ReductionBuffer* buffers) {
+template <typename Share, typename Input>
+__device__ __forceinline__ Moments moments_of(const NormParams& p, const Share& share, const Input& input,
+                                              ReductionBuffer* buffers) {
   float mean = 0;
   if (p.subtract_mean) {
     share.for_each([&](auto place) {

@@ -25,8 +25,10 @@ def may_use_cublaslt_in_16_bits(node, may_be_ours):
         return True
     (m, k), n, activation = node.inputs["x"].shape, len(node.inputs["weight"]), node.attributes["activation"]
     has_few_rows = m <= 64 and k % 64 == 0 and k <= 576
-    wants_tiles = activation in ("gelu", "silu") or ("row_count" in node.inputs and "glu" not in activation)
-    return not (has_few_rows or (node.op == "Linear" and wants_tiles and k % 8 == n % 8 == 0))
+    is_gated = "glu" in activation
+    wants_tiles = activation in ("gelu", "quick_gelu", "silu") or (is_gated and k <= 576)
+    fits_tiles = node.op == "Linear" and k % 8 == n % (16 if is_gated else 8) == 0
+    return not (has_few_rows or (fits_tiles and (wants_tiles or "row_count" in node.inputs)))
 
 
 def sweep(op, device, is_generic, arguments):

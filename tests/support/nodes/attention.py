@@ -1,4 +1,4 @@
-"""Examples of attention, with and without a KV cache."""
+"""Examples of attention, with and without a KV cache, and of what prepares its heads."""
 
 import numpy as np
 
@@ -60,7 +60,7 @@ def _attention(d):
         "row_offset": d.maybe(d.ints(-2, keys, dtype=np.int64), 0.2),
         "scale": d.maybe(0.2),
         "causal": causal,
-        "window": d.maybe(d.size(2, 3, 100), 0.3) if causal else None,
+        "window": d.maybe(d.size(2, 3, 100), 0.3),
         "return_lse": d.flip(),
     }
     if d.flip(0.25):
@@ -112,10 +112,41 @@ def _cached_attention(d):
     return given
 
 
+def _qk_norm_rope(d):
+    batch, length, size = d.size(2, 1, 3), d.size(3, 5, 1, 40, 900), _head_size(d)
+    heads, kv_heads, norm = d.size(2, 1, 5, 8), d.size(1, 0, 2, 5), d.pick("rms", "layer")
+    rotated = d.pick(size, size, size // 2, 2)
+    given = {
+        "x": d.floats(batch, length, (heads + kv_heads * d.pick(1, 2)) * size),
+        "head_size": size,
+        "num_heads": heads,
+        "num_kv_heads": kv_heads,
+        "rotary_dim": None if rotated == size else rotated,
+        "interleaved": d.flip(),
+        "norm": norm,
+        "zero_centered": d.flip(),
+    }
+    if d.flip(0.8):
+        shape = (*d.pick((), (1,), (batch,)), length, d.pick(rotated // 2, rotated))
+        angles, dtype = d.factors(*shape, low=0, high=6), d.pick(d.dtype, np.float32)
+        given |= {"cos": np.cos(angles).astype(dtype), "sin": np.sin(angles).astype(dtype)}
+    dtype = d.pick(d.dtype, np.float32)
+    for part in "qk":
+        if d.flip(0.7):
+            given[f"{part}_weight"] = d.floats(size, dtype=dtype)
+            given[f"{part}_bias"] = d.maybe(d.floats(size, dtype=dtype)) if norm == "layer" else None
+    if d.flip(0.3):
+        rows = d.rng.permutation(batch * length).astype(np.int32).reshape(batch, length)
+        given["places"] = np.where(d.mask(batch, length), rows, np.int32(-1))
+        given["x"] = given["x"].reshape(batch * length, -1)
+    return given
+
+
 MAKERS = {
     "Attention": _attention,
     "AttentionGrad": _attention_grad,
     "CachedAttention": _cached_attention,
+    "QKNormRoPE": _qk_norm_rope,
     "AlibiBias": lambda d: {
         "slopes": d.factors(d.size(2, 3, 32)),
         "key_length": np.int64(d.size(5, 8, 2049)),

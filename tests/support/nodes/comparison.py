@@ -10,7 +10,10 @@ _OF_FLIPPED_ROUNDING = {"int8": 1e-2, "float8_e4m3fn": 6e-2}  # where x is round
 
 
 def specified(node, y):
-    """Without the rows past a row_count."""
+    """Without the rows past a row_count, and those that are not the place of exactly one token."""
+    if "places" in node.inputs:
+        rows, counts = np.unique(node.inputs["places"], return_counts=True)
+        return y[rows[(counts == 1) & (rows >= 0) & (rows < len(y))]]
     if "row_count" not in node.inputs:
         return y
     return y.reshape(math.prod(y.shape[:-1]), y.shape[-1])[: max(node.inputs["row_count"].item(), 0)]

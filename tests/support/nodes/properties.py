@@ -58,6 +58,9 @@ def as_cuda_reads_it(node):
     if node.op == "TakeRows":
         is_inside = (given["indices"] >= 0) & (given["indices"] < math.prod(given["x"].shape[:-1]))
         mended["indices"] = np.where(is_inside, given["indices"], np.int32(-1))
+    if "places" in given:
+        is_inside = (given["places"] >= 0) & (given["places"] < len(given["x"]))
+        mended["places"] = np.where(is_inside, given["places"], np.int32(-1))
     if "key_lengths" in given and "cu_seqlens_q" not in given:
         keys = given.get("k", given["q"]).shape[int(node.attributes.get("batch_first", True))]
         mended["key_lengths"] = given["key_lengths"].clip(0, keys)

@@ -7,7 +7,7 @@ import numpy as np
 from tests.support.nodes.draw import EIGHT_BITS
 from tests.support.nodes.node import GROUP
 
-ACTIVATIONS = ["none", "relu", "gelu", "gelu_tanh", "silu", "swiglu", "geglu", "geglu_tanh"]
+ACTIVATIONS = ["none", "relu", "gelu", "gelu_tanh", "silu", "quick_gelu", "swiglu", "geglu", "geglu_tanh"]
 
 
 def _rows_and_cols(d):
@@ -29,6 +29,26 @@ def _norm(d, layer):
         "row_count": d.row_count(rows),
         "eps": 1e-5,
         "zero_centered": d.flip(),
+    }
+
+
+def _adaptive_norm(d):
+    given = _norm(d, layer=True)
+    (rows, cols), residual = given["x"].shape, given["residual"]
+    shape = d.pick((rows, cols), (1, rows, cols), *[(3, rows // 3, cols)] * 2 * (rows % 3 == 0))
+
+    def modulation():
+        return d.maybe(d.floats(*d.pick((), (1, 1), shape[:1], (shape[0], 1)), cols), 0.7)
+
+    return given | {
+        "x": given["x"].reshape(shape),
+        "weight": d.maybe(given["weight"]),
+        "residual": None if residual is None else residual.reshape(shape),
+        "gate": None if residual is None else modulation(),
+        "scale": modulation(),
+        "shift": modulation(),
+        "norm": d.pick("layer", "rms"),
+        "scale_offset": d.maybe(0.5),
     }
 
 
@@ -222,6 +242,7 @@ def _all_reduce(d):
 MAKERS = {
     "RMSNorm": functools.partial(_norm, layer=False),
     "LayerNorm": functools.partial(_norm, layer=True),
+    "AdaptiveNorm": _adaptive_norm,
     "RMSNormQuant": functools.partial(_norm_quant, layer=False),
     "LayerNormQuant": functools.partial(_norm_quant, layer=True),
     "RMSNormGrad": _norm_grad,
