@@ -8,6 +8,38 @@ namespace {
 
 using namespace cuda;
 
+// Where `wanted` is false, a load gives zeros.
+template <int N>
+__device__ __forceinline__ Place<N> only_if(bool wanted, Place<N> place) {
+  place.inside &= wanted;
+  return place;
+}
+
+// y * (offset + factor) + term, of two vectors that may each be null. One branch serves both, so that their
+// loads overlap.
+template <typename W, typename Share>
+class Affine {
+ public:
+  __device__ Affine(const void* factor, float offset, const void* term, const Share& share)
+      : factor_(factor, share),
+        term_(term, share),
+        offset_(factor ? offset : 1),
+        has_factor_(factor),
+        has_term_(term) {}
+
+  __device__ __forceinline__ void apply(Floats<Share::kWidth>& y, Place<Share::kWidth> place) const {
+    if (!has_factor_ && !has_term_) return;
+    const Floats factor = factor_.at(only_if(has_factor_, place)), term = term_.at(only_if(has_term_, place));
+#pragma unroll
+    for (int i = 0; i < Share::kWidth; ++i) y[i] = y[i] * (offset_ + factor[i]) + term[i];
+  }
+
+ private:
+  ParameterRow<W, Share> factor_, term_;
+  float offset_;
+  bool has_factor_, has_term_;
+};
+
 // As InputRow, of residual + gate * x.
 template <typename T, typename Share>
 class GatedRow {
@@ -19,13 +51,16 @@ class GatedRow {
         has_residual_(p.residual),
         has_gate_(p.gate.data) {
     if constexpr (Share::kHeld > 0) {
-      share.for_each([&](auto place) { held_[place] = load(x_, place); });
+      // All loads from memory start together. The gate comes from the cache.
+      Held<T, Share> residual;
+      share.for_each([&](auto place) {
+        held_[place] = load(x_, place), residual[place] = load(residual_, only_if(has_residual_, place));
+      });
       prefetch(p, share);
-      // The branches lie outside the loops, so that the loads of all places start together.
       if (has_gate_) {
-        share.for_each([&](auto place) { held_[place] = add<true>(held_[place], place); });
+        share.for_each([&](auto place) { held_[place] = add<true>(held_[place], residual[place], place); });
       } else if (has_residual_) {
-        share.for_each([&](auto place) { held_[place] = add<false>(held_[place], place); });
+        share.for_each([&](auto place) { held_[place] = add<false>(held_[place], residual[place], place); });
       }
     }
     if (p.x_plus_residual) {
@@ -47,8 +82,8 @@ class GatedRow {
   }
 
   template <bool kGated>
-  __device__ __forceinline__ Packed add(const Packed& x, Place<Share::kWidth> place) const {
-    const Packed residual = load(residual_, place);
+  __device__ __forceinline__ Packed add(const Packed& x, const Packed& residual,
+                                        Place<Share::kWidth> place) const {
     Floats sum = to_floats(x);
     if constexpr (kGated) sum *= to_floats(load(gate_, place));
     return to_pack<T>(sum += to_floats(residual));
@@ -58,8 +93,8 @@ class GatedRow {
     if constexpr (Share::kHeld > 0) {
       return held_[place];
     } else {
-      const Packed x = load(x_, place);
-      return has_gate_ ? add<true>(x, place) : has_residual_ ? add<false>(x, place) : x;
+      const Packed x = load(x_, place), residual = load(residual_, only_if(has_residual_, place));
+      return has_gate_ ? add<true>(x, residual, place) : has_residual_ ? add<false>(x, residual, place) : x;
     }
   }
 
@@ -75,23 +110,17 @@ __global__ void __launch_bounds__(kMaxRowThreads, 1) adaptive_norm_kernel(const 
   const int64_t entry = share.row / p.rows_per_entry;
   take_turn();
   if (block_is_unused(p.row_count, p.rows)) return;
-  const ParameterRow<W, Share> weight(p.weight, share), bias(p.bias, share);
-  const ParameterRow<T, Share> scale(p.scale.of<T>(entry), share), shift(p.shift.of<T>(entry), share);
+  const Affine<W, Share> affine(p.weight, p.zero_centered, p.bias, share);
+  const Affine<T, Share> modulation(p.scale.of<T>(entry), p.scale_offset, p.shift.of<T>(entry), share);
   const GatedRow<T, Share> input(p, share, entry);
   const Moments moments = moments_of(p, share, input, buffers);
 
   share.for_each([&](auto place) {
     Floats y = input.at(place);
-    const auto multiply = [&](const auto& factors, float offset) {
-#pragma unroll
-      for (int i = 0; i < Share::kWidth; ++i) y[i] *= factors[i] + offset;
-    };
 #pragma unroll
     for (int i = 0; i < Share::kWidth; ++i) y[i] = (y[i] - moments.mean) * moments.inverse_std;
-    if (p.weight) multiply(weight.at(place), p.zero_centered);
-    if (p.bias) y += bias.at(place);
-    if (p.scale.data) multiply(scale.at(place), p.scale_offset);
-    if (p.shift.data) y += shift.at(place);
+    affine.apply(y, place);
+    modulation.apply(y, place);
     store(static_cast<T*>(p.y) + share.offset, place, to_pack<T>(y));
   });
 }

@@ -4,6 +4,7 @@
 #include "core/cuda/fragment.cuh"
 #include "core/cuda/launch.cuh"
 #include "core/cuda/row.cuh"
+#include "core/cuda/shared_memory.cuh"
 #include "ops/rope/rope.h"
 
 namespace ortops {
@@ -31,10 +32,17 @@ template <typename T>
 class Entries {
  public:
   __device__ __forceinline__ Entries(const void* data, DType dtype, int64_t first, bool wanted)
-      : is_fp32_(sizeof(T) == 4 || dtype == DType::kFloat32) {
-    const uint4* from = static_cast<const uint4*>(data) + (first >> (is_fp32_ ? 2 : 3));
-    if (wanted) low_ = __ldg(from);
-    if (wanted && is_fp32_) high_ = __ldg(from + 1);
+      : is_fp32_(sizeof(T) == 4 || dtype == DType::kFloat32),
+        wanted_(wanted),
+        from_(pinned(static_cast<const uint4*>(data) + (first >> (is_fp32_ ? 2 : 3)))) {}
+
+  __device__ __forceinline__ void prefetch() const {
+    if (wanted_) prefetch_to_l2(from_);
+  }
+
+  __device__ __forceinline__ void read() {
+    if (wanted_) low_ = __ldg(from_);
+    if (wanted_ && is_fp32_) high_ = __ldg(from_ + 1);
   }
 
   __device__ __forceinline__ Floats<8> floats() const {
@@ -45,7 +53,8 @@ class Entries {
   }
 
  private:
-  bool is_fp32_;
+  bool is_fp32_, wanted_;
+  const uint4* from_;
   uint4 low_{}, high_{};
 };
 
@@ -128,26 +137,24 @@ __global__ void __launch_bounds__(kThreads, 5) rope_kernel(const RopeWork p) {
   const Rotation rotation = p.rotation_of(col);
   const int64_t entry = int64_t{token % p.table_rows} * p.table_cols + (rotation.entry & ~7);
 
+  Entries<T> cos(p.cos, p.table_dtype, entry, rotates), sin(p.sin, p.table_dtype, entry, rotates);
+  Entries<T> weight(norm.weight, p.weight_dtype, col, normalises);
+  Entries<T> bias(norm.bias, p.weight_dtype, col, normalises && norm.bias);
+  const int start = pinned(head * p.head_size + col);
+  const int heads_left = pinned(is_inside ? (is_q ? p.heads : is_v ? p.all_heads : v_start) - head : 0);
   if constexpr (kHeads == 1) {  // x will come from L2, and these would come from memory
-    const auto prefetch = [](const void* data, DType dtype, int64_t at) {
-      prefetch_to_l2(static_cast<const char*>(data) + at * (dtype == DType::kFloat32 ? 4 : 2));
-    };
-    if (rotates && team == 0) prefetch(p.cos, p.table_dtype, entry), prefetch(p.sin, p.table_dtype, entry);
-    if (normalises && token == 0) prefetch(norm.weight, p.weight_dtype, col);
-    if (normalises && token == 0 && norm.bias) prefetch(norm.bias, p.weight_dtype, col);
+    if (team == 0) cos.prefetch(), sin.prefetch();
+    if (token == 0) weight.prefetch(), bias.prefetch();
   }
   take_turn();
 
-  const int row = row_of(p, token);
-  const int count = is_inside && row >= 0 ? (is_q ? p.heads : is_v ? p.all_heads : v_start) - head : 0;
-  const int64_t offset = int64_t{row} * cols + (head * p.head_size + col);
+  const int row = row_of(p, token), count = row < 0 ? 0 : heads_left;
+  const int64_t offset = int64_t{row} * cols + start;
   Pack<T, 8> packs[kHeads] = {};
   unrolled<kHeads>([&](int i) {
     if (i < count) packs[i] = load<8>(static_cast<const T*>(p.x) + offset + i * p.head_size);
   });
-  const Entries<T> weight(norm.weight, p.weight_dtype, col, normalises);
-  const Entries<T> bias(norm.bias, p.weight_dtype, col, normalises && norm.bias);
-  const Entries<T> cos(p.cos, p.table_dtype, entry, rotates), sin(p.sin, p.table_dtype, entry, rotates);
+  weight.read(), bias.read(), cos.read(), sin.read();
 
   if (__any_sync(~0u, count > 0 && (normalises || rotates))) {
     Floats<8> x[kHeads];
