@@ -111,14 +111,42 @@ def test_where_queries_stand(backend):
     assert seen(2, 5, causal=True, window=2) == ["..xx.", "...xx"]
     assert seen(2, 5, causal=True, row_offset=0) == ["x....", "xx..."]
     assert seen(2, 5, {"key_lengths": torch.tensor([3])}, causal=True, window=2) == ["..x..", "....."]
+    assert seen(4, 4, window=2) == ["xx..", "xxx.", ".xxx", "..xx"]
+    assert seen(2, 5, window=1) == ["...x.", "....x"]
+    assert seen(5, 2, window=2) == ["..", "..", "x.", "xx", "xx"]
+    assert seen(5, 2, window=2, row_offset=0) == ["xx", "xx", ".x", "..", ".."]
+    assert seen(3, 5, {"key_lengths": torch.tensor([3])}, window=2) == [".xx..", "..x..", "....."]
+    for offset in (-(2**28), 2**28):
+        assert seen(1, 3, window=2**63 - 1, row_offset=offset) == ["xxx"]
+        assert seen(1, 3, window=2, row_offset=offset) == ["..."]
+    assert seen(1, 3, window=2**28 + 2, row_offset=-(2**28)) == ["xx."]
     weights = weights_of(backend, 2, 3, {"alibi_slopes": torch.tensor([math.log(2)])})
     torch.testing.assert_close(weights, torch.tensor([[1 / 4, 2 / 4, 1 / 4], [1 / 7, 2 / 7, 4 / 7]]))
+
+
+@each_backend
+@each_float
+@pytest.mark.parametrize("window", [1, 65, 200])
+def test_a_window_on_both_sides(backend, dtype, window):
+    """With more queries than keys, whole tiles see none."""
+    for queries, keys, options in [
+        (520, 520, {}),
+        (130, 520, {}),
+        (520, 130, {}),
+        (520, 130, {"row_offset": 0}),
+    ]:
+        inputs = attention_inputs(1, queries, keys, 2, 64, dtype, kv_heads=1)
+        OpRunner(backend, "attention", inputs, window=window, return_lse=True, **options).check(inputs)
 
 
 def test_the_reference_agrees_with_torch():
     q, k, v = attention_inputs(2, 5, 5, 4, 8, torch.float64, kv_heads=2).values()
     bias = torch.randn(4, 5, 5).double()
-    for ours, theirs in [({"causal": True}, {"is_causal": True}), ({"bias": bias}, {"attn_mask": bias})]:
+    for ours, theirs in [
+        ({"causal": True}, {"is_causal": True}),
+        ({"bias": bias}, {"attn_mask": bias}),
+        ({"window": 3}, {"attn_mask": torch.ones(5, 5).tril(2).triu(-2).bool()}),
+    ]:
         expected = F.scaled_dot_product_attention(
             *(x.transpose(1, 2) for x in (q, k, v)), enable_gqa=True, **theirs
         )

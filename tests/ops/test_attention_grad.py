@@ -68,10 +68,10 @@ def test_each_tiling(backend, dtype, size, options):
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("size", [32, 64, 96, 128])
-@pytest.mark.parametrize("masking", ["window", "padding", "blocks"])
+@pytest.mark.parametrize("masking", ["window", "both sides", "padding", "blocks"])
 def test_work_that_fills_a_gpu(dtype, size, masking):
     inputs = cases.attention_inputs(3, 700, 1100, 12, size, dtype, kv_heads=4)
-    options = {"causal": True, "window": 500} if masking == "window" else {}
+    options = {"window": {"causal": True, "window": 500}, "both sides": {"window": 200}}.get(masking, {})
     if masking == "padding":
         inputs["mask"] = cases.padding_mask([1100, 130, 0], 1100).flip(-1)
     if masking == "blocks":
@@ -81,6 +81,17 @@ def test_work_that_fills_a_gpu(dtype, size, masking):
     first, second = gradient.check(inputs, upstream), gradient(inputs, upstream)
     assert max(gradient.errors.values()) < torch.finfo(dtype).eps
     torch.testing.assert_close(first, second, rtol=0, atol=0, check_device=False)
+
+
+@each_eager
+@each_float
+@pytest.mark.parametrize("window", [2, 65, 200])
+def test_a_window_on_both_sides(backend, dtype, window):
+    """With unequal lengths, whole tiles of queries see no key, or of keys no query."""
+    for queries, keys in [(400, 400), (130, 400), (400, 130)]:
+        inputs = cases.attention_inputs(1, queries, keys, 2, 64, dtype, kv_heads=1)
+        for options in ({}, {"row_offset": 0, "softcap": 5.0}):
+            GradientRunner(backend, "attention", inputs, window=window, **options).check(inputs)
 
 
 @each_eager

@@ -34,6 +34,7 @@ def variants(batch, heads, queries, keys, dtype):
         "plain": ({}, {}),
         "causal": ({}, {"causal": True}),
         "window": ({}, {"causal": True, "window": 150}),
+        "both_sides": ({}, {"window": 65}),
         "alibi": ({"alibi_slopes": functional.alibi_slopes(heads)}, {}),
         "bias": ({"bias": torch.randn(1, heads, queries, keys).to(dtype)}, {}),
         "bias_before": (

@@ -210,7 +210,6 @@ WRONG_CALLS += [
             "key_lengths has shape [3], expected [2]",
         ),
         ("attention", QKV | {"alibi_slopes": W}, {}, "alibi_slopes has shape [8], expected [4]"),
-        ("attention", QKV, {"window": 2}, "window needs causal"),
         ("attention", QKV, {"window": 0, "causal": True}, "window is 0, expected a positive number"),
         ("attention", QKV, {"window": -1, "causal": True}, "window is -1, expected a positive number"),
         ("attention", QKV, {"softcap": -1}, "softcap is -1, expected a positive number"),

@@ -14,12 +14,14 @@ import ortops
 from ortops import _C
 from ortops.export import sharding
 from tests.support import cases
+from tests.support.adaptive_cases import adaptive_inputs
 from tests.support.cache_cases import cache_inputs, rotary_inputs
 from tests.support.harness import DEVICES, each_device, has_fp8_gemms, on_gpu, open_session, run_stock
 from tests.support.linear_cases import fused_linear_inputs
 from tests.support.op_exports import exported_gradient_model, exported_model
 from tests.support.op_models import OpCall, direct_gradient_model, direct_model, upstream_feed
 from tests.support.quant_cases import fused_inputs, producer_inputs, quant_linear_inputs
+from tests.support.rope_cases import rope_inputs
 from tests.support.sampling_cases import draw_inputs
 
 F32, F16, BF16, INT8, FP8 = torch.float32, torch.float16, torch.bfloat16, torch.int8, torch.float8_e4m3fn
@@ -91,7 +93,7 @@ def attention_calls(n):
             bias_before_scale=True,
             return_lse=True,
         ),
-        "attention_packed": call("cross_attention", packed, softcap=2.0, return_lse=True),
+        "attention_packed": call("cross_attention", packed, softcap=2.0, window=2, return_lse=True),
     }
 
 
@@ -110,6 +112,34 @@ def inference_calls(n):
             zero_centered=True,
             activation="gelu",
             tf32=True,
+        ),
+        "adaptive_norm": call("adaptive_norm", adaptive_inputs(shape, BF16, "")),
+        "adaptive_norm_all": call(
+            "adaptive_norm",
+            adaptive_inputs((n, n + 1, 8 * n), F16, "weight bias residual gate scale shift", weight_dtype=F32)
+            | {"row_count": ints([n * (n + 1)])},
+            norm="rms",
+            eps=0.1,
+            zero_centered=True,
+            scale_offset=0.5,
+        ),
+        "qk_norm_rope": call(
+            "qk_norm_rope", rope_inputs((n, n + 1), n, 16, BF16, ""), head_size=16, num_heads=1
+        ),
+        "qk_norm_rope_all": call(
+            "qk_norm_rope",
+            rope_inputs(
+                (n, n + 1), n, 32, F16, "tables q_weight k_weight q_bias k_bias places", table_dtype=F32
+            )
+            | {"places": torch.randperm(n * (n + 1)).view(n, n + 1).int()},
+            head_size=32,
+            num_heads=1,
+            num_kv_heads=1,
+            rotary_dim=16,
+            interleaved=True,
+            norm="layer",
+            eps=0.1,
+            zero_centered=True,
         ),
         "alibi_bias": call("alibi_bias", {"slopes": torch.rand(n)}, key_length=7),
     }

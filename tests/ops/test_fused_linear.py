@@ -31,6 +31,7 @@ FORMS = {
     "biased out": ("bias residual", {}),
     "gate": ("norm_weight", {"activation": "swiglu", "zero_centered": True}),
     "layer norm": ("bias norm_weight norm_bias", {"norm": "layer", "activation": "gelu_tanh"}),
+    "quick gelu": ("bias", {"activation": "quick_gelu"}),
     "relu": ("residual", {"activation": "relu"}),
     "all": (EVERYTHING, {"norm": "layer", "activation": "geglu"}),
 }

@@ -6,7 +6,7 @@ from tests.support import cases
 from tests.support.harness import both_gpu_paths, each_backend, each_device, each_float, unaligned
 from tests.support.runners import OpRunner
 
-ACTIVATIONS = [None, "relu", "gelu", "gelu_tanh", "silu", "swiglu", "geglu", "geglu_tanh"]
+ACTIVATIONS = [None, "relu", "gelu", "gelu_tanh", "quick_gelu", "silu", "swiglu", "geglu", "geglu_tanh"]
 each_transposition = pytest.mark.parametrize(
     ("trans_a", "trans_b"), cases.TRANSPOSITIONS, ids=["nn", "nt", "tn", "tt"]
 )
@@ -75,7 +75,7 @@ def test_linear(backend, dtype, activation):
 
 
 @each_device
-@pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "silu", "relu"])
+@pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "quick_gelu", "silu", "relu"])
 def test_activations_over_their_whole_range(device, activation):
     x = torch.cat([torch.linspace(-12, 12, 4001), torch.tensor([-1e30, -3e4, -100, 100, 3e4, 1e30])])
     inputs = {"x": x[:, None].to(device), "weight": torch.ones(1, 1, device=device)}

@@ -9,7 +9,7 @@ from tests.support import cases, gradient_cases
 from tests.support.harness import each_device, each_eager, each_float, node_model, open_session, run_stock
 from tests.support.runners import GradientRunner
 
-ACTIVATIONS = ["relu", "gelu", "gelu_tanh", "silu", "swiglu", "geglu", "geglu_tanh"]
+ACTIVATIONS = ["relu", "gelu", "gelu_tanh", "quick_gelu", "silu", "swiglu", "geglu", "geglu_tanh"]
 
 
 @each_eager

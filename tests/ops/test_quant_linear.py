@@ -34,6 +34,7 @@ EVERYTHING = "row_scale bias residual zero_point row_sum"
 FORMS = {
     "per token": ("row_scale", {}),
     "static": ("scale bias", {"activation": "gelu"}),
+    "quick gelu": ("row_scale bias", {"activation": "quick_gelu"}),
     "gate": ("row_scale bias residual", {"activation": "swiglu"}),
     "zero point": (EVERYTHING, {"activation": "geglu_tanh"}),
 }

@@ -13,6 +13,7 @@ FORMS = {
     "plain": ("", {}),
     "static": ("scale smoothing", {}),
     "gelu": ("", {"activation": "gelu", "sum_per_token": True}),
+    "quick gelu": ("", {"activation": "quick_gelu"}),
     "swiglu": ("smoothing", {"activation": "swiglu"}),
     "static geglu": ("scale", {"activation": "geglu_tanh"}),
     "norm": ("weight", {"eps": 0.1}),

@@ -187,7 +187,7 @@ def test_a_row_count_has_no_gradient():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=["float16", "bfloat16"])
-@pytest.mark.parametrize("activation", [None, "relu", "gelu", "gelu_tanh", "silu"])
+@pytest.mark.parametrize("activation", [None, "relu", "gelu", "gelu_tanh", "quick_gelu", "silu"])
 def test_eager_gemms_in_each_tiling(dtype, activation):
     for m, n, k in [
         (1, 8, 8),

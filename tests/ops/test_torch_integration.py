@@ -56,7 +56,12 @@ class EveryOp(nn.Module):
         cache, positions = heads[:, :, :1] * 0, (x[..., 0] * 0 + 1).cumsum(1).int() - 1
         cached = ops.cached_attention(torch.cat([y, x], 2), cache, cache, positions, num_heads=2, window=2)
         tokens = ops.sample_tokens(y[:, 0], x[:, 0, 0].sigmoid(), temperature=2.0, top_k=3)
+        adapted = ops.adaptive_norm(y, residual=x, gate=self.gain, scale=x[:, 0], shift=x[:, :1])
+        tables = x[..., :4].cos(), x[..., :4].sin()
+        rotated = ops.qk_norm_rope(y, *tables, head_size=8, num_heads=1, q_weight=self.gain[:8])
         return (
+            *adapted,
+            rotated,
             normalised,
             projected,
             fused,

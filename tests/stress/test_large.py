@@ -32,6 +32,7 @@ def by_row(cols):
     return [
         case("RMSNorm", {"x": x, "residual": other}, **norm),
         case("LayerNorm", {"x": x}, **norm),
+        case("AdaptiveNorm", {"x": x, "residual": other, "gate": other}, **norm),
         case("RMSNormQuant", {"x": x}, target_type=INT8, **norm),
         case("LayerNormQuant", {"x": x}, target_type=INT8, return_y=True, **norm),
         case("RMSNormGrad", {"x": x, "dy": other}, **norm),
@@ -95,6 +96,11 @@ def attention():
             num_heads=4,
         )
 
+    def rotated(size):
+        x, tables = d.floats(1, 5, 6 * size), {name: d.floats(1, 5, size) for name in ("cos", "sin")}
+        heads = {"head_size": size, "num_heads": 4, "num_kv_heads": 1}
+        return case("QKNormRoPE", {"x": x} | tables, q_weight=d.floats(size), **heads)
+
     narrow = {"q": d.floats(1, 264, 3, 2, 8)}
     return [
         *with_gradient({name: d.floats(1, 72, 3, 64) for name in "qkv"}, causal=True),
@@ -102,6 +108,8 @@ def attention():
         *with_gradient({"mask": d.mask(1, 2, 264, 264)} | narrow),
         cached(1, 1000),
         cached(70, 300),
+        rotated(128),
+        rotated(72),
         case("AlibiBias", {"slopes": d.factors(3)}, key_length=np.array(50_001)),
     ]
 

@@ -43,6 +43,10 @@ def expand(width):
     }
 
 
+def rotated(tokens=1, size=8):
+    return "QKNormRoPE", {"x": (HALF, 1, tokens, size), "head_size": size, "num_heads": 1}
+
+
 def in_int8(columns):
     given = {"x": (INT8, 1, columns), "weight": (INT8, 1, columns), "weight_scale": (FLOAT, 1)}
     return "QuantLinear", given | {"target_type": (HALF,), "scale": (FLOAT,)}
@@ -52,6 +56,8 @@ def in_int8(columns):
 LIMITS = {
     "head size": (256, 8, lambda n: ("Attention", {"q": (HALF, 1, 4, 3, 2, n)})),
     "cached head size": (256, 8, lambda n: cached(size=n)),
+    "rotated head size": (256, 8, lambda n: rotated(size=n)),
+    "rotated heads": (2**31 - 1, 1, rotated),
     "attention's batch": (2**28, 1, lambda n: ("Attention", {"q": (HALF, n, 1, 3, 1, 8)})),
     "ancestors": (256, 1, lambda n: cached(columns=n)),
     "vocabulary": (2**22, 1, lambda n: ("SampleTokens", {"logits": (HALF, 1, n)})),

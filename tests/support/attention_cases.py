@@ -31,7 +31,7 @@ class Draw:
             0.5, causal=[True], return_lse=[True], scale=[0.05, 0.3] if plain else [0.2, 0, -0.1]
         )
         self.options |= some(0.15, row_offset=[-3, 0, 70])
-        self.options |= some(0.4, window=[1, 5, 64, 150]) if "causal" in self.options else {}
+        self.options |= some(0.4, window=[1, 5, 64, 150])
         self.options |= {"batch_first": False} if self.tokens == "sequence_first" else {}
         self.options |= {"num_heads": self.heads, "num_kv_heads": self.kv_heads} if merged else {}
         # Of a mask or a bias, which of [B,H,Sq,Sk] it has in full.
