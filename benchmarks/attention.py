@@ -65,6 +65,23 @@ def _alibi_peers(inputs: dict[str, Tensor]) -> dict[str, Run]:
     }
 
 
+def _window_peers(inputs: dict[str, Tensor], window: int) -> dict[str, Run]:
+    """On both sides. Only torch flex skips the tiles outside it; the others take a dense bias."""
+    q, k, v = (inputs[name].transpose(1, 2) for name in "qkv")
+    positions = torch.arange(q.shape[2], device="cuda")
+    dense = torch.where((positions - positions[:, None]).abs() < window, 0, -math.inf).to(q.dtype)
+    biased = inputs | {"bias": dense[None, None]}
+    blocks = create_block_mask(
+        lambda _b, _h, query, key: (query - key).abs() < window, None, None, *dense.shape
+    )
+    flex = torch.compile(flex_attention, dynamic=False)
+    return {
+        "stock ORT": _stock_peer(biased, causal=False),
+        **torch_peers(biased, causal=False),
+        "torch flex": lambda: flex(q, k, v, block_mask=blocks),
+    }
+
+
 def _row(batch: int, length: int, heads: int, size: int, kind: str = "", dtype: Any = torch.float16) -> Row:
     inputs = cases.attention_inputs(batch, length, length, heads, size, dtype, device="cuda")
     if kind == "padded":
@@ -74,6 +91,8 @@ def _row(batch: int, length: int, heads: int, size: int, kind: str = "", dtype: 
     if "ALiBi" in kind:
         inputs["alibi_slopes"] = functional.alibi_slopes(heads, device="cuda")
     causal = "causal" in kind
+    window = int(kind.removeprefix("window ")) if "window" in kind else None
+    options = {"causal": causal, "window": window}
 
     def check(outputs: list[Tensor]) -> None:
         """An entry of the batch at a time: the scores of all would not fit in float64."""
@@ -82,11 +101,13 @@ def _row(batch: int, length: int, heads: int, size: int, kind: str = "", dtype: 
                 name: x if name in ("bias", "alibi_slopes") else x[entry : entry + 1]
                 for name, x in inputs.items()
             }
-            cases.assert_matches("attention", one, outputs[0][entry : entry + 1], causal=causal)
+            cases.assert_matches("attention", one, outputs[0][entry : entry + 1], **options)
 
-    ours = our_node("attention", "Attention", inputs, {"causal": causal}, check)
+    ours = our_node("attention", "Attention", inputs, options, check)
     if "ALiBi" in kind:
         peers = _alibi_peers(inputs)
+    elif window:
+        peers = _window_peers(inputs, window)
     else:
         peers = {"stock ORT": _stock_peer(inputs, causal), **torch_peers(inputs, causal)}
     name = f"B{batch} S{length} H{heads} D{size} {arrays.dtype_name(dtype)} {kind}"
@@ -102,6 +123,7 @@ def rows() -> Iterator[Row]:
     yield _row(32, 512, 16, 64, "bias")
     yield _row(32, 509, 16, 64, "bias")
     yield _row(32, 512, 16, 64, dtype=torch.float32)
+    yield _row(32, 512, 12, 64, "window 65")
     yield _row(1, 128, 12, 64)
     yield _row(32, 197, 12, 64)
     for size in (32, 80, 96, 256):

@@ -11,6 +11,7 @@ from tests.support import cases
 
 # The corners of the range that our own fp32 kernel takes from cuBLASLt.
 SMALL_FP32_GEMMS = [(8, 64, 64), (16, 1024, 1024), (8, 3072, 1024), (128, 1024, 1024), (352, 384, 64)]
+GATED_GEMMS = [(16384, 2 * 3072, 1024), (16384, 2 * 1152, 768), (2048, 2 * 8192, 2048), (128, 2 * 3072, 1024)]
 
 
 def _matmul(m: int, n: int, k: int, dtype: torch.dtype, trans_a: bool, trans_b: bool) -> Row:
@@ -26,7 +27,7 @@ def _matmul(m: int, n: int, k: int, dtype: torch.dtype, trans_a: bool, trans_b: 
     )
 
 
-def _linear(m: int, n: int, k: int, activation: str) -> Row:
+def _linear(m: int, n: int, k: int, activation: str, counted: bool = False) -> Row:
     inputs = cases.linear_inputs((m, k), n, torch.float16, device="cuda")
     options = {"activation": activation}
     after, stock = {
@@ -44,9 +45,9 @@ def _linear(m: int, n: int, k: int, activation: str) -> Row:
         ),
         "torch": lambda: after(F.linear(*inputs.values())),
     }
-    return Row(
-        f"Linear + {activation} {m}x{n}x{k} float16", our_node("linear", "Linear", inputs, options), peers
-    )
+    count = {"row_count": torch.tensor([m], dtype=torch.int32, device="cuda")} if counted else {}
+    name = f"Linear + {activation} {m}x{n}x{k} float16{' with row_count' * counted}"
+    return Row(name, our_node("linear", "Linear", inputs | count, options), peers)
 
 
 def rows() -> Iterator[Row]:
@@ -58,3 +59,6 @@ def rows() -> Iterator[Row]:
         yield _matmul(*shape, torch.float32, trans_a=False, trans_b=True)
     for activation in ("gelu", "gelu_tanh", "swiglu"):
         yield _linear(16384, 3072, 768, activation)
+    for shape in GATED_GEMMS:
+        for counted in (False, True):
+            yield _linear(*shape, "swiglu", counted)

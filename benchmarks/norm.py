@@ -1,4 +1,7 @@
-"""The norms in fp16: the headline shapes against torch.compile, then widths against a copy."""
+"""The norms in fp16: the headline shapes against torch.compile, then widths against a copy.
+
+AdaptiveNorm and QKNormRoPE run against torch.compile of their references.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -7,8 +10,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from benchmarks.driver import Row, device_copy, our_node, stock_graph
+from benchmarks.driver import Row, Run, device_copy, our_node, stock_graph
+from ortops.export import reference
 from tests.support import cases
+from tests.support.adaptive_cases import adaptive_inputs, assert_adaptive_norm
+from tests.support.rope_cases import assert_rope, rope_inputs
 
 EPS = 1e-5
 WIDTHS = [768, 1024, 1280, 2048, 3072, 5120, 8192, 12288, 16384, 769, 4097, 16383]
@@ -65,6 +71,44 @@ def _row(name: str, rows: int, cols: int, headline: bool) -> Row:
     return Row(f"{name} {rows}x{cols}", ours, peers)
 
 
+def _reference_peers(op: str, inputs: dict[str, Tensor], options: dict[str, Any]) -> dict[str, Run]:
+    torch.compiler.reset()  # or the shapes of one function would use up its recompilations
+    compiled = torch.compile(getattr(reference, op), dynamic=False)
+    moved = inputs["x"].nbytes * (4 if "residual" in inputs else 2)
+    return {"torch.compile": lambda: compiled(**inputs, **options), "copy": device_copy(moved)}
+
+
+def _adaptive_row(batch: int, length: int, cols: int, kind: str) -> Row:
+    names, vectors = {"adaLN": ("scale shift", None), "LayerScale": ("weight bias", ())}[kind]
+    shape, options = (batch, length, cols), {"eps": EPS}
+    inputs = adaptive_inputs(shape, torch.float16, f"residual gate {names}", vectors=vectors, device="cuda")
+    ours = our_node(
+        "adaptive_norm",
+        "AdaptiveNorm",
+        inputs,
+        options,
+        lambda ys: assert_adaptive_norm(inputs, ys, **options),
+    )
+    return Row(
+        f"AdaptiveNorm {kind} {batch * length}x{cols}",
+        ours,
+        _reference_peers("adaptive_norm", inputs, options),
+    )
+
+
+def _rope_row(batch: int, length: int, heads: int, kv_heads: int, size: int, with_norm: bool) -> Row:
+    total, names = heads + 2 * kv_heads, "tables q_weight k_weight" if with_norm else "tables"
+    inputs = {
+        name: x.cuda() for name, x in rope_inputs((batch, length), total, size, torch.float16, names).items()
+    }
+    options = {"head_size": size, "num_heads": heads, "num_kv_heads": kv_heads}
+    ours = our_node(
+        "qk_norm_rope", "QKNormRoPE", inputs, options, lambda ys: assert_rope(inputs, *ys, **options)
+    )
+    name = f"QKNormRoPE {batch * length}x{total * size} D{size}{'' if with_norm else ' without a norm'}"
+    return Row(name, ours, _reference_peers("qk_norm_rope", inputs, options))
+
+
 def rows() -> Iterator[Row]:
     for count in (16384, 16):
         for name in NORMS:
@@ -72,3 +116,10 @@ def rows() -> Iterator[Row]:
     for name in ("RMSNorm", "LayerNorm", "RMSNormQuant"):
         for width in WIDTHS:
             yield _row(name, SWEEP_ELEMENTS // width, width, headline=False)
+    yield _adaptive_row(64, 256, 1152, "adaLN")
+    yield _adaptive_row(4, 4096, 4096, "adaLN")
+    yield _adaptive_row(64, 257, 384, "LayerScale")
+    yield _adaptive_row(1, 257, 768, "LayerScale")
+    yield _rope_row(32, 512, 16, 8, 128, with_norm=True)
+    yield _rope_row(32, 512, 12, 12, 64, with_norm=False)
+    yield _rope_row(1, 128, 16, 8, 128, with_norm=True)
