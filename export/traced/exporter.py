@@ -2,10 +2,11 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import onnx_ir as ir
 import torch
 
 from ortops.export.options import Options
@@ -13,15 +14,16 @@ from ortops.export.quantization.program import rewrite as quantise_program
 from ortops.export.quantization.quality import OutputErrors
 from ortops.export.quantization.samples import Samples, listed_examples
 from ortops.export.quantization.settings import Quantization, require_quantised
-from ortops.export.traced import fusion, tracing
-from ortops.export.traced.fusion import packing
+from ortops.export.traced import fusion, onnx_rewrites, tracing
 from ortops.export.traced.models import inference_copy, swap_modules
 from ortops.export.traced.models.torch_nn import advice_for
 from ortops.export.traced.translation import translate
 from ortops.export.verify import parity, variation
 from ortops.formats.saving import Stage, staged
+from ortops.optimizer.padding import Padding
 from ortops.progress import step
-from ortops.report import Left, Report
+from ortops.report import Report
+from ortops.verify.parity import Outputs
 
 
 def to_onnx(
@@ -108,8 +110,12 @@ class TracedExport:
         *,
         samples: Samples | None = None,
         reference: parity.Reference | None = None,
+        unread: Collection[str] | None = None,
     ) -> None:
-        """Traces the first example, and fuses. The check runs all, against `reference` or else the module."""
+        """Traces the first example, and fuses. The check runs all, against `reference` or else the module.
+
+        `unread` has the outputs whose padding no caller reads, for a model that should pack by default.
+        """
         if options.pack_tokens and not options.fused:
             raise ValueError("pack_tokens needs the ortops ops: leave out fused=False")
         self._stage, self._module, self._options, self._samples = stage, module, options, samples
@@ -119,27 +125,17 @@ class TracedExport:
             dynamic_shapes = tracing.in_signature_order(working, dynamic_shapes)
         self._dynamic_shapes, self._reference = dynamic_shapes, reference or parity.Reference(module)
         self._quality: OutputErrors | None = None
+        self._padding: Padding | None = None
+        self._blind: Padding | None = None
+        self._unread = unread
         self.report = Report(stage.destination)
 
         with step(f"tracing {type(working).__name__}", options.verbose), tracing.exporting(working):
             traced = swap_modules(working) if options.fused else working
             program = tracing.trace(traced, examples[0], dynamic_shapes)
-            if options.check:
-                self._variations = variation.Variations(program, module, examples, self._reference.refill)
+            self._variations = variation.Variations(program, module, examples, self._reference.refill)
             self._program, self.report.left = fusion.rewrite(program, options.fused)
-            self._padding = self._pack()
         self._input_names, self._output_names = input_names, tracing.output_names(self._program, output_names)
-
-    def _pack(self) -> packing.Padding | None:
-        if self._options.pack_tokens is False:
-            return None
-        try:
-            return packing.rewrite(self._program)
-        except packing.NotPackableError as error:
-            if self._options.pack_tokens:
-                raise
-            self.report.left.append(Left("(the top module)", type(self._module).__name__, str(error)))
-            return None
 
     def quantize(self) -> None:
         options, samples = self._options, self._samples
@@ -147,17 +143,47 @@ class TracedExport:
             return
         with step("calibrating and quantising", options.verbose), tracing.plain_inference():
             if options.check:
-                self._quality = OutputErrors(
-                    self._reference, self._program, samples, self._output_names, self._padding
-                )
+                self._quality = OutputErrors(self._reference, self._program, samples, self._output_names)
             examples = [tracing.Example.of(self._working, x) for x in samples.calibration]
             self.report.left += quantise_program(self._program, options.quantization, examples)
+
+    def _rewrite(self, model: ir.Model) -> None:
+        self._input_names = [str(x.name) for x in model.graph.inputs]
+        if self._options.fused:
+            trials = [
+                {
+                    name: tuple(x.shape) if isinstance(x, torch.Tensor) else x
+                    for name, x in self._feed(example).items()
+                }
+                for example in self._variations.for_trials()
+            ]
+            self.report.left, self._padding, self._blind = onnx_rewrites.rewrite(
+                model, trials, self.report.left, self._options.pack_tokens, self._unread
+            )
+
+    def _feed(self, example: tracing.Example) -> dict[str, Any]:
+        return dict(
+            zip(self._input_names or (), tracing.graph_inputs(self._program, example.leaves()), strict=True)
+        )
+
+    def _clearing(self, padding: Padding | None) -> parity.Clear | None:
+        def clear(outputs: Outputs, example: tracing.Example) -> Outputs:
+            assert padding
+            feed = {name: parity.as_array(torch.as_tensor(x)) for name, x in self._feed(example).items()}
+            return padding.cleared(outputs, feed)
+
+        return padding and clear
 
     def write(self) -> None:
         options, program = self._options, self._program
         with step("translating to ONNX", options.verbose), tracing.exporting(self._working):
             model = translate(
-                program, self._dynamic_shapes, self._input_names, self._output_names, options.opset
+                program,
+                self._dynamic_shapes,
+                self._input_names,
+                self._output_names,
+                options.opset,
+                self._rewrite,
             )
             self.report.ranges = tracing.enforce_ranges(model.graph, program)
         with step("writing", options.verbose):
@@ -180,8 +206,9 @@ class TracedExport:
                 program,
                 self._variations,
                 self._output_names,
-                padding=self._padding,
+                without_padding=self._clearing(self._padding),
+                without_blind=self._clearing(self._blind),
             )
             if self._quality:
-                self._quality.measure(run_file, self.report)
+                self._quality.measure(run_file, self.report, self._clearing(self._padding))
         return run_file

@@ -1,6 +1,6 @@
 """From an exported program to an ONNX graph, and the repairs that torch.onnx's result needs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from torch.utils import _pytree as pytree
 from ortops import _C
 from ortops.export.traced.fusion.graph import without_guards
 from ortops.export.traced.tracing import axes_of_inputs, dtypes_in, narrow_ranges
+from ortops.optimizer.nodes import drop_unused_outputs
 from ortops.runtime import arrays
 
 
@@ -22,8 +23,9 @@ def translate(
     input_names: Sequence[str] | None,
     output_names: Sequence[str],
     opset: int | None,
+    rewrite: Callable[[ir.Model], object] = lambda _: None,
 ) -> ir.Model:
-    """torch.onnx traces the program again, and so may narrow its ranges."""
+    """torch.onnx traces the program again, and so may narrow its ranges. `rewrite` sees each node's module."""
     exported = torch.onnx.export(
         without_guards(program),
         dynamic_shapes=axes_of_inputs(program, dynamic_shapes),
@@ -37,9 +39,10 @@ def translate(
     narrow_ranges(program, dynamic_shapes, {})
     _store_rearranged_weights(exported.model.graph)
     exported.optimize()
-    _drop_unused_outputs(exported.model.graph)
     _restore_outputs(exported.model.graph, program, output_names)
     passes.NameFixPass()(exported.model)
+    rewrite(exported.model)
+    drop_unused_outputs(exported.model.graph)
     passes.ClearMetadataAndDocStringPass()(exported.model)  # stack traces, with this machine's paths
     return exported.model
 
@@ -88,12 +91,3 @@ def _restore_outputs(graph: ir.Graph, program: ExportedProgram, names: Sequence[
             cast.outputs[0].shape, cast.outputs[0].dtype = output.shape, ir.DataType(wanted)
             graph.outputs[index] = cast.outputs[0]
         graph.outputs[index].name = name
-
-
-def _drop_unused_outputs(graph: ir.Graph) -> None:
-    """A kernel does not write an output that its node leaves out, such as a sum that nothing reads."""
-    for node in graph.all_nodes():
-        if node.domain == _C.DOMAIN and node.op_type != "AttentionGrad":  # which always writes dk and dv
-            used = [i for i, output in enumerate(node.outputs) if output.uses() or output.is_graph_output()]
-            required = sum(not output.optional for output in _C.OPS[node.op_type].outputs)
-            node.resize_outputs(max(max(used, default=0) + 1, required))

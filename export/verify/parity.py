@@ -11,7 +11,6 @@ from torch.utils import _pytree as pytree
 
 from ortops.distributed.mesh import Mesh
 from ortops.export.quantization.settings import ADVICE
-from ortops.export.traced.fusion.packing import Padding
 from ortops.export.traced.models import inference_copy
 from ortops.export.traced.tracing import Example, dtypes_in, graph_inputs, plain_inference, tensors_in
 from ortops.export.verify.validity import CheckedIndices, has_blind_query, interpret
@@ -20,9 +19,10 @@ from ortops.report import Report
 from ortops.runtime import environment
 from ortops.runtime.session import InferenceSession
 from ortops.verify import parity
-from ortops.verify.parity import Checker, Kind, ParityError
+from ortops.verify.parity import Checker, Kind, Outputs, ParityError
 
 Runner = Callable[[Example], list[torch.Tensor]]
+Clear = Callable[[Outputs, Example], Outputs]  # sets unspecified results to zero
 
 _MOST_WIDENED_PARAMETERS = 2e9
 
@@ -137,14 +137,16 @@ def check(
     output_names: Sequence[str],
     *,
     floors: Callable[[Mapping[str, torch.Tensor]], Mapping[str, float]] = lambda _: {},
-    padding: Padding | None = None,
+    without_padding: Clear | None = None,
+    without_blind: Clear | None = None,
 ) -> None:
     """Holds the file to its source, on the user's examples and on made-up ones.
 
-    `floors` takes the source's results by name, and gives the checker's. Results at `padding` do not count.
+    `floors` takes the source's results by name, and gives the checker's. Padding does not count in a packed
+    file, and in another only if no query is left without a key.
     """
 
-    def compare(example: Example, eager: Any, kind: Kind) -> None:
+    def compare(example: Example, eager: Any, kind: Kind, clear: Clear | None = without_padding) -> None:
         inputs = parity.shapes_of(example.leaves())
         with checker.running(inputs):
             if not variations.allows(example):  # the file refuses it too, but may not be what runs
@@ -152,10 +154,10 @@ def check(
                     f"they are outside its range, which is {' and '.join(checker.report.ranges)}"
                 )
             results = [run_file(example), tensors_in(eager)]
-        if padding:
-            results = [padding.cleared(outputs, example.leaves()) for outputs in results]
         least = floors(dict(zip(output_names, results[1], strict=False)))
         actual, expected = (dict(zip(output_names, map(as_array, x), strict=False)) for x in results)
+        if clear:
+            actual, expected = clear(actual, example), clear(expected, example)
         length = variations.longest_axis(example)
         checker.compare(inputs, actual, expected, kind=kind, floors=least, length=length)
 
@@ -178,6 +180,12 @@ def check(
         return True
 
     for example in variations.given:
-        compare(example, run_source(example), "usual")
+        eager = run_source(example)
+        try:
+            compare(example, eager, "usual")
+        except ParityError as error:
+            if error.__cause__ or not (without_blind and has_blind_query(program, example)):
+                raise
+            compare(example, eager, "usual", without_blind)
     for kind, examples in variations.made_up(checker.report):
         any(tried(example, kind) for example in examples)

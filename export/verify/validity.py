@@ -9,11 +9,13 @@ from torch.fx import Interpreter, Node
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ortops.export.ops.attention import ATTENTION
+from ortops.export.traced.fusion.graph import arguments
 from ortops.export.traced.tracing import Example, plain_inference, stored_inputs, tensors_in, user_inputs
 from ortops.verify.difference import HIDING
 
 aten = torch.ops.aten
 
+_SOFTMAXES = (aten.softmax.int, aten._softmax.default)
 _ALONG_AN_AXIS = {"index_select", "gather", "scatter", "scatter_add", "scatter_reduce"}
 _ALONG_AN_AXIS |= {"index_add", "index_copy", "index_fill"}
 
@@ -59,6 +61,11 @@ class _BlindQueries(Interpreter):
         result = super().run_node(node)
         if node.target in (ATTENTION.overload, aten.scaled_dot_product_attention.default):
             self.found |= not tensors_in(result)[0].any(-1).all()  # both give such a query zeros
+        # Or they average the values, where a finite score hides every key.
+        if node.target == ATTENTION.overload or node.target in _SOFTMAXES:
+            source = arguments(node)["bias" if node.target == ATTENTION.overload else "self"]
+            if source is not None and (scores := self.env[source]).numel():
+                self.found |= bool((scores.amax(-1) <= HIDING / 2).any())
         return result
 
 

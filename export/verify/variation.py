@@ -76,6 +76,7 @@ class Variations:
         self._shapes = [thresholds.expressions(shape) for shape in traced]
         self._program, self._batches = program, set[Any]()
         self._ends: dict[tuple[Any, str], int] = {}  # by symbol, and by ">=" or "<="
+        self._labels: dict[Any, str] = {}
         self._read(ranges.Ranges.of(program))
         self._thresholds = thresholds.in_settings(module) | thresholds.in_graph(program)
         self._cost = thresholds.Cost(program)
@@ -83,6 +84,8 @@ class Variations:
     def _read(self, allowed: ranges.Ranges) -> None:
         for symbol, size in allowed.sizes.items():
             own = None if size.axis is None else self._shapes[size.argument][size.axis]
+            if size.label:
+                self._labels[own] = size.label
             if "batch" in str(size.label).lower():
                 self._batches.add(own)
             for condition in allowed.conditions:
@@ -119,17 +122,34 @@ class Variations:
         is_same = all(new is old for new, old in zip(leaves, example.leaves(), strict=True))
         return None if is_same else Example(*pytree.tree_unflatten(leaves, self._structure))
 
+    def _empty(self, sizes: Sizes) -> Example:
+        return self._example(sizes, lambda _, x, shape: torch.empty(shape, device="meta"))
+
+    def _first_allowed(self, sizes: Sizes, symbol: Any, tried: Iterable[int]) -> Sizes:
+        for size in tried:
+            with contextlib.suppress(RuntimeError):  # an axis that follows from it would be negative
+                if self.allows(self._empty(sizes | {symbol: size})):
+                    return sizes | {symbol: size}
+        return sizes
+
+    def for_trials(self) -> list[Example]:
+        """Without data: the traced one, and one in which axes of different names differ if they may."""
+        other = self._own
+        for name in dict.fromkeys(self._labels.get(symbol, symbol) for symbol in self._own):
+            symbols = [symbol for symbol in self._own if self._labels.get(symbol, symbol) == name]
+            taken = set(other.values())
+            own = self._own[symbols[0]]
+            for size in (x for step in range(1, _NEARBY) for x in (own + step, own - step)):
+                with contextlib.suppress(RuntimeError):
+                    changed = other | dict.fromkeys(symbols, size)
+                    if size > 1 and size not in taken and self.allows(self._empty(changed)):
+                        other = changed
+                        break
+        return [self._empty(self._own), self._empty(other)]
+
     def made_up(self, report: Report) -> Iterator[tuple[Kind, Iterable[Example]]]:
         """For each case, examples to try until the source runs one. All are within the file's range."""
-
-        def first_allowed(sizes: Sizes, symbol: Any, tried: Iterable[int]) -> Sizes:
-            for size in tried:
-                with contextlib.suppress(RuntimeError):  # an axis that follows from it would be negative
-                    changed = sizes | {symbol: size}
-                    empty = self._example(changed, lambda _, x, shape: torch.empty(shape, device="meta"))
-                    if self.allows(empty):
-                        return changed
-            return sizes
+        first_allowed = self._first_allowed
 
         def lowered(sizes: Sizes, symbol: Any) -> Sizes:
             lowest = self._ends.get((symbol, ">="), 2)

@@ -8,29 +8,17 @@ from typing import Any
 
 from ortops import formats
 from ortops.formats.saving import staged
-from ortops.optimizer import activations, attention, contrib, files, linear, norms, packing, precision, scores
+from ortops.optimizer import files, packing, passes, precision
 from ortops.optimizer.checking import check_against
 from ortops.optimizer.examples import Examples
 from ortops.optimizer.graph import Graph
+from ortops.optimizer.nodes import drop_unused_outputs
 from ortops.optimizer.padding import of_blind_queries
 from ortops.optimizer.probing import Probe
-from ortops.progress import step, track
-from ortops.report import Report
+from ortops.progress import step
+from ortops.report import Left, Report
 from ortops.runtime import arrays
 from ortops.runtime.session import choose_providers
-
-# In this order: each finds the nodes of those before it.
-_PASSES = (
-    contrib.split_biases,
-    linear.rewrite,
-    activations.rewrite,
-    scores.rewrite,
-    attention.rewrite,
-    contrib.rewrite_attention,
-    contrib.rewrite_embeddings,
-    norms.rewrite,
-    norms.fold_sums,
-)
 
 
 def optimize(
@@ -68,12 +56,13 @@ def optimize(
         with step("running it", verbose):
             graph = Graph(model, Probe(model, source, [provider]).trials(inputs))
         with step("rewriting", verbose):
-            for rewrite in track(_PASSES, "pass"):
-                rewrite(graph)
-                graph.tidy()
+            passes.rewrite(graph)
             padding = packing.rewrite(graph) if pack_tokens else of_blind_queries(graph)
             precision.lower(graph, narrow, tf32)
-            report.left = graph.left()
+            drop_unused_outputs(model.graph)
+            report.left = [
+                Left(str(x.name or x.outputs[0].name), x.op_type, why) for x, why in graph.left().items()
+            ]
         # TF32 has the digits of fp16.
         dtypes = [*map(arrays.NUMPY_DTYPES.get, graph.dtypes()), *["float16"] * tf32]
         with step("writing", verbose):

@@ -2,18 +2,18 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 import sympy
 
-from ortops.optimizer import linear
+from ortops.optimizer import linear, views
 from ortops.optimizer.casts import FLOATS
 from ortops.optimizer.graph import Graph
 from ortops.optimizer.nodes import arguments, attribute, kind, other_input, sole_user
 from ortops.optimizer.proof.algebra import Expr
+from ortops.optimizer.proof.elements import VIEWS
 
 _X, _CURVE = sympy.symbols("x curve")
 _TANH, _ERF, _RELU = sympy.symbols("Tanh Erf Relu", cls=sympy.Function)
@@ -36,6 +36,7 @@ def _gelu(x: Expr, tanh: bool) -> Expr:
 _KNOWN = {
     "relu": _RELU(_X),
     "silu": _X * _sigmoid(_X),
+    "quick_gelu": _X * _sigmoid(1.702 * _X),
     "gelu": _gelu(_X, tanh=False),
     "gelu_tanh": _gelu(_X, tanh=True),
 }
@@ -116,26 +117,51 @@ def _activation_of(graph: Graph, x: ir.Value) -> tuple[str, ir.Value] | None:
     return None
 
 
-def _join(graph: Graph, gate: ir.Node, activation: str, y: ir.Value) -> None:
-    product = sole_user(y, "Mul")
-    up = product and linear.plain_layer(graph, other_input(product, y))
-    if (
-        activation in _GATED
-        and up
-        and up.inputs[0] is gate.inputs[0]
-        and sole_user(up.outputs[0], "Mul")
-        and graph[up.outputs[0]].shapes == graph[y].shapes
-    ):
-        columns = np.arange(graph.shape(y)[-1])
-        parts = [linear.Columns(layer, columns) for layer in (gate, up)]
-        graph.replace(product.outputs[0], linear.joined(graph, parts, _GATED[activation]))
-    else:
-        graph.replace(y, graph.ours("Linear", **arguments(gate) | {"activation": activation})[0])
+def _picks_of(graph: Graph, y: ir.Value, depth: int = 3) -> Iterator[ir.Value]:
+    """The values that views make of y, which may hold some of its columns."""
+    for node in y.consumers() if depth else ():
+        if kind(node) in VIEWS and node.inputs[0] is y and node.graph is y.graph:
+            for part in filter(graph.knows, node.outputs):
+                yield part
+                yield from _picks_of(graph, part, depth - 1)
+
+
+def _has_no_other_use(y: ir.Value, readers: Collection[ir.Node]) -> bool:
+    """Than through views, in those nodes."""
+    return not y.is_graph_output() and all(
+        node in readers
+        or kind(node) == "Shape"
+        or (kind(node) in VIEWS and all(_has_no_other_use(part, readers) for part in node.outputs))
+        for node in y.consumers()
+    )
+
+
+def _join_gate(graph: Graph, x: ir.Value, activation: str, y: ir.Value) -> bool:
+    """y = activation(x), times other columns from the same input."""
+    if activation not in _GATED or not (product := sole_user(y, "Mul")):
+        return False
+    gate, up = (views.as_columns(graph, value) for value in (x, other_input(product, y)))
+    if not (gate and up and linear.can_join([gate.layer, up.layer]) and len(gate.indices) == len(up.indices)):
+        return False
+    if not all(_has_no_other_use(part.layer.outputs[0], [*x.consumers(), product]) for part in (gate, up)):
+        return False
+    graph.replace(product.outputs[0], linear.joined(graph, [gate, up], _GATED[activation]))
+    return True
+
+
+def _rewrite(graph: Graph, layer: ir.Node) -> None:
+    whole = layer.outputs[0]
+    for x in (whole, *_picks_of(graph, whole)):
+        if found := _activation_of(graph, x):
+            if _join_gate(graph, x, *found):
+                return
+            if x is whole:
+                activated = graph.ours(layer.op_type, **arguments(layer) | {"activation": found[0]})[0]
+                return graph.replace(found[1], activated)
 
 
 def rewrite(graph: Graph) -> None:
-    for node in graph.nodes("ortops.Linear"):
+    for node in graph.nodes("ortops.Linear", "ortops.QuantLinear"):
         with graph.attempt(node):
-            y = node.outputs[0]
-            if linear.plain_layer(graph, y) and (found := _activation_of(graph, y)):
-                _join(graph, node, *found)
+            if linear.plain_layer(graph, node.outputs[0]):
+                _rewrite(graph, node)

@@ -1,40 +1,44 @@
-"""Writes our Attention node, and moves the standard one onto it."""
+"""Writes our Attention node, moves the standard one onto it, and tidies up around those that are there."""
 
 import math
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 import sympy
 
-from ortops.optimizer import linear, masks, views
+from ortops.optimizer import linear, masks, rope, views
 from ortops.optimizer.casts import past_casts, unwidened
 from ortops.optimizer.graph import Graph, UnfitError
-from ortops.optimizer.nodes import attribute, inputs_of
+from ortops.optimizer.nodes import arguments, attribute, inputs_of
 from ortops.optimizer.proof.algebra import Dims, equal
-from ortops.optimizer.views import Heads
+from ortops.optimizer.views import Heads, Place
 
-HEADS_FIRST = (0, 2, 1, 3)
+HEADS_FIRST, TOKENS_FIRST = (0, 2, 1, 3), (0, 1, 2, 3)
+_OPERANDS = ("q", "k", "v", "num_heads", "num_kv_heads")
+
+Operand = tuple[Place, Dims]  # any element of q, k or v, and the shape [B,S,H,D]
 
 
 def _side_by_side(graph: Graph, heads: Heads) -> ir.Value:
     """As [B,S,H*D]."""
     x = heads.source
-    if heads.columns is not None:
-        if np.array_equal(heads.columns, np.arange(graph.shape(x)[2])):
-            return x
-        return linear.joined(graph, [linear.Columns(linear.plain_layer(graph, x), heads.columns)])
-    if heads.order != (0, 1, 2, 3):
-        turned = graph[x].reshaped(lambda shape: [shape[axis] for axis in heads.order])
-        x = graph.standard("Transpose", [x], turned, perm=list(heads.order))
-    return graph.reshape(x, [0, 0, heads.number * heads.size])
+    if heads.columns is None:
+        if heads.order != TOKENS_FIRST:
+            turned = graph[x].reshaped(lambda shape: [shape[axis] for axis in heads.order])
+            x = graph.standard("Transpose", [x], turned, perm=list(heads.order))
+        x = graph.reshape(x, [0, 0, heads.number * heads.size])
+    elif not np.array_equal(heads.columns, np.arange(graph.shape(x)[2])):
+        x = linear.joined(graph, [linear.Columns(linear.plain_layer(graph, x), heads.columns)])
+    return rope.apply(graph, x, heads)
 
 
 def _one_gemm(graph: Graph, *parts: Heads) -> ir.Value | None:
     layers: list[Any] = [
         part.columns is not None and linear.plain_layer(graph, part.source) for part in parts
     ]
-    if not all(layers) or len({layer.inputs[0] for layer in layers}) > 1:
+    if not linear.can_join(layers):
         return None
     return linear.joined(
         graph, [linear.Columns(x, part.columns) for x, part in zip(layers, parts, strict=True)]
@@ -45,10 +49,10 @@ def attend(graph: Graph, q: Heads, k: Heads, v: Heads, scale: float, **options: 
     """Gives [B,S,H*D]. Layers of one input become one GEMM."""
     if v.size != q.size:
         raise UnfitError(f"its values have the head size {v.size}, and its queries {q.size}")
-    if qkv := _one_gemm(graph, q, k, v):
-        options["q"] = qkv
+    if rope.can_share_node(q, k) and (qkv := _one_gemm(graph, q, k, v)):
+        options["q"] = rope.apply(graph, qkv, q, k)
     elif kv := _one_gemm(graph, k, v):
-        options |= {"q": _side_by_side(graph, q), "k": kv}
+        options |= {"q": _side_by_side(graph, q), "k": rope.apply(graph, kv, k)}
     else:
         options |= {name: _side_by_side(graph, x) for name, x in zip("qkv", (q, k, v), strict=True)}
     if (bias := options.get("bias")) and graph[bias].dtype != graph[options["q"]].dtype:
@@ -68,6 +72,34 @@ def _without_spare_columns(graph: Graph, *operands: list[Heads]) -> list[list[He
     return [[x for x in readings if x.columns is None or is_used_up(x.source)] for readings in operands]
 
 
+def _earliest(graph: Graph, q: Operand, k: Operand, v: Operand) -> tuple[Heads, Heads, Heads]:
+    if all(size.is_Integer for _, dims in (q, k, v) for size in dims[2:]):
+        queries, keys, values = _without_spare_columns(
+            graph,
+            [x for x in rope.readings(graph, *q) if x.number == q[1][2]],
+            rope.readings(graph, *k),
+            views.readings(graph, *v, scalable=False),
+        )
+        if queries and (pairs := [(x, z) for x in keys for z in values if x.number == z.number]):
+            return queries[0], *pairs[0]
+    raise UnfitError("its heads change with the input, or differ for keys and values")
+
+
+def _replace_heads(graph: Graph, y: ir.Value, order: tuple[int, ...], result: ir.Value, size: int) -> None:
+    """The result is [B,S,H*D], and `order` transposes y to [B,S,H,D]."""
+    if joined := views.joined_heads(graph, y, order):
+        is_flat = len(graph.shape(joined)) == 2
+        return graph.replace(
+            joined, graph.reshape(result, [-1, graph.shape(result)[2]]) if is_flat else result
+        )
+    result = graph.reshape(result, [0, 0, graph.shape(result)[2] // size, size])
+    if order != TOKENS_FIRST:
+        result = graph.standard(
+            "Transpose", [result], graph[y]._replace(dtype=graph[result].dtype), perm=order
+        )
+    graph.replace(y, result)
+
+
 def replace_heads_first(
     graph: Graph,
     y: ir.Value,
@@ -79,32 +111,18 @@ def replace_heads_first(
     **options: Any,
 ) -> None:
     """q, v and the result y are [B,H,S,D]."""
-    heads, y = graph.size(q, 1), past_casts(graph, y)
+    y = past_casts(graph, y)
     narrow, given = (
         {graph[x].dtype for x in xs} for xs in ([unwidened(graph, x) for x in (q, k, v)], (q, k, v))
     )
     if len(narrow) == 1 and narrow <= given | {graph[y].dtype}:
         q, k, v = (unwidened(graph, x) for x in (q, k, v))
-    queries, keys, values = _without_spare_columns(
-        graph,
-        [x for x in views.readings(graph, q, HEADS_FIRST, scalable=True) if x.number == heads],
-        views.readings(graph, k, key_order, scalable=True),
-        views.readings(graph, v, HEADS_FIRST, scalable=False),
-    )
-    pairs = [(x, z) for x in keys for z in values if x.number == z.number]
-    if not queries or not pairs:
-        raise UnfitError("its heads change with the input, or differ for keys and values")
-    result = attend(graph, queries[0], *pairs[0], scale, **options)
+    orders = ((q, HEADS_FIRST), (k, key_order), (v, HEADS_FIRST))
+    heads = _earliest(graph, *(views.any_head(graph, x, order) for x, order in orders))
+    result = attend(graph, *heads, scale, **options)
     # The node takes no mask or keys that would stretch its result.
     graph.shapes.learn(graph.dims(y), graph.dims(q))
-    if joined := views.joined_heads(graph, y):
-        is_flat = len(graph.shape(joined)) == 2
-        return graph.replace(
-            joined, graph.reshape(result, [-1, graph.shape(result)[2]]) if is_flat else result
-        )
-    apart = graph.reshape(result, [0, 0, heads, queries[0].size])
-    turned = graph[y]._replace(dtype=graph[result].dtype)
-    graph.replace(y, graph.standard("Transpose", [apart], turned, perm=list(HEADS_FIRST)))
+    _replace_heads(graph, y, HEADS_FIRST, result, heads[0].size)
 
 
 def heads_of(graph: Graph, x: ir.Value, count: int) -> Heads:
@@ -137,6 +155,8 @@ def _rewrite(graph: Graph, node: ir.Node) -> None:
     if attribute(node, "is_causal"):  # which counts from the first key
         if options.get("causal") and not equal(scores[2:3], scores[3:]):
             raise UnfitError("both its mask and its flag are causal")
+        if options.get("window") and not equal(scores[2:3], scores[3:]):
+            raise UnfitError("its mask and its flag count from different keys")
         options |= {"causal": True, "row_offset": graph.literal(0)}
     if not is_flat:
         return replace_heads_first(graph, node.outputs[0], q, k, v, HEADS_FIRST, scale, **options)
@@ -148,3 +168,51 @@ def rewrite(graph: Graph) -> None:
     for node in graph.nodes("Attention"):
         with graph.attempt(node):
             _rewrite(graph, node)
+
+
+def _with_plainer_masks(graph: Graph, given: dict[str, Any]) -> dict[str, Any]:
+    q, k = graph.dims(given["q"]), graph.dims(given.get("k", given["q"]))
+    scores = q[0], sympy.sympify(given.get("num_heads") or q[-2]), q[1], k[1]
+    # Causality and a window count from the row offset, and the scale would multiply a bias that hides.
+    if "row_offset" in given or given.get("bias_before_scale"):
+        return given
+    options = {name: x for name, x in given.items() if name not in ("mask", "bias")}
+    for name in (name for name in ("mask", "bias") if name in given):
+        is_plain = name == "mask" and graph.dims(given[name])[-2:-1] in ((), (1,))
+        found = {name: given[name]} if is_plain else masks.options_for(graph, given[name], scores)
+        options = masks.combined(graph, options, found)
+    return options
+
+
+def _simplify(graph: Graph, node: ir.Node) -> None:
+    before, y = arguments(node), node.outputs[0]
+    if "cu_seqlens_q" in before or not before.get("batch_first", True):
+        return
+    given = _with_plainer_masks(graph, before)
+    if "v" in given and not (given.get("return_lse") or given.get("bias_before_scale")):
+        if count := given.get("num_heads"):
+            counts = (count, *[given.get("num_kv_heads") or count] * 2)
+            operands = [views.any_merged_head(graph, given[x], n) for x, n in zip("qkv", counts, strict=True)]
+        else:
+            operands = [views.any_head(graph, given[name], TOKENS_FIRST) for name in "qkv"]
+        with suppress(UnfitError):
+            heads = _earliest(graph, *operands)
+            if any(x.rotation or x.norm or (not count and x.columns is not None) for x in heads):
+                options = {name: x for name, x in given.items() if name not in _OPERANDS}
+                if math.isnan(options.setdefault("scale", math.nan)):
+                    options["scale"] = heads[0].size ** -0.5
+                result = attend(graph, *heads, **options)
+                return (
+                    graph.replace(y, result)
+                    if count
+                    else _replace_heads(graph, y, TOKENS_FIRST, result, heads[0].size)
+                )
+    if any(given.get(name) is not before.get(name) for name in ("mask", "bias")):
+        graph.replace_node(node, graph.ours("Attention", **given))
+
+
+def simplify(graph: Graph) -> None:
+    """Our own nodes, as a trace leaves them: with any mask, and after the views and the RoPE of their heads."""
+    for node in graph.nodes("ortops.Attention"):
+        with graph.attempt(node):
+            _simplify(graph, node)

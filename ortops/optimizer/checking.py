@@ -87,7 +87,7 @@ def check_against(
         checker.compare(inputs, actual, expected, kind=kind, length=length)
 
     def cleared(feed: Feed, outputs: Outputs) -> Outputs:
-        return {name: padding.cleared(name, y, feed) for name, y in outputs.items()} if padding else outputs
+        return padding.cleared(outputs, feed) if padding else outputs
 
     unspecified = []
     for feed, expected, kind, made_up in cases:

@@ -61,9 +61,7 @@ def _before_narrowing(graph: Graph, x: ir.Value) -> ir.Value:
 
 def _lengths(graph: Graph, mask: ir.Value) -> ir.Value:
     counts = graph[mask].reshaped(lambda shape: shape[:1])
-    if graph.model.opset_imports[""] < 13:
-        return graph.standard("ReduceSum", [mask], counts, axes=[1], keepdims=0)
-    return graph.standard("ReduceSum", [mask, graph.literal([1])], counts, keepdims=0)
+    return graph.over_axes("ReduceSum", mask, [1], counts, keepdims=0)
 
 
 def _hiding(graph: Graph, mask: ir.Value, scores: Dims) -> dict[str, Any]:

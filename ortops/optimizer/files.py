@@ -36,6 +36,9 @@ def load(path: Path) -> ir.Model:
     passes.InlinePass()(model)
     passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
     _resolve_links(model, path)
+    # So that layers share one mask and one RoPE table, even if each builds its own.
+    passes.DeduplicateInitializersPass()(model)
+    passes.CommonSubexpressionEliminationPass()(model)
     _broadcast_rope_tables(model.graph)
     return model
 

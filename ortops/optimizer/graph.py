@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import onnx_ir as ir
@@ -14,8 +14,9 @@ from ortops.optimizer.nodes import attribute, is_used, kind, made_by
 from ortops.optimizer.probing import Facts, Shape
 from ortops.optimizer.proof.algebra import Dims, UnprovenError, equal
 from ortops.optimizer.proof.shapes import Shapes
-from ortops.report import Left
 from ortops.runtime import arrays
+
+Made = TypeVar("Made")
 
 _NEVER_REWRITTEN = {
     **dict.fromkeys(["If", "Loop", "Scan"], "the nodes of a subgraph are not rewritten"),
@@ -135,14 +136,15 @@ class Graph:
     def literal(self, given: Any, dtype: int = ir.DataType.INT64) -> ir.Value:
         return self.weight(lambda: given, dtype, np.shape(given))
 
-    def once(self, key: object, make: Callable[[], ir.Value]) -> ir.Value:
-        """Shares a new value between the layers that need it."""
-        value = self._made.get(key)
-        if value is None or (value.producer() or value).graph is None:  # or was unused, and removed
-            self._made[key] = value = make()
-        return value
+    def once(self, key: object, make: Callable[[], Made]) -> Made:
+        """Shares a new value, or options that hold some, between the layers that need it."""
+        made = self._made.get(key)
+        values = (x for x in (made.values() if isinstance(made, dict) else [made]) if isinstance(x, ir.Value))
+        if made is None or any((x.producer() or x).graph is None for x in values):  # unused, and removed
+            self._made[key] = made = make()
+        return made
 
-    def _add(self, node: ir.Node, results: Sequence[Facts | None]) -> Sequence[ir.Value]:
+    def add(self, node: ir.Node, results: Sequence[Facts | None]) -> Sequence[ir.Value]:
         node.name = next(self._names)
         for value, facts in zip(node.outputs, results, strict=True):
             value.name = next(self._names) if facts else ""
@@ -156,7 +158,7 @@ class Graph:
 
     def standard(self, op: str, inputs: Sequence[ir.Value], result: Facts, **attributes: Any) -> ir.Value:
         """Only for ops that are spelt alike in every opset."""
-        return self._add(ir.node(op, inputs, attributes), [Facts(result.dtype, result.shapes)])[0]
+        return self.add(ir.node(op, inputs, attributes), [Facts(result.dtype, result.shapes)])[0]
 
     def cast(self, x: ir.Value, dtype: int) -> ir.Value:
         if self[x].dtype == dtype:
@@ -175,6 +177,16 @@ class Graph:
             (x, *sizes, "reshape"),
             lambda: self.standard("Reshape", [x, self.literal(sizes)], self[x].reshaped(changed)),
         )
+
+    def squeeze(self, x: ir.Value, axes: Sequence[int]) -> ir.Value:
+        result = self[x].reshaped(lambda shape: [n for axis, n in enumerate(shape) if axis not in axes])
+        return self.once((x, *axes, "squeeze"), lambda: self.over_axes("Squeeze", x, axes, result))
+
+    def over_axes(self, op: str, x: ir.Value, axes: Sequence[int], result: Facts, **others: Any) -> ir.Value:
+        """For an op whose axes became an input in opset 13."""
+        if self.model.opset_imports[""] < 13:
+            return self.standard(op, [x], result, axes=list(axes), **others)
+        return self.standard(op, [x, self.literal(axes)], result, **others)
 
     def ours(self, op: str, **given: Any) -> Sequence[ir.Value]:
         """One of our nodes, from its inputs and attributes by name. The op's own checks judge each trial."""
@@ -208,7 +220,7 @@ class Graph:
             results.pop()
         self.model.opset_imports[_C.DOMAIN] = 1
         written = {name: int(x) if isinstance(x, bool) else x for name, x in attributes.items()}
-        return self._add(ir.node(op, inputs, written, domain=_C.DOMAIN, num_outputs=len(results)), results)
+        return self.add(ir.node(op, inputs, written, domain=_C.DOMAIN, num_outputs=len(results)), results)
 
     def replace(self, old: ir.Value, new: ir.Value) -> None:
         """An output of the model keeps its name."""
@@ -247,6 +259,8 @@ class Graph:
         self.model.graph.sort()
         passes.RemoveUnusedNodesPass()(self.model)
 
-    def left(self) -> list[Left]:
-        reasons = ((n, self._reasons.get(n) or _NEVER_REWRITTEN.get(n.op_type)) for n in self.model.graph)
-        return [Left(str(n.name or n.outputs[0].name), n.op_type, reason) for n, reason in reasons if reason]
+    def left(self) -> dict[ir.Node, str]:
+        """The standard nodes that could not be rewritten, and why."""
+        nodes = (node for node in self.model.graph if node.domain != _C.DOMAIN)
+        reasons = ((node, self._reasons.get(node) or _NEVER_REWRITTEN.get(node.op_type)) for node in nodes)
+        return {node: reason for node, reason in reasons if reason}

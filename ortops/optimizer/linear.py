@@ -10,6 +10,9 @@ from ortops.optimizer.graph import Graph, UnfitError
 from ortops.optimizer.nodes import arguments, attribute, inputs_of, made_by, other_input, sole_user
 from ortops.optimizer.proof.algebra import equal
 
+_FOR_EACH_COLUMN = ("weight", "bias", "weight_scale")
+_OBSTACLES = {"row_count", "residual", "zero_point"}
+
 
 class Columns(NamedTuple):
     """Some of a Linear's results."""
@@ -19,34 +22,51 @@ class Columns(NamedTuple):
 
 
 def plain_layer(graph: Graph, value: ir.Value) -> Any:
-    """The Linear that gives the value, if its weights are constant and it has no activation."""
-    if not (node := made_by(value, "ortops.Linear")):
+    """The Linear or QuantLinear that gives the value, if its weights are constant and it has no activation."""
+    if not (node := made_by(value, "ortops.Linear", "ortops.QuantLinear")):
         return None
     given = arguments(node)
-    weights = [given[name] for name in ("weight", "bias") if name in given]
-    is_plain = given.get("activation", "none") == "none" and "row_count" not in given
+    weights = [given[name] for name in _FOR_EACH_COLUMN if name in given]
+    is_plain = given.get("activation", "none") == "none" and not given.keys() & _OBSTACLES
     return node if is_plain and all(map(graph.is_constant, weights)) else None
 
 
-def joined(graph: Graph, parts: Sequence[Columns], activation: str = "none") -> ir.Value:
-    """One Linear for the columns of several that share their input."""
-    layers = [arguments(part.layer) for part in parts]
-    dtype, rows = graph[layers[0]["x"]].dtype, sum(len(part.indices) for part in parts)
+def _common(layer: ir.Node) -> dict[str, Any]:
+    given = {name: x for name, x in arguments(layer).items() if name not in _FOR_EACH_COLUMN}
+    return {"tf32": False} | given | {"activation": "none"}
 
-    def stacked(name: str, *columns: int) -> ir.Value:
+
+def can_join(layers: Sequence[Any]) -> bool:
+    return all(x and x.op_type == layers[0].op_type and _common(x) == _common(layers[0]) for x in layers)
+
+
+def joined(graph: Graph, parts: Sequence[Columns], activation: str = "none") -> ir.Value:
+    """One Linear for the columns of several that `can_join`."""
+    layers, first = [arguments(part.layer) for part in parts], parts[0].layer
+    indices = np.concatenate([part.indices for part in parts])
+
+    def stacked(name: str) -> ir.Value | None:
+        if not (like := next((layer[name] for layer in layers if name in layer), None)):
+            return None
+        if all(part.layer is first for part in parts) and np.array_equal(
+            indices, range(graph.shape(like)[0])
+        ):
+            return like  # type: ignore[no-any-return]
         readers = [name in layer and graph.reader(layer[name]) for layer in layers]
         picks = list(zip(readers, (part.indices for part in parts), strict=True))
-        return graph.weight(
-            lambda: np.concatenate(
-                [read()[at] if read else np.zeros(len(at), np.int8) for read, at in picks]
+        return graph.once(  # layers may share their weights
+            (indices.tobytes(), *(layer.get(name) for layer in layers)),
+            lambda: graph.weight(
+                lambda: np.concatenate(
+                    [read()[at] if read else np.zeros(len(at), np.int8) for read, at in picks]
+                ),
+                graph[like].dtype,
+                (len(indices), *graph.shape(like)[1:]),
             ),
-            dtype,
-            (rows, *columns),
         )
 
-    weight = stacked("weight", graph.shape(layers[0]["weight"])[1])
-    bias = stacked("bias") if any("bias" in layer for layer in layers) else None
-    return graph.ours("Linear", x=layers[0]["x"], weight=weight, bias=bias, activation=activation)[0]
+    given = _common(first) | {name: stacked(name) for name in _FOR_EACH_COLUMN}
+    return graph.ours(first.op_type, **given | {"activation": activation})[0]
 
 
 def transposed(graph: Graph, weight: ir.Value) -> ir.Value:

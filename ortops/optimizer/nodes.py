@@ -32,6 +32,20 @@ def sole_user(value: ir.Value, *kinds: str) -> Any:
     return users[0] if is_sole and users[0].graph is value.graph else None
 
 
+def ancestors(value: ir.Value) -> set[ir.Node]:
+    """The nodes that must run for it, also inside subgraphs."""
+    found: set[ir.Node] = set()
+    waiting = [value.producer()]
+    while waiting:
+        if (node := waiting.pop()) and node not in found:
+            found.add(node)
+            waiting += node.predecessors()
+            waiting += [
+                inner for x in node.attributes.values() if x.type.name == "GRAPH" for inner in x.value
+            ]
+    return found
+
+
 def inputs_of(node: ir.Node, count: int) -> list[Any]:
     """With None for those that are omitted."""
     return [*node.inputs, *[None] * count][:count]
@@ -51,3 +65,12 @@ def arguments(node: ir.Node) -> dict[str, Any]:
     inputs = {known.name: x for known, x in zip(signature.inputs, node.inputs, strict=False) if x is not None}
     given = (known for known in signature.attributes if known.name in node.attributes)
     return inputs | {known.name: type(known.default)(attribute(node, known.name)) for known in given}
+
+
+def drop_unused_outputs(graph: ir.Graph) -> None:
+    """A kernel does not write an output that its node leaves out, such as a sum that nothing reads."""
+    for node in graph.all_nodes():
+        if node.domain == _C.DOMAIN and node.op_type != "AttentionGrad":  # which always writes dk and dv
+            used = [i for i, output in enumerate(node.outputs) if is_used(output)]
+            required = sum(not output.optional for output in _C.OPS[node.op_type].outputs)
+            node.resize_outputs(max(max(used, default=0) + 1, required))

@@ -9,11 +9,13 @@ from ortops.runtime import arrays
 
 _NAMES = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
 _NAMES |= {"float16": ir.DataType.FLOAT16, "bfloat16": ir.DataType.BFLOAT16}
-# The inputs that are narrowed. Attention's bias and the norms' weights may stay fp32.
+# The inputs that are narrowed. Attention's bias, RoPE's tables and the norms' weights may stay fp32.
 _NARROWED = {
     "Linear": ("x", "weight", "bias"),
     "LayerNorm": ("x", "residual"),
     "RMSNorm": ("x", "residual"),
+    "AdaptiveNorm": ("x", "residual", "gate", "scale", "shift"),
+    "QKNormRoPE": ("x",),
     "Attention": ("q", "k", "v"),
     "EmbedLayerNorm": ("table", "table2", "table3"),
     "TakeRows": ("x",),

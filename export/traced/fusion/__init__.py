@@ -1,7 +1,8 @@
 """Moves an exported torch graph onto the ortops ops.
 
 The rewrites match torch's own ops with their exact shapes and dtypes, never a module's name. So they reach
-users' own modules, and a variant that they do not know stays as it is.
+users' own modules, and a variant that they do not know stays as it is. These are the rewrites that must come
+before autograd and calibration. All others work on the ONNX graph, in `ortops.optimizer`.
 """
 
 import torch
@@ -28,7 +29,9 @@ def rewrite(
         norm.rewrite(rewriter)
         linear.rewrite(rewriter)
         attention.rewrite(rewriter)
-        if not differentiable:
+        if differentiable:
+            attention.report_written_out(rewriter)
+        else:
             embedding.rewrite(rewriter)
     rewriter.finish()
     return program, rewriter.left

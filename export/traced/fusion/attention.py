@@ -23,6 +23,10 @@ def rewrite(rewriter: Rewriter) -> None:
         # Our result may have other strides than torch's, which a view of it may have relied on.
         for node in rewriter.nodes(aten.view.default, aten._unsafe_view.default):
             node.target = aten.reshape.default
+
+
+def report_written_out(rewriter: Rewriter) -> None:
+    """For a graph that stays as the trace leaves it."""
     for node in rewriter.nodes(aten.softmax.int, aten._softmax.default):
         if any(word in module_of(node)[1] for word in ("Attention", "Attn")):
             rewriter.leave(node, "it forms its weights itself, and not in scaled_dot_product_attention")

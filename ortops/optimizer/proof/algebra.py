@@ -1,5 +1,6 @@
 """Sizes and indices as expressions. Each function that sympy should not simplify is one of our own."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,8 @@ Dims = tuple[Expr, ...]
 Index = tuple[Expr, ...]
 
 ZERO, ONE = sympy.Integer(0), sympy.Integer(1)
+# sympy is slow, and each layer of a model asks the same questions.
+_remembered = functools.lru_cache(4096)
 
 
 class UnprovenError(Exception):
@@ -61,10 +64,13 @@ class Remainder(_Natural):
         return x % divisor if x.is_Integer and divisor.is_Integer and divisor else None
 
 
+@_remembered
+def _same(a: Expr, b: Expr) -> bool:
+    return bool(a == b or sympy.expand(a - b) == 0)
+
+
 def equal(first: Sequence[Expr], second: Sequence[Expr]) -> bool:
-    return len(first) == len(second) and all(
-        a == b or sympy.expand(a - b) == 0 for a, b in zip(first, second, strict=True)
-    )
+    return len(first) == len(second) and all(map(_same, first, second))
 
 
 class Domain:
@@ -72,6 +78,13 @@ class Domain:
 
     def __init__(self, sizes: Mapping[Expr, Expr] | None = None, facts: Sequence[Expr] = ()) -> None:
         self._sizes, self._facts = dict(sizes or {}), facts
+        self._key = (*self._sizes.items(), *facts)
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Domain) and self._key == other._key
 
     def _least(self, x: Expr) -> Expr:
         """Of a term that is not positive: its value where each index is at its end."""
@@ -90,6 +103,7 @@ class Domain:
         least = sympy.Add(*(term if term.is_nonnegative else self._least(term) for term in terms))
         return bool(sympy.expand(least).is_nonnegative)
 
+    @_remembered
     def at_most(self, x: Expr, limit: Expr) -> bool:
         """False also where that cannot be shown."""
         room = sympy.sympify(limit - x)
@@ -100,6 +114,7 @@ class Domain:
             return holds
         raise UnprovenError
 
+    @_remembered
     def divide(self, x: Expr, divisor: Expr) -> tuple[Expr, Expr]:
         """The quotient and the remainder."""
         if not (self.at_most(0, x) and self.at_most(0, divisor)) or divisor == 0:

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,7 +28,7 @@ Element = Any
 NONZERO = object()
 
 _RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
-VIEWS = (*_RESHAPES, "Identity", "Transpose", "Expand", "Split", "Slice", "Gather")
+VIEWS = (*_RESHAPES, "Identity", "Transpose", "Expand", "Tile", "Split", "Slice", "Gather")
 _ENDLESS = 2**31 - 1
 _HOLD_ANY_SIZE = (ir.DataType.INT32, ir.DataType.INT64, ir.DataType.FLOAT, ir.DataType.DOUBLE)
 _ON_NUMBERS: dict[str, Callable[..., Any]] = {
@@ -67,7 +67,10 @@ def _whole(x: Element) -> Expr:
 
 
 class Elements:
-    """Whatever the structure does not settle raises UnprovenError. `read` gives an input's element."""
+    """Whatever the structure does not settle raises UnprovenError.
+
+    `read` gives an element of an input, or of one of the values that are `given`.
+    """
 
     def __init__(
         self,
@@ -75,8 +78,10 @@ class Elements:
         dtype: Callable[[ir.Value], int],
         domain: Domain,
         read: Callable[[ir.Value, Index], Element] | None = None,
+        given: Collection[ir.Value] = (),
     ) -> None:
-        self._dims, self._dtype, self._domain, self._read = dims, dtype, domain, read
+        self._given = given
+        self._dims, self._dtype, self.domain, self._read = dims, dtype, domain, read
         self.at = functools.cache(self._at)
 
     def listed(self, value: ir.Value) -> list[Expr]:
@@ -87,12 +92,12 @@ class Elements:
         return [_whole(self.at(value, index)) for index in itertools.product(*map(sympy.Range, dims))]
 
     def _at(self, value: ir.Value, index: Index) -> Element:
-        if value.is_graph_input():
+        if value.is_graph_input() or value in self._given:
             if self._read is None:
                 raise UnprovenError
             return self._read(value, index)
         if value.const_value is not None:
-            return _of_constant(value.const_value.numpy(), index)
+            return _of_constant(value.const_value.numpy(), index, self.domain)
         node: Any = value.producer()
         x = self._computed(node, value, index)
         if isinstance(x, sympy.Expr) and not x.is_Integer:
@@ -124,7 +129,7 @@ class Elements:
             offset = inputs_of(node, 2)[1]
             row, column = index[-2] + (self.listed(offset)[0] if offset else 0), index[-1]
             sides = (row, column) if attribute(node, "upper", 1) else (column, row)
-            return self.at(x, index) if self._domain.decide_at_most(*sides) else 0
+            return self.at(x, index) if self.domain.decide_at_most(*sides) else 0
 
         def operand(place: int) -> Element:
             source = inputs_of(node, place + 1)[place]
@@ -149,19 +154,21 @@ class Elements:
         return self._on_expressions(op, *map(_whole, operands))
 
     def _on_expressions(self, op: str, x: Expr, *others: Expr) -> Element:
-        at_most = self._domain.decide_at_most
+        at_most = self.domain.decide_at_most
         if op in ("Cast", "CastLike", "Neg"):
             return -x if op == "Neg" else x
+        if op == "Abs":
+            return x if self.domain.at_most(0, x) or not at_most(x, 0) else -x
         if len(others) != 1:
             raise UnprovenError
         (y,) = others
-        if op == "Equal" and (self._domain.at_most(x + 1, y) or self._domain.at_most(y + 1, x)):
+        if op == "Equal" and (self.domain.at_most(x + 1, y) or self.domain.at_most(y + 1, x)):
             return False
         rules = {
             "Add": lambda: x + y,
             "Sub": lambda: x - y,
             "Mul": lambda: x * y,
-            "Div": lambda: self._domain.divide(x, y)[0],
+            "Div": lambda: self.domain.divide(x, y)[0],
             "Min": lambda: self._smaller(x, y),
             "Max": lambda: x + y - self._smaller(x, y),
             "Equal": lambda: at_most(x, y) and at_most(y, x),
@@ -175,13 +182,13 @@ class Elements:
         return rules[op]()
 
     def _smaller(self, x: Expr, y: Expr) -> Expr:
-        return x if self._domain.at_most(x, y) else y if self._domain.at_most(y, x) else sympy.Min(x, y)
+        return x if self.domain.at_most(x, y) else y if self.domain.at_most(y, x) else sympy.Min(x, y)
 
     def _within(self, place: Expr, size: Expr) -> Expr:
         """A Slice's start or end."""
         if place.is_Integer and abs(place) >= _ENDLESS:
             return size if place > 0 else ZERO
-        if self._domain.decide_at_most(0, place):
+        if self.domain.decide_at_most(0, place):
             return self._smaller(place, size)
         return size - self._smaller(-place, size)
 
@@ -199,7 +206,7 @@ class Elements:
             raise UnprovenError
         start, end = (self._within(_whole(self.at(bound, at)), size) for bound in (starts, ends))
         length = end - self._smaller(start, end)
-        return Cut(start, int(step), self._domain.divide(length + step - 1, step)[0] if step > 1 else length)
+        return Cut(start, int(step), self.domain.divide(length + step - 1, step)[0] if step > 1 else length)
 
     def origin(self, value: ir.Value, index: Index) -> tuple[ir.Value, Index]:
         """For the result of a node that only moves elements: the operand that has this one, and where."""
@@ -216,11 +223,14 @@ class Elements:
             moved = [index[order.index(source)] for source in range(rank)]
         elif op == "Slice":
             moved = [(cut := self.cut(node, a)).start + cut.step * i for a, i in enumerate(index)]
+        elif op == "Tile":
+            sizes = zip(index, self._dims(x), strict=True)
+            moved = [ZERO if size == 1 else self.domain.divide(i, size)[1] for i, size in sizes]
         elif op == "Split":
             moved[axis] += sum(self._dims(y)[axis] for y in node.outputs[: value.index()])
         elif op == "Concat":
             for x in node.inputs:
-                if self._domain.decide_at_most(moved[axis] + 1, self._dims(x)[axis]):
+                if self.domain.decide_at_most(moved[axis] + 1, self._dims(x)[axis]):
                     break
                 moved[axis] -= self._dims(x)[axis]
         elif op == "Gather":
@@ -237,7 +247,7 @@ class Elements:
 
     def _picked(self, picks: ir.Value, index: Index, size: Expr) -> Expr:
         place = _whole(self.at(picks, index))
-        return place if self._domain.decide_at_most(0, place) else place + size
+        return place if self.domain.decide_at_most(0, place) else place + size
 
     def _reshaped(self, index: Index, dims: Dims, source: Dims) -> Index:
         """A run of axes at a time, whose sizes have the same product on both sides."""
@@ -257,21 +267,36 @@ class Elements:
         index: list[Expr] = []
         for axis in reversed(range(len(dims))):
             is_outermost = all(size == 1 for size in dims[:axis])
-            offset, i = (ZERO, offset) if is_outermost else self._domain.divide(offset, dims[axis])
+            offset, i = (ZERO, offset) if is_outermost else self.domain.divide(offset, dims[axis])
             index.insert(0, i)
         return index
 
 
-def _of_constant(array: Any, index: Index) -> Element:
-    """Where the index is open, the elements must be equal, or count up along one axis."""
+def bands(matrix: Any) -> list[tuple[int, Any]]:
+    """Of a matrix that is constant along each diagonal: where each run of equal diagonals starts, as a row less
+    a column, and its value. Nothing for another matrix.
+    """
+    if not np.array_equal(matrix[1:, 1:], matrix[:-1, :-1]):
+        return []
+    diagonals = np.concatenate([matrix[0, :0:-1], matrix[:, 0]])
+    starts = [0, *(1 + np.flatnonzero(diagonals[1:] != diagonals[:-1]))]
+    return [(int(start) + 1 - matrix.shape[1], diagonals[start].item()) for start in starts]
+
+
+def _of_constant(array: Any, index: Index, domain: Domain) -> Element:
+    """Where the index is open, the elements must be equal, count up along one axis, or form a few bands."""
     open_axes = [i for i, size in zip(index, array.shape, strict=True) if not i.is_Integer and size > 1]
     if any(i.is_Integer and i >= size for i, size in zip(index, array.shape, strict=True)) or not array.size:
         raise UnprovenError
-    part = np.ravel(array[tuple(int(i) if i.is_Integer else slice(None) for i in index)])
+    opened = array[tuple(int(i) if i.is_Integer else slice(None) for i in index)]
+    part = np.ravel(opened)
     if (part == part[0]).all():
         return part[0].item()
     if len(open_axes) == 1 and part.dtype in (np.int32, np.int64) and (np.diff(part) == 1).all():
         return int(part[0]) + open_axes[0]
+    if len(open_axes) == 2 and 0 < len(runs := bands(opened.squeeze())) <= 3:
+        distance = open_axes[0] - open_axes[1]
+        return next((x for start, x in runs[:0:-1] if domain.decide_at_most(start, distance)), runs[0][1])
     raise UnprovenError
 
 

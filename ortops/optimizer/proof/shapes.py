@@ -1,7 +1,7 @@
 """Each value's shape, in terms of the inputs' sizes. A size that no rule gives is an unknown of its own."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -26,7 +26,7 @@ from ortops.optimizer.proof.algebra import (
 )
 from ortops.optimizer.proof.elements import Element, Elements
 
-_BROADCASTING = (
+BROADCASTING = (
     *("Add", "Sub", "Mul", "Div", "Pow", "Mod", "Min", "Max", "Sum", "Where", "And", "Or", "Xor"),
     *("Equal", "Less", "Greater", "LessOrEqual", "GreaterOrEqual"),
 )
@@ -34,12 +34,13 @@ _BROADCASTING = (
 _LIKE_INPUT = (
     *("SimplifiedLayerNormalization", "ms.SkipLayerNormalization", "ms.SkipSimplifiedLayerNormalization"),
     *("ms.Gelu", "ms.BiasGelu", "ms.FastGelu", "ms.QuickGelu", "ms.RotaryEmbedding"),
-    *("ortops.LayerNorm", "ortops.RMSNorm", "ortops.Softmax"),
+    *("ortops.LayerNorm", "ortops.RMSNorm", "ortops.AdaptiveNorm", "ortops.QKNormRoPE", "ortops.Softmax"),
 )
 # Or but for its last axis, which their weights and attributes fix.
 _BY_ROW = (
     *("ms.Attention", "ms.MultiHeadAttention", "ms.GroupQueryAttention", "ms.MatMulNBits", "ms.FusedGemm"),
-    *("ms.EmbedLayerNormalization", "ortops.Linear", "ortops.Attention"),
+    *("ms.EmbedLayerNormalization", "ortops.Linear", "ortops.FusedLinear", "ortops.Attention"),
+    *("ortops.Quantize", "ortops.QuantLinear", "ortops.LayerNormQuant", "ortops.RMSNormQuant"),
 )
 
 
@@ -65,8 +66,13 @@ class Shapes:
             raise UnprovenError
         return tuple(map(self._current, self._dims[value]))
 
-    def elements(self, domain: Domain, read: Callable[[ir.Value, Index], Element] | None = None) -> Elements:
-        return Elements(self.of, self._dtype, domain, read)
+    def elements(
+        self,
+        domain: Domain,
+        read: Callable[[ir.Value, Index], Element] | None = None,
+        given: Collection[ir.Value] = (),
+    ) -> Elements:
+        return Elements(self.of, self._dtype, domain, read, given)
 
     def number(self, value: ir.Value) -> float | None:
         """Of a value with one element, which is the same at every size."""
@@ -137,15 +143,16 @@ class Shapes:
 
     def _by_rule(self, node: ir.Node) -> Sequence[Sequence[Expr | None] | None]:
         op, (x, second, third) = kind(node), inputs_of(node, 3)
-        if op in _BROADCASTING:
+        if op in BROADCASTING:
             return [self._broadcast(*map(self.of, filter(None, node.inputs)))]
         if (
             op in _LIKE_INPUT
         ):  # a further result is the sum with a residual, or statistics that a trial vetoes
             return [self.of(x)] * len(node.outputs)
         if op in (*_BY_ROW, "ortops.EmbedLayerNorm") and node.outputs[0] in self._facts:
-            *rows, width = self._facts[node.outputs[0]].shapes[0]
-            return [(*self.of(x)[: len(rows)], sympy.Integer(width))]
+            rows = self.of(second if op == "ortops.EmbedLayerNorm" else x)
+            shapes = (self._facts[y].shapes[0] if y in self._facts else () for y in node.outputs)
+            return [(*rows[: len(shape) - 1], *map(sympy.Integer, shape[-1:])) for shape in shapes]
         if op in ("MatMul", "ms.FusedMatMul"):
             return [self._matmul(node, self.of(x), self.of(second))]
         if op == "Reshape":

@@ -1,0 +1,49 @@
+"""The nodes that work on each token of [B,S,C] apart from the others."""
+
+import onnx_ir as ir
+
+from ortops import _C
+from ortops.optimizer.graph import Graph
+from ortops.optimizer.nodes import arguments, attribute, kind
+from ortops.optimizer.proof.algebra import Dims, equal
+from ortops.optimizer.proof.shapes import BROADCASTING
+
+_OURS = ("Linear", "FusedLinear", "LayerNorm", "RMSNorm", "AdaptiveNorm", "Activation")
+_OURS += ("Quantize", "QuantLinear", "LayerNormQuant", "RMSNormQuant")  # type: ignore[assignment]
+_ROW_INPUTS = ("x", "residual", "row_scale", "row_sum")
+_ELEMENTWISE = (
+    *BROADCASTING,
+    *("Cast", "Identity", "Neg", "Abs", "Sqrt", "Reciprocal", "Exp", "Log", "Erf", "Tanh", "Sigmoid", "Clip"),
+    *("Relu", "LeakyRelu", "Elu", "Gelu", "Mish", "Softplus", "HardSigmoid", "HardSwish", "Not", "IsInf"),
+)
+
+
+def has_tokens(graph: Graph, value: ir.Value, tokens: Dims) -> bool:
+    """Whether it is [B,S,C]."""
+    return graph.knows(value) and equal(graph.dims(value)[:-1], tokens)
+
+
+def _is_shared(graph: Graph, value: ir.Value) -> bool:
+    """By all tokens."""
+    return graph.knows(value) and all(size == 1 for size in graph.dims(value)[:-1])
+
+
+def row_inputs(graph: Graph, node: ir.Node, tokens: Dims) -> list[ir.Value] | None:
+    """Those with a row for each token, if the node works row by row. `tokens` is [B,S]."""
+    if node.graph is not graph.model.graph or not has_tokens(graph, node.outputs[0], tokens):
+        return None
+    if node.domain == _C.DOMAIN:
+        given = arguments(node)
+        vectors = [given[name] for name in ("gate", "scale", "shift") if name in given]
+        if (
+            node.op_type not in _OURS
+            or "row_count" in given
+            or not all(_is_shared(graph, x) for x in vectors)
+        ):
+            return None
+        return [given[name] for name in _ROW_INPUTS if name in given]
+    on_columns = kind(node) in ("Split", "Concat") and attribute(node, "axis", 0) in (-1, 2)
+    rows = [x for x in node.inputs if x and has_tokens(graph, x, tokens)]
+    if (on_columns or kind(node) in _ELEMENTWISE) and rows:
+        return rows if all(not x or x in rows or _is_shared(graph, x) for x in node.inputs) else None
+    return None
