@@ -50,7 +50,10 @@ def inputs_of(name: str, batch: int) -> dict[str, Tensor]:
     if name in TEXT_MODELS:
         lengths = torch.linspace(512 if batch > 1 else 128, 128, batch, device="cuda").long()
         kept = torch.arange(int(lengths[0]), device="cuda") < lengths[:, None]
-        return {"input_ids": torch.randint(5, 30000, kept.shape, device="cuda"), "attention_mask": kept.long()}
+        return {
+            "input_ids": torch.randint(5, 30000, kept.shape, device="cuda"),
+            "attention_mask": kept.long(),
+        }
     shapes = {"x": (256, 1152), "condition": (1152,)} if "DiT" in name else {"pixel_values": (3, 224, 224)}
     return {key: torch.randn(batch, *shape, device="cuda").half() for key, shape in shapes.items()}
 
@@ -62,7 +65,9 @@ def exported(name: str, form: str, root: Path) -> Path:
     if form == "optimised":
         module, example = plain_exports.Outputs(inference_copy(model, torch.float16)), inputs_of(name, 2)
         plain, axes = root / "plain.onnx", dict.fromkeys(example, TOKENS)
-        torch.onnx.export(module, (), plain, kwargs=example, dynamic_shapes=axes, opset_version=18, verbose=False)
+        torch.onnx.export(
+            module, (), plain, kwargs=example, dynamic_shapes=axes, opset_version=18, verbose=False
+        )
         ortops.optimize(plain, path)
     elif isinstance(model, hf.PreTrainedModel):
         export_pretrained(model, path.parent, "fp16", **options)
@@ -86,7 +91,9 @@ def _require_close(y: Tensor, expected: Tensor, inputs: Tensors) -> None:
 def _ours(path: Path, inputs: Tensors, expected: Tensor) -> Run:
     session = session_of(path, cuda_graph=True)
     results = session_of(path).run(None, inputs)
-    outputs = {entry.name: torch.zeros_like(y) for entry, y in zip(session.get_outputs(), results, strict=True)}
+    outputs = {
+        entry.name: torch.zeros_like(y) for entry, y in zip(session.get_outputs(), results, strict=True)
+    }
     run = bound(session, inputs, outputs)
     for _ in range(3):  # the last is a replay
         run()
@@ -100,7 +107,9 @@ def rows_for(name: str, root: Path) -> Iterator[Row]:
     compiled = torch.compile(inference_copy(model, torch.float16), mode="reduce-overhead", dynamic=False)
     for batch in (1, 32):
         inputs = inputs_of(name, batch)
-        expected = _first(model(**{key: x.float() if x.is_floating_point() else x for key, x in inputs.items()}))
+        expected = _first(
+            model(**{key: x.float() if x.is_floating_point() else x for key, x in inputs.items()})
+        )
         peer = functools.partial(compiled, **inputs)
         for _ in range(3):
             _require_close(_first(peer()), expected, inputs)
@@ -111,7 +120,9 @@ def rows_for(name: str, root: Path) -> Iterator[Row]:
     for batch, inputs, expected, peer in cases:
         runs = {form: _ours(path, inputs, expected) for form, path in paths.items()}
         for form, run in runs.items():
-            size = f"{batch}x{inputs['input_ids'].shape[1]}, {form}" if name in TEXT_MODELS else f"batch {batch}"
+            size = (
+                f"{batch}x{inputs['input_ids'].shape[1]}, {form}" if name in TEXT_MODELS else f"batch {batch}"
+            )
             peers = {"our export": runs["unpacked"]} if form == "optimised" else {"torch.compile": peer}
             yield Row(f"{name}, {size}", run, peers, "wall")
 

@@ -13,12 +13,10 @@ from ortops.optimizer.casts import past_casts, unwidened
 from ortops.optimizer.graph import Graph, UnfitError
 from ortops.optimizer.nodes import arguments, attribute, inputs_of
 from ortops.optimizer.proof.algebra import Dims, equal
-from ortops.optimizer.views import Heads, Place
+from ortops.optimizer.views import Heads, Operand
 
 HEADS_FIRST, TOKENS_FIRST = (0, 2, 1, 3), (0, 1, 2, 3)
 _OPERANDS = ("q", "k", "v", "num_heads", "num_kv_heads")
-
-Operand = tuple[Place, Dims]  # any element of q, k or v, and the shape [B,S,H,D]
 
 
 def _side_by_side(graph: Graph, heads: Heads) -> ir.Value:
@@ -85,19 +83,24 @@ def _earliest(graph: Graph, q: Operand, k: Operand, v: Operand) -> tuple[Heads, 
     raise UnfitError("its heads change with the input, or differ for keys and values")
 
 
-def _replace_heads(graph: Graph, y: ir.Value, order: tuple[int, ...], result: ir.Value, size: int) -> None:
-    """The result is [B,S,H*D], and `order` transposes y to [B,S,H,D]."""
-    if joined := views.joined_heads(graph, y, order):
+def _replace_heads(
+    graph: Graph, y: ir.Value, order: tuple[int, ...], result: ir.Value, groups: Dims = ()
+) -> None:
+    """The result is [B,S,H*D], and y has its heads as `views.any_head` takes them."""
+    place, dims = views.any_head(graph, y, order, groups)
+    if joined := views.joined_heads(graph, place, dims):
         is_flat = len(graph.shape(joined)) == 2
         return graph.replace(
             joined, graph.reshape(result, [-1, graph.shape(result)[2]]) if is_flat else result
         )
-    result = graph.reshape(result, [0, 0, graph.shape(result)[2] // size, size])
+    is_merged = len(graph.shape(y)) == 3
+    if is_merged and dims[2] == 1:
+        return graph.replace(y, result)
+    result = graph.reshape(result, [0, 0, int(dims[2]), int(dims[3])])
     if order != TOKENS_FIRST:
-        result = graph.standard(
-            "Transpose", [result], graph[y]._replace(dtype=graph[result].dtype), perm=order
-        )
-    graph.replace(y, result)
+        turned = graph[result].reshaped(lambda shape: [shape[axis] for axis in order])
+        result = graph.standard("Transpose", [result], turned, perm=order)
+    graph.replace(y, graph.squeeze(graph.reshape(result, [-1, 1, 0, 0]), [1]) if is_merged else result)
 
 
 def replace_heads_first(
@@ -108,9 +111,10 @@ def replace_heads_first(
     v: ir.Value,
     key_order: tuple[int, ...],
     scale: float,
+    groups: Dims = (),
     **options: Any,
 ) -> None:
-    """q, v and the result y are [B,H,S,D]."""
+    """q, v and the result y are [B,H,S,D], or [B*H,S,D] for the `groups` B and H."""
     y = past_casts(graph, y)
     narrow, given = (
         {graph[x].dtype for x in xs} for xs in ([unwidened(graph, x) for x in (q, k, v)], (q, k, v))
@@ -118,11 +122,11 @@ def replace_heads_first(
     if len(narrow) == 1 and narrow <= given | {graph[y].dtype}:
         q, k, v = (unwidened(graph, x) for x in (q, k, v))
     orders = ((q, HEADS_FIRST), (k, key_order), (v, HEADS_FIRST))
-    heads = _earliest(graph, *(views.any_head(graph, x, order) for x, order in orders))
+    heads = _earliest(graph, *(views.any_head(graph, x, order, groups) for x, order in orders))
     result = attend(graph, *heads, scale, **options)
     # The node takes no mask or keys that would stretch its result.
-    graph.shapes.learn(graph.dims(y), graph.dims(q))
-    _replace_heads(graph, y, HEADS_FIRST, result, heads[0].size)
+    graph.shapes.learn(*(views.any_head(graph, x, HEADS_FIRST, groups)[1] for x in (y, q)))
+    _replace_heads(graph, y, HEADS_FIRST, result, groups)
 
 
 def heads_of(graph: Graph, x: ir.Value, count: int) -> Heads:
@@ -173,8 +177,8 @@ def rewrite(graph: Graph) -> None:
 def _with_plainer_masks(graph: Graph, given: dict[str, Any]) -> dict[str, Any]:
     q, k = graph.dims(given["q"]), graph.dims(given.get("k", given["q"]))
     scores = q[0], sympy.sympify(given.get("num_heads") or q[-2]), q[1], k[1]
-    # Causality and a window count from the row offset, and the scale would multiply a bias that hides.
-    if "row_offset" in given or given.get("bias_before_scale"):
+    # These move the diagonal, scale a bias that hides, and show a bias that changes no weight.
+    if any(map(given.get, ("row_offset", "bias_before_scale", "return_lse"))):
         return given
     options = {name: x for name, x in given.items() if name not in ("mask", "bias")}
     for name in (name for name in ("mask", "bias") if name in given):
@@ -202,11 +206,7 @@ def _simplify(graph: Graph, node: ir.Node) -> None:
                 if math.isnan(options.setdefault("scale", math.nan)):
                     options["scale"] = heads[0].size ** -0.5
                 result = attend(graph, *heads, **options)
-                return (
-                    graph.replace(y, result)
-                    if count
-                    else _replace_heads(graph, y, TOKENS_FIRST, result, heads[0].size)
-                )
+                return graph.replace(y, result) if count else _replace_heads(graph, y, TOKENS_FIRST, result)
     if any(given.get(name) is not before.get(name) for name in ("mask", "bias")):
         graph.replace_node(node, graph.ours("Attention", **given))
 

@@ -182,6 +182,10 @@ class Graph:
         result = self[x].reshaped(lambda shape: [n for axis, n in enumerate(shape) if axis not in axes])
         return self.once((x, *axes, "squeeze"), lambda: self.over_axes("Squeeze", x, axes, result))
 
+    def unsqueeze(self, x: ir.Value, axes: Sequence[int]) -> ir.Value:
+        result = self[x].reshaped(lambda shape: np.expand_dims(np.broadcast_to(0, shape), tuple(axes)).shape)
+        return self.once((x, *axes, "unsqueeze"), lambda: self.over_axes("Unsqueeze", x, axes, result))
+
     def over_axes(self, op: str, x: ir.Value, axes: Sequence[int], result: Facts, **others: Any) -> ir.Value:
         """For an op whose axes became an input in opset 13."""
         if self.model.opset_imports[""] < 13:

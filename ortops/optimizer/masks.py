@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -147,6 +148,15 @@ def _fits(dims: Dims, scores: Dims) -> bool:
     return len(dims) <= 4 and all(Broadcast(own, size) == size for own, size in sizes)
 
 
+def _is_uniform(graph: Graph, term: ir.Value, scores: Dims) -> bool:
+    """A bias that is one number changes no weight."""
+    elements, start = views.any_element(graph, term)
+    with suppress(UnprovenError):
+        found = elements.at(*start)
+        return isinstance(found, float) and abs(found) < -HIDING and _fits(graph.dims(term), scores)
+    return False
+
+
 def _unexpanded(graph: Graph, term: ir.Value, scores: Dims) -> ir.Value:
     """Attention broadcasts by itself."""
     if not _fits(graph.dims(term), scores):
@@ -175,6 +185,8 @@ def _in_parts(graph: Graph, term: ir.Value, scores: Dims, is_inverted: bool, dep
 def _options_for(graph: Graph, term: ir.Value, scores: Dims, is_inverted: bool, depth: int) -> Options:
     if rule := _as_rule(graph, term, is_inverted, scores):
         return rule
+    if _is_uniform(graph, term, scores):
+        return {"causal": False}
     term = _unexpanded(graph, term, scores)
     if node := made_by(term, "Not"):
         return options_for(graph, node.inputs[0], scores, not is_inverted, depth)

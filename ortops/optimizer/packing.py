@@ -15,7 +15,7 @@ from ortops.optimizer.graph import Graph
 from ortops.optimizer.nodes import ancestors, arguments, kind, made_by
 from ortops.optimizer.padding import Padding
 from ortops.optimizer.proof.algebra import Dims, equal
-from ortops.optimizer.rows import has_tokens, row_inputs
+from ortops.optimizer.rows import has_tokens, on_other_rows, row_inputs
 from ortops.optimizer.unread import first_reader
 
 _OBSTACLES = ("cu_seqlens_q", "row_offset", "dropout", "return_lse")
@@ -117,18 +117,6 @@ def _kept_tokens(graph: Graph, mask: ir.Value, queries: ir.Value, keeps_position
     return graph.standard("Expand", [marks, tokens], graph[marks])
 
 
-def _standard_on_rows(graph: Graph, node: ir.Node, packed: dict[ir.Value, ir.Value]) -> list[ir.Value]:
-    def operand(x: ir.Value | None) -> ir.Value | None:
-        if x is None or x in packed:
-            return x and packed[x]
-        return graph.squeeze(x, [0]) if len(graph.shape(x)) == 3 else x
-
-    attributes = {**node.attributes, **({"axis": -1} if "axis" in node.attributes else {})}
-    results = [graph[y].reshaped(lambda shape: [shape[0] * shape[1], shape[2]]) for y in node.outputs]
-    added = ir.node(node.op_type, list(map(operand, node.inputs)), attributes, num_outputs=len(results))
-    return list(graph.add(added, results))
-
-
 def _pack(graph: Graph, encoder: Encoder, mask: ir.Value) -> None:
     attentions = [arguments(node) for node in encoder if node.op_type == "Attention"]
     keeps_positions = any(given.get(name) for given in attentions for name in _BY_DISTANCE)
@@ -141,16 +129,13 @@ def _pack(graph: Graph, encoder: Encoder, mask: ir.Value) -> None:
     for node, rows in encoder.items():
         for x in (x for x in rows if x not in packed):
             packed[x] = graph.ours("TakeRows", x=x, indices=layout["sources"])[0]
-        if node.domain != _C.DOMAIN:
-            packed |= zip(node.outputs, _standard_on_rows(graph, node, packed), strict=True)
-            continue
-        given = {name: packed[x] if x in rows else x for name, x in arguments(node).items()}
+        options: dict[str, Any] = {name: layout[name] for name in ("row_count", "sources", "places")}
         if node.op_type == "Attention":
-            given["cu_seqlens_q"] = layout["cu_seqlens"]
-            given |= {} if keeps_positions else {"mask": None, "key_lengths": layout["key_lengths"]}
-        else:  # each op takes the one that it has an input for
-            given |= {name: layout[name] for name in ("row_count", "sources", "places")}
-        packed |= zip(node.outputs, graph.ours(node.op_type, **given), strict=False)
+            options = {"cu_seqlens_q": layout["cu_seqlens"]}
+            options |= {} if keeps_positions else {"mask": None, "key_lengths": layout["key_lengths"]}
+        packed |= zip(
+            node.outputs, on_other_rows(graph, node, {x: packed[x] for x in rows}, **options), strict=False
+        )
     for y in (y for node in encoder for y in node.outputs):
         if y.is_graph_output() or any(
             node not in encoder or y not in encoder[node] for node in y.consumers()

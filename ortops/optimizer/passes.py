@@ -1,6 +1,6 @@
 """The rewrites of an ONNX graph. The exporters and `optimize` run the same ones."""
 
-from ortops.optimizer import activations, attention, contrib, linear, modulation, norms, scores
+from ortops.optimizer import activations, attention, contrib, flattening, linear, modulation, norms, scores
 from ortops.optimizer.graph import Graph
 from ortops.progress import track
 
@@ -10,6 +10,7 @@ _PASSES = (
     linear.rewrite,
     activations.rewrite,
     norms.rewrite,
+    flattening.rewrite,
     attention.simplify,
     scores.rewrite,
     attention.rewrite,

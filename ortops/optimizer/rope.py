@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+import numpy as np
 import onnx_ir as ir
 import sympy
 
@@ -183,6 +184,45 @@ def _widths(graph: Graph, value: ir.Value, size: int) -> Iterator[int]:
         yield from (int(end) for end in ends if end.is_Integer and end % 2 == 0 and 2 < end < size)
 
 
+def _any_rotation(graph: Graph, start: Place, dims: Dims) -> tuple[Place, float, Rotation]:
+    *_, (last, _) = views.origins(
+        graph, views.over_heads(graph, dims), start, scalable=True, through_casts=True
+    )
+    if not (node := made_by(last.value, "Add", "Sub", "Concat", "RotaryEmbedding")):
+        raise UnprovenError
+    if kind(node) == "Concat" and last.index[attribute(node, "axis")] == TOKEN:
+        return _after_prefix(graph, start, dims, graph.dims(node.inputs[0])[attribute(node, "axis")])
+    for width, interleaved in itertools.product(_widths(graph, last.value, int(dims[3])), (False, True)):
+        with suppress(UnprovenError):
+            return _rotated(graph, start, dims, width, interleaved)
+    raise UnprovenError
+
+
+def _after_prefix(graph: Graph, start: Place, dims: Dims, count: Expr) -> tuple[Place, float, Rotation]:
+    """The first tokens, such as an image's class token, are not rotated. Their angle becomes 0."""
+    if not (count.is_Integer and count > 0 and dims[1] - count != 1):
+        raise UnprovenError
+    rotated, factor, rotation = _any_rotation(
+        graph, start.at({TOKEN: TOKEN + count}), (dims[0], dims[1] - count, *dims[2:])
+    )
+    x = rotated.at({TOKEN: TOKEN - count})
+    first = {TOKEN: ZERO} if count == 1 else {}
+    kept, *more = _terms(graph, views.over_heads(graph, (dims[0], count, *dims[2:])), start.at(first))
+    if more or kept.table or kept.factor != factor or not kept.x.is_same(x.at(first)):
+        raise UnprovenError
+
+    def padded(table: ir.Value, filler: float) -> ir.Value:
+        pads = np.zeros((2, len(graph.shape(table))), np.int64)
+        pads[0, -2] = count
+        result = graph[table].reshaped(lambda shape: (pads[0] + shape).tolist())
+        inputs = [table, graph.literal(pads.ravel()), graph.literal(filler, graph[table].dtype)]
+        return graph.standard("Pad", inputs, result)
+
+    cos = graph.once((rotation.cos, count, 1), lambda: padded(rotation.cos, 1))
+    sin = graph.once((rotation.sin, count, 0), lambda: padded(rotation.sin, 0))
+    return x, factor, rotation._replace(cos=cos, sin=sin)
+
+
 def _head_norm(graph: Graph, place: Place, size: Expr) -> Any:
     """The node that normalises each head."""
     node = made_by(place.value, *_NORMS)
@@ -198,11 +238,8 @@ def readings(graph: Graph, start: Place, dims: Dims) -> list[Heads]:
     found = views.readings(graph, start, dims, scalable=True)
     *_, (place, factor) = views.origins(graph, elements, start, scalable=True, through_casts=True)
     rotation = None
-    if made_by(place.value, "Add", "Sub", "Concat", "RotaryEmbedding"):
-        for width, interleaved in itertools.product(_widths(graph, place.value, int(dims[3])), (False, True)):
-            with suppress(UnprovenError):
-                place, factor, rotation = _rotated(graph, start, dims, width, interleaved)
-                break
+    with suppress(UnprovenError):
+        place, factor, rotation = _any_rotation(graph, start, dims)
 
     norm = _head_norm(graph, place, dims[3])
     earlier = views.readings(graph, place, dims, scalable=False) if rotation else []

@@ -1,15 +1,18 @@
 """The nodes that work on each token of [B,S,C] apart from the others."""
 
+from collections.abc import Mapping, Sequence
+
 import onnx_ir as ir
 
 from ortops import _C
 from ortops.optimizer.graph import Graph
 from ortops.optimizer.nodes import arguments, attribute, kind
+from ortops.optimizer.probing import Facts
 from ortops.optimizer.proof.algebra import Dims, equal
 from ortops.optimizer.proof.shapes import BROADCASTING
 
-_OURS = ("Linear", "FusedLinear", "LayerNorm", "RMSNorm", "AdaptiveNorm", "Activation")
-_OURS += ("Quantize", "QuantLinear", "LayerNormQuant", "RMSNormQuant")  # type: ignore[assignment]
+_OURS = ["Linear", "FusedLinear", "LayerNorm", "RMSNorm", "AdaptiveNorm"]
+_OURS += ["Quantize", "QuantLinear", "LayerNormQuant", "RMSNormQuant"]
 _ROW_INPUTS = ("x", "residual", "row_scale", "row_sum")
 _ELEMENTWISE = (
     *BROADCASTING,
@@ -19,7 +22,6 @@ _ELEMENTWISE = (
 
 
 def has_tokens(graph: Graph, value: ir.Value, tokens: Dims) -> bool:
-    """Whether it is [B,S,C]."""
     return graph.knows(value) and equal(graph.dims(value)[:-1], tokens)
 
 
@@ -29,7 +31,7 @@ def _is_shared(graph: Graph, value: ir.Value) -> bool:
 
 
 def row_inputs(graph: Graph, node: ir.Node, tokens: Dims) -> list[ir.Value] | None:
-    """Those with a row for each token, if the node works row by row. `tokens` is [B,S]."""
+    """Those with a row for each token, if the node works row by row. `tokens` is [B,S] or [B*S]."""
     if node.graph is not graph.model.graph or not has_tokens(graph, node.outputs[0], tokens):
         return None
     if node.domain == _C.DOMAIN:
@@ -42,8 +44,35 @@ def row_inputs(graph: Graph, node: ir.Node, tokens: Dims) -> list[ir.Value] | No
         ):
             return None
         return [given[name] for name in _ROW_INPUTS if name in given]
-    on_columns = kind(node) in ("Split", "Concat") and attribute(node, "axis", 0) in (-1, 2)
+    on_columns = kind(node) in ("Split", "Concat") and attribute(node, "axis", 0) in (-1, len(tokens))
     rows = [x for x in node.inputs if x and has_tokens(graph, x, tokens)]
     if (on_columns or kind(node) in _ELEMENTWISE) and rows:
         return rows if all(not x or x in rows or _is_shared(graph, x) for x in node.inputs) else None
     return None
+
+
+def on_other_rows(
+    graph: Graph, node: ir.Node, moved: Mapping[ir.Value, ir.Value], **options: ir.Value | None
+) -> Sequence[ir.Value]:
+    """The node's results for the same rows in another shape. One of ours takes the `options` that it knows."""
+    if node.domain == _C.DOMAIN:
+        given = {name: moved.get(x, x) for name, x in arguments(node).items()}
+        return graph.ours(node.op_type, **given | options)
+    like = graph[next(moved[x] for x in node.inputs if x in moved)]
+
+    def operand(x: ir.Value | None) -> ir.Value | None:
+        if x is None or x in moved:
+            return x and moved[x]
+        return graph.squeeze(x, [0]) if len(graph.shape(x)) > len(like.shapes[0]) else x
+
+    attributes = {**node.attributes, **({"axis": -1} if "axis" in node.attributes else {})}
+    results = [
+        Facts(
+            facts.dtype,
+            tuple((*rows[:-1], own[-1]) for rows, own in zip(like.shapes, facts.shapes, strict=True)),
+        )
+        for facts in map(graph.__getitem__, node.outputs)
+    ]
+    return graph.add(
+        ir.node(node.op_type, [*map(operand, node.inputs)], attributes, num_outputs=len(results)), results
+    )

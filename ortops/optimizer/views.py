@@ -42,11 +42,17 @@ class Place(NamedTuple):
     value: ir.Value
     index: Index  # type: ignore[assignment]
 
+    def at(self, changes: dict[Expr, Expr]) -> "Place":
+        return Place(self.value, tuple(i.xreplace(changes) for i in self.index))
+
     def at_channel(self, channel: Expr) -> "Place":
-        return Place(self.value, tuple(i.xreplace({CHANNEL: channel}) for i in self.index))
+        return self.at({CHANNEL: channel})
 
     def is_same(self, other: "Place") -> bool:
         return self.value is other.value and equal(self.index, other.index)
+
+
+Operand = tuple[Place, Dims]  # any element of q, k, v or the result, and their shape [B,S,H,D]
 
 
 class Heads(NamedTuple):
@@ -90,13 +96,18 @@ def _any_index(dims: Dims) -> Index:
     return tuple(ZERO if size == 1 else i for i, size in zip(_INDEX, dims, strict=True))
 
 
-def any_head(graph: Graph, value: ir.Value, order: tuple[int, ...]) -> tuple[Place, Dims]:
-    """Any element of a value, and the shape [B,S,H,D] that `order` transposes it to."""
-    dims = tuple(graph.dims(value)[axis] for axis in order)
-    return Place(value, tuple(_any_index(dims)[order.index(axis)] for axis in range(4))), dims
+def any_head(graph: Graph, value: ir.Value, order: tuple[int, ...], groups: Dims = ()) -> Operand:
+    """Any element of a value, and the shape [B,S,H,D] that `order` transposes it to.
+
+    A value of three axes has `groups`, which are B and H, in its first.
+    """
+    is_merged = len(own := graph.dims(value)) == 3
+    dims = tuple(((*groups, *own[1:]) if is_merged else own)[axis] for axis in order)
+    index = tuple(_any_index(dims)[order.index(axis)] for axis in range(4))
+    return Place(value, (index[0] * groups[1] + index[1], *index[2:]) if is_merged else index), dims
 
 
-def any_merged_head(graph: Graph, value: ir.Value, count: int) -> tuple[Place, Dims]:
+def any_merged_head(graph: Graph, value: ir.Value, count: int) -> Operand:
     """The same for [B,S,H*D]."""
     dims = (*graph.dims(value)[:2], sympy.Integer(count), sympy.Integer(graph.size(value, 2) // count))
     batch, token, head, channel = _any_index(dims)
@@ -189,9 +200,9 @@ def readings(graph: Graph, start: Place, dims: Dims, scalable: bool) -> list[Hea
     return found
 
 
-def joined_heads(graph: Graph, y: ir.Value, order: tuple[int, ...]) -> ir.Value | None:
-    """The value [B,S,H*D] or [B*S,H*D] that views make of y, if y has no other use."""
-    (wanted, dims), value, found = any_head(graph, y, order), y, None
+def joined_heads(graph: Graph, wanted: Place, dims: Dims) -> ir.Value | None:
+    """The value [B,S,H*D] or [B*S,H*D] that views make of the result, if that has no other use."""
+    y, value, found = wanted.value, wanted.value, None
     (batch, length, heads, size), (b, s, h, d) = dims, _any_index(dims)
     layouts = [
         ((batch, length, heads * size), (b, s, h * size + d)),

@@ -77,7 +77,9 @@ class DiTBlock(nn.Module):
 
     def forward(self, x, condition):
         shift, scale, gate, mlp_shift, mlp_scale, mlp_gate = self.modulation(F.silu(condition)).chunk(6, 1)
-        q, k, v = self.qkv(modulated(x, shift, scale)).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        q, k, v = (
+            self.qkv(modulated(x, shift, scale)).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        )
         x = x + gate[:, None] * self.out(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
         hidden = F.gelu(self.up(modulated(x, mlp_shift, mlp_scale)), approximate="tanh")
         return x + mlp_gate[:, None] * self.down(hidden)
