@@ -1,8 +1,9 @@
 """What an export was asked for, and the model that it works on. Every stage reads these two."""
 
 import os
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -44,6 +45,8 @@ class Options:
     tokenizer: Any = None
     calibration: Any = None
     draft: EagleHead | str | os.PathLike[str] | None = None
+    example_inputs: Any = None
+    dynamic_shapes: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.tp, int) or self.tp < 1:
@@ -52,6 +55,18 @@ class Options:
             raise TypeError(
                 f"draft is a {type(self.draft).__name__}, expected an EagleHead, a folder or a hub name"
             )
+        if not isinstance(self.dynamic_shapes, Mapping | None):
+            raise TypeError(
+                f"dynamic_shapes is a {type(self.dynamic_shapes).__name__}, expected a mapping of inputs' "
+                "names to their axes, such as {'pixel_values': {0: 'batch'}}"
+            )
+
+
+class Media(NamedTuple):
+    """What a checkpoint's processor gives its model. None leaves it to the model's config."""
+
+    image_size: tuple[int, int] | None = None
+    masks_audio: bool | None = None
 
 
 @dataclass(kw_only=True)
@@ -64,6 +79,11 @@ class Source:
     tokenizer: Any = None
     draft: EagleHead | None = None
     samples: Samples | None = None  # to calibrate on
+    with_head: Callable[[torch.nn.Module], torch.nn.Module] = lambda model: model  # adds the pooling
+    text_settings: dict[str, Any] = field(default_factory=dict)  # those of sentence-transformers
+    processor_files: dict[str, Any] = field(default_factory=dict)  # their JSON, by name
+    media: Media = field(default_factory=Media)
+    examples: tuple[list[dict[str, Any]], Mapping[str, Any]] | None = None  # the caller's, and their axes
     leaves_padding_unread: bool = False
     left: list[Left] = field(default_factory=list)  # what the checkpoint has, and the export does not
     unapplied: dict[str, object] = field(default_factory=dict)

@@ -20,6 +20,7 @@ from ortops.runtime.library import library_path, register
 if TYPE_CHECKING:
     from ortops.bodies import attach_bodies
     from ortops.distributed.mesh import Mesh
+    from ortops.encoder import Encoder
     from ortops.generation.trees import DynamicTree, StaticTree
     from ortops.generator import Generator
     from ortops.optimizer import optimize
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 __version__ = importlib.metadata.version("ortops")
 __all__ = [
     "DynamicTree",
+    "Encoder",
     "Generator",
     "InferenceSession",
     "Mesh",
@@ -43,6 +45,7 @@ __all__ = [
 # Loaded on first use, so that `ortops info` works where onnxruntime or onnx does not import.
 _LAZY = {
     **dict.fromkeys(["DynamicTree", "StaticTree"], "ortops.generation.trees"),
+    "Encoder": "ortops.encoder",
     "Generator": "ortops.generator",
     "InferenceSession": "ortops.runtime.session",
     "Mesh": "ortops.distributed.mesh",

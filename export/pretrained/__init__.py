@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +39,8 @@ def export_pretrained(
     static_scales: bool = False,
     keep: str | Sequence[str] = (),
     draft: EagleHead | str | os.PathLike[str] | None = None,
+    example_inputs: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
+    dynamic_shapes: Mapping[str, Any] | None = None,
 ) -> Report:
     """Writes folder/model.onnx, with the model's config and tokenizer. Batch and sequence sizes are dynamic.
 
@@ -50,6 +52,9 @@ def export_pretrained(
     With `quantize`, `calibration` is a .txt or .jsonl file, a list of texts, or a list of the model's inputs
     by name; the default is a built-in text.
     `draft` is a head for speculative decoding: an `EagleHead`, its folder, or its hub name.
+    A sentence-transformers checkpoint's pooling and later modules give a last output, `sentence_embedding`.
+    `example_inputs` are the model's inputs by name, or a list of such examples, in place of made-up ones.
+    `dynamic_shapes` replaces the dynamic axes of the inputs that it names.
     The other arguments are those of `to_onnx`.
     """
     options = Options(
@@ -65,6 +70,8 @@ def export_pretrained(
         cache=cache,
         tp=tp,
         draft=draft,
+        example_inputs=example_inputs,
+        dynamic_shapes=dynamic_shapes,
     )
     require_ours_or_free(Path(folder))
     with staged(Path(folder, formats.MODEL_FILE)) as stage:
@@ -80,7 +87,7 @@ def _run_stages(model_or_name: ModelOrName, stage: Stage, options: Options) -> R
     export = (BuiltExport if source.generates else trace_forward_pass)(stage, source, options)
     export.quantize()
     export.write()
-    write_metadata(stage.model.parent, source, options, export.settings)
+    write_metadata(stage.model.parent, source, options, export.settings, export.report.ranges)
 
     report = export.report
     if options.quantization:

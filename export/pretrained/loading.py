@@ -9,14 +9,18 @@ import torch
 
 from ortops.export.built.families import adapter_for
 from ortops.export.built.heads import EagleHead
-from ortops.export.options import Options, Source
+from ortops.export.options import Media, Options, Source
+from ortops.export.pretrained import pooling
 from ortops.export.pretrained.alterations import alterations, require_unaltered_decoder
 from ortops.export.pretrained.checkpoint import Checkpoint
 from ortops.export.pretrained.generation_settings import require_whispers_features, unapplied_settings
+from ortops.export.pretrained.given_inputs import default_axes, read_examples
 from ortops.export.pretrained.model import load_model, require_exportable
-from ortops.export.pretrained.pipeline import Pipeline, read_pipeline
+from ortops.export.pretrained.pipeline import Pipeline, declares_pooling, read_pipeline
+from ortops.export.pretrained.processor import Processor, image_size_for
 from ortops.export.pretrained.tokenizer import find_tokenizer
 from ortops.export.quantization import samples
+from ortops.export.verify.examples import is_paired
 from ortops.progress import step
 from ortops.report import Left
 
@@ -34,7 +38,9 @@ def load(model_or_name: ModelOrName, options: Options) -> Source:
     calibration = samples.load(options.calibration) if options.quantization else []
     draft = _load_draft(options)
     model, checkpoint, left = _load_model(model_or_name, options)
-    generates, pipeline = _needs_cache(type(model), options.cache), read_pipeline(checkpoint, model)
+    generates = _needs_cache(type(model), options.cache)
+    _require_options_fit(generates, options)
+    pipeline = read_pipeline(checkpoint, model, generates)
     source = Source(
         model=model,
         dtype=options.dtype or model.dtype,
@@ -42,7 +48,10 @@ def load(model_or_name: ModelOrName, options: Options) -> Source:
         tokenizer=options.tokenizer,
         draft=draft,
         left=left + pipeline.left,
+        text_settings=pipeline.settings,
     )
+    if not generates:
+        _prepare_forward_pass(source, checkpoint, pipeline, options)
     if generates:
         require_unaltered_decoder(model)
         source.unapplied = unapplied_settings(model)
@@ -50,7 +59,7 @@ def load(model_or_name: ModelOrName, options: Options) -> Source:
             require_whispers_features(checkpoint)
     elif options.pack_tokens is None and options.fused:
         source.leaves_padding_unread = _leaves_padding_unread(model, pipeline)
-    if source.tokenizer is None and (generates or model.main_input_name == "input_ids"):
+    if source.tokenizer is None and (generates or _has_text(model)):
         source.tokenizer = find_tokenizer(checkpoint, model)
     if options.quantization:
         options.quantization.require_possible(model, options.fused, options.check)
@@ -58,9 +67,52 @@ def load(model_or_name: ModelOrName, options: Options) -> Source:
             _move_to_gpu_if_it_fits(model)
         if source.dtype == torch.float32:
             _log.warning("ortops: everything but the GEMMs stays float32; on a GPU, dtype fp16 is faster")
-        source.samples = samples.samples_for(model, source.tokenizer, calibration)
-    _require_options_fit(generates, options)
+        source.samples = _samples(source, calibration, options)
     return source
+
+
+def _has_text(model: Any) -> bool:
+    return model.main_input_name == "input_ids" or type(model).__name__.endswith("ForCTC")
+
+
+def _prepare_forward_pass(
+    source: Source, checkpoint: Checkpoint, pipeline: Pipeline, options: Options
+) -> None:
+    """Finds the inputs' forms, and what follows the model."""
+    model = source.model
+    takes_images = model.main_input_name == "pixel_values" or is_paired(model)
+    if takes_images or model.main_input_name != "input_ids" or options.example_inputs is not None:
+        processor = Processor.of(checkpoint)
+        source.processor_files, size = processor.files, None
+        if takes_images and options.example_inputs is None:
+            size, left = image_size_for(model, processor)
+            source.left += left
+        source.media = Media(size, processor.masks_audio())
+    if options.example_inputs is not None:
+        examples = read_examples(model, options.example_inputs, source.dtype, "example_inputs")
+        source.examples = examples, default_axes(model, examples)
+        if pipeline.head and not set(pooling.INPUTS[:2]) <= examples[0].keys() <= set(pooling.INPUTS):
+            raise ValueError(
+                f"example_inputs has {list(examples[0])}, and a model with a pooling takes input_ids and "
+                "attention_mask, and at most token_type_ids and position_ids beside them"
+            )
+    if pipeline.head:
+        source.with_head = pipeline.head.after
+
+
+def _samples(source: Source, calibration: list[Any], options: Options) -> samples.Samples:
+    """Texts and single sequences suit a model with one kind of input. Any other takes whole batches."""
+    model = source.model
+    if not (source.examples or is_paired(model) or model.main_input_name == "input_values"):
+        return samples.samples_for(model, source.tokenizer, calibration)
+    if not isinstance(calibration[0], str):
+        return samples.Samples.split(read_examples(model, calibration, source.dtype, "calibration"))
+    if source.examples and options.calibration is None:
+        return samples.Samples.split(source.examples[0])
+    raise ValueError(
+        f"text cannot calibrate this export of {type(model).__name__}: pass a list of its inputs as "
+        "calibration, each a mapping of names to tensors"
+    )
 
 
 def _load_draft(options: Options) -> EagleHead | None:
@@ -79,7 +131,8 @@ def _load_model(model_or_name: ModelOrName, options: Options) -> tuple[Any, Chec
     checkpoint = Checkpoint(os.fspath(model_or_name), is_loaded_here=True)
     with step(f"loading {model_or_name}", options.verbose):
         needs_cache = functools.partial(_needs_cache, cache=options.cache)
-        model, left = load_model(checkpoint, options.dtype, needs_cache)
+        pooled = not options.cache and declares_pooling(checkpoint)
+        model, left = load_model(checkpoint, options.dtype, needs_cache, pooled)
     return model, checkpoint, left
 
 
@@ -95,6 +148,11 @@ def _needs_cache(kind: Any, cache: bool | None) -> bool:
 def _require_options_fit(generates: bool, options: Options) -> None:
     if generates and options.pack_tokens:
         raise ValueError("only encoders are packed, and this model generates: leave pack_tokens out")
+    if generates and (options.example_inputs is not None or options.dynamic_shapes is not None):
+        raise ValueError(
+            "example_inputs and dynamic_shapes are for a forward pass, and this model generates: "
+            "leave them out, or pass cache=False"
+        )
     if not generates and options.draft is not None:
         raise ValueError("draft needs a model that generates, and this is one without a cache: leave it out")
     if not generates and options.tp > 1:

@@ -33,11 +33,12 @@ _log = logging.getLogger("ortops")
 
 
 def load_model(
-    checkpoint: Checkpoint, dtype: torch.dtype | None, generates: Callable[[Any], bool]
+    checkpoint: Checkpoint, dtype: torch.dtype | None, generates: Callable[[Any], bool], pooled: bool = False
 ) -> tuple[Any, list[Left]]:
     """The class that the checkpoint names, but the bare encoder in place of a pretraining head.
 
-    `generates` says whether a class is exported for generation, and may refuse it.
+    `generates` says whether a class is exported for generation, and may refuse it. A `pooled` model is
+    loaded without any head, as sentence-transformers does.
     """
     import transformers
 
@@ -48,6 +49,7 @@ def load_model(
         architecture = (config.architectures or [""])[0]
         named = getattr(transformers, architecture, None)
         is_bare = named is None or architecture.endswith(_PRETRAINING_CLASSES)
+        is_bare |= pooled and bool(re.search("For[A-Z]|LMHead", architecture))
         loader = transformers.AutoModel if is_bare else _as_auto_loads(named, config)
         try:  # before the weights are fetched
             settings = checkpoint.read("generation_config.json") if not is_bare and generates(loader) else {}
@@ -160,7 +162,8 @@ def _require_filled(model: Any, loading: dict[str, Any]) -> None:
             f"{name} has {key} of shape {list(saved)}, and its config.json gives {list(expected)}: "
             "correct the config, or save the model again"
         )
-    missing = sorted(loading["missing_keys"])
+    # wav2vec2 reads this one in training only.
+    missing = sorted(key for key in loading["missing_keys"] if not key.endswith("masked_spec_embed"))
     if missing and all(key.startswith("pooler.") for key in missing):
         model.pooler = None
     elif missing:

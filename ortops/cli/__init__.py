@@ -111,6 +111,16 @@ def _parser() -> argparse.ArgumentParser:
     )
     generate.add_argument("--stock", action="store_true", help="run on ONNX Runtime without the library")
 
+    embed = commands.add_parser("embed", help="embed each line of a file with an export folder")
+    embed.add_argument("folder", type=Path, help="what `ortops export` wrote")
+    embed.add_argument("texts", type=Path, help="a UTF-8 file with one text a line")
+    embed.add_argument("output", type=Path, help="the .npy file to write, with an fp32 row for each line")
+    prompts = embed.add_mutually_exclusive_group()
+    prompts.add_argument("--prompt", metavar="TEXT", help="put this before each text")
+    prompts.add_argument("--prompt-name", metavar="NAME", help="one of the checkpoint's prompts")
+    embed.add_argument("--batch-tokens", type=int, metavar="N", help="the most tokens in a batch")
+    embed.add_argument("--device", help=_DEVICE_HELP)
+
     run = commands.add_parser("run", help="run a model on text or on saved arrays")
     run.add_argument("model", type=Path, help="an export folder, or an ONNX file")
     run.add_argument(
