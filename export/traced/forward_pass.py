@@ -4,7 +4,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from ortops.export.options import Options, Source
+from ortops.export.quantization.samples import Samples
 from ortops.export.traced.exporter import TracedExport
 from ortops.export.traced.models import inference_copy
 from ortops.export.verify import parity
@@ -17,6 +20,7 @@ def trace_forward_pass(stage: Stage, source: Source, options: Options) -> Traced
     cast, tokens = inference_copy(model, options.dtype), Tokens(model, source.tokenizer)
     examples, axes = source.examples or examples_and_axes(model, source.dtype, tokens, media=source.media)
     axes = _overridden(axes, options.dynamic_shapes)
+    examples = [*_with_two_rows(examples[0], axes), *examples]
     if options.pack_tokens is None and not source.leaves_padding_unread:
         options = replace(options, pack_tokens=False)
     reference = None
@@ -30,7 +34,7 @@ def trace_forward_pass(stage: Stage, source: Source, options: Options) -> Traced
         examples,
         axes,
         options,
-        samples=source.samples and source.samples.like(examples[0]),
+        samples=source.samples and _shaped_like(source.samples, examples[0]),
         reference=reference,
     )
     export.report.checked_text = tokens.are_text and "input_ids" in examples[0] and not source.examples
@@ -41,3 +45,22 @@ def _overridden(axes: Mapping[str, Any], given: Mapping[str, Any] | None) -> dic
     if unknown := [name for name in given or () if name not in axes]:
         raise ValueError(f"dynamic_shapes has {unknown[0]!r}, and the inputs are {list(axes)}")
     return {**axes, **(given or {})}
+
+
+def _with_two_rows(example: dict[str, Any], axes: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """An example to trace in place of one with a batch of 1, to which a broadcast could tie the file."""
+    batched = [name for name, own in axes.items() if isinstance(own, Mapping) and isinstance(own.get(0), str)]
+    if all(len(example[name]) > 1 for name in batched):
+        return []
+    return [example | {name: torch.cat([example[name]] * 2) for name in batched}]
+
+
+def _shaped_like(samples: Samples, traced: dict[str, Any]) -> Samples:
+    tensors = {name: x for name, x in traced.items() if isinstance(x, torch.Tensor)}
+    for inputs in (*samples.calibration, *samples.held_out):
+        if missing := [name for name in tensors if name not in inputs]:
+            raise ValueError(f"a calibration example has {list(inputs)}, and lacks {missing[0]}")
+    samples = samples.like(tensors)
+    for inputs in (*samples.calibration, *samples.held_out):
+        inputs |= {name: flag for name, flag in traced.items() if name not in tensors}
+    return samples

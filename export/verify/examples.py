@@ -14,6 +14,7 @@ from ortops.export.verify import thresholds
 
 _CHARACTERS_A_TOKEN = 16  # at most
 _ROW_LINES = 5  # each row starts this much further into the text
+_FRAMES_A_TOKEN = 6  # so that the longer audio example passes a tile of attention
 
 # Models that compare each text with each image, so that the two batches are apart.
 _PAIRED_TYPES = ("clip", "siglip")
@@ -143,11 +144,12 @@ def example_inputs(
     elif model.main_input_name == "pixel_values" and image_size:
         inputs = {"pixel_values": signal(image_channels(model), *image_size)}
     elif model.main_input_name == "input_values" and hasattr(config, "conv_stride"):
-        inputs = {"input_values": signal(_samples_for(config, length))}
+        inputs = {"input_values": signal(_samples_for(config, _FRAMES_A_TOKEN * length))}
         # A model with a group norm is trained on zeros for padding, without a mask.
         has_layer_norms = getattr(config, "feat_extract_norm", None) == "layer"
         if has_layer_norms if media.masks_audio is None else media.masks_audio:
-            kept = torch.tensor([_samples_for(config, length - 2 * row) for row in range(batch)])
+            frames = (_FRAMES_A_TOKEN * (length - 2 * row) for row in range(batch))
+            kept = torch.tensor([_samples_for(config, count) for count in frames])
             inputs["attention_mask"] = (torch.arange(int(kept[0])) < kept[:, None]).long()
     elif config.model_type == "whisper":
         inputs = {"input_features": signal(config.num_mel_bins, 2 * config.max_source_positions)}

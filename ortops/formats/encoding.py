@@ -60,6 +60,8 @@ def read_settings(folder: Path) -> Settings:
     for name in ("max_seq_length", "truncate_dim"):
         if given[name] is not None and given[name] < 1:
             raise damaged(path, f"{name} is {given[name]}")
+    if settings.truncation_side not in ("left", "right"):
+        raise damaged(path, f"truncation_side is {settings.truncation_side!r}")
     if settings.obstacle:
         raise ValueError(f"{folder} cannot encode texts, as {settings.obstacle}: use ortops.InferenceSession")
     _check_files(folder, manifest.get("files"), manifest.get("data_bytes"))

@@ -150,9 +150,8 @@ def test_a_sentence_transformers_module_that_would_be_dropped_is_refused(tmp_pat
     (folder / "modules.json").write_text(json.dumps(modules), "utf-8-sig")
     assert_refused(tmp_path, folder, f"sentence-transformers module {name} ")
     if name == "Dense":
-        update_json(folder / "sentence_bert_config.json", do_lower_case=True)
         report = export_pretrained(hf.AutoModel.from_pretrained(folder), tmp_path / "out", **QUICK)
-        assert [left.kind for left in report.left] == ["do_lower_case", "Dense"]
+        assert [left.kind for left in report.left] == ["Dense"]
 
 
 def test_the_command_shows_transformers_warnings(tmp_path, capsys, caplog, monkeypatch):

@@ -187,7 +187,7 @@ def test_minilm_matches_eager_torch(tmp_path, device):
     report = export_pretrained(MINILM, tmp_path, dtype, verbose=False)
     assert_attention_stands_alone(report.path, 6)
     assert report.fused["PackTokens"] == 1
-    assert [left.kind for left in report.left] == ["Pooling (mean)", "Normalize"]
+    assert not report.left and report.errors["sentence_embedding"] < 1e-2
     session, tokenizer = open_session(tmp_path, device), hf.AutoTokenizer.from_pretrained(tmp_path)
     texts = [
         "Hi.",
