@@ -69,8 +69,9 @@ class PassageReader:
             from tokenizers import normalizers
 
             # As a normaliser, so that special tokens in a text keep their case.
-            own = [tokenizer.normalizer] if tokenizer.normalizer is not None else []
-            steps = list(own[0]) if own and isinstance(own[0], normalizers.Sequence) else own
+            own = tokenizer.normalizer
+            is_sequence = isinstance(own, normalizers.Sequence)
+            steps = [] if own is None else list(own) if is_sequence else [own]
             if not any(isinstance(step, normalizers.Lowercase) for step in steps):
                 tokenizer.normalizer = normalizers.Sequence([normalizers.Lowercase(), *steps])
         if settings.max_seq_length:

@@ -72,7 +72,7 @@ class BatchRunner:
 
     def width_of(self, output: str) -> int | None:
         """None unless there is such an output of [batch, width]."""
-        shape = next((entry.shape for entry in self.session.get_outputs() if entry.name == output), [])
+        shape = {entry.name: entry.shape for entry in self.session.get_outputs()}.get(output, [])
         return shape[1] if len(shape) == 2 and isinstance(shape[1], int) else None
 
     def run(

@@ -93,13 +93,17 @@ def test_the_size_that_a_processor_gives(settings, expected):
     assert Processor({"processor_config.json": {"image_processor": settings}}).image_size() == expected
 
 
-def test_an_image_model_takes_its_processors_size_and_keeps_its_file(tmp_path):
+@pytest.mark.parametrize("setting", ["cpu-float32", on_gpu("cuda-float16")])
+def test_an_image_model_takes_its_processors_size_and_keeps_its_file(tmp_path, setting):
+    device, dtype = setting.split("-")
     model, settings = made(hf.Dinov2Model, VISION | {"image_size": 40}), {"crop_size": 24, "size": 32}
     model.save_pretrained(tmp_path / "source")
     write_json(tmp_path / "source" / "preprocessor_config.json", settings)
-    export_pretrained(tmp_path / "source", tmp_path / "out", verbose=False)
+    export_pretrained(tmp_path / "source", tmp_path / "out", dtype, verbose=False)
     assert json.loads((tmp_path / "out" / "preprocessor_config.json").read_text()) == settings
-    assert_same(tmp_path / "out", model, {"pixel_values": torch.randn(4, 3, 24, 24)})
+    assert_same(
+        tmp_path / "out", model, {"pixel_values": torch.randn(4, 3, 24, 24)}, device, getattr(torch, dtype)
+    )
 
     size, (left,) = image_size_for(build("vit", layers=1), Processor({"preprocessor_config.json": settings}))
     assert size is None and "does not run on its size of [24, 24]" in left.reason
