@@ -84,6 +84,6 @@ class Source:
     processor_files: dict[str, Any] = field(default_factory=dict)  # their JSON, by name
     media: Media = field(default_factory=Media)
     examples: tuple[list[dict[str, Any]], Mapping[str, Any]] | None = None  # the caller's, and their axes
-    leaves_padding_unread: bool = False
+    unread: tuple[str, ...] | None = None  # outputs whose padding no caller reads, if it packs by default
     left: list[Left] = field(default_factory=list)  # what the checkpoint has, and the export does not
     unapplied: dict[str, object] = field(default_factory=dict)

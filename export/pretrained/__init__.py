@@ -47,8 +47,8 @@ def export_pretrained(
     `model_or_name` is a transformers model, a hub name or a local folder. `dtype=None` keeps the model's own.
     A model that generates text is written for `ortops.Generator`, and split over `tp` ranks. With
     `cache=False` it is written as any other, for one forward pass.
-    `pack_tokens=None` packs a BERT, RoBERTa or DistilBERT whose results at padding go unread: a sequence
-    classifier, or an encoder whose checkpoint declares a pooling. `tokenizer` replaces the checkpoint's.
+    `pack_tokens=None` packs a sequence classifier, or an encoder whose checkpoint declares a pooling, if its
+    graph proves that its padding goes unread. `tokenizer` replaces the checkpoint's.
     With `quantize`, `calibration` is a .txt or .jsonl file, a list of texts, or a list of the model's inputs
     by name; the default is a built-in text.
     `draft` is a head for speculative decoding: an `EagleHead`, its folder, or its hub name.

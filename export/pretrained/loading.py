@@ -11,7 +11,7 @@ from ortops.export.built.families import adapter_for
 from ortops.export.built.heads import EagleHead
 from ortops.export.options import Media, Options, Source
 from ortops.export.pretrained import pooling
-from ortops.export.pretrained.alterations import alterations, require_unaltered_decoder
+from ortops.export.pretrained.alterations import require_unaltered_decoder
 from ortops.export.pretrained.checkpoint import Checkpoint
 from ortops.export.pretrained.generation_settings import require_whispers_features, unapplied_settings
 from ortops.export.pretrained.given_inputs import default_axes, read_examples
@@ -26,8 +26,6 @@ from ortops.report import Left
 
 ModelOrName = torch.nn.Module | str | os.PathLike[str]
 
-# Their poolers and these heads read the first position only, which packing computes even if it is padding.
-_PACKED_MODEL_TYPES = ("bert", "roberta", "distilbert")
 _SEQUENCE_HEADS = ("ForSequenceClassification", "ForNextSentencePrediction")
 
 _log = logging.getLogger("ortops")
@@ -50,15 +48,13 @@ def load(model_or_name: ModelOrName, options: Options) -> Source:
         left=left + pipeline.left,
         text_settings=pipeline.settings,
     )
-    if not generates:
-        _prepare_forward_pass(source, checkpoint, pipeline, options)
     if generates:
         require_unaltered_decoder(model)
         source.unapplied = unapplied_settings(model)
         if model.config.model_type == "whisper":
             require_whispers_features(checkpoint)
-    elif options.pack_tokens is None and options.fused:
-        source.leaves_padding_unread = _leaves_padding_unread(model, pipeline)
+    else:
+        _prepare_forward_pass(source, checkpoint, pipeline, options)
     if source.tokenizer is None and (generates or _has_text(model)):
         source.tokenizer = find_tokenizer(checkpoint, model)
     if options.quantization:
@@ -96,6 +92,7 @@ def _prepare_forward_pass(
                 f"example_inputs has {list(examples[0])}, and a model with a pooling takes input_ids and "
                 "attention_mask, and at most token_type_ids and position_ids beside them"
             )
+    source.unread = _unread_outputs(model, pipeline)
     if pipeline.head:
         source.with_head = pipeline.head.after
 
@@ -166,16 +163,8 @@ def _move_to_gpu_if_it_fits(model: Any) -> None:
         model.to("cuda")
 
 
-def _leaves_padding_unread(model: Any, pipeline: Pipeline) -> bool:
-    """Packing gives zeros there. A user's own class, layer or hook may read any position."""
-    kind, config = type(model), model.config
-    return (
-        config.model_type in _PACKED_MODEL_TYPES
-        and kind.__module__.startswith("transformers.")
-        and (
-            kind.__name__.endswith(_SEQUENCE_HEADS)
-            or (model.base_model is model and pipeline.ignores_padding)
-        )
-        and not config.output_hidden_states
-        and not any(alterations(model))
-    )
+def _unread_outputs(model: Any, pipeline: Pipeline) -> tuple[str, ...] | None:
+    """For a model whose result is one for each text: the outputs whose padding its callers do not read."""
+    if pipeline.head:
+        return ("last_hidden_state",)
+    return () if type(model).__name__.endswith(_SEQUENCE_HEADS) else None

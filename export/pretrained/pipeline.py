@@ -38,10 +38,6 @@ class Pipeline:
     settings: dict[str, Any] = field(default_factory=dict)  # fields of `formats.encoding.Settings`
     left: list[Left] = field(default_factory=list)  # what is not in the export
 
-    @property
-    def ignores_padding(self) -> bool:
-        return self.head is not None
-
 
 def declares_pooling(checkpoint: Checkpoint) -> bool:
     """Before the model is loaded, which reports a name that leads nowhere."""

@@ -110,11 +110,11 @@ class TracedExport:
         *,
         samples: Samples | None = None,
         reference: parity.Reference | None = None,
-        unread: Collection[str] | None = None,
+        unread: Collection[str] = (),
     ) -> None:
         """Traces the first example, and fuses. The check runs all, against `reference` or else the module.
 
-        `unread` has the outputs whose padding no caller reads, for a model that should pack by default.
+        `unread` has the outputs whose padding no caller reads, and which packing by default may change.
         """
         if options.pack_tokens and not options.fused:
             raise ValueError("pack_tokens needs the ortops ops: leave out fused=False")

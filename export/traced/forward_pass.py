@@ -21,7 +21,7 @@ def trace_forward_pass(stage: Stage, source: Source, options: Options) -> Traced
     examples, axes = source.examples or examples_and_axes(model, source.dtype, tokens, media=source.media)
     axes = _overridden(axes, options.dynamic_shapes)
     examples = [*_with_two_rows(examples[0], axes), *examples]
-    if options.pack_tokens is None and not source.leaves_padding_unread:
+    if options.pack_tokens is None and source.unread is None:
         options = replace(options, pack_tokens=False)
     reference = None
     if options.check:
@@ -36,6 +36,7 @@ def trace_forward_pass(stage: Stage, source: Source, options: Options) -> Traced
         options,
         samples=source.samples and _shaped_like(source.samples, examples[0]),
         reference=reference,
+        unread=source.unread or (),
     )
     export.report.checked_text = tokens.are_text and "input_ids" in examples[0] and not source.examples
     return export

@@ -35,27 +35,24 @@ def rewrite(
     trials: Sequence[Mapping[str, Any]],
     left: Sequence[Left],
     pack_tokens: bool | None,
-    unread: Collection[str] | None,
+    unread: Collection[str],
 ) -> Rewritten:
-    """`left` is what the trace left. `pack_tokens=None` packs if only the outputs in `unread` then change.
-
-    If `unread` is None, the model is not expected to pack, so the report does not say why it does not.
-    """
+    """`left` is what the trace left. `pack_tokens=None` packs if only the outputs in `unread` then change."""
     with_norms = {_module_of(node)[0] for node in model.graph if node.op_type in _NORM_OPS}
     graph = Graph(model, infer_facts(model, trials))
     passes.rewrite(graph)
 
     rewritten = with_norms - {_module_of(node)[0] for node in graph.nodes(*_NORM_OPS)}
-    left = [entry for entry in left if entry.module not in rewritten]
+    left = [entry for entry in left if not ("Norm" in entry.kind and entry.module in rewritten)]
     named = {entry.module for entry in left}
     left += [
         Left(*_module_of(node), why) for node, why in graph.left().items() if _module_of(node)[0] not in named
     ]
     if pack_tokens is not False:
         try:
-            return Rewritten(left, packing.rewrite(graph, None if pack_tokens else unread or ()), None)
+            return Rewritten(left, packing.rewrite(graph, None if pack_tokens else unread), None)
         except packing.NotPackableError as error:
             if pack_tokens:
                 raise
-            left += [Left("(the top module)", "encoder", str(error))] * (unread is not None)
+            left += [Left("(the top module)", "encoder", str(error))]
     return Rewritten(left, None, of_blind_queries(graph))

@@ -105,6 +105,16 @@ def called_directly(m, x, *_):
     return m.o(functional.self_attention(m.qkv(x).view(*x.shape[:2], 3, HEADS, SIZE), causal=True).flatten(2))
 
 
+def written_out(m, x, _, hidden):
+    scores = split(m.q(x)) @ split(m.k(x)).mT / 3
+    return m.o(merge(scores.masked_fill(hidden[:, None, None], -1e9).softmax(-1) @ split(m.v(x))))
+
+
+def merged_heads(m, x, *_):
+    q, k, v = (split(layer(x)).flatten(0, 1) for layer in (m.q, m.k, m.v))
+    return m.o(merge(torch.bmm(torch.bmm(q * 0.3, k.mT).softmax(2), v).unflatten(0, (-1, HEADS))))
+
+
 SELF, CROSS = ["Linear", "Attention", "Linear"], ["Linear", "Linear", "Attention", "Linear"]
 # The wiring, and all the nodes of its export.
 TIDY = {
@@ -124,6 +134,9 @@ TIDY = {
     ),
     "expanded mask": (expanded_mask, ["Not", "Unsqueeze", *SELF]),
     "mask as a bias": (mask_as_bias, ["Not", "Unsqueeze", *SELF]),
+    "written out": (written_out, ["Not", "Reshape", *SELF]),
+    "written out on merged heads": (merged_heads, SELF),
+    "written out with one head": (lambda m, x, *_: m.o((m.q(x) @ m.k(x).mT).softmax(-1) @ m.v(x)), SELF),
 }
 
 
@@ -195,7 +208,7 @@ def test_a_slice_that_the_example_does_not_reach_is_kept(tmp_path):
 
 class OwnAttention(nn.Module):
     def forward(self, x):
-        return (x @ x.mT).softmax(-1) @ x
+        return (x @ x.mT).softmax(-2) @ x
 
 
 @pytest.mark.parametrize(
@@ -203,7 +216,7 @@ class OwnAttention(nn.Module):
     [
         (lambda m, x, *_: sdpa(*[x.unflatten(2, (8, 4))] * 3), "the head size is 4"),
         (lambda m, x, *_: sdpa(x[None], x[None], m.k2(x)[None]), "v has shape"),
-        (lambda m, x, *_: m.own(x), "it forms its weights itself"),
+        (lambda m, x, *_: m.own(x), "it is not over the keys"),
     ],
 )
 def test_what_stays_is_reported(tmp_path, wiring, reason):

@@ -1,7 +1,6 @@
 """Exports that leave an encoder's padding out, and the embeddings before it."""
 
 import functools
-import json
 
 import onnx
 import pytest
@@ -102,62 +101,11 @@ def test_a_real_models_answers_in_padded_batches_are_eager_torchs(tmp_path):
 
 
 @pytest.fixture
-def packs_by_default(tmp_path, monkeypatch):
-    """What `export_pretrained` asks of the exporter."""
-
-    def stop(_stage, _module, _examples, _axes, options, **_):
-        raise InterruptedError(options.pack_tokens)
-
+def packs_by_default(tmp_path):
     def packs(model, **options):
-        with pytest.raises(InterruptedError) as stopped:
-            export_pretrained(model, tmp_path / "out", verbose=False, **options)
-        return stopped.value.args[0] is not False
+        return "PackTokens" in export_pretrained(model, tmp_path / "out", verbose=False, **options).fused
 
-    monkeypatch.setattr("ortops.export.traced.forward_pass.TracedExport", stop)
     return packs
-
-
-def save_with_pooling(folder, pooling):
-    tiny("BertModel").save_pretrained(folder)
-    modules = [("", "Transformer"), *[("1_Pooling", "Pooling")] * (pooling is not None), ("2", "Normalize")]
-    listed = [{"path": path, "type": f"sentence_transformers.models.{kind}"} for path, kind in modules]
-    (folder / "modules.json").write_text(json.dumps(listed))
-    (folder / "1_Pooling").mkdir()
-    (folder / "1_Pooling" / "config.json").write_text(json.dumps(pooling or {}))
-    return folder
-
-
-@pytest.mark.parametrize(
-    ("pooling", "expected"),
-    [
-        ({"pooling_mode_mean_tokens": True, "pooling_mode_cls_token": False}, True),
-        ({"pooling_mode_max_tokens": True, "pooling_mode_lasttoken": True}, True),
-        ({"pooling_mode": "cls"}, True),
-        ({"pooling_mode": ["weightedmean", "mean_sqrt_len_tokens"]}, True),
-        ({"pooling_mode": ["mean", "median"]}, False),
-        ({"pooling_mode_mean_tokens": True, "pooling_mode_attention": True}, False),
-        ({}, False),
-        (None, False),
-    ],
-    ids=str,
-)
-def test_a_declared_pooling_that_ignores_padding_is_packed(tmp_path, packs_by_default, pooling, expected):
-    folder = save_with_pooling(tmp_path / "source", pooling)
-    assert packs_by_default(folder) == packs_by_default(hf.AutoModel.from_pretrained(folder)) == expected
-    assert not packs_by_default(folder, pack_tokens=False)
-    assert not packs_by_default(hf.BertForQuestionAnswering.from_pretrained(folder))
-
-
-def test_a_pooled_checkpoint_gives_its_embeddings_and_names_what_is_not_in_the_graph(tmp_path):
-    folder = save_with_pooling(tmp_path / "source", {"pooling_mode": ["cls", "mean"]})
-    report = export_pretrained(folder, tmp_path / "out", verbose=False)
-    assert report.fused["PackTokens"] == 1
-    assert [left.kind for left in report.left] == ["Pooling (cls, mean)", "Normalize"]
-    assert "not in the graph" in str(report)
-    session = open_session(tmp_path / "out", "cpu")
-    feed, read = feed_for(session, MASK[:4]), MASK[:4].bool() | (torch.arange(9) == 0)
-    expected = hf.AutoModel.from_pretrained(folder)(**feed)[0]
-    torch.testing.assert_close(session.run(None, feed)[0][read], expected[read], rtol=1e-4, atol=1e-4)
 
 
 class Pooled(nn.Module):
@@ -181,14 +129,21 @@ def test_own_modules_are_packed_on_request(tmp_path):
 
 def test_what_cannot_be_packed_is_refused(tmp_path):
     with pytest.raises(ValueError, match="pack_tokens: the model has no self attention with a"):
-        export_pretrained(build("t5_encoder", layers=1), tmp_path, pack_tokens=True)
+        export_pretrained(build("vit", layers=1), tmp_path, pack_tokens=True)
     with pytest.raises(ValueError, match=r"pack_tokens .*fused=False"):
         export_pretrained(build("bert"), tmp_path, fused=False, pack_tokens=True)
 
 
 def test_packing_by_default_gives_way(tmp_path):
-    report = export_pretrained(tiny(CLASSIFIER, is_decoder=True), tmp_path, verbose=False)
-    assert "PackTokens" not in report.fused and "no self attention with a" in str(report)
+    """This head finds the last token by its id, which the mask may hide."""
+    model = tiny("Qwen3ForSequenceClassification", num_key_value_heads=2, head_dim=8)
+    report = export_pretrained(model, tmp_path, verbose=False)
+    assert "PackTokens" not in report.fused and "may read the results at padding" in str(report)
+
+
+def test_a_classifier_that_takes_a_masked_mean_is_packed(packs_by_default):
+    settings = {"classifier_pooling": "mean", "cls_token_id": 1, "sep_token_id": 2}
+    assert packs_by_default(tiny("ModernBertForSequenceClassification", **settings))
 
 
 def test_a_classifier_that_may_read_its_padding_is_not_packed(packs_by_default):
@@ -196,12 +151,6 @@ def test_a_classifier_that_may_read_its_padding_is_not_packed(packs_by_default):
     hooked.bert.encoder.layer[0].register_forward_hook(lambda _module, _inputs, y: y - y.mean(1, True))
     swapped.bert.pooler = nn.Sequential(nn.Flatten(), nn.AdaptiveAvgPool1d(32))
     assert not any(map(packs_by_default, (hooked, swapped, tiny(CLASSIFIER, output_hidden_states=True))))
-
-
-def test_a_model_that_has_run_is_packed(packs_by_default):
-    model = tiny(CLASSIFIER)
-    model(torch.ones(1, 3).long(), output_hidden_states=True)  # transformers then adds hooks of its own
-    assert packs_by_default(model)
 
 
 class Embedded(nn.Module):

@@ -21,8 +21,9 @@ from tests.support import hub, plain_exports
 from tests.support.harness import each_device, on_gpu, open_session, open_stock
 
 ENCODER = {"Linear": 7, "Linear+gelu": 2, "LayerNorm+residual": 4, "Attention": 2, "EmbedLayerNorm": 1}
-DECODER = {"Linear": 11, "Linear+swiglu": 2, "RMSNorm+residual": 4, "RMSNorm": 1, "Attention": 2}
-GEMMA = {"Linear": 11, "Linear+geglu_tanh": 2, "RMSNorm+residual": 4, "RMSNorm": 5, "Attention": 2}
+ROTARY = {"Linear": 7, "RMSNorm+residual": 4, "QKNormRoPE": 2, "Attention": 2}
+DECODER = ROTARY | {"Linear+swiglu": 2, "RMSNorm": 1}
+GEMMA = ROTARY | {"Linear+geglu_tanh": 2, "RMSNorm": 5}
 GPT2 = {"Linear": 7, "Linear+gelu_tanh": 2, "LayerNorm+residual": 4, "LayerNorm": 1, "Attention": 2}
 # The model, its attention, the opset, whether torch.export or TorchScript traced it, and what must be fused.
 EXPORTS = {
@@ -151,10 +152,18 @@ def test_torchs_own_layer_whose_mask_marks_the_padding(tmp_path):
     torch.testing.assert_close(y, layer(**inputs))
 
 
-def test_a_decoder_cannot_be_packed(exported, tmp_path):
+@pytest.mark.parametrize("name", ["llama-18", "gemma2-18"])
+def test_a_causal_model_is_packed(exported, tmp_path, name):
+    module, source = exported(name)
+    assert optimize(source, tmp_path / "out.onnx", pack_tokens=True).fused["PackTokens"] == 1
+    assert_like_eager(open_session(tmp_path / "out.onnx", "cpu"), module)
+
+
+def test_a_model_without_a_padding_mask_cannot_be_packed(tmp_path):
+    torch.onnx.export(torch.nn.Linear(8, 8), (torch.randn(2, 3, 8),), tmp_path / "in.onnx", dynamo=False)
     with pytest.raises(ValueError, match="pack_tokens: the model has no self attention"):
-        optimize(exported("llama-18")[1], tmp_path / "out.onnx", pack_tokens=True)
-    assert not list(tmp_path.iterdir())
+        optimize(tmp_path / "in.onnx", tmp_path / "out.onnx", pack_tokens=True)
+    assert [path.name for path in tmp_path.iterdir()] == ["in.onnx"]
 
 
 def test_metadata_outlives_a_raised_opset(exported, tmp_path):

@@ -75,7 +75,8 @@ TAKEN = {
     "fast gelu": ("h = MatMul(x, w) y = com.microsoft.FastGelu(h, b)", {"Linear+gelu_tanh": 1}),
     "tanh gelu": ('h = MatMul(x, w) y = Gelu<approximate="tanh">(h)', {"Linear+gelu_tanh": 1}),
     "quick gelu at 1": ("h = MatMul(x, w) y = com.microsoft.QuickGelu<alpha=1.0>(h)", {"Linear+silu": 1}),
-    "quick gelu": ("h = MatMul(x, w) y = com.microsoft.QuickGelu(h)", {"Linear": 1}),
+    "quick gelu": ("h = MatMul(x, w) y = com.microsoft.QuickGelu(h)", {"Linear+quick_gelu": 1}),
+    "quick gelu at 2": ("h = MatMul(x, w) y = com.microsoft.QuickGelu<alpha=2.0>(h)", {"Linear": 1}),
     "relu": ("r = Reshape(x, flat) h = Gemm<transB=1>(r, w, b) y = Relu(h)", {"Linear+relu": 1}),
     "a matmul that is also an output": ("y2 = MatMul(x, w) y = Relu(y2)", {"Linear": 1}),
     "a gate with one bias": (
@@ -139,7 +140,7 @@ LEFT = {
     "KV cache": (QKV + 'y, y2, y3 = Attention(q, k, v, "", past, past)', "it has a KV cache"),
     "weights": (SCORES + "y2 = Softmax(s) y = MatMul(y2, v)", "its weights are used"),
     "softmax axis": (SCORES + "p = Softmax<axis=2>(s) y = MatMul(p, v)", "it is not over the keys"),
-    "reshaped scores": (SCORES + "n = Shape(s) t = Reshape(s, n)" + WEIGH, "its scores are not a matmul"),
+    "transposed scores": (SCORES + "t = Transpose<perm=[0,1,3,2]>(s)" + WEIGH, "its scores are not a matmul"),
     "scaled bias": (SCORES + "a = Add(s, bias) t = Mul(a, half)" + WEIGH, "go through a Mul"),
     "subgraph": (
         "c = Less(one, two) h = MatMul(x, w) "

@@ -103,13 +103,22 @@ def test_what_short_trials_cannot_show(tmp_path, rules, dtype, attentions, devic
 
 @pytest.mark.parametrize("form", ["fill", "add", "sdpa"])
 @pytest.mark.parametrize(
-    ("visible", "causal"),
-    [("m != 0", 0), ("(j <= i) & (m > 0)", 1), ("~((i < j) | (m == 0))", 1), ("i - j + 1 > 0", 1)],
+    ("visible", "causal", "window"),
+    [
+        ("m != 0", 0, 0),
+        ("(j <= i) & (m > 0)", 1, 0),
+        ("~((i < j) | (m == 0))", 1, 0),
+        ("i - j + 1 > 0", 1, 0),
+        ("((i - j).abs() <= 256) & (m > 0)", 0, 257),
+        ("(j > i - 40) & (j < i + 40)", 0, 40),
+        ("(j <= i) & (i - j < 40)", 1, 40),
+    ],
 )
-def test_padding_and_causality_are_proved(tmp_path, visible, causal, form):
+def test_padding_causality_and_windows_are_proved(tmp_path, visible, causal, window, form):
     module = Attention(visible, form=form)
     report = optimized(module, tmp_path)
-    assert onnx.helper.get_node_attr_value(attention_node(report.path), "causal") == causal
+    node = attention_node(report.path)
+    assert [onnx.helper.get_node_attr_value(node, name) for name in ("causal", "window")] == [causal, window]
     assert not report.standard.keys() & {"Range", "Where", "Not", "Transpose"}
     assert_right_far_away(report.path, module, torch.int64)
 
@@ -122,6 +131,8 @@ def drawn(rng):
         f"i - j < {far}",
         f"(i - j).abs() <= {block} * 4",
         f"i // {block} - j // {block} < 4",
+        f"(j > i - {far}) & (j <= i + {far})",
+        f"((i - j).abs() < {far}) | (j == 0)",
         f"i // {far} == j // {far}",
         f"(j <= i) | (j > {far})",
         f"(i % {far} >= j % {far})",
@@ -141,14 +152,11 @@ def test_drawn_rules_through_the_optimiser(tmp_path, seed):
     assert_right_far_away(optimized(module, tmp_path, dtype).path, module, dtype)
 
 
-@pytest.mark.parametrize("seed", range(4 * ROUNDS))
+@pytest.mark.parametrize("seed", range(8 * ROUNDS))
 def test_drawn_rules_through_the_exporter(tmp_path, seed):
-    module, dtype = (
-        Attention(*drawn(random.Random(-seed))[:3], "sdpa"),
-        (torch.int64, torch.float32)[seed % 2],
-    )
+    module, dtype = Attention(*drawn(random.Random(-seed))), (torch.int64, torch.float32)[seed % 2]
     report = to_onnx(module, inputs(2, 7, dtype), tmp_path / "model.onnx", (AXES, AXES), verbose=False)
-    assert report.fused["Attention"] == 1
+    assert report.fused["Attention"] == 1 or module.form != "sdpa"
     assert_right_far_away(report.path, module, dtype)
 
 
@@ -257,15 +265,16 @@ def test_a_false_hint_on_which_torchs_own_paths_disagree_is_refused(tmp_path):
         to_onnx(*windowed(False, False), tmp_path / "model.onnx", (AXES, AXES), verbose=False)
 
 
-@pytest.mark.parametrize(("window", "causal"), [(400, 1), (399, 0)])
-def test_a_mask_that_is_cut_from_a_buffer(tmp_path, window, causal):
+@pytest.mark.parametrize(("window", "proved"), [(400, 0), (399, 399)])
+def test_a_mask_that_is_cut_from_a_buffer(tmp_path, window, proved):
     def wiring(m, x, other):
         return m.layer(x, x, x, attn_mask=m.outside[: x.shape[1], : x.shape[1]])[0] + other
 
     module, example = Wired(wiring), (torch.randn(2, 7, 16), torch.randn(2, 7, 16))
     module.register_buffer("outside", ~torch.ones(400, 400).tril().triu(1 - window).bool())
     report = to_onnx(module, example, tmp_path / "model.onnx", (AXES, AXES), verbose=False)
-    assert onnx.helper.get_node_attr_value(attention_node(report.path), "causal") == causal
+    node = attention_node(report.path)
+    assert [onnx.helper.get_node_attr_value(node, name) for name in ("causal", "window")] == [1, proved]
     assert_same(module, report.path, x=torch.randn(1, 400, 16), other=torch.zeros(1, 400, 16))
 
 

@@ -17,7 +17,7 @@ for part, heads in (("encoder", 4), ("decoder", 2)):
 FAMILIES = {
     "bert": (hf.BertModel, SIZES | TEXT, {"LayerNorm+residual": 4, "Linear+gelu": 2, "Linear": 7}),
     "llama": (hf.LlamaForCausalLM, DECODER, {"RMSNorm+residual": 4, "Linear+swiglu": 2, "Attention": 2}),
-    "qwen3": (hf.Qwen3ForCausalLM, DECODER, {"RMSNorm+residual": 4, "RMSNorm": 5}),
+    "qwen3": (hf.Qwen3ForCausalLM, DECODER, {"RMSNorm+residual": 4, "RMSNorm": 1, "QKNormRoPE": 2}),
     "gemma2": (
         hf.Gemma2ForCausalLM,
         DECODER | {"sliding_window": 4},
