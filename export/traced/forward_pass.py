@@ -23,14 +23,19 @@ def trace_forward_pass(stage: Stage, source: Source, options: Options) -> Traced
     examples = [*_with_two_rows(examples[0], axes), *examples]
     if options.pack_tokens is None and not source.leaves_padding_unread:
         options = replace(options, pack_tokens=False)
-    reference = None
+    module, reference = source.with_head(cast), None
+    if module is not cast and (quantization := options.quantization):
+        # A Dense has one row for each text, so 8 bits would only cost accuracy.
+        options = replace(
+            options, quantization=replace(quantization, keep=(*quantization.keep, "head.steps"))
+        )
     if options.check:
         refill = (lambda example: example) if source.examples else tokens.refill
         reference = parity.Reference.for_pretrained(model, cast, refill)
         reference = reference._replace(module=source.with_head(reference.module))
     export = TracedExport(
         stage,
-        source.with_head(cast),
+        module,
         examples,
         axes,
         options,

@@ -288,7 +288,7 @@ def test_the_command_gives_a_row_for_each_line(embedder, tmp_path, monkeypatch, 
     [
         (b"a\ncaf\xe9\n", "out.npy", "line 2, is not UTF-8"),
         ("a\nb".encode("utf-16"), "out.npy", "line 1, is not UTF-8"),
-        ("a\nb".encode("utf-16-le"), "out.npy", "line 1, is not UTF-8"),
+        ("a\nb".encode("utf-16-le"), "out.npy", "line 1, has a zero byte"),
         (b"a", "in.txt", "is the file of texts"),
         (b"a", "link.npy", "is the file of texts"),
         (b"a", "other.txt", "expected the name of a .npy file"),
