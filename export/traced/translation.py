@@ -25,7 +25,7 @@ def translate(
     opset: int | None,
     rewrite: Callable[[ir.Model], object] = lambda _: None,
 ) -> ir.Model:
-    """torch.onnx traces the program again, and so may narrow its ranges. `rewrite` sees each node's module."""
+    """torch.onnx traces the program again, and so may narrow its ranges. `rewrite` sees nodes' modules."""
     exported = torch.onnx.export(
         without_guards(program),
         dynamic_shapes=axes_of_inputs(program, dynamic_shapes),

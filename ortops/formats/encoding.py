@@ -4,7 +4,7 @@ import dataclasses
 from pathlib import Path
 
 from ortops import formats
-from ortops.formats.generation import _check_files, _is_a, damaged
+from ortops.formats.generation import check_files, damaged, is_a
 
 MANIFEST_KEY = "encoder"
 EMBEDDING_OUTPUT = "sentence_embedding"
@@ -53,7 +53,7 @@ def read_settings(folder: Path) -> Settings:
         raise damaged(path, "it lacks its settings")
     fields = dataclasses.fields(Settings)
     for field in fields:
-        if field.name not in given or not _is_a(given[field.name], field.type):
+        if field.name not in given or not is_a(given[field.name], field.type):
             found = repr(given[field.name]) if field.name in given else "missing"
             raise damaged(path, f"{field.name} is {found}")
     settings = Settings(**{field.name: given[field.name] for field in fields})
@@ -64,5 +64,5 @@ def read_settings(folder: Path) -> Settings:
         raise damaged(path, f"truncation_side is {settings.truncation_side!r}")
     if settings.obstacle:
         raise ValueError(f"{folder} cannot encode texts, as {settings.obstacle}: use ortops.InferenceSession")
-    _check_files(folder, manifest.get("files"), manifest.get("data_bytes"))
+    check_files(folder, manifest.get("files"), manifest.get("data_bytes"))
     return settings

@@ -49,14 +49,14 @@ class Settings:
     draft_weight_bytes: int | None = None  # that the head reads for one layer of a tree
 
 
-def _is_a(value: object, kind: Any) -> bool:
+def is_a(value: object, kind: Any) -> bool:
     container, parts = typing.get_origin(kind), typing.get_args(kind)
     if container in (types.UnionType, typing.Union):
-        return any(_is_a(value, part) for part in parts)
+        return any(is_a(value, part) for part in parts)
     if container is None:
         return type(value) is kind
     entries: Any = value.values() if isinstance(value, dict) else value
-    return type(value) is container and all(_is_a(entry, parts[-1]) for entry in entries)
+    return type(value) is container and all(is_a(entry, parts[-1]) for entry in entries)
 
 
 def damaged(path: Path, cause: object) -> ValueError:
@@ -67,8 +67,8 @@ def lacks_text_extra(need: str) -> RuntimeError:
     return RuntimeError(f"{need}: install ortops with its [text] extra")
 
 
-def _check_files(folder: Path, files: Any, data_bytes: Any) -> None:
-    if not _is_a(files, list[str]) or not _is_a(data_bytes, dict[str, int]):
+def check_files(folder: Path, files: Any, data_bytes: Any) -> None:
+    if not is_a(files, list[str]) or not is_a(data_bytes, dict[str, int]):
         raise damaged(folder / formats.MANIFEST_FILE, "it lacks its list of files")
     if missing := [name for name in files if not (folder / name).is_file()]:
         raise FileNotFoundError(
@@ -100,7 +100,7 @@ def read_settings(folder: Path) -> Settings:
     fields = dataclasses.fields(Settings)
     for field in fields:
         absent = field.name not in given and field.default is dataclasses.MISSING
-        if absent or not _is_a(given.get(field.name), field.type):
+        if absent or not is_a(given.get(field.name), field.type):
             raise damaged(path, f"{field.name} is {'missing' if absent else repr(given.get(field.name))}")
-    _check_files(folder, manifest.get("files"), manifest.get("data_bytes"))
+    check_files(folder, manifest.get("files"), manifest.get("data_bytes"))
     return Settings(**{field.name: given[field.name] for field in fields if field.name in given})

@@ -182,6 +182,7 @@ def _with_plainer_masks(graph: Graph, given: dict[str, Any]) -> dict[str, Any]:
         return given
     options = {name: x for name, x in given.items() if name not in ("mask", "bias")}
     for name in (name for name in ("mask", "bias") if name in given):
+        graph.shapes.broadcast(graph.dims(given[name]), scores)  # which shows that a buffer is long enough
         is_plain = name == "mask" and graph.dims(given[name])[-2:-1] in ((), (1,))
         found = {name: given[name]} if is_plain else masks.options_for(graph, given[name], scores)
         options = masks.combined(graph, options, found)
@@ -212,7 +213,7 @@ def _simplify(graph: Graph, node: ir.Node) -> None:
 
 
 def simplify(graph: Graph) -> None:
-    """Our own nodes, as a trace leaves them: with any mask, and after the views and the RoPE of their heads."""
+    """Our own nodes, as a trace leaves them: with any mask, and after any views and RoPE."""
     for node in graph.nodes("ortops.Attention"):
         with graph.attempt(node):
             _simplify(graph, node)

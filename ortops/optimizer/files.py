@@ -34,12 +34,12 @@ def load(path: Path) -> ir.Model:
         passes.RemoveInitializersFromInputsPass()(model)
         model.ir_version = 4
     passes.InlinePass()(model)
+    _broadcast_rope_tables(model.graph)
     passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
     _resolve_links(model, path)
     # So that layers share one mask and one RoPE table, even if each builds its own.
     passes.DeduplicateInitializersPass()(model)
     passes.CommonSubexpressionEliminationPass()(model)
-    _broadcast_rope_tables(model.graph)
     return model
 
 

@@ -1,4 +1,4 @@
-"""Trials without a run, for the exporters: their graphs may hold types or ops that this machine cannot run."""
+"""Trials without a run, for the exporters: whose graphs may hold types or ops that cannot run here."""
 
 import math
 from collections.abc import Mapping, Sequence

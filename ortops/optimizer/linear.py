@@ -22,7 +22,7 @@ class Columns(NamedTuple):
 
 
 def plain_layer(graph: Graph, value: ir.Value) -> Any:
-    """The Linear or QuantLinear that gives the value, if its weights are constant and it has no activation."""
+    """The Linear or QuantLinear that gives the value, if it has constant weights and no activation."""
     if not (node := made_by(value, "ortops.Linear", "ortops.QuantLinear")):
         return None
     given = arguments(node)

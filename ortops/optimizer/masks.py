@@ -1,4 +1,4 @@
-"""Turns a mask that a graph builds into padding, causality and a window, whose hidden tiles the kernels skip."""
+"""Turns a mask into padding, causality and a window, whose hidden tiles the kernels skip."""
 
 import functools
 import itertools
@@ -42,7 +42,7 @@ class _Rule(NamedTuple):
     window: int
 
     def distances(self, behind: Expr) -> list[tuple[bool, list[Expr]]]:
-        """For each range of how far a key is behind its query: whether it is seen, and what is not negative."""
+        """For each range of a key's distance: whether the query sees it, and what is then not negative."""
         reach = self.window - 1
         past = [(True, [behind, reach - behind]), (False, [behind - self.window])] if self.window else []
         if self.causal:

@@ -14,7 +14,7 @@ _NORMS = {"ortops.RMSNorm": "rms", "ortops.LayerNorm": "layer"}
 
 
 def _vector(graph: Graph, value: ir.Value, x: ir.Value) -> ir.Value | None:
-    """An operand beside x [B,...,C] that has one row for all of x or for each batch entry, before its views."""
+    """An operand beside x [B,...,C] with one row in all, or one for each batch entry, before its views."""
     full, own = graph.dims(x), graph.dims(value)
     if len(own) > len(full) or len(full) < 3 or graph[value].dtype != graph[x].dtype:
         return None

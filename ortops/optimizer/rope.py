@@ -233,7 +233,7 @@ def _head_norm(graph: Graph, place: Place, size: Expr) -> Any:
 
 
 def readings(graph: Graph, start: Place, dims: Dims) -> list[Heads]:
-    """The ways to read queries or keys, as `views.readings` gives them, but also from before RoPE and QK-norm."""
+    """The ways to read queries or keys: from before RoPE and QK-norm, and then as `views.readings`."""
     elements, dtype = views.over_heads(graph, dims), graph[start.value].dtype
     found = views.readings(graph, start, dims, scalable=True)
     *_, (place, factor) = views.origins(graph, elements, start, scalable=True, through_casts=True)

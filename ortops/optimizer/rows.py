@@ -54,7 +54,7 @@ def row_inputs(graph: Graph, node: ir.Node, tokens: Dims) -> list[ir.Value] | No
 def on_other_rows(
     graph: Graph, node: ir.Node, moved: Mapping[ir.Value, ir.Value], **options: ir.Value | None
 ) -> Sequence[ir.Value]:
-    """The node's results for the same rows in another shape. One of ours takes the `options` that it knows."""
+    """The node's results for the same rows in another shape. Ours take the `options` that they know."""
     if node.domain == _C.DOMAIN:
         given = {name: moved.get(x, x) for name, x in arguments(node).items()}
         return graph.ours(node.op_type, **given | options)

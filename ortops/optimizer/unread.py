@@ -16,7 +16,7 @@ _BATCH, _TOKEN, _OTHER = map(natural, ("batch", "token", "other"))
 
 
 def _at_padding(graph: Graph, value: ir.Value, index: Index, full: Dims, mask: ir.Value) -> Element:
-    """Of an operand that broadcasts to `full`, for any token that the mask hides. None if that is not known."""
+    """Of an operand that broadcasts to `full`, at any token that the mask hides. None if unknown."""
     token = tuple(
         ZERO if size == 1 else i for i, size in zip((_BATCH, _TOKEN), graph.dims(mask), strict=True)
     )

@@ -192,7 +192,7 @@ def _reading(graph: Graph, place: Place, dims: Dims, factor: float) -> Heads:
 
 
 def readings(graph: Graph, start: Place, dims: Dims, scalable: bool) -> list[Heads]:
-    """The ways to read heads, from the earliest source on. `start` and `dims` are as `any_head` gives them."""
+    """The ways to read heads, from the earliest source on. `any_head` gives `start` and `dims`."""
     found: list[Heads] = []
     for place, factor in origins(graph, over_heads(graph, dims), start, scalable):
         with suppress(UnprovenError):

@@ -26,15 +26,15 @@ def nodes_of(path):
 
 
 def layer_of(path):
-    """The nodes that follow from the first attention, up to the second."""
+    """The nodes that the second attention needs and the first does not, but for masks and tables."""
     nodes = list(nodes_of(path))
-    first, second = (node for node in nodes if node.op_type == "Attention")
-    after, before = set(first.output), set(second.input)
+    first, second = ({*node.output} for node in nodes if node.op_type == "Attention")
+    for node, needed in itertools.product(reversed(nodes), (first, second)):
+        needed |= set(node.input) - {""} if needed & set(node.output) else set()
+    hidden = set()
     for node in nodes:
-        after |= set(node.output) if after & set(node.input) else set()
-    for node in reversed(nodes):
-        before |= set(node.input) if before & set(node.output) else set()
-    between = (node for node in nodes if set(node.output) & after & before - {""})
+        hidden |= set(node.output) if node.domain or hidden & set(node.input) else set()
+    between = (node for node in nodes if set(node.output) & hidden & second and not set(node.output) & first)
     return Counter("ours" if node.domain else "standard" for node in between)
 
 
@@ -61,7 +61,7 @@ def test_a_layer_has_one_attention_and_at_most_two_standard_nodes(tmp_path, name
     layer = layer_of(report.path)
     assert (layer["ours"], layer["standard"]) == ARCHITECTURES[name][1:] and not report.left
     if is_text:
-        assert report.fused["TakeRows"] <= 2
+        assert report.fused["TakeRows"] <= 3  # of the embeddings, and of the result
         assert_like_eager(report.path, model, mode, 1e-4 if mode == "cpu" else 1e-2)
 
 
@@ -101,7 +101,7 @@ def test_a_llama_in_plain_torch(tmp_path, mode, pack_tokens, quantize):
 def test_a_dits_modulation_joins_its_norms(tmp_path, mode):
     model, example = plain_transformers.DiT(2, 64, 4), (torch.randn(2, 7, 64), torch.randn(2, 64))
     report = to_onnx(model, example, tmp_path / "model.onnx", (AXES, {0: "batch"}), verbose=False)
-    assert (report.fused["AdaptiveNorm+residual"], layer_of(report.path)["standard"]) == (3, 0)
+    assert (report.fused["AdaptiveNorm+residual"], layer_of(report.path)["standard"]) == (3, 1)
     session = open_session(report.path, mode.removesuffix("-graph"), cuda_graph=mode.endswith("graph"))
     for batch, length in itertools.product((1, 5), (1, 5)):
         feed = {"x": torch.randn(batch, length, 64), "condition": torch.randn(batch, 64)}

@@ -271,11 +271,11 @@ def test_multihead_attention(tmp_path, name):
     assert (type(layer), list(layer.state_dict())) == (nn.MultiheadAttention, state)
 
 
-@pytest.mark.parametrize("option", ["add_bias_kv", "add_zero_attn"])
-def test_multihead_attention_with_extra_keys_keeps_its_own_forward(tmp_path, option):
+@pytest.mark.parametrize(("option", "left"), [("add_bias_kv", ["MultiheadAttention"]), ("add_zero_attn", [])])
+def test_multihead_attention_with_extra_keys_keeps_its_own_forward(tmp_path, option, left):
     layer = nn.MultiheadAttention(WIDTH, HEADS, batch_first=True, **{option: True})
     report = export(Wired(lambda m, x, *_: m.layer(x, x, x)[0], layer=layer), tmp_path)
-    assert [left.kind for left in report.left] == ["MultiheadAttention"]
+    assert [entry.kind for entry in report.left] == left and report.fused["Attention"] == 1 - len(left)
 
 
 @pytest.fixture(scope="module")

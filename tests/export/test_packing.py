@@ -149,7 +149,7 @@ def test_a_classifier_that_takes_a_masked_mean_is_packed(packs_by_default):
 def test_a_classifier_that_may_read_its_padding_is_not_packed(packs_by_default):
     hooked, swapped = tiny(CLASSIFIER), tiny(CLASSIFIER)
     hooked.bert.encoder.layer[0].register_forward_hook(lambda _module, _inputs, y: y - y.mean(1, True))
-    swapped.bert.pooler = nn.Sequential(nn.Flatten(), nn.AdaptiveAvgPool1d(32))
+    swapped.bert.pooler.forward = lambda hidden: hidden.mean(1)
     assert not any(map(packs_by_default, (hooked, swapped, tiny(CLASSIFIER, output_hidden_states=True))))
 
 

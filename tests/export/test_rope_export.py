@@ -1,4 +1,4 @@
-"""RoPE and QK-norm as people spell them, and their near misses. Each export checks itself against eager torch."""
+"""RoPE and QK-norm as people spell them, and near misses. Each export checks itself against eager."""
 
 import onnx
 import pytest
@@ -110,7 +110,7 @@ NEAR_MISSES = {
     "a table for each head": ([by_head], 0),
     "reversed partners": ([lambda x, _, cos, sin: x * cos + x.flip(-1) * sin], 0),
     "the next token's partners": ([lambda x, n, cos, sin: x * cos + halves(x.roll(1, 2), n, 0, sin)], 0),
-    "a norm afterwards": ([lambda x, norm, *tables: norm(halves(x, norm, *tables))], 2),
+    "a norm afterwards": ([lambda x, norm, *tables: norm(halves(x, norm, *tables))], 0),
     "other tables for keys": ([halves, lambda x, norm, cos, sin: halves(x, norm, sin, cos)], 2),
     "plain keys": ([halves, lambda x, *_: x], 1),
 }

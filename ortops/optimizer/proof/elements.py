@@ -273,8 +273,9 @@ class Elements:
 
 
 def bands(matrix: Any) -> list[tuple[int, Any]]:
-    """Of a matrix that is constant along each diagonal: where each run of equal diagonals starts, as a row less
-    a column, and its value. Nothing for another matrix.
+    """Each run of equal diagonals: its first row less column, and its value.
+
+    Nothing unless the matrix is constant along each diagonal.
     """
     if not np.array_equal(matrix[1:, 1:], matrix[:-1, :-1]):
         return []

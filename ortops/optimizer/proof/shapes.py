@@ -144,7 +144,7 @@ class Shapes:
     def _by_rule(self, node: ir.Node) -> Sequence[Sequence[Expr | None] | None]:
         op, (x, second, third) = kind(node), inputs_of(node, 3)
         if op in BROADCASTING:
-            return [self._broadcast(*map(self.of, filter(None, node.inputs)))]
+            return [self.broadcast(*map(self.of, filter(None, node.inputs)))]
         if (
             op in _LIKE_INPUT
         ):  # a further result is the sum with a residual, or statistics that a trial vetoes
@@ -161,7 +161,7 @@ class Shapes:
             axis = attribute(node, "axis", 1)
             return [[math.prod(part, start=ONE) for part in (self.of(x)[:axis], self.of(x)[axis:])]]
         if op == "Expand":
-            return [self._broadcast(self.of(x), self._sizes.listed(second))]
+            return [self.broadcast(self.of(x), self._sizes.listed(second))]
         if op == "ConstantOfShape":
             return [self._sizes.listed(x)]
         if op == "Tile":
@@ -179,7 +179,7 @@ class Shapes:
             return [self._joined(list(map(self.of, filter(None, node.inputs))), attribute(node, "axis"))]
         return self._by_schema(node)
 
-    def _broadcast(self, *shapes: Sequence[Expr]) -> list[Expr]:
+    def broadcast(self, *shapes: Sequence[Expr]) -> list[Expr]:
         rank = max(map(len, shapes))
         columns = list(zip(*((ONE,) * (rank - len(shape)) + tuple(shape) for shape in shapes), strict=True))
         for sizes in columns:
@@ -195,7 +195,7 @@ class Shapes:
         rows, inner = a[-2:][:: -1 if attribute(node, "transA") else 1]
         same, columns = b[-2:][:: -1 if attribute(node, "transB") else 1]
         self.learn([inner], [same])
-        return [*self._broadcast(a[:-2], b[:-2]), rows, columns]
+        return [*self.broadcast(a[:-2], b[:-2]), rows, columns]
 
     def _joined(self, shapes: list[Dims], axis: int) -> list[Expr]:
         joined, axis = list(shapes[0]), axis % len(shapes[0])
