@@ -155,9 +155,8 @@ def check(
                 )
             results = [run_file(example), tensors_in(eager)]
         least = floors(dict(zip(output_names, results[1], strict=False)))
-        actual, expected = (dict(zip(output_names, map(as_array, x), strict=False)) for x in results)
-        if clear:
-            actual, expected = clear(actual, example), clear(expected, example)
+        named = (dict(zip(output_names, map(as_array, x), strict=False)) for x in results)
+        actual, expected = (clear(outputs, example) if clear else outputs for outputs in named)
         length = variations.longest_axis(example)
         checker.compare(inputs, actual, expected, kind=kind, floors=least, length=length)
 

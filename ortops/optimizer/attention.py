@@ -184,7 +184,9 @@ def _with_plainer_masks(graph: Graph, given: dict[str, Any]) -> dict[str, Any]:
     for name in (name for name in ("mask", "bias") if name in given):
         graph.shapes.broadcast(graph.dims(given[name]), scores)  # which shows that a buffer is long enough
         is_plain = name == "mask" and graph.dims(given[name])[-2:-1] in ((), (1,))
-        found = {name: given[name]} if is_plain else masks.options_for(graph, given[name], scores)
+        found: masks.Options = (
+            {name: given[name]} if is_plain else masks.options_for(graph, given[name], scores)
+        )
         options = masks.combined(graph, options, found)
     return options
 

@@ -110,7 +110,7 @@ def infer_facts(model: ir.Model, trials: Sequence[Mapping[str, Any]]) -> dict[ir
         settings = repr([x.value.numpy() if x.type.name == "TENSOR" else x for x in node.attributes.values()])
         results = []
         for trial in range(len(trials)):
-            inputs = [x and tensors[x][trial] for x in node.inputs]
+            inputs = [tensors[x][trial] if x else None for x in node.inputs]
             if (key := (node.domain, node.op_type, settings, len(node.outputs), *inputs)) not in seen:
                 seen[key] = _of_ours(node, inputs) if node.domain else _of_standard(node, inputs, opset)
             results.append(seen[key])

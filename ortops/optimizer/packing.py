@@ -60,13 +60,13 @@ def _padding_of(graph: Graph, attention: ir.Node) -> ir.Value | None:
         return None
     tokens = graph[given["q"]].reshaped(lambda shape: shape[:2]).shapes
     if "key_lengths" in given:  # as the contrib ops count them
-        counter = "mask" not in given and made_by(given["key_lengths"], "ReduceSum")
-        mask = counter and counter.inputs[0]
+        counter = None if "mask" in given else made_by(given["key_lengths"], "ReduceSum")
+        mask: Any = counter and counter.inputs[0]
     elif "mask" in given and graph[given["mask"]].shapes == tuple((b, 1, 1, s) for b, s in tokens):
         mask = _unviewed(graph, given["mask"])
     else:
         return None
-    while (cast := made_by(mask or None, "Cast")) and graph[cast.inputs[0]].dtype in _WHOLE_NUMBERS:
+    while (cast := made_by(mask, "Cast")) and graph[cast.inputs[0]].dtype in _WHOLE_NUMBERS:
         if graph[mask].dtype != ir.DataType.BOOL and not cast.inputs[0].is_graph_input():
             break
         mask = cast.inputs[0]

@@ -11,6 +11,7 @@ from onnx.reference import ReferenceEvaluator
 from ortops.optimizer.examples import Feed, marks_padding
 from ortops.optimizer.graph import Graph
 from ortops.optimizer.nodes import ancestors, arguments
+from ortops.verify.parity import Outputs
 
 
 def _from_inputs(graph: Graph, mask: ir.Value) -> Callable[[Feed], Any]:
@@ -23,7 +24,7 @@ def _from_inputs(graph: Graph, mask: ir.Value) -> Callable[[Feed], Any]:
     inputs = [str(x.name) for x in read if x.is_graph_input()]
     stored = {str(x.name): x.const_value.numpy() for x in read if x.const_value is not None}
     proto = onnx.helper.make_graph(list(map(ir.to_proto, nodes)), name, [], [])
-    evaluator = ReferenceEvaluator(proto, opsets=dict(graph.model.opset_imports))
+    evaluator: Any = ReferenceEvaluator(proto, opsets=dict(graph.model.opset_imports))
     return lambda feed: evaluator.run([name], stored | {x: feed[x] for x in inputs})[0]
 
 
@@ -44,7 +45,7 @@ class Padding(NamedTuple):
                     axes[str(y.name)] = axis
         return Padding(_from_inputs(graph, mask), axes)
 
-    def cleared(self, outputs: dict[str, Any], feed: Feed) -> dict[str, Any]:
+    def cleared(self, outputs: Outputs, feed: Feed) -> Outputs:
         """With zeros at padding."""
         is_padding = self.mask(feed) == self.value
         is_padding = np.logical_and.accumulate(is_padding, 1) if self.only_leading else is_padding
@@ -53,7 +54,7 @@ class Padding(NamedTuple):
             y = np.moveaxis(y, self.axes[name], 1)
             if y.shape[1] <= is_padding.shape[1] and len(is_padding) in (1, len(y)):
                 y[np.broadcast_to(is_padding[:, is_padding.shape[1] - y.shape[1] :], y.shape[:2])] = 0
-        return outputs | cleared
+        return {**outputs, **cleared}
 
 
 def of_blind_queries(graph: Graph) -> Padding | None:

@@ -1,6 +1,7 @@
 """The nodes that work on each token of [B,S,C] apart from the others."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import onnx_ir as ir
 
@@ -58,14 +59,14 @@ def on_other_rows(
     if node.domain == _C.DOMAIN:
         given = {name: moved.get(x, x) for name, x in arguments(node).items()}
         return graph.ours(node.op_type, **given | options)
-    like = graph[next(moved[x] for x in node.inputs if x in moved)]
+    like = graph[next(moved[x] for x in node.inputs if x and x in moved)]
 
     def operand(x: ir.Value | None) -> ir.Value | None:
         if x is None or x in moved:
             return x and moved[x]
         return graph.squeeze(x, [0]) if len(graph.shape(x)) > len(like.shapes[0]) else x
 
-    attributes = {**node.attributes, **({"axis": -1} if "axis" in node.attributes else {})}
+    attributes: dict[str, Any] = {**node.attributes, **({"axis": -1} if "axis" in node.attributes else {})}
     results = [
         Facts(
             facts.dtype,
