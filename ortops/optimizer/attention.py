@@ -1,6 +1,7 @@
 """Writes our Attention node, moves the standard one onto it, and tidies up around those that are there."""
 
 import math
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -9,7 +10,7 @@ import onnx_ir as ir
 import sympy
 
 from ortops.optimizer import linear, masks, rope, views
-from ortops.optimizer.casts import past_casts, unwidened
+from ortops.optimizer.casts import past_casts
 from ortops.optimizer.graph import Graph, UnfitError
 from ortops.optimizer.nodes import arguments, attribute, inputs_of
 from ortops.optimizer.proof.algebra import Dims, equal
@@ -70,17 +71,21 @@ def _without_spare_columns(graph: Graph, *operands: list[Heads]) -> list[list[He
     return [[x for x in readings if x.columns is None or is_used_up(x.source)] for readings in operands]
 
 
-def _earliest(graph: Graph, q: Operand, k: Operand, v: Operand) -> tuple[Heads, Heads, Heads]:
+def _earliest(graph: Graph, operands: Sequence[Operand], y: ir.Value) -> tuple[Heads, Heads, Heads]:
+    """In one dtype: that of v or of the result y, the narrower if possible. Scores are fp32 in any case."""
+    q, k, v = operands
     if all(size.is_Integer for _, dims in (q, k, v) for size in dims[2:]):
-        queries, keys, values = _without_spare_columns(
+        found = _without_spare_columns(
             graph,
             [x for x in rope.readings(graph, *q) if x.number == q[1][2]],
             rope.readings(graph, *k),
             views.readings(graph, *v, scalable=False),
         )
-        if queries and (pairs := [(x, z) for x in keys for z in values if x.number == z.number]):
-            return queries[0], *pairs[0]
-    raise UnfitError("its heads change with the input, or differ for keys and values")
+        for dtype in sorted((graph[x].dtype for x in (y, v[0].value)), key=lambda x: ir.DataType(x).itemsize):
+            queries, keys, values = ([x for x in xs if graph[x.source].dtype == dtype] for xs in found)
+            if queries and (pairs := [(x, z) for x in keys for z in values if x.number == z.number]):
+                return queries[0], *pairs[0]
+    raise UnfitError("its heads change with the input, or q, k and v differ in their heads or dtypes")
 
 
 def _replace_heads(
@@ -116,13 +121,8 @@ def replace_heads_first(
 ) -> None:
     """q, v and the result y are [B,H,S,D], or [B*H,S,D] for the `groups` B and H."""
     y = past_casts(graph, y)
-    narrow, given = (
-        {graph[x].dtype for x in xs} for xs in ([unwidened(graph, x) for x in (q, k, v)], (q, k, v))
-    )
-    if len(narrow) == 1 and narrow <= given | {graph[y].dtype}:
-        q, k, v = (unwidened(graph, x) for x in (q, k, v))
     orders = ((q, HEADS_FIRST), (k, key_order), (v, HEADS_FIRST))
-    heads = _earliest(graph, *(views.any_head(graph, x, order, groups) for x, order in orders))
+    heads = _earliest(graph, [views.any_head(graph, x, order, groups) for x, order in orders], y)
     result = attend(graph, *heads, scale, **options)
     # The node takes no mask or keys that would stretch its result.
     graph.shapes.learn(*(views.any_head(graph, x, HEADS_FIRST, groups)[1] for x in (y, q)))
@@ -203,7 +203,7 @@ def _simplify(graph: Graph, node: ir.Node) -> None:
         else:
             operands = [views.any_head(graph, given[name], TOKENS_FIRST) for name in "qkv"]
         with suppress(UnfitError):
-            heads = _earliest(graph, *operands)
+            heads = _earliest(graph, operands, y)
             if any(x.rotation or x.norm or (not count and x.columns is not None) for x in heads):
                 options = {name: x for name, x in given.items() if name not in _OPERANDS}
                 if math.isnan(options.setdefault("scale", math.nan)):

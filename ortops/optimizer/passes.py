@@ -1,6 +1,16 @@
 """The rewrites of an ONNX graph. The exporters and `optimize` run the same ones."""
 
-from ortops.optimizer import activations, attention, contrib, flattening, linear, modulation, norms, scores
+from ortops.optimizer import (
+    activations,
+    attention,
+    contrib,
+    flattening,
+    linear,
+    modulation,
+    norms,
+    patches,
+    scores,
+)
 from ortops.optimizer.graph import Graph
 from ortops.progress import track
 
@@ -8,6 +18,7 @@ from ortops.progress import track
 _PASSES = (
     contrib.split_biases,
     linear.rewrite,
+    patches.rewrite,
     activations.rewrite,
     norms.rewrite,
     flattening.rewrite,

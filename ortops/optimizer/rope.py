@@ -234,7 +234,7 @@ def _head_norm(graph: Graph, place: Place, size: Expr) -> Any:
 
 def readings(graph: Graph, start: Place, dims: Dims) -> list[Heads]:
     """The ways to read queries or keys: from before RoPE and QK-norm, and then as `views.readings`."""
-    elements, dtype = views.over_heads(graph, dims), graph[start.value].dtype
+    elements = views.over_heads(graph, dims)
     found = views.readings(graph, start, dims, scalable=True)
     *_, (place, factor) = views.origins(graph, elements, start, scalable=True, through_casts=True)
     rotation = None
@@ -244,16 +244,9 @@ def readings(graph: Graph, start: Place, dims: Dims) -> list[Heads]:
     norm = _head_norm(graph, place, dims[3])
     earlier = views.readings(graph, place, dims, scalable=False) if rotation else []
     if norm:
-        *_, (source, _) = views.origins(
-            graph, elements, Place(norm.inputs[0], place.index), through_casts=True
-        )
-        earlier = [
-            x._replace(norm=norm) for x in views.readings(graph, source, dims, scalable=False)
-        ] + earlier
-    earlier = [
-        x._replace(rotation=rotation, factor=factor) for x in earlier if graph[x.source].dtype == dtype
-    ]
-    return earlier + found
+        before = views.readings(graph, Place(norm.inputs[0], place.index), dims, scalable=False)
+        earlier = [x._replace(norm=norm) for x in before] + earlier
+    return [x._replace(rotation=rotation, factor=factor) for x in earlier] + found
 
 
 def _norm_options(heads: Heads) -> dict[str, Any]:

@@ -194,7 +194,7 @@ def _reading(graph: Graph, place: Place, dims: Dims, factor: float) -> Heads:
 def readings(graph: Graph, start: Place, dims: Dims, scalable: bool) -> list[Heads]:
     """The ways to read heads, from the earliest source on. `any_head` gives `start` and `dims`."""
     found: list[Heads] = []
-    for place, factor in origins(graph, over_heads(graph, dims), start, scalable):
+    for place, factor in origins(graph, over_heads(graph, dims), start, scalable, through_casts=True):
         with suppress(UnprovenError):
             found.insert(0, _reading(graph, place, dims, factor))
     return found

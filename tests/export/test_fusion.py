@@ -138,6 +138,24 @@ def test_wirings(tmp_path, name):
     assert sorted(export(Layers(wiring), tmp_path / "model.onnx").fused.elements()) == expected
 
 
+@pytest.mark.parametrize(
+    ("options", "finish", "is_gemm"),
+    [
+        ({}, lambda y: y.flatten(2).mT, True),
+        ({"bias": False}, lambda y: y.permute(0, 2, 3, 1).flatten(1, 2), True),
+        ({}, lambda y: y.permute(0, 3, 2, 1).flatten(1, 2), False),  # column by column
+        ({"padding": 1}, lambda y: y.flatten(2).mT, False),
+        ({"stride": 2}, lambda y: y.flatten(2).mT, False),
+        ({"groups": 3}, lambda y: y.flatten(2).mT, False),
+    ],
+)
+def test_a_patch_embedding_is_a_gemm(tmp_path, options, finish, is_gemm):
+    convolution = nn.Conv2d(3, 6, (2, 4), **{"stride": (2, 4)} | options)
+    convolution.register_forward_hook(lambda _module, _inputs, y: finish(y))
+    report = to_onnx(convolution, torch.randn(2, 3, 6, 8), tmp_path / "model.onnx", ({0: "batch"},))
+    assert (report.fused["Linear"], report.standard["Conv"]) == (is_gemm, not is_gemm)
+
+
 def positions(x, axis):
     return torch.arange(x.shape[axis]).flip(0)
 

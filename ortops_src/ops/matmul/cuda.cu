@@ -98,7 +98,12 @@ bool cublaslt_has_activation(const MatmulParams& p) {
   return p.activation == Activation::kNone || p.activation == Activation::kRelu;
 }
 
-constexpr int64_t kMostSm90Terms = 2048, kMostGatedSm90Terms = 1024;  // of k, without a row_count
+// A GEMM of a few microseconds. The Hopper kernel starts, and fetches its weight, while the kernel before it
+// runs, which cuBLASLt's do not. The limits are measured on an H200.
+bool is_short(const MatmulParams& p) {
+  return p.m > 64 && p.n * p.k <= 6'000'000 && read_switch("ORTOPS_X", true) &&
+         ceil_div(p.m, 64) * ceil_div(p.n, 128) <= device_attribute(cudaDevAttrMultiProcessorCount);
+}
 
 // The Hopper kernel's GEMMs are about as fast as cuBLASLt's. It wins where it skips rows, or saves the
 // pass for an activation, unless k is so long that the pass hardly counts.
@@ -106,8 +111,7 @@ bool suits_sm90(const MatmulParams& p) {
   if (p.dtype == DType::kFloat32 || p.trans_a || !p.trans_b || p.residual || !p.batches.empty()) return false;
   if (p.k == 0 || std::max({p.m, p.n, p.k}) > 1 << 30 || !rows_are_aligned<__half>(p)) return false;
   if (p.y_cols() % kFullPack<__half> != 0) return false;
-  return p.row_count ||
-         (!cublaslt_has_activation(p) && p.k <= (p.gated ? kMostGatedSm90Terms : kMostSm90Terms));
+  return p.row_count || is_short(p) || (!cublaslt_has_activation(p) && p.k <= 2048);
 }
 
 }  // namespace
