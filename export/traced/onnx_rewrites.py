@@ -39,6 +39,8 @@ def rewrite(
 ) -> Rewritten:
     """`left` is what the trace left. `pack_tokens=None` packs if only the outputs in `unread` then change."""
     with_norms = {_module_of(node)[0] for node in model.graph if node.op_type in _NORM_OPS}
+    if not model.graph.inputs:
+        return Rewritten(list(left), None, None)
     graph = Graph(model, infer_facts(model, trials))
     passes.rewrite(graph)
 

@@ -134,9 +134,13 @@ class Variations:
 
     def for_trials(self) -> list[Example]:
         """Without data: the traced one, and one in which axes of different names differ if they may."""
-        other = self._own
-        for name in dict.fromkeys(self._labels.get(symbol, symbol) for symbol in self._own):
-            symbols = [symbol for symbol in self._own if self._labels.get(symbol, symbol) == name]
+        # Axes without a name may have to be equal, where the example has them so.
+        other, names = (
+            self._own,
+            {symbol: self._labels.get(symbol, size) for symbol, size in self._own.items()},
+        )
+        for name in dict.fromkeys(names.values()):
+            symbols = [symbol for symbol in names if names[symbol] == name]
             taken = set(other.values())
             own = self._own[symbols[0]]
             for size in (x for step in range(1, _NEARBY) for x in (own + step, own - step)):

@@ -157,11 +157,10 @@ def _rewrite(graph: Graph, node: ir.Node) -> None:
             raise UnfitError("its mask does not cover the keys")
         options |= masks.options_for(graph, mask, scores)
     if attribute(node, "is_causal"):  # which counts from the first key
-        if options.get("causal") and not equal(scores[2:3], scores[3:]):
-            raise UnfitError("both its mask and its flag are causal")
-        if options.get("window") and not equal(scores[2:3], scores[3:]):
-            raise UnfitError("its mask and its flag count from different keys")
-        options |= {"causal": True, "row_offset": graph.literal(0)}
+        is_square = equal(scores[2:3], scores[3:])
+        if (options.get("causal") or options.get("window")) and not is_square:
+            raise UnfitError("its mask and its causal flag count from different keys")
+        options |= {"causal": True, "row_offset": None if is_square else graph.literal(0)}
     if not is_flat:
         return replace_heads_first(graph, node.outputs[0], q, k, v, HEADS_FIRST, scale, **options)
     keys, values = (heads_of(graph, x, attribute(node, "kv_num_heads")) for x in (k, v))

@@ -1,9 +1,11 @@
 """Undoes a reshape from [B,S,C] to [B*S,C] and back, around work that goes row by row anyway."""
 
+from contextlib import suppress
+
 import onnx_ir as ir
 
 from ortops.optimizer import rows
-from ortops.optimizer.graph import Graph
+from ortops.optimizer.graph import Graph, UnfitError
 from ortops.optimizer.nodes import inputs_of, kind
 from ortops.optimizer.proof.algebra import equal
 
@@ -40,6 +42,6 @@ def _rewrite(graph: Graph, flatten: ir.Node) -> None:
 
 def rewrite(graph: Graph) -> None:
     for node in graph.nodes("Reshape"):
-        with graph.attempt(node):
+        with suppress(UnfitError):
             if node.graph:  # or an earlier rewrite has removed it
                 _rewrite(graph, node)

@@ -82,23 +82,18 @@ def _of_standard(node: ir.Node, inputs: Tensors, opset: int) -> Tensors:
     return [y and y._replace(elements=tuple(np.ravel(x))) for y, x in zip(results, arrays, strict=True)]
 
 
-def infer_facts(model: ir.Model, trials: Sequence[Mapping[str, Any]]) -> dict[ir.Value, Facts]:
-    """A trial has each input's shape, or the value of an integer. Values whose shapes follow from data, or
-    from a subgraph, get no facts.
-    """
-    opset, tensors = model.opset_imports[""], dict[ir.Value, Sequence[_Tensor]]()
+def _trial(model: ir.Model, given: Mapping[str, Any], seen: dict[object, Tensors]) -> dict[ir.Value, _Tensor]:
+    """`seen` has the results of nodes so far, as layers repeat."""
+    tensors = {}
     for x in model.graph.inputs:
-        dtype, given = x.dtype or 0, [trial[str(x.name)] for trial in trials]
-        tensors[x] = [_Tensor(dtype, y) if isinstance(y, tuple) else _Tensor(dtype, (), (y,)) for y in given]
+        dtype, found = x.dtype or 0, given[str(x.name)]
+        tensors[x] = _Tensor(dtype, found) if isinstance(found, tuple) else _Tensor(dtype, (), (found,))
     for x in model.graph.initializers.values():
         if (stored := x.const_value) is not None:
             is_small = stored.size <= _MOST_ELEMENTS
-            tensor = (
+            tensors[x] = (
                 _Tensor.of(stored.numpy()) if is_small else _Tensor(stored.dtype, tuple(stored.shape.numpy()))
             )
-            tensors[x] = [tensor] * len(trials)
-
-    seen: dict[object, Tensors] = {}  # layers repeat
     for node in model.graph:
         has_subgraph = any(x.type == ir.AttributeType.GRAPH for x in node.attributes.values())
         if (
@@ -108,13 +103,22 @@ def infer_facts(model: ir.Model, trials: Sequence[Mapping[str, Any]]) -> dict[ir
         ):
             continue
         settings = repr([x.value.numpy() if x.type.name == "TENSOR" else x for x in node.attributes.values()])
-        results = []
-        for trial in range(len(trials)):
-            inputs = [tensors[x][trial] if x else None for x in node.inputs]
-            if (key := (node.domain, node.op_type, settings, len(node.outputs), *inputs)) not in seen:
-                seen[key] = _of_ours(node, inputs) if node.domain else _of_standard(node, inputs, opset)
-            results.append(seen[key])
-        for y, found in zip(node.outputs, zip(*results, strict=False), strict=False):
-            if all(found) and len({len(x.shape) for x in found}) == 1:
-                tensors[y] = found
-    return {x: Facts(found[0].dtype, tuple(y.shape for y in found)) for x, found in tensors.items()}
+        inputs = [tensors[x] if x else None for x in node.inputs]
+        if (key := (node.domain, node.op_type, settings, len(node.outputs), *inputs)) not in seen:
+            opset = model.opset_imports[""]
+            seen[key] = _of_ours(node, inputs) if node.domain else _of_standard(node, inputs, opset)
+        tensors |= {y: found for y, found in zip(node.outputs, seen[key], strict=False) if found}
+    return tensors
+
+
+def infer_facts(model: ir.Model, trials: Sequence[Mapping[str, Any]]) -> dict[ir.Value, Facts]:
+    """A trial has each input's shape, or the value of an integer. Later ones count if they suit the graph.
+
+    A value whose shape follows from data, or from a subgraph, gets no facts.
+    """
+    seen: dict[object, Tensors] = {}
+    first, *others = (_trial(model, given, seen) for given in trials)
+    runs = [first]
+    for run in others:
+        runs += [run] * all(x in run and len(run[x].shape) == len(found.shape) for x, found in first.items())
+    return {x: Facts(found.dtype, tuple(run[x].shape for run in runs)) for x, found in first.items()}

@@ -55,7 +55,7 @@ def joined(graph: Graph, parts: Sequence[Columns], activation: str = "none") -> 
         readers = [name in layer and graph.reader(layer[name]) for layer in layers]
         picks = list(zip(readers, (part.indices for part in parts), strict=True))
         return graph.once(  # layers may share their weights
-            (indices.tobytes(), *(layer.get(name) for layer in layers)),
+            (*(part.indices.tobytes() for part in parts), *(layer.get(name) for layer in layers)),
             lambda: graph.weight(
                 lambda: np.concatenate(
                     [read()[at] if read else np.zeros(len(at), np.int8) for read, at in picks]

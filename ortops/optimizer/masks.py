@@ -54,7 +54,7 @@ class _Rule(NamedTuple):
 
 def for_keys(graph: Graph, padding: ir.Value) -> ir.Value:
     """[B,Sk] with 0 for padding, as a boolean [B,1,1,Sk]."""
-    return graph.reshape(graph.cast(padding, ir.DataType.BOOL), [0, 1, 1, -1])
+    return graph.unsqueeze(graph.cast(padding, ir.DataType.BOOL), [1, 2])
 
 
 def _inverted(graph: Graph, mask: ir.Value) -> ir.Value:
@@ -123,7 +123,11 @@ def _as_rule(graph: Graph, term: ir.Value, is_inverted: bool, scores: Dims) -> O
     """If the term provably does what causality, a window and one input [B,Sk] do."""
     inputs = graph.inputs_behind(term)
     padding = inputs[0] if inputs else None
-    if len(inputs) > 1 or len(graph.dims(term)) > 4:
+    if (
+        len(inputs) > 1
+        or len(graph.dims(term)) > 4
+        or any(kind(x.producer()).startswith("ortops.") for x in graph.behind(term))
+    ):
         return None
     if padding and graph[padding].shapes != graph.shapes.in_trials(scores[::3]):
         return None

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from ortops import _C
 from ortops.optimizer import views
-from ortops.optimizer.graph import Graph
+from ortops.optimizer.graph import Graph, UnfitError
 from ortops.optimizer.nodes import ancestors, arguments, kind, made_by
 from ortops.optimizer.padding import Padding
 from ortops.optimizer.proof.algebra import Dims, equal
@@ -157,9 +157,10 @@ def rewrite(graph: Graph, unread: Collection[str] | None = None) -> Padding:
             raise NotPackableError("pack_tokens: the padding mask depends on more than the model's inputs")
         if unread is not None and (reader := first_reader(graph, encoder, mask, unread)):
             raise NotPackableError(f"pack_tokens: {reader} may read the results at padding")
-        graph.tidy()
         padding = Padding.of(graph, mask, first.outputs[0])
         _pack(graph, encoder, mask)
         return padding
+    except UnfitError as error:
+        raise NotPackableError(f"pack_tokens: {error}") from error
     finally:
         graph.tidy()

@@ -123,6 +123,11 @@ def _as_input(graph: Graph, table: ir.Value, dims: Dims) -> ir.Value:
     return graph.squeeze(table, [axis for axis, size in enumerate(own) if size == 1])
 
 
+def _negated(graph: Graph, table: ir.Value) -> ir.Value:
+    wide = graph.cast(table, ir.DataType.FLOAT)
+    return graph.once((wide, "neg"), lambda: graph.standard("Neg", [wide], graph[wide]))
+
+
 def _rotated(
     graph: Graph, start: Place, dims: Dims, width: int, interleaved: bool
 ) -> tuple[Place, float, Rotation]:
@@ -164,8 +169,7 @@ def _rotated(
     for cos, sin in itertools.product(*tables):
         dtype = graph[cos].dtype
         if graph.same_shape(cos, sin) and dtype == graph[sin].dtype and dtype in FLOATS:
-            if turn < 0:
-                sin = graph.once((sin, "neg"), lambda sin=sin: graph.standard("Neg", [sin], graph[sin]))  # type: ignore[misc]
+            sin = sin if turn > 0 else _negated(graph, sin)
             return (
                 x,
                 factor,
@@ -212,6 +216,7 @@ def _after_prefix(graph: Graph, start: Place, dims: Dims, count: Expr) -> tuple[
         raise UnprovenError
 
     def padded(table: ir.Value, filler: float) -> ir.Value:
+        table = graph.cast(table, ir.DataType.FLOAT)  # Pad lacks bf16
         pads = np.zeros((2, len(graph.shape(table))), np.int64)
         pads[0, -2] = count
         result = graph[table].reshaped(lambda shape: (pads[0] + shape).tolist())

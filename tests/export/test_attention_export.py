@@ -134,7 +134,7 @@ TIDY = {
     ),
     "expanded mask": (expanded_mask, ["Not", "Unsqueeze", *SELF]),
     "mask as a bias": (mask_as_bias, ["Not", "Unsqueeze", *SELF]),
-    "written out": (written_out, ["Not", "Reshape", *SELF]),
+    "written out": (written_out, ["Not", "Unsqueeze", *SELF]),
     "written out on merged heads": (merged_heads, SELF),
     "written out with one head": (lambda m, x, *_: m.o((m.q(x) @ m.k(x).mT).softmax(-1) @ m.v(x)), SELF),
 }

@@ -101,7 +101,7 @@ bool cublaslt_has_activation(const MatmulParams& p) {
 // A GEMM of a few microseconds. The Hopper kernel starts, and fetches its weight, while the kernel before it
 // runs, which cuBLASLt's do not. The limits are measured on an H200.
 bool is_short(const MatmulParams& p) {
-  return p.m > 64 && p.n * p.k <= 6'000'000 && read_switch("ORTOPS_X", true) &&
+  return p.m > 64 && p.m <= 512 && p.k <= 3072 && p.n * p.k <= 6'000'000 &&
          ceil_div(p.m, 64) * ceil_div(p.n, 128) <= device_attribute(cudaDevAttrMultiProcessorCount);
 }
 
