@@ -51,6 +51,8 @@ def default_axes(model: Any, examples: Sequence[Inputs]) -> dict[str, dict[int, 
             raise ValueError(f"{name} in example_inputs has several ranks: give each the same axes")
         sizes[name] = list(zip(*(example[name].shape for example in examples), strict=True))
     leads = {"decoder_input_ids": "decoder_sequence", "input_values": "samples"}
+    if len(sizes.get("input_values", ())) > 2:  # a spectrogram
+        del leads["input_values"]
     leads |= dict.fromkeys(("input_ids", "inputs_embeds"), "sequence")
     labels: dict[tuple[int, tuple[int, ...]], str] = {}  # equal axes share a name
 

@@ -147,7 +147,7 @@ class TracedExport:
             examples = [tracing.Example.of(self._working, x) for x in samples.calibration]
             self.report.left += quantise_program(self._program, options.quantization, examples)
 
-    def _rewrite(self, model: ir.Model) -> None:
+    def _rewrite(self, model: ir.Model) -> ir.Model:
         self._input_names = [str(x.name) for x in model.graph.inputs]
         if self._options.fused:
             trials = [
@@ -157,9 +157,10 @@ class TracedExport:
                 }
                 for example in self._variations.for_trials()
             ]
-            self.report.left, self._padding, self._blind = onnx_rewrites.rewrite(
+            model, self.report.left, self._padding, self._blind = onnx_rewrites.rewrite(
                 model, trials, self.report.left, self._options.pack_tokens, self._unread
             )
+        return model
 
     def _feed(self, example: tracing.Example) -> dict[str, Any]:
         return dict(

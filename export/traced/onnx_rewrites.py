@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
-from ortops.optimizer import packing, passes
+from ortops.optimizer import blindness, packing, passes
 from ortops.optimizer.graph import Graph
 from ortops.optimizer.inference import infer_facts
 from ortops.optimizer.padding import Padding, of_blind_queries
@@ -16,6 +16,7 @@ _NORM_OPS = ("Sqrt", "Pow")  # of a norm that is written out
 
 
 class Rewritten(NamedTuple):
+    model: ir.Model
     left: list[Left]
     padding: Padding | None  # where a packed file's results are unspecified
     blind: Padding | None  # where those of another may be
@@ -40,9 +41,13 @@ def rewrite(
     """`left` is what the trace left. `pack_tokens=None` packs if only the outputs in `unread` then change."""
     with_norms = {_module_of(node)[0] for node in model.graph if node.op_type in _NORM_OPS}
     if not model.graph.inputs:
-        return Rewritten(list(left), None, None)
-    graph = Graph(model, infer_facts(model, trials))
-    passes.rewrite(graph)
+        return Rewritten(model, list(left), None, None)
+    # Masks are faster than biases, but only right if no result depends on a query that sees no key.
+    for keeps_averages, copy in ((False, model.clone()), (True, model)):
+        graph = Graph(copy, infer_facts(copy, trials), keeps_averages)
+        passes.rewrite(graph)
+        if pack_tokens or blindness.goes_unread(graph):
+            break
 
     rewritten = with_norms - {_module_of(node)[0] for node in graph.nodes(*_NORM_OPS)}
     left = [entry for entry in left if not ("Norm" in entry.kind and entry.module in rewritten)]
@@ -52,9 +57,9 @@ def rewrite(
     ]
     if pack_tokens is not False:
         try:
-            return Rewritten(left, packing.rewrite(graph, None if pack_tokens else unread), None)
+            return Rewritten(graph.model, left, packing.rewrite(graph, None if pack_tokens else unread), None)
         except packing.NotPackableError as error:
             if pack_tokens:
                 raise
             left += [Left("(the top module)", "encoder", str(error))]
-    return Rewritten(left, None, of_blind_queries(graph))
+    return Rewritten(graph.model, left, None, of_blind_queries(graph))

@@ -80,7 +80,8 @@ def _quiet() -> Iterator[None]:
 def exporting(module: torch.nn.Module) -> Iterator[None]:
     """The settings for each step of an export, and one error for whatever stops it."""
     try:
-        with plain_inference(), _quiet():
+        # A convolution would otherwise tie the file to the batch sizes for which it chose NNPACK, or did not.
+        with plain_inference(), _quiet(), torch.backends.nnpack.flags(enabled=False):
             yield
     except Exception as error:
         cause: BaseException = error

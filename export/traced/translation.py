@@ -23,7 +23,7 @@ def translate(
     input_names: Sequence[str] | None,
     output_names: Sequence[str],
     opset: int | None,
-    rewrite: Callable[[ir.Model], object] = lambda _: None,
+    rewrite: Callable[[ir.Model], ir.Model] = lambda model: model,
 ) -> ir.Model:
     """torch.onnx traces the program again, and so may narrow its ranges. `rewrite` sees nodes' modules."""
     exported = torch.onnx.export(
@@ -41,10 +41,10 @@ def translate(
     exported.optimize()
     _restore_outputs(exported.model.graph, program, output_names)
     passes.NameFixPass()(exported.model)
-    rewrite(exported.model)
-    drop_unused_outputs(exported.model.graph)
-    passes.ClearMetadataAndDocStringPass()(exported.model)  # stack traces, with this machine's paths
-    return exported.model
+    model = rewrite(exported.model)
+    drop_unused_outputs(model.graph)
+    passes.ClearMetadataAndDocStringPass()(model)  # stack traces, with this machine's paths
+    return model
 
 
 def _store_rearranged_weights(graph: ir.Graph) -> None:

@@ -95,6 +95,10 @@ class Tokens:
         for name, make in (("input_ids", self.sequence), ("decoder_input_ids", self.target)):
             if (ids := inputs.get(name)) is not None:
                 inputs[name] = torch.tensor([make(row, ids.shape[1]) for row in range(len(ids))]).to(ids)
+        # A decoder's classifier finds its last token by the ids.
+        pad, mask = getattr(self._config, "pad_token_id", None), inputs.get("attention_mask")
+        if "input_ids" in inputs and mask is not None and pad in range(self._config.vocab_size):
+            inputs["input_ids"] = inputs["input_ids"].masked_fill(mask == 0, pad)
         return Example((), inputs)
 
 

@@ -186,5 +186,7 @@ def check(
             if error.__cause__ or not (without_blind and has_blind_query(program, example)):
                 raise
             compare(example, eager, "usual", without_blind)
+    if without_padding:  # a layer that mixes tokens in their order reads only the padding before them
+        tried(variations.padded_on_the_left(), "usual")
     for kind, examples in variations.made_up(checker.report):
         any(tried(example, kind) for example in examples)

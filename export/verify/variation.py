@@ -122,6 +122,19 @@ class Variations:
         is_same = all(new is old for new, old in zip(leaves, example.leaves(), strict=True))
         return None if is_same else Example(*pytree.tree_unflatten(leaves, self._structure))
 
+    def padded_on_the_left(self) -> Example:
+        """The traced example, with its masks reversed. A last row without padding first gets some."""
+
+        def change(name: str, x: torch.Tensor, _: object) -> torch.Tensor:
+            if "mask" not in name or x.ndim != 2 or not x.numel():
+                return x
+            x = _padded(name, x, is_long=False).clone()
+            if not x.is_floating_point() and (x[-1] == x[-1, 0]).all():
+                x[-1, (x.shape[1] + 1) // 2 :] = not x[-1, 0]
+            return x.flip(1)
+
+        return self._refill(self._example(self._own, change))
+
     def _empty(self, sizes: Sizes) -> Example:
         return self._example(sizes, lambda _, x, shape: torch.empty(shape, device="meta"))
 

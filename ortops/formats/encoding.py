@@ -29,6 +29,10 @@ class Settings:
 
 def read_settings(folder: Path) -> Settings:
     """Also checks that no file of the export is missing, and that its weights are whole."""
+    if folder.is_file():
+        raise NotADirectoryError(
+            f"{folder} is a file, expected the folder of an export, such as {folder.parent}"
+        )
     if not folder.is_dir():
         raise FileNotFoundError(f"{folder} is not a folder: write one with `ortops export MODEL {folder}`")
     manifest, path = formats.read_manifest(folder), folder / formats.MANIFEST_FILE

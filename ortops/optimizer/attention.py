@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 import sympy
 
-from ortops.optimizer import linear, masks, rope, views
+from ortops.optimizer import blindness, linear, masks, rope, views
 from ortops.optimizer.casts import past_casts
 from ortops.optimizer.graph import Graph, UnfitError
 from ortops.optimizer.nodes import arguments, attribute, inputs_of
@@ -72,7 +72,7 @@ def _without_spare_columns(graph: Graph, *operands: list[Heads]) -> list[list[He
 
 
 def _earliest(graph: Graph, operands: Sequence[Operand], y: ir.Value) -> tuple[Heads, Heads, Heads]:
-    """In one dtype: that of v or of the result y, the narrower if possible. Scores are fp32 in any case."""
+    """In one dtype: the narrowest of theirs and the result y's that all can be read in. Scores are fp32."""
     q, k, v = operands
     if all(size.is_Integer for _, dims in (q, k, v) for size in dims[2:]):
         found = _without_spare_columns(
@@ -81,7 +81,8 @@ def _earliest(graph: Graph, operands: Sequence[Operand], y: ir.Value) -> tuple[H
             rope.readings(graph, *k),
             views.readings(graph, *v, scalable=False),
         )
-        for dtype in sorted((graph[x].dtype for x in (y, v[0].value)), key=lambda x: ir.DataType(x).itemsize):
+        dtypes = dict.fromkeys(graph[x].dtype for x in (y, *(place.value for place, _ in operands)))
+        for dtype in sorted(dtypes, key=lambda x: ir.DataType(x).itemsize):
             queries, keys, values = ([x for x in xs if graph[x.source].dtype == dtype] for xs in found)
             if queries and (pairs := [(x, z) for x in keys for z in values if x.number == z.number]):
                 return queries[0], *pairs[0]
@@ -187,7 +188,12 @@ def _with_plainer_masks(graph: Graph, given: dict[str, Any]) -> dict[str, Any]:
             {name: given[name]} if is_plain else masks.options_for(graph, given[name], scores)
         )
         options = masks.combined(graph, options, found)
-    return options
+    is_soft = (
+        "bias" in given
+        and options.get("bias") is not given["bias"]
+        and blindness.is_finite(graph, given["bias"])
+    )
+    return given if is_soft and blindness.must_average(graph, options, scores) else options
 
 
 def _simplify(graph: Graph, node: ir.Node) -> None:

@@ -1,4 +1,7 @@
-"""Undoes a reshape from [B,S,C] to [B*S,C] and back, around work that goes row by row anyway."""
+"""Undoes a reshape from [B,S,C] to [B*S,C] and back, around work that goes row by row anyway.
+
+A reshape that keeps [B,S,C] goes too.
+"""
 
 from contextlib import suppress
 
@@ -13,6 +16,8 @@ from ortops.optimizer.proof.algebra import equal
 def _rewrite(graph: Graph, flatten: ir.Node) -> None:
     (x,), flat = inputs_of(flatten, 1), flatten.outputs[0]
     tokens = graph.dims(x)[:-1]
+    if len(tokens) == 2 and x.producer() and not x.is_graph_output() and graph.same_shape(x, flat):
+        return graph.replace(flat, x)
     if len(tokens) != 2 or not equal(graph.dims(flat), (tokens[0] * tokens[1], graph.dims(x)[-1])):
         return
     inside, between, exits = {flat}, [], []

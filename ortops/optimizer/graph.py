@@ -32,7 +32,10 @@ class UnfitError(Exception):
 class Graph:
     """New nodes go last, and `tidy` puts them in their places."""
 
-    def __init__(self, model: ir.Model, facts: dict[ir.Value, Facts]) -> None:
+    def __init__(self, model: ir.Model, facts: dict[ir.Value, Facts], keeps_averages: bool = False) -> None:
+        """With `keeps_averages`, a query that a finite mask leaves without a key has the source's result."""
+        self.keeps_averages = keeps_averages
+        self.blinding: set[ir.Value] = set()  # the masks that may give such a query zeros
         self.model, self._facts = model, facts
         self.shapes = Shapes(model, facts)
         self.trials = range(len(next(iter(facts.values())).shapes))

@@ -1,11 +1,13 @@
 """Attention that is written out, as a matmul, a softmax and a matmul, on [B,H,...] or on [B*H,...]."""
 
+import functools
 import itertools
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
-from ortops.optimizer import masks, views
+from ortops.optimizer import blindness, masks, views
 from ortops.optimizer.attention import HEADS_FIRST, replace_heads_first
 from ortops.optimizer.casts import FLOATS, past_casts
 from ortops.optimizer.graph import Graph, UnfitError
@@ -14,6 +16,15 @@ from ortops.optimizer.proof.algebra import ONE, Dims, equal
 
 _MATMULS = ("MatMul", "ms.FusedMatMul")
 _MOST_STEPS = 12
+
+
+class _Term(NamedTuple):
+    """What is added to the scores, or the mask by which they are filled."""
+
+    value: ir.Value
+    fill: float | None
+    is_inverted: bool
+    dtype: int  # of the scores
 
 
 def _regroups_heads(graph: Graph, reshape: ir.Node) -> bool:
@@ -81,10 +92,28 @@ def _with_heads(graph: Graph, term: ir.Value, heads: Any) -> ir.Value:
     return graph.reshape(graph.unsqueeze(term, [1]), [-1, int(heads), 0, 0])
 
 
+def _as_biases(graph: Graph, terms: list[_Term]) -> dict[str, Any]:
+    """Under which a query without a key averages the values, as in the source."""
+    *added, last = terms
+    if any(x.fill is not None for x in added) or (last.fill is None and last.dtype != ir.DataType.FLOAT):
+        raise UnfitError("a query may see no key, and the model reads the average that it then gets")
+    if last.fill is not None:  # which replaces a score, as a number that large does in a sum
+        sides = [graph.literal(x, ir.DataType.FLOAT) for x in (0, -1e30)][:: -1 if last.is_inverted else 1]
+        result = graph[last.value]._replace(dtype=ir.DataType.FLOAT)
+        key = last.value, last.is_inverted, "bias"
+        last = last._replace(
+            value=graph.once(key, lambda: graph.standard("Where", [last.value, *sides], result))
+        )
+    return functools.reduce(
+        functools.partial(masks.combined, graph), ({"bias": x.value} for x in (*added, last))
+    )
+
+
 def _options(graph: Graph, path: list[Any], scores: Dims) -> dict[str, Any]:
     """What the work between the matmul and the softmax comes to."""
     scale, softcap, is_in_tanh = 1.0, 0.0, False
     hiding: dict[str, Any] = {}
+    terms: list[_Term] = []
     for x, y in itertools.pairwise(path):
         node = y.producer()
         step, fill = views.factor_of(graph, y), None
@@ -99,10 +128,16 @@ def _options(graph: Graph, path: list[Any], scores: Dims) -> dict[str, Any]:
         elif not is_in_tanh and (kind(node) == "Add" or (fill is not None and fill <= masks.HIDING)):
             term = other_input(node, x) if fill is None else node.inputs[0]
             term = term if len(graph.dims(x)) == 4 else _with_heads(graph, term, scores[1])
-            found = masks.options_for(graph, term, scores, fill is not None and node.inputs[2] is x)
+            terms.append(_Term(term, fill, fill is not None and node.inputs[2] is x, graph[x].dtype))
+            found = masks.options_for(graph, term, scores, terms[-1].is_inverted)
             hiding = masks.combined(graph, hiding, found) or {"causal": False}
         else:
             raise UnfitError(f"its scores go through a {node.op_type} that Attention has no option for")
+    is_soft = any(
+        blindness.is_finite(graph, x.value) if x.fill is None else x.fill > -math.inf for x in terms
+    )
+    if is_soft and blindness.must_average(graph, hiding, scores):
+        hiding = _as_biases(graph, terms)
     return hiding | {"scale": scale, "softcap": 1.0 if is_in_tanh else softcap}
 
 

@@ -1,4 +1,4 @@
-"""Proves that what a model computes at its padding goes unread, so that packing changes no result."""
+"""Proves that what a model computes at its padding goes unread, so that it may be anything."""
 
 from collections.abc import Collection
 from contextlib import suppress
@@ -6,6 +6,7 @@ from contextlib import suppress
 import onnx_ir as ir
 
 from ortops.optimizer import views
+from ortops.optimizer.encoders import Encoder
 from ortops.optimizer.graph import Graph
 from ortops.optimizer.nodes import inputs_of, kind, other_input
 from ortops.optimizer.proof.algebra import ZERO, Dims, Domain, Index, UnprovenError, equal, natural
@@ -32,14 +33,14 @@ def _at_padding(graph: Graph, value: ir.Value, index: Index, full: Dims, mask: i
     return None
 
 
-def _drops_padding(graph: Graph, node: ir.Node, x: ir.Value, mask: ir.Value) -> bool:
+def _drops_padding(graph: Graph, node: ir.Node, x: ir.Value, mask: ir.Value, keeps_first: bool) -> bool:
     """Whether a node's results are the same for any finite values at the padding of x [B,S,C]."""
     op, y, dims = kind(node), node.outputs[0], graph.dims(x)
     if op in ("Shape", "Size"):
         return True
     if not all(map(graph.knows, filter(None, (y, *node.inputs)))) or node.inputs.count(x) > 1:
         return False
-    if op in ("Gather", "Slice") and node.inputs[0] is x:  # packing computes each sequence's first token
+    if op in ("Gather", "Slice") and node.inputs[0] is x and keeps_first:
         elements, start = views.any_element(graph, y)
         with suppress(UnprovenError):
             return bool(elements.origin(y, start.index)[1][1] == 0)
@@ -55,14 +56,17 @@ def _drops_padding(graph: Graph, node: ir.Node, x: ir.Value, mask: ir.Value) -> 
     return False
 
 
-def first_reader(graph: Graph, encoder: Collection[ir.Node], mask: ir.Value, unread: Collection[str]) -> str:
-    """What may read the encoder's results at padding, or else "". The outputs in `unread` may hold them."""
-    spoilt = {y for node in encoder for y in node.outputs}
-    tokens = graph.dims(next(iter(encoder)).outputs[0])[:2]
-    for node in (node for node in graph.model.graph.all_nodes() if node not in encoder):
+def first_reader(graph: Graph, encoder: Encoder, unread: Collection[str], keeps_first: bool) -> str:
+    """What may read the encoder's results at padding, or else "". The outputs in `unread` may hold them.
+
+    With `keeps_first`, a sequence's first position is right even if it is padding.
+    """
+    spoilt = {y for node in encoder.nodes for y in node.outputs}
+    tokens = graph.dims(next(iter(encoder.nodes)).outputs[0])[:2]
+    for node in (node for node in graph.model.graph.all_nodes() if node not in encoder.nodes):
         read = [x for x in node.inputs if x in spoilt]
         is_direct = node.graph is graph.model.graph
-        if all(is_direct and _drops_padding(graph, node, x, mask) for x in read):
+        if all(is_direct and _drops_padding(graph, node, x, encoder.mask, keeps_first) for x in read):
             continue
         if not set(read) <= set(row_inputs(graph, node, tokens) or ()):
             return f"a {node.op_type}"

@@ -139,6 +139,7 @@ def test_packing_by_default_gives_way(tmp_path):
     model = tiny("Qwen3ForSequenceClassification", num_key_value_heads=2, head_dim=8)
     report = export_pretrained(model, tmp_path, verbose=False)
     assert "PackTokens" not in report.fused and "may read the results at padding" in str(report)
+    assert export_pretrained(model, tmp_path, pack_tokens=True, verbose=False).fused["PackTokens"] == 1
 
 
 def test_a_classifier_that_takes_a_masked_mean_is_packed(packs_by_default):

@@ -234,7 +234,8 @@ def forward_pass(tmp_path_factory):
 def test_forward_passes(forward_pass, family, setting):
     device, dtype, kind = setting.split("-")
     model, report = forward_pass(family, dtype, kind)
-    assert gemms_in(report) == {"QuantLinear"}
+    assert "QuantLinear" in gemms_in(report) and report.fused["Linear"] == (family == "vit")  # its patches
+    assert gemms_in(report) <= {"QuantLinear", "Linear"}
     assert (
         all(before < after < TOLERANCES[kind] for before, after, _ in report.quality.values())
         and report.quality

@@ -14,6 +14,7 @@ from torch.export import Dim
 import ortops
 from ortops.export import export_gradients, export_pretrained, to_onnx
 from tests.support.harness import on_gpu, open_session, open_stock
+from tests.support.models import ONE_LAYER, TEXT
 
 AXES = {0: "batch", 1: "sequence"}
 SIZES = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -234,3 +235,9 @@ def test_transformers_own_branches_on_a_size_of_one_are_harmless(tmp_path):
     torch.testing.assert_close(
         open_session(report.path, "cpu").run(None, {"input_ids": ids})[0], model(ids)[0]
     )
+
+
+def test_a_convolution_does_not_limit_the_batch(tmp_path):
+    model = hf.ConvBertModel(hf.ConvBertConfig(**ONE_LAYER, **TEXT, embedding_size=32))
+    report = export_pretrained(model, tmp_path, check=False, verbose=False)
+    assert [condition for condition in report.ranges if "batch" in condition] == []

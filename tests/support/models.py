@@ -37,7 +37,7 @@ FAMILIES = {
     "t5": (hf.T5ForConditionalGeneration, T5, {"Linear+relu": 4, "Linear": 19}),
     "t5_encoder": (hf.T5EncoderModel, T5 | {"feed_forward_proj": "gated-gelu"}, {"Linear": 6}),
     "whisper": (hf.WhisperForConditionalGeneration, WHISPER, {"Linear": 19}),
-    "vit": (hf.ViTModel, SIZES | {"image_size": 16, "patch_size": 8}, {"LayerNorm+residual": 4, "Linear": 7}),
+    "vit": (hf.ViTModel, SIZES | {"image_size": 16, "patch_size": 8}, {"LayerNorm+residual": 4, "Linear": 8}),
 }
 
 
