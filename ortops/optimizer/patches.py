@@ -11,7 +11,8 @@ from ortops.optimizer.proof.algebra import equal
 
 def _as_tokens(graph: Graph, y: ir.Value) -> ir.Value | None:
     """[B,rows*columns,C], if views make only that of y [B,C,rows,columns]."""
-    (batch, width, rows, columns), value = graph.dims(y), y
+    batch, width, rows, columns = graph.dims(y)
+    value: ir.Value = y
     while node := sole_user(value, "Reshape", "Transpose"):
         value = node.outputs[0]
         if equal(graph.dims(value), (batch, rows * columns, width)):

@@ -24,8 +24,8 @@ def both_sides(kept):
 
 FORMS = {
     "fill": lambda q, k, v, seen: (q @ k.mT).masked_fill(~seen, -1e4).softmax(-1) @ v,
-    "add": lambda q, k, v, seen: (q @ k.mT + torch.where(seen, 0, -1e30)).softmax(-1) @ v,
-    "sdpa": lambda q, k, v, seen: F.scaled_dot_product_attention(q, k, v, torch.where(seen, 0, -1e30)),
+    "add": lambda q, k, v, seen: (q @ k.mT + torch.where(seen, 0.0, -1e30)).softmax(-1) @ v,
+    "sdpa": lambda q, k, v, seen: F.scaled_dot_product_attention(q, k, v, torch.where(seen, 0.0, -1e30)),
 }
 # What follows attention, and whether that reads padding.
 ENDS = {
