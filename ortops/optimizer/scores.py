@@ -163,7 +163,8 @@ def _rewrite(graph: Graph, softmax: ir.Node) -> None:
     )
     groups = _batch_and_heads(graph, [*path, weights], q)
     if any(len(graph.dims(x)) == 3 for x in (*path, weights)):
-        sizes = [graph.dims(x)[:-2] for x in (q, k, v, *path, weights)]
+        apart = (x for x in (*path, weights) if len(graph.dims(x)) == 4)
+        sizes = [graph.dims(x)[:-2] for x in (q, k, v, *apart)]  # the node checks those of a bias
         if not groups[1].is_Integer or not all(
             equal(x, groups) or equal(x, [groups[0] * groups[1]]) for x in sizes
         ):
