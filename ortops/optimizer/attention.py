@@ -27,7 +27,7 @@ def _side_by_side(graph: Graph, heads: Heads) -> ir.Value:
         if heads.order != TOKENS_FIRST:
             turned = graph[x].reshaped(lambda shape: [shape[axis] for axis in heads.order])
             x = graph.standard("Transpose", [x], turned, perm=list(heads.order))
-        x = graph.reshape(x, [0, 0, heads.number * heads.size])
+        x = graph.reshape(x, [0, 0, heads.number * heads.size]) if len(heads.order) == 4 else x
     elif not np.array_equal(heads.columns, np.arange(graph.shape(x)[2])):
         x = linear.joined(graph, [linear.Columns(linear.plain_layer(graph, x), heads.columns)])
     return rope.apply(graph, x, heads)

@@ -163,6 +163,12 @@ def tiled_heads(m, x, *_):
     return sdpa(split(m.q(x)), k, v)
 
 
+def heads_in_the_batch(m, x, *_):
+    """As in torch's own multi_head_attention_forward."""
+    q, k, v = (f(x.transpose(0, 1)).reshape(x.shape[1], -1, SIZE).transpose(0, 1) for f in (m.q, m.k, m.v))
+    return torch.baddbmm(q.sum(2, True).mT, q, k.mT).softmax(2) @ v
+
+
 def reordered(m, x, *_):
     k, q, v = m.qkv(x).chunk(3, -1)
     return attend(m, q, k, v)
@@ -174,6 +180,7 @@ UNTIDY = {
     "heads mixed": heads_mixed,
     "tiled heads": tiled_heads,
     "reordered": reordered,
+    "heads in the batch": heads_in_the_batch,
     "one layer for k and v": lambda m, x, *_: attend(m, m.q(x), *[m.k(x)] * 2),
     "one tensor for all": lambda m, x, *_: functional.attention(*[m.qkv(x).unflatten(2, (-1, SIZE))] * 3),
     "scaled values": lambda m, x, *_: attend(m, m.q(x), m.k(x), 2 * m.v(x)),
@@ -271,11 +278,11 @@ def test_multihead_attention(tmp_path, name):
     assert (type(layer), list(layer.state_dict())) == (nn.MultiheadAttention, state)
 
 
-@pytest.mark.parametrize(("option", "left"), [("add_bias_kv", ["MultiheadAttention"]), ("add_zero_attn", [])])
-def test_multihead_attention_with_extra_keys_keeps_its_own_forward(tmp_path, option, left):
+@pytest.mark.parametrize("option", ["add_bias_kv", "add_zero_attn"])
+def test_multihead_attention_with_extra_keys_is_fused_from_its_own_forward(tmp_path, option):
     layer = nn.MultiheadAttention(WIDTH, HEADS, batch_first=True, **{option: True})
     report = export(Wired(lambda m, x, *_: m.layer(x, x, x)[0], layer=layer), tmp_path)
-    assert [entry.kind for entry in report.left] == left and report.fused["Attention"] == 1 - len(left)
+    assert report.fused["Attention"] == 1 and not report.left
 
 
 @pytest.fixture(scope="module")

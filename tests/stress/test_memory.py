@@ -117,14 +117,14 @@ def test_an_output_that_no_memory_holds(device):
 
 @pytest.mark.gpu
 def test_scratch_that_does_not_fit():
-    """The result takes 128 MB, and the GEMM's output before its gate twice that."""
-    inputs = {"x": np.ones((100, 8), np.float16), "weight": np.ones((2048, 8), np.float16)}
+    """The result takes 128 MB. With an odd K the GEMM runs on cuBLASLt, whose output takes twice that."""
+    inputs = {"x": np.ones((100, 7), np.float16), "weight": np.ones((2048, 7), np.float16)}
     node = Node("Linear", inputs, {"activation": "swiglu"})
     limit = {"gpu_mem_limit": 256 * MB, "arena_extend_strategy": "kSameAsRequested"}
     session = open_node(node, "cuda", provider_options=limit)
     expected = run_in(session, node)["y"]
     with pytest.raises(Exception, match=r"Linear.*memory"):
-        session.run(None, node.with_inputs(x=np.ones((2**16, 8), np.float16)).inputs)
+        session.run(None, node.with_inputs(x=np.ones((2**16, 7), np.float16)).inputs)
     np.testing.assert_array_equal(run_in(session, node)["y"], expected)
 
 
