@@ -11,8 +11,7 @@ from ortops.optimizer.proof.algebra import equal
 
 def _as_tokens(graph: Graph, y: ir.Value) -> ir.Value | None:
     """[B,rows*columns,C], if views make only that of y [B,C,rows,columns]."""
-    batch, width, rows, columns = graph.dims(y)
-    value: ir.Value = y
+    (batch, width, rows, columns), value = graph.dims(y), y
     while node := sole_user(value, "Reshape", "Transpose"):
         value = node.outputs[0]
         if equal(graph.dims(value), (batch, rows * columns, width)):
@@ -20,7 +19,7 @@ def _as_tokens(graph: Graph, y: ir.Value) -> ir.Value | None:
             entry, token, channel = start.index
             wanted = views.Place(y, (entry, channel, *elements.domain.divide(token, columns)))
             if any(place.is_same(wanted) for place, _ in views.origins(graph, elements, start)):
-                return value
+                return value  # type: ignore[no-any-return]
     return None
 
 

@@ -181,9 +181,9 @@ def _reading(graph: Graph, place: Place, dims: Dims, factor: float) -> Heads:
         columns = _without_repeats(on_grid(index[2], axes))
         if np.array_equal(columns.ravel(), np.arange(int(own[2]))) or linear.plain_layer(graph, source):
             return Heads(source, len(columns), size, factor, columns.ravel())
-    for turn in ((1, 0, 2), (0, 2, 1)) if len(own) == 3 and heads == 1 else ():
-        if equal([x[axis] for x in (own, index) for axis in turn], [*dims[:2], size, *wanted[:2], wanted[3]]):
-            return Heads(source, 1, size, factor, order=turn)
+    for swap in ((1, 0, 2), (0, 2, 1)) if len(own) == 3 and heads == 1 else ():
+        if equal([x[axis] for x in (own, index) for axis in swap], [*dims[:2], size, *wanted[:2], wanted[3]]):
+            return Heads(source, 1, size, factor, order=swap)
     for turn in ((0, 1, 2, 3), (0, 2, 1, 3), (0, 3, 1, 2)) if len(own) == 4 else ():
         batch, token, head, channel = (index[axis] for axis in turn)
         if equal([batch, token, channel], [*wanted[:2], wanted[3]]):
