@@ -138,11 +138,12 @@ class Variations:
     def _empty(self, sizes: Sizes) -> Example:
         return self._example(sizes, lambda _, x, shape: torch.empty(shape, device="meta"))
 
-    def _first_allowed(self, sizes: Sizes, symbol: Any, tried: Iterable[int]) -> Sizes:
+    def _first_allowed(self, sizes: Sizes, symbols: Sequence[Any], tried: Iterable[int]) -> Sizes:
         for size in tried:
+            changed = sizes | dict.fromkeys(symbols, size)
             with contextlib.suppress(RuntimeError):  # an axis that follows from it would be negative
-                if self.allows(self._empty(sizes | {symbol: size})):
-                    return sizes | {symbol: size}
+                if self.allows(self._empty(changed)):
+                    return changed
         return sizes
 
     def for_trials(self) -> list[Example]:
@@ -156,27 +157,22 @@ class Variations:
             symbols = [symbol for symbol in names if names[symbol] == name]
             taken = set(other.values())
             own = self._own[symbols[0]]
-            for size in (x for step in range(1, _NEARBY) for x in (own + step, own - step)):
-                with contextlib.suppress(RuntimeError):
-                    changed = other | dict.fromkeys(symbols, size)
-                    if size > 1 and size not in taken and self.allows(self._empty(changed)):
-                        other = changed
-                        break
+            nearby = (x for step in range(1, _NEARBY) for x in (own + step, own - step))
+            other = self._first_allowed(other, symbols, (x for x in nearby if x > 1 and x not in taken))
         return [self._empty(self._own), self._empty(other)]
 
     def made_up(self, report: Report) -> Iterator[tuple[Kind, Iterable[Example]]]:
         """For each case, examples to try until the source runs one. All are within the file's range."""
-        first_allowed = self._first_allowed
 
         def lowered(sizes: Sizes, symbol: Any) -> Sizes:
             lowest = self._ends.get((symbol, ">="), 2)
             tried = [1, *range(max(lowest, 2), lowest + _NEARBY)]
-            return first_allowed(sizes, symbol, (size for size in tried if size < self._own[symbol]))
+            return self._first_allowed(sizes, [symbol], (size for size in tried if size < self._own[symbol]))
 
         near = least = self._own
         for symbol, own in self._own.items():
             # One less, as an example may be as long as the model allows.
-            near = first_allowed(near, symbol, (own - 1, own + 1) if own > 2 else (own + 1,))
+            near = self._first_allowed(near, [symbol], (own - 1, own + 1) if own > 2 else (own + 1,))
             least = lowered(least, symbol)
         if len(self.given) == 1:
             example = self._made(near)
@@ -191,7 +187,7 @@ class Variations:
         for symbol in (x for x in self._own if x not in self._batches):
             own, length = self._own[symbol], self._long_length(least, symbol, report)
             tried = (
-                first_allowed(least, symbol, range(size, max(size - _NEARBY, own), -1))
+                self._first_allowed(least, [symbol], range(size, max(size - _NEARBY, own), -1))
                 for size in lengths.shorter(length)
             )
             yield "long", (self._made(sizes, is_long=True) for sizes in tried if sizes[symbol] > own)

@@ -25,8 +25,7 @@ def _side_by_side(graph: Graph, heads: Heads) -> ir.Value:
     x = heads.source
     if heads.columns is None:
         if heads.order != TOKENS_FIRST:
-            turned = graph[x].reshaped(lambda shape: [shape[axis] for axis in heads.order])
-            x = graph.standard("Transpose", [x], turned, perm=list(heads.order))
+            x = graph.transpose(x, heads.order)
         x = graph.reshape(x, [0, 0, heads.number * heads.size]) if len(heads.order) == 4 else x
     elif not np.array_equal(heads.columns, np.arange(graph.shape(x)[2])):
         x = linear.joined(graph, [linear.Columns(linear.plain_layer(graph, x), heads.columns)])
@@ -104,8 +103,7 @@ def _replace_heads(
         return graph.replace(y, result)
     result = graph.reshape(result, [0, 0, int(dims[2]), int(dims[3])])
     if order != TOKENS_FIRST:
-        turned = graph[result].reshaped(lambda shape: [shape[axis] for axis in order])
-        result = graph.standard("Transpose", [result], turned, perm=order)
+        result = graph.transpose(result, order)
     graph.replace(y, graph.squeeze(graph.reshape(result, [-1, 1, 0, 0]), [1]) if is_merged else result)
 
 
@@ -183,7 +181,7 @@ def _with_plainer_masks(graph: Graph, given: dict[str, Any]) -> dict[str, Any]:
     options = {name: x for name, x in given.items() if name not in ("mask", "bias")}
     for name in (name for name in ("mask", "bias") if name in given):
         graph.shapes.broadcast(graph.dims(given[name]), scores)  # which shows that a buffer is long enough
-        is_plain = name == "mask" and graph.dims(given[name])[-2:-1] in ((), (1,))
+        is_plain = name == "mask" and not masks.has_query_axis(graph, given[name])
         found: masks.Options = (
             {name: given[name]} if is_plain else masks.options_for(graph, given[name], scores)
         )

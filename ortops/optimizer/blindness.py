@@ -38,9 +38,7 @@ def must_average(graph: Graph, options: masks.Options, scores: Dims) -> bool:
     """
     if not (mask := options.get("mask")):
         return False
-    differs_by_query = (
-        options.get("causal") or options.get("window") or graph.dims(mask)[-2:-1] not in ((), (1,))
-    )
+    differs_by_query = options.get("causal") or options.get("window") or masks.has_query_axis(graph, mask)
     if not differs_by_query or _sees_itself(graph, mask, scores):
         return False
     graph.blinding.add(mask)

@@ -181,6 +181,10 @@ class Graph:
             lambda: self.standard("Reshape", [x, self.literal(sizes)], self[x].reshaped(changed)),
         )
 
+    def transpose(self, x: ir.Value, order: Sequence[int]) -> ir.Value:
+        result = self[x].reshaped(lambda shape: [shape[axis] for axis in order])
+        return self.standard("Transpose", [x], result, perm=list(order))
+
     def squeeze(self, x: ir.Value, axes: Sequence[int]) -> ir.Value:
         result = self[x].reshaped(lambda shape: [n for axis, n in enumerate(shape) if axis not in axes])
         return self.once((x, *axes, "squeeze"), lambda: self.over_axes("Squeeze", x, axes, result))

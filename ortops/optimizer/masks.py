@@ -57,6 +57,10 @@ def for_keys(graph: Graph, padding: ir.Value) -> ir.Value:
     return graph.unsqueeze(graph.cast(padding, ir.DataType.BOOL), [1, 2])
 
 
+def has_query_axis(graph: Graph, mask: ir.Value) -> bool:
+    return graph.dims(mask)[-2:-1] not in ((), (1,))
+
+
 def _inverted(graph: Graph, mask: ir.Value) -> ir.Value:
     return graph.once((mask, "not"), lambda: graph.standard("Not", [mask], graph[mask]))
 

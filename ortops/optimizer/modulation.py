@@ -7,10 +7,8 @@ import onnx_ir as ir
 
 from ortops.optimizer import views
 from ortops.optimizer.graph import Graph
-from ortops.optimizer.nodes import ancestors, arguments, kind, made_by, other_input, sole_user
+from ortops.optimizer.nodes import NORMS, ancestors, arguments, kind, made_by, other_input, sole_user
 from ortops.optimizer.proof.algebra import ONE, equal
-
-_NORMS = {"ortops.RMSNorm": "rms", "ortops.LayerNorm": "layer"}
 
 
 def _vector(graph: Graph, value: ir.Value, x: ir.Value) -> ir.Value | None:
@@ -73,13 +71,13 @@ def _rewrite(graph: Graph, norm: ir.Node) -> None:
             if shift and norm not in ancestors(shift):
                 found, y = found | {"shift": shift}, add.outputs[0]
     if found:
-        results = graph.ours("AdaptiveNorm", **given | found, norm=_NORMS[kind(norm)])
+        results = graph.ours("AdaptiveNorm", **given | found, norm=NORMS[kind(norm)])
         for old, new in zip((y, *norm.outputs[1:]), results, strict=False):
             graph.replace(old, new)
 
 
 def rewrite(graph: Graph) -> None:
     """After the sums have joined their norms."""
-    for norm in graph.nodes(*_NORMS):
+    for norm in graph.nodes(*NORMS):
         with graph.attempt(norm):
             _rewrite(graph, norm)

@@ -7,6 +7,7 @@ import onnx_ir as ir
 from ortops import _C
 
 _PREFIXES = {"": "", "com.microsoft": "ms.", _C.DOMAIN: "ortops."}
+NORMS = {"ortops.RMSNorm": "rms", "ortops.LayerNorm": "layer"}  # with their `norm` attribute in other ops
 
 
 def kind(node: ir.Node | None) -> str:

@@ -36,13 +36,10 @@ def _rewrite(graph: Graph, node: ir.Node) -> None:
     (rows, spare), (columns, rest) = (divmod(int(n), size) for n, size in zip(image[1:], patch, strict=True))
     if spare or rest or not (tokens := _as_tokens(graph, y)):
         return
-    order, terms = (0, 2, 4, 1, 3, 5), channels * patch[0] * patch[1]
+    terms = channels * patch[0] * patch[1]
     cut = graph.reshape(x, [0, channels, rows, patch[0], columns, patch[1]])
-    turned = graph.standard(
-        "Transpose", [cut], graph[cut].reshaped(lambda s: [s[i] for i in order]), perm=order
-    )
     matrix = graph.weight(graph.reader(weight), graph[weight].dtype, (width, terms))
-    patches = graph.reshape(turned, [0, rows * columns, terms])
+    patches = graph.reshape(graph.transpose(cut, (0, 2, 4, 1, 3, 5)), [0, rows * columns, terms])
     graph.replace(tokens, graph.ours("Linear", x=patches, weight=matrix, bias=bias)[0])
 
 

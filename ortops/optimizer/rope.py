@@ -13,12 +13,11 @@ import sympy
 from ortops.optimizer import views
 from ortops.optimizer.casts import FLOATS
 from ortops.optimizer.graph import Graph
-from ortops.optimizer.nodes import arguments, attribute, inputs_of, kind, made_by
-from ortops.optimizer.proof.algebra import ZERO, Dims, Domain, Expr, Index, UnprovenError, equal
+from ortops.optimizer.nodes import NORMS, arguments, attribute, inputs_of, kind, made_by
+from ortops.optimizer.proof.algebra import ZERO, Dims, Expr, Index, UnprovenError, equal
 from ortops.optimizer.proof.elements import Elements, stretched
-from ortops.optimizer.views import BATCH, CHANNEL, HEAD, TOKEN, Heads, Place
+from ortops.optimizer.views import BATCH, CHANNEL, TOKEN, Heads, Place
 
-_NORMS = {"ortops.RMSNorm": "rms", "ortops.LayerNorm": "layer"}
 _MOST_DEPTH = 5
 
 
@@ -134,8 +133,7 @@ def _rotated(
     """What is rotated, and a factor. `start` is at any index, and `dims` is [B,S,H,D]."""
 
     def over(count: Expr) -> Elements:
-        sizes = (*dims[:3], sympy.sympify(count))
-        return graph.shapes.elements(Domain(dict(zip((BATCH, TOKEN, HEAD, CHANNEL), sizes, strict=True))))
+        return views.over_heads(graph, (*dims[:3], sympy.sympify(count)))
 
     elements = over(width // 2)
     pair = (2 * CHANNEL, 2 * CHANNEL + 1) if interleaved else (CHANNEL, CHANNEL + width // 2)
@@ -230,7 +228,7 @@ def _after_prefix(graph: Graph, start: Place, dims: Dims, count: Expr) -> tuple[
 
 def _head_norm(graph: Graph, place: Place, size: Expr) -> Any:
     """The node that normalises each head."""
-    node = made_by(place.value, *_NORMS)
+    node = made_by(place.value, *NORMS)
     if not node or arguments(node).keys() & {"residual", "row_count"} or place.value is not node.outputs[0]:
         return None
     is_by_head = place.index[-1] == CHANNEL and not any(i.has(CHANNEL) for i in place.index[:-1])
@@ -259,7 +257,7 @@ def _norm_options(heads: Heads) -> dict[str, Any]:
         return {}
     given = arguments(heads.norm)
     return {
-        "norm": _NORMS[kind(heads.norm)],
+        "norm": NORMS[kind(heads.norm)],
         "eps": given["eps"],
         "zero_centered": given.get("zero_centered"),
     }
