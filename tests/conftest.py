@@ -85,6 +85,13 @@ def turn_on_the_gpu(request, tmp_path_factory):
             torch.cuda.empty_cache()
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_fixture_setup(fixturedef):
+    """A shared fixture is made before `seeded` runs, so its weights would depend on the test before it."""
+    if fixturedef.scope != "function":
+        torch.manual_seed(0)
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)

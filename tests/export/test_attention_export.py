@@ -1,6 +1,5 @@
 """Attention in users' own modules. Each export checks itself against eager torch, at two sets of sizes."""
 
-import functools
 import math
 
 import onnx
@@ -10,6 +9,7 @@ from torch import nn
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from ortops.export import functional, to_onnx
+from tests.support import memo
 from tests.support.harness import both_gpu_paths, each_device, op_types, open_session, run_stock
 
 pytestmark = both_gpu_paths
@@ -289,7 +289,7 @@ def test_multihead_attention_with_extra_keys_is_fused_from_its_own_forward(tmp_p
 def encoder_layer(tmp_path_factory):
     """Gives the layer, its report, and inputs of other sizes."""
 
-    @functools.cache
+    @memo.seeded
     def export(batch_first):
         def example(batch, length):
             src, _, hidden = inputs(batch, length, 1).values()

@@ -1,7 +1,5 @@
 """Exports that leave an encoder's padding out, and the embeddings before it."""
 
-import functools
-
 import onnx
 import pytest
 import torch
@@ -10,6 +8,7 @@ from torch import nn
 
 from ortops.cli import main
 from ortops.export import ParityError, export_pretrained, to_onnx
+from tests.support import memo
 from tests.support.harness import both_gpu_paths, each_device, kernels_of, open_session, run_stock
 from tests.support.hub import pretrained
 from tests.support.models import ONE_LAYER, TEXT, build
@@ -183,7 +182,7 @@ def test_which_embeddings_join_their_norm(tmp_path, combine, count):
 def wide_bert(tmp_path_factory):
     """Gives the model and its folder, within a test's turn on the GPU."""
 
-    @functools.cache
+    @memo.seeded
     def export():
         config = hf.BertConfig(
             hidden_size=256, num_hidden_layers=2, num_attention_heads=4, intermediate_size=1024, **TEXT

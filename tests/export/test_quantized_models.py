@@ -1,6 +1,5 @@
 """Whole models in 8 bits: decoders, encoders, and users' own modules."""
 
-import functools
 import json
 
 import onnx
@@ -14,7 +13,7 @@ from ortops import Generator, cli
 from ortops.export import ParityError, export_pretrained, to_onnx
 from ortops.export.quantization import settings
 from ortops.runtime import environment
-from tests.support import hub, models
+from tests.support import hub, memo, models
 from tests.support.decoders import (
     MODELS,
     build,
@@ -221,7 +220,7 @@ def test_a_model_that_is_loaded_by_name_is_calibrated_on_the_gpu(tmp_path, name)
 def forward_pass(tmp_path_factory):
     """Gives a model and its report. In BERT, a layer's last norm quantises for the next layer."""
 
-    @functools.cache
+    @memo.seeded
     def export(family, dtype, kind):
         model = models.build(family, layers=2 if family == "bert" else 1)
         return model, quantised(model, tmp_path_factory.mktemp(family), kind, dtype, cache=False)

@@ -1,6 +1,5 @@
 """A file takes the sizes that its trace holds for, and refuses all others."""
 
-import functools
 import re
 
 import numpy as np
@@ -13,6 +12,7 @@ from torch.export import Dim
 
 import ortops
 from ortops.export import export_gradients, export_pretrained, to_onnx
+from tests.support import memo
 from tests.support.harness import on_gpu, open_session, open_stock
 from tests.support.models import ONE_LAYER, TEXT
 
@@ -86,7 +86,7 @@ def assert_refused(path, mode, feed, reason):
 def exported_case(tmp_path_factory):
     """Gives the module, its report, and inputs within its range."""
 
-    @functools.cache
+    @memo.seeded
     def export(name):
         function, _, inside, _ = CASES[name]
         module, path = Layer(function), tmp_path_factory.mktemp("case") / "model.onnx"
@@ -199,7 +199,7 @@ def test_the_range_outlives_the_optimiser(tmp_path):
 
 @pytest.fixture(scope="module")
 def exported_family(tmp_path_factory):
-    @functools.cache
+    @memo.seeded
     def export(family):
         config = hf.AutoConfig.for_model(family, vocab_size=50, max_position_embeddings=24, **SIZES)
         model = hf.AutoModel.from_config(config).eval()

@@ -189,7 +189,13 @@ def test_speculative_head_files_that_are_damaged(model, tmp_path, layout, file):
         EagleHead.from_pretrained(tmp_path / "absent")
 
 
-def test_speculative_trainer_teaches_a_head_to_draft(tmp_path, monkeypatch):
+@pytest.fixture
+def a_step_each_second(monkeypatch):
+    """The trainer goes by the clock, so its result would depend on the machine's speed."""
+    monkeypatch.setattr(train_head, "time", SimpleNamespace(perf_counter=itertools.count().__next__))
+
+
+def test_speculative_trainer_saves_a_head_that_fits(tmp_path, monkeypatch, a_step_each_second):
     tokenizer = byte_tokenizer()
     model = build("llama", vocab_size=len(tokenizer), eos_token_id=None)
     for part in (model, tokenizer):
@@ -201,7 +207,7 @@ def test_speculative_trainer_teaches_a_head_to_draft(tmp_path, monkeypatch):
         "--text",
         tmp_path / "text.txt",
         "--seconds",
-        1,
+        5,
         "--length",
         40,
     ]
@@ -211,11 +217,11 @@ def test_speculative_trainer_teaches_a_head_to_draft(tmp_path, monkeypatch):
     with pytest.raises(SystemExit):  # which would overwrite it
         train_head.main()
 
+
+def test_speculative_trainer_teaches_a_head_to_draft(tmp_path, a_step_each_second):
+    model = build("llama", vocab_size=259, eos_token_id=None)
     (prompt,) = token_lists(5)
     text = torch.tensor(prompt + eager_tokens(model, prompt, 40))
-    monkeypatch.setattr(
-        train_head, "time", SimpleNamespace(perf_counter=itertools.count().__next__)
-    )  # in steps
     export_pretrained(
         model, tmp_path / "out", draft=train_head.train_head(model, text, (1, 45), 300), verbose=False
     )

@@ -1,6 +1,5 @@
 """A small language model learns on our ops as it does on plain torch's."""
 
-import functools
 import math
 
 import pytest
@@ -9,6 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from ortops.export import export_gradients, functional
+from tests.support import memo
 from tests.support.harness import each_device, on_gpu, open_session
 
 WORDS, WIDTH, HEADS, LENGTH, STEPS = 24, 64, 4, 16, 60
@@ -114,7 +114,7 @@ def test_compiled_training_follows_plain_torch(plain_curve, device):
 
 @pytest.fixture(scope="module")
 def exported(tmp_path_factory):
-    @functools.cache
+    @memo.seeded
     def export(device, dtype):
         model, path = Model(on_our_ops=True).to(device, dtype), tmp_path_factory.mktemp(device) / "model.onnx"
         return export_gradients(model, next(batches(device)), path, verbose=False)

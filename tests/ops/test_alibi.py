@@ -1,12 +1,10 @@
-import functools
-
 import pytest
 import torch
 from transformers.models.bloom.modeling_bloom import build_alibi_tensor
 
 import ortops
 from ortops.export import functional, reference, to_onnx
-from tests.support import cases
+from tests.support import cases, memo
 from tests.support.harness import each_backend, each_device, open_session, run_stock
 
 REQUIRED = [(1, 32), (16, 64), (24, 500), (32, 60), (64, 1024), (80, 20), (112, 389)]  # heads, keys
@@ -31,7 +29,7 @@ class EachRequired(torch.nn.Module):
         return [layer(mask) for layer in self.layers]
 
 
-@functools.cache
+@memo.seeded
 def export_of_required(folder):
     path = folder / "alibi.onnx"
     to_onnx(EachRequired(), torch.ones(2, 5), path, ({0: "batch", 1: "keys"},), verbose=False)

@@ -4,8 +4,6 @@ The other files here build their nodes directly. These cases show that an export
 the same bits, at other sizes than its example's.
 """
 
-import functools
-
 import pytest
 import torch
 from onnx import helper, numpy_helper
@@ -13,7 +11,7 @@ from onnx import helper, numpy_helper
 import ortops
 from ortops import _C
 from ortops.export import sharding
-from tests.support import cases
+from tests.support import cases, memo
 from tests.support.adaptive_cases import adaptive_inputs
 from tests.support.cache_cases import cache_inputs, rotary_inputs
 from tests.support.harness import DEVICES, each_device, has_fp8_gemms, on_gpu, open_session, run_stock
@@ -313,13 +311,13 @@ def labelled_calls(family, size):
     return {f"{name}/": one for name, one in family(size).items()}
 
 
-@functools.cache
+@memo.seeded
 def direct_models(family, gradients):
     build = direct_gradient_model if gradients else direct_model
     return {label: build(one) for label, one in labelled_calls(family, EXAMPLE_SIZE).items()}
 
 
-@functools.cache
+@memo.seeded
 def exported(family, gradients):
     return (exported_gradient_model if gradients else exported_model)(labelled_calls(family, EXAMPLE_SIZE))
 

@@ -17,7 +17,7 @@ import ortops
 from ortops import cli
 from ortops.runtime.environment import CPU
 from ortops.verify import parity
-from tests.support import hub, plain_exports
+from tests.support import hub, memo, plain_exports
 from tests.support.harness import each_device, on_gpu, open_session, open_stock
 
 ENCODER = {"Linear": 7, "Linear+gelu": 2, "LayerNorm+residual": 4, "Attention": 2, "EmbedLayerNorm": 1}
@@ -42,7 +42,7 @@ optimize = functools.partial(ortops.optimize, verbose=False)
 
 @pytest.fixture(scope="module")
 def exported(tmp_path_factory):
-    @functools.cache
+    @memo.seeded
     def export(name):
         model, attention, opset, dynamo, _ = EXPORTS[name]
         module = plain_exports.build(model, attention)

@@ -1,4 +1,4 @@
-"""Shares a float64 reference among the backends of a test, which run in turn on the same seeded inputs."""
+"""Shares slow results among tests."""
 
 import functools
 import hashlib
@@ -16,8 +16,23 @@ def _fingerprint(value):
     return value.dtype, value.shape, hashlib.sha1(content.numpy()).digest()
 
 
+def seeded(function):
+    """Neither the result nor the caller's next random numbers depend on which test asks first."""
+
+    @functools.cache
+    def remembered(*arguments, **options):
+        with torch.random.fork_rng():
+            torch.manual_seed(0)
+            return function(*arguments, **options)
+
+    return remembered
+
+
 def by_content(function):
-    """For a function that gives a list of tensors, which no caller may write to. A GPU recomputes them."""
+    """For a float64 reference, as the backends of a test run in turn on the same seeded inputs.
+
+    It gives a list of tensors, which no caller may write to. A GPU recomputes them.
+    """
     results = {}
 
     @functools.wraps(function)
