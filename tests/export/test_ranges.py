@@ -12,7 +12,7 @@ from torch.export import Dim
 
 import ortops
 from ortops.export import export_gradients, export_pretrained, to_onnx
-from tests.support import memo
+from tests.support import architectures, memo
 from tests.support.harness import on_gpu, open_session, open_stock
 from tests.support.models import ONE_LAYER, TEXT
 
@@ -235,6 +235,14 @@ def test_transformers_own_branches_on_a_size_of_one_are_harmless(tmp_path):
     torch.testing.assert_close(
         open_session(report.path, "cpu").run(None, {"input_ids": ids})[0], model(ids)[0]
     )
+
+
+def test_a_mask_that_is_cut_from_a_buffer_allows_one_token(tmp_path):
+    model, ids = architectures.build("GPTNeoModel"), torch.tensor([[7]])
+    report = export_pretrained(model, tmp_path, verbose=False)
+    assert report.ranges == ["sequence <= 128 (the positions in wpe.weight)"]
+    feed = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    torch.testing.assert_close(open_session(report.path, "cpu").run(None, feed)[0], model(ids)[0])
 
 
 def test_a_convolution_does_not_limit_the_batch(tmp_path):

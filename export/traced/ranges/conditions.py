@@ -14,6 +14,7 @@ from ortops.export.traced.ranges.branches import maybe_zero
 
 _KEY = "ortops.ranges"
 _TORCH = "the traced ops' shapes"
+_INEQUALITIES = ("<", "<=", ">", ">=")
 
 
 class Size(NamedTuple):
@@ -78,6 +79,11 @@ def _plain(condition: Any) -> Any:
     return condition
 
 
+def _room(inequality: Any) -> Any:
+    """Of one between integers, which holds where this is not negative."""
+    return inequality.gts - inequality.lts - int("=" not in inequality.rel_op)
+
+
 def _holds(condition: Any, bounds: Mapping[Any, Any]) -> bool:
     """For all sizes within the bounds."""
     if isinstance(condition, sympy.Or):
@@ -87,6 +93,10 @@ def _holds(condition: Any, bounds: Mapping[Any, Any]) -> bool:
         for cut in (cut for cut in room.atoms(functions.Min) if -cut in sympy.Add.make_args(room)):
             if any(_holds(room + cut - part >= 0, bounds) for part in cut.args):
                 return True
+    if getattr(condition, "rel_op", None) in _INEQUALITIES:  # intervals cannot show that n < n**2 from 2 on
+        from_least = {size: size + bound.lower for size, bound in bounds.items()}
+        if sympy.expand(_room(condition).xreplace(from_least)).is_nonnegative:
+            return True
     return bound_sympy(condition, dict(bounds)).lower is sympy.true
 
 
@@ -104,15 +114,20 @@ def _within(condition: Any, bounds: Mapping[Any, Any]) -> Any:
 
 def _bound(condition: Any) -> ValueRanges[Any] | None:
     """Of a linear inequality in one size."""
-    if len(condition.free_symbols) != 1 or getattr(condition, "rel_op", None) not in ("<", "<=", ">", ">="):
+    if len(condition.free_symbols) != 1 or getattr(condition, "rel_op", None) not in _INEQUALITIES:
         return None
-    (size,), room = condition.free_symbols, condition.gts - condition.lts - int("=" not in condition.rel_op)
+    (size,), room = condition.free_symbols, _room(condition)
     slope, offset = room.coeff(size), room.xreplace({size: sympy.Integer(0)})
     if not (slope.is_Integer and offset.is_Integer and sympy.expand(room - slope * size) == offset):
         return None
     if slope > 0:
         return ValueRanges(max(sympy.ceiling(-offset / slope), 0), int_oo)
     return ValueRanges(0, max(sympy.floor(-offset / slope), 0))
+
+
+def _from_two(bounds: Mapping[Any, Any]) -> dict[Any, Any]:
+    """torch's ops tell sizes of 0 and 1 apart only to choose strides."""
+    return {size: x & ValueRanges(min(2, x.upper), int_oo) for size, x in bounds.items()}
 
 
 def _fewest(assumed: Iterable[tuple[Any, str]], symbols: Iterable[Any]) -> dict[Any, str]:
@@ -130,7 +145,11 @@ def _fewest(assumed: Iterable[tuple[Any, str]], symbols: Iterable[Any]) -> dict[
             ends[size, "upper"] = size <= bound.upper, reason
         bounds[size] &= bound
     others = {_within(condition, bounds): reason for condition, reason in others.items()}
-    return dict(ends.values()) | {c: reason for c, reason in others.items() if not _holds(c, bounds)}
+    return dict(ends.values()) | {
+        condition: reason
+        for condition, reason in others.items()
+        if not _holds(condition, _from_two(bounds) if reason == _TORCH else bounds)
+    }
 
 
 def record(
@@ -166,11 +185,11 @@ def record(
     for size, allowed in program.range_constraints.items():
         by_torch += [size >= allowed.lower] * (allowed.lower != -int_oo)
         by_torch += [size <= allowed.upper] * (allowed.upper != int_oo)
-    from_two = dict.fromkeys(sizes, ValueRanges(2, int_oo))
+    from_two = _from_two(dict.fromkeys(sizes, ValueRanges(0, int_oo)))
 
     assumed = [(found.xreplace(named), place) for found, place in branches.items() if not found.is_Symbol]
     for condition in (_plain(maybe_zero(guard).xreplace(merged)) for guard in by_torch):
-        # torch's ops tell sizes of 0 and 1, and unequal ones, apart only to choose strides.
+        # torch's ops also tell unequal sizes apart only to choose strides.
         if not (isinstance(condition, sympy.Ne) or _holds(condition, from_two)):
             assumed.append((condition, _TORCH))
     # Sizes that follow from values, as nonzero()'s do, are never branched on.
