@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
-from ortops.optimizer import blindness, packing, passes
-from ortops.optimizer.graph import Graph
+from ortops.optimizer import packing, passes
 from ortops.optimizer.inference import infer_facts
 from ortops.optimizer.padding import Padding, of_blind_queries
 from ortops.report import Left
@@ -42,12 +41,7 @@ def rewrite(
     with_norms = {_module_of(node)[0] for node in model.graph if node.op_type in _NORM_OPS}
     if not model.graph.inputs:
         return Rewritten(model, list(left), None, None)
-    # Masks are faster than biases, but only right if no result depends on a query that sees no key.
-    for keeps_averages, copy in ((False, model.clone()), (True, model)):
-        graph = Graph(copy, infer_facts(copy, trials), keeps_averages)
-        passes.rewrite(graph)
-        if pack_tokens or blindness.goes_unread(graph):
-            break
+    graph = passes.rewritten(model, infer_facts(model, trials), lambda _: bool(pack_tokens))
 
     rewritten = with_norms - {_module_of(node)[0] for node in graph.nodes(*_NORM_OPS)}
     left = [entry for entry in left if not ("Norm" in entry.kind and entry.module in rewritten)]

@@ -8,10 +8,9 @@ from typing import Any
 
 from ortops import formats
 from ortops.formats.saving import staged
-from ortops.optimizer import files, packing, passes, precision
+from ortops.optimizer import blindness, files, packing, passes, precision
 from ortops.optimizer.checking import check_against
 from ortops.optimizer.examples import Examples
-from ortops.optimizer.graph import Graph
 from ortops.optimizer.nodes import drop_unused_outputs
 from ortops.optimizer.padding import of_blind_queries
 from ortops.optimizer.probing import Probe
@@ -54,11 +53,12 @@ def optimize(
             files.require_unharmed(model, source, destination)
             inputs = Examples(model, [examples] if isinstance(examples, Mapping) else examples)
         with step("running it", verbose):
-            graph = Graph(model, Probe(model, source, [provider]).trials(inputs))
+            facts = Probe(model, source, [provider]).trials(inputs)
         with step("rewriting", verbose):
-            passes.rewrite(graph)
+            graph = passes.rewritten(model, facts, lambda x: pack_tokens or blindness.is_in_cached_decoder(x))
             padding = packing.rewrite(graph) if pack_tokens else of_blind_queries(graph)
             precision.lower(graph, narrow, tf32)
+            model = graph.model
             drop_unused_outputs(model.graph)
             report.left = [
                 Left(str(x.name or x.outputs[0].name), x.op_type, why) for x, why in graph.left().items()

@@ -8,12 +8,13 @@ import onnx_ir as ir
 from ortops.optimizer import masks
 from ortops.optimizer.encoders import first_encoder
 from ortops.optimizer.graph import Graph, UnfitError
-from ortops.optimizer.nodes import arguments
+from ortops.optimizer.nodes import arguments, attribute
 from ortops.optimizer.proof.algebra import Dims, Domain, UnprovenError, equal, natural
 from ortops.optimizer.proof.elements import stretched
 from ortops.optimizer.unread import first_reader
 from ortops.verify.difference import HIDING
 
+AVERAGE_IS_READ = "a query may see no key, and the model may read the average that it then gets"
 _INDEX = tuple(map(natural, "bhq"))
 
 
@@ -45,10 +46,25 @@ def must_average(graph: Graph, options: masks.Options, scores: Dims) -> bool:
     return graph.keeps_averages
 
 
+def _blinded(graph: Graph) -> list[ir.Node]:
+    return [x for x in graph.nodes("ortops.Attention") if arguments(x).get("mask") in graph.blinding]
+
+
+def is_in_cached_decoder(graph: Graph) -> bool:
+    """After the rewrites: whether each such query attends to a KV cache, an input [B,H,S,D]."""
+    caches = {
+        x
+        for node in graph.nodes("Concat")
+        for x in node.inputs
+        if x.is_graph_input() and len(graph.shape(x)) == 4 and attribute(node, "axis") in (2, -2)
+    }
+    values = (given.get("v", given["q"]) for given in map(arguments, _blinded(graph)))
+    return all(caches.intersection(graph.inputs_behind(v)) for v in values)
+
+
 def goes_unread(graph: Graph) -> bool:
     """After the rewrites: whether the zeros reach nothing but the padding of the model's outputs."""
-    blinded = [x for x in graph.nodes("ortops.Attention") if arguments(x).get("mask") in graph.blinding]
-    if not blinded:
+    if not (blinded := _blinded(graph)):
         return True
     with suppress(UnfitError):
         if (encoder := first_encoder(graph)) and all(node in encoder.nodes for node in blinded):

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ortops.optimizer import masks
+from ortops.optimizer import blindness, masks
 from ortops.optimizer.attention import attend, heads_of, score_dims
 from ortops.optimizer.graph import Graph, UnfitError
 from ortops.optimizer.linear import transposed
@@ -100,6 +100,9 @@ def _attention(graph: Graph, node: ir.Node) -> None:
         raise UnfitError("its mask_filter_value does not hide a key")
     options |= _hiding(graph, mask, scores) if mask else {}
     options = masks.combined(graph, options, masks.options_for(graph, added, scores)) if added else options
+    is_soft = mask or (added and blindness.is_finite(graph, added))
+    if is_soft and blindness.must_average(graph, options, scores):
+        raise UnfitError(blindness.AVERAGE_IS_READ)
     scale = attribute(node, "scale") or 1 / math.sqrt(parts[0].size)
     graph.replace(node.outputs[0], attend(graph, parts[0], parts[1], parts[2], scale, **options))
 

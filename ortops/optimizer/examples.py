@@ -30,6 +30,7 @@ _TRIALS = [Sizes(2, 5, "right"), Sizes(3, 19, "scattered")]
 _CHECKS = [Sizes(1, 11, "right"), Sizes(4, 23, "right", is_odd=True)]
 _HIDDEN: dict[str, Callable[[Any, int], Any]] = {  # of the keys, and their count
     "right": lambda keys, count: keys > count // 2,
+    "left": lambda keys, count: keys < count - 2,  # past a KV cache, so that some queries see no key
     "scattered": lambda keys, count: (keys % 3 == 0) & (count > 1),
     "holes": lambda keys, count: np.isin(keys, (1, count - 1)) & (count > 2),  # too few to fill a window
 }
@@ -128,7 +129,8 @@ class Examples:
             note = "other sizes than those of the examples, as the source does not run on made-up inputs"
             report.unchecked += [note] * bool(axes)
             return
-        yield from (("usual", [feed]) for feed in self._made_up(_CHECKS))
+        usual = _CHECKS + [Sizes(2, 13, "left")] * self.has_masks
+        yield from (("usual", [feed]) for feed in self._made_up(usual))
         if axes:
             yield "least", self._made_up([Sizes(1, 1, "right")])
         if any(axis for axis, _ in axes):

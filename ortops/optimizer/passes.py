@@ -1,8 +1,13 @@
 """The rewrites of an ONNX graph. The exporters and `optimize` run the same ones."""
 
+from collections.abc import Callable, Mapping
+
+import onnx_ir as ir
+
 from ortops.optimizer import (
     activations,
     attention,
+    blindness,
     contrib,
     flattening,
     linear,
@@ -12,6 +17,7 @@ from ortops.optimizer import (
     scores,
 )
 from ortops.optimizer.graph import Graph
+from ortops.optimizer.probing import Facts
 from ortops.progress import track
 
 # In this order: each finds the nodes of those before it.
@@ -32,7 +38,28 @@ _PASSES = (
 )
 
 
-def rewrite(graph: Graph) -> None:
+def _values(model: ir.Model) -> list[ir.Value]:
+    graph = model.graph
+    return [*graph.inputs, *graph.initializers.values(), *(y for node in graph for y in node.outputs)]
+
+
+def _run(graph: Graph) -> Graph:
     for one_pass in track(_PASSES, "pass"):
         one_pass(graph)
         graph.tidy()
+    return graph
+
+
+def rewritten(
+    model: ir.Model, facts: Mapping[ir.Value, Facts], allows_zeros: Callable[[Graph], bool]
+) -> Graph:
+    """Masks are faster than biases, but give zeros to a query that sees no key.
+
+    They stay if that provably goes unread, or if `allows_zeros`. `model` may be changed.
+    """
+    copy = model.clone()
+    twins = zip(_values(model), _values(copy), strict=True)
+    graph = _run(Graph(copy, {twin: facts[x] for x, twin in twins if x in facts}))
+    if allows_zeros(graph) or blindness.goes_unread(graph):
+        return graph
+    return _run(Graph(model, dict(facts), keeps_averages=True))

@@ -96,7 +96,7 @@ def _as_biases(graph: Graph, terms: list[_Term]) -> dict[str, Any]:
     """Under which a query without a key averages the values, as in the source."""
     *added, last = terms
     if any(x.fill is not None for x in added) or (last.fill is None and last.dtype != ir.DataType.FLOAT):
-        raise UnfitError("a query may see no key, and the model reads the average that it then gets")
+        raise UnfitError(blindness.AVERAGE_IS_READ)
     if last.fill is not None:  # which replaces a score, as a number that large does in a sum
         sides = [graph.literal(x, ir.DataType.FLOAT) for x in (0, -1e30)][:: -1 if last.is_inverted else 1]
         result = graph[last.value]._replace(dtype=ir.DataType.FLOAT)

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from ortops import optimize
 from ortops.export import ParityError, to_onnx
 from tests.support.harness import each_device, open_session
 
@@ -47,7 +48,14 @@ class Masked(nn.Module):
         return end(form(q, k, v, visible(kept)).transpose(1, 2).flatten(2), kept)
 
 
+def through_optimize(module, example, path, axes, verbose):
+    source = path.with_name("source.onnx")
+    torch.onnx.export(module.eval(), example, source, dynamic_shapes=axes, opset_version=18, verbose=verbose)
+    return optimize(source, path, verbose=verbose)
+
+
 @each_device
+@pytest.mark.parametrize("export", [to_onnx, through_optimize])
 @pytest.mark.parametrize(
     ("visible", "form", "end"),
     [
@@ -56,12 +64,12 @@ class Masked(nn.Module):
         (both_sides, "fill", "neighbours"),
     ],
 )
-def test_real_tokens_are_eager_torchs_under_any_padding(tmp_path, visible, form, end, device):
+def test_real_tokens_are_eager_torchs_under_any_padding(tmp_path, visible, form, end, export, device):
     module, example = (
         Masked(visible, FORMS[form], ENDS[end][0]),
         (torch.randn(2, 7, 16), torch.ones(2, 7).long()),
     )
-    report = to_onnx(module, example, tmp_path / "model.onnx", AXES, verbose=False)
+    report = export(module, example, tmp_path / "model.onnx", AXES, verbose=False)
     (node,) = (node for node in onnx.load(report.path).graph.node if node.op_type == "Attention")
     assert onnx.helper.get_node_attr_value(node, "causal") != ENDS[end][1]
     feed = {"x": torch.randn(4, 20, 16), "attention_mask": MASK}
