@@ -41,7 +41,7 @@ def rewrite(
     with_norms = {_module_of(node)[0] for node in model.graph if node.op_type in _NORM_OPS}
     if not model.graph.inputs:
         return Rewritten(model, list(left), None, None)
-    graph = passes.rewritten(model, infer_facts(model, trials), lambda _: bool(pack_tokens))
+    graph = passes.rewritten(model, infer_facts(model, trials), bool(pack_tokens))
 
     rewritten = with_norms - {_module_of(node)[0] for node in graph.nodes(*_NORM_OPS)}
     left = [entry for entry in left if not ("Norm" in entry.kind and entry.module in rewritten)]

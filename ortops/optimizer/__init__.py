@@ -8,7 +8,7 @@ from typing import Any
 
 from ortops import formats
 from ortops.formats.saving import staged
-from ortops.optimizer import blindness, files, packing, passes, precision
+from ortops.optimizer import files, packing, passes, precision
 from ortops.optimizer.checking import check_against
 from ortops.optimizer.examples import Examples
 from ortops.optimizer.nodes import drop_unused_outputs
@@ -55,7 +55,7 @@ def optimize(
         with step("running it", verbose):
             facts = Probe(model, source, [provider]).trials(inputs)
         with step("rewriting", verbose):
-            graph = passes.rewritten(model, facts, lambda x: pack_tokens or blindness.is_in_cached_decoder(x))
+            graph = passes.rewritten(model, facts, pack_tokens)
             padding = packing.rewrite(graph) if pack_tokens else of_blind_queries(graph)
             precision.lower(graph, narrow, tf32)
             model = graph.model

@@ -1,20 +1,23 @@
 """Queries that see no key. Under a finite mask they average the values, and under ours they get zeros."""
 
 import math
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 import onnx_ir as ir
 
-from ortops.optimizer import masks
-from ortops.optimizer.encoders import first_encoder
+from ortops.optimizer import masks, token_axes
+from ortops.optimizer.encoders import before_casts, unviewed
 from ortops.optimizer.graph import Graph, UnfitError
-from ortops.optimizer.nodes import arguments, attribute
-from ortops.optimizer.proof.algebra import Dims, Domain, UnprovenError, equal, natural
+from ortops.optimizer.nodes import arguments, kind
+from ortops.optimizer.proof.algebra import Dims, Domain, Expr, UnprovenError, equal, natural
 from ortops.optimizer.proof.elements import stretched
-from ortops.optimizer.unread import first_reader
+from ortops.optimizer.rows import has_tokens
+from ortops.optimizer.unread import drops_padding
 from ortops.verify.difference import HIDING
 
 AVERAGE_IS_READ = "a query may see no key, and the model may read the average that it then gets"
+_OBSTACLES = ("cu_seqlens_q", "row_offset", "return_lse")
 _INDEX = tuple(map(natural, "bhq"))
 
 
@@ -46,28 +49,73 @@ def must_average(graph: Graph, options: masks.Options, scores: Dims) -> bool:
     return graph.keeps_averages
 
 
-def _blinded(graph: Graph) -> list[ir.Node]:
-    return [x for x in graph.nodes("ortops.Attention") if arguments(x).get("mask") in graph.blinding]
+def _padding(graph: Graph, attention: ir.Node) -> ir.Value | None:
+    """[B,Sk], if the node hides those keys from all queries, and keeps its queries apart on axis 1."""
+    mask = arguments(attention).get("mask")
+    if not (mask and _is_plain(attention) and graph.dims(mask)[1:-1] == (1, 1)):
+        return None
+    return graph.once((mask, "padding"), lambda: before_casts(graph, unviewed(graph, mask)))
 
 
-def is_in_cached_decoder(graph: Graph) -> bool:
-    """After the rewrites: whether each such query attends to a KV cache, an input [B,H,S,D]."""
-    caches = {
-        x
-        for node in graph.nodes("Concat")
-        for x in node.inputs
-        if x.is_graph_input() and len(graph.shape(x)) == 4 and attribute(node, "axis") in (2, -2)
-    }
-    values = (given.get("v", given["q"]) for given in map(arguments, _blinded(graph)))
-    return all(caches.intersection(graph.inputs_behind(v)) for v in values)
+def _is_plain(attention: ir.Node) -> bool:
+    given = arguments(attention)
+    return given.get("batch_first", True) and not any(map(given.get, _OBSTACLES))
+
+
+def _cached_keys(graph: Graph, attention: ir.Node) -> Expr:
+    given = arguments(attention)
+    return graph.dims(given.get("k", given["q"]))[1] - graph.dims(given["q"])[1]
+
+
+def _keeps_to_padding(
+    graph: Graph, attention: ir.Node, read: Mapping[ir.Value, int], padding: ir.Value
+) -> bool:
+    """Whether values that differ at padding, on the axes in `read`, change only padded queries."""
+    given = arguments(attention)
+    names = {name for name, x in given.items() if isinstance(x, ir.Value) and x in read}
+    if not (_is_plain(attention) and names <= {*"qkv"} and set(read.values()) <= {1}):
+        return False
+    return (names == {"q"} and "k" in given) or _padding(graph, attention) is padding
+
+
+def _reaches_only_padding(graph: Graph, blinded: Sequence[ir.Node]) -> bool:
+    # A query sees its own key, the one as far from the end, unless that is padding.
+    padding, *others = {_padding(graph, node) for node in blinded}
+    cached = [_cached_keys(graph, node) for node in blinded]
+    if others or not padding or not all(count.is_nonnegative for count in cached):
+        return False
+    # Without a window, only padding before the first token is blind. So the last position never is.
+    is_leading = not any(arguments(node).get("window") for node in blinded)
+    tokens = None if any(cached) else graph.dims(blinded[0].outputs[0])[:2]
+
+    def is_dropped(node: ir.Node, x: ir.Value) -> bool:
+        if kind(node) in ("Shape", "Size") or (
+            is_leading and token_axes.takes_last(graph, node, x, spoilt[x])
+        ):
+            return True
+        is_rows = tokens is not None and spoilt[x] == 1 and has_tokens(graph, x, tokens)
+        return is_rows and drops_padding(graph, node, x, padding)
+
+    spoilt: dict[ir.Value, int] = {}  # the values that may differ at padding, with their token axes
+    for node in graph.model.graph.all_nodes():
+        if node.graph is not graph.model.graph and spoilt.keys() & node.inputs:
+            return False
+        read = {x: spoilt[x] for x in node.inputs if x and x in spoilt and not is_dropped(node, x)}
+        if not read and node not in blinded:
+            continue
+        if kind(node) == "ortops.Attention":
+            axis = 1 if _keeps_to_padding(graph, node, read, padding) else None
+        else:
+            axis = token_axes.after(graph, node, read)
+        if axis is None:
+            return False
+        spoilt |= dict.fromkeys(node.outputs, axis)
+    return True
 
 
 def goes_unread(graph: Graph) -> bool:
     """After the rewrites: whether the zeros reach nothing but the padding of the model's outputs."""
-    if not (blinded := _blinded(graph)):
-        return True
+    blinded = [x for x in graph.nodes("ortops.Attention") if arguments(x).get("mask") in graph.blinding]
     with suppress(UnfitError):
-        if (encoder := first_encoder(graph)) and all(node in encoder.nodes for node in blinded):
-            outputs = [str(y.name) for y in graph.model.graph.outputs]
-            return not first_reader(graph, encoder, outputs, keeps_first=False)
+        return not blinded or _reaches_only_padding(graph, blinded)
     return False

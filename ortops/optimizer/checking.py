@@ -34,11 +34,13 @@ def _has_nan(outputs: Outputs) -> bool:
     return any(isinstance(y, np.ndarray) and (y != y).any() for y in outputs.values())
 
 
-def _of_source(source: Path, provider: str, examples: Examples, report: Report) -> list[_Case]:
+def _of_source(
+    source: Path, provider: str, examples: Examples, pads_left: bool, report: Report
+) -> list[_Case]:
     """A made-up size may be past a limit of the source's own, and made-up values outside what it takes."""
     session = InferenceSession(source, [provider], sess_options=as_written())
     cases, failures = [_Case(feed, _results(session, feed), "usual", False) for feed in examples.given], []
-    for kind, feeds in examples.for_check(report):
+    for kind, feeds in examples.for_check(report, pads_left):
         for feed in feeds:
             try:
                 cases.append(_Case(feed, _results(session, feed), kind, True))
@@ -78,7 +80,9 @@ def check_against(
     report.checked_on = provider
     advice = _ROUNDING * any("Quantize" in op for op in report.standard)
     checker = Checker(report, "the source", dtypes, tolerance, advice=advice)
-    cases = _of_source(source, provider, examples, report)  # one model in memory at a time
+    is_packed = "PackTokens" in report.fused
+    pads_left = padding is not None and not is_packed  # which tries the proof that zeros go unread
+    cases = _of_source(source, provider, examples, pads_left, report)  # one model in memory at a time
     with checker.running("opening"):
         session = InferenceSession(written, [provider])
 
@@ -93,7 +97,7 @@ def check_against(
     for feed, expected, kind, made_up in cases:
         with checker.running(parity.shapes_of(feed.values())):
             actual = _results(session, feed)
-        if "PackTokens" in report.fused:
+        if is_packed:
             actual, expected = cleared(feed, actual), cleared(feed, expected)
         try:
             compare(feed, actual, expected, kind)

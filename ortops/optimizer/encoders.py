@@ -29,13 +29,22 @@ def _projected_from(value: ir.Value) -> Any:
     return value
 
 
-def _unviewed(graph: Graph, mask: ir.Value) -> ir.Value:
+def unviewed(graph: Graph, mask: ir.Value) -> ir.Value:
     """[B,S], for a mask [B,1,1,S]."""
     elements, start = views.any_element(graph, mask)
     for (source, index), _ in views.origins(graph, elements, start):
         if equal(graph.dims(source) + index, graph.dims(mask)[::3] + start.index[::3]):
             return source
     return graph.squeeze(mask, [1, 2])
+
+
+def before_casts(graph: Graph, mask: ir.Value) -> ir.Value:
+    """With 0 at the same places."""
+    while (cast := made_by(mask, "Cast")) and graph[cast.inputs[0]].dtype in WHOLE_NUMBERS:
+        if graph[mask].dtype != ir.DataType.BOOL and not cast.inputs[0].is_graph_input():
+            break
+        mask = cast.inputs[0]
+    return mask
 
 
 def _padding_of(graph: Graph, attention: ir.Node) -> ir.Value | None:
@@ -54,13 +63,10 @@ def _padding_of(graph: Graph, attention: ir.Node) -> ir.Value | None:
         counter = None if "mask" in given else made_by(given["key_lengths"], "ReduceSum")
         mask: Any = counter and counter.inputs[0]
     elif "mask" in given and graph[given["mask"]].shapes == tuple((b, 1, 1, s) for b, s in tokens):
-        mask = _unviewed(graph, given["mask"])
+        mask = unviewed(graph, given["mask"])
     else:
         return None
-    while (cast := made_by(mask, "Cast")) and graph[cast.inputs[0]].dtype in WHOLE_NUMBERS:
-        if graph[mask].dtype != ir.DataType.BOOL and not cast.inputs[0].is_graph_input():
-            break
-        mask = cast.inputs[0]
+    mask = mask and before_casts(graph, mask)
     return mask if mask and graph[mask].shapes == tokens else None
 
 

@@ -122,14 +122,14 @@ class Examples:
             self._require_telling()
         return self._made_up(_TRIALS) + self.given
 
-    def for_check(self, report: Report) -> Iterator[tuple[Kind, Iterable[Feed]]]:
+    def for_check(self, report: Report, pads_left: bool) -> Iterator[tuple[Kind, Iterable[Feed]]]:
         """For each made-up case, feeds to try until the source runs one."""
         axes = [entry for value in self._inputs.values() for entry in _dynamic_axes(value).items()]
         if self._axes_by_name is None:
             note = "other sizes than those of the examples, as the source does not run on made-up inputs"
             report.unchecked += [note] * bool(axes)
             return
-        usual = _CHECKS + [Sizes(2, 13, "left")] * self.has_masks
+        usual = _CHECKS + [Sizes(2, 13, "left")] * pads_left
         yield from (("usual", [feed]) for feed in self._made_up(usual))
         if axes:
             yield "least", self._made_up([Sizes(1, 1, "right")])

@@ -77,7 +77,7 @@ def rewrite(graph: Graph, unread: Collection[str] | None = None) -> Padding:
             )
         if any(node.domain for node in ancestors(encoder.mask)):
             raise NotPackableError("pack_tokens: the padding mask depends on more than the model's inputs")
-        if unread is not None and (reader := first_reader(graph, encoder, unread, keeps_first=True)):
+        if unread is not None and (reader := first_reader(graph, encoder, unread)):
             raise NotPackableError(f"pack_tokens: {reader} may read the results at padding")
         padding = Padding.of(graph, encoder.mask, next(iter(encoder.nodes)).outputs[0])
         _pack(graph, *encoder)

@@ -1,6 +1,6 @@
 """The rewrites of an ONNX graph. The exporters and `optimize` run the same ones."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import onnx_ir as ir
 
@@ -50,16 +50,14 @@ def _run(graph: Graph) -> Graph:
     return graph
 
 
-def rewritten(
-    model: ir.Model, facts: Mapping[ir.Value, Facts], allows_zeros: Callable[[Graph], bool]
-) -> Graph:
+def rewritten(model: ir.Model, facts: Mapping[ir.Value, Facts], ignores_padding: bool) -> Graph:
     """Masks are faster than biases, but give zeros to a query that sees no key.
 
-    They stay if that provably goes unread, or if `allows_zeros`. `model` may be changed.
+    They stay if that provably goes unread, or the caller `ignores_padding`. `model` may be changed.
     """
+    if ignores_padding:
+        return _run(Graph(model, dict(facts)))
     copy = model.clone()
     twins = zip(_values(model), _values(copy), strict=True)
     graph = _run(Graph(copy, {twin: facts[x] for x, twin in twins if x in facts}))
-    if allows_zeros(graph) or blindness.goes_unread(graph):
-        return graph
-    return _run(Graph(model, dict(facts), keeps_averages=True))
+    return graph if blindness.goes_unread(graph) else _run(Graph(model, dict(facts), keeps_averages=True))

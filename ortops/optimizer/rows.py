@@ -15,7 +15,7 @@ from ortops.optimizer.proof.shapes import BROADCASTING
 _OURS = ["Linear", "FusedLinear", "LayerNorm", "RMSNorm", "AdaptiveNorm"]
 _OURS += ["Quantize", "QuantLinear", "LayerNormQuant", "RMSNormQuant"]
 _ROW_INPUTS = ("x", "residual", "row_scale", "row_sum")
-_ELEMENTWISE = (
+ELEMENTWISE = (
     *BROADCASTING,
     *("Cast", "Identity", "Neg", "Abs", "Sqrt", "Reciprocal", "Exp", "Log", "Erf", "Tanh", "Sigmoid", "Clip"),
     *("Relu", "LeakyRelu", "Elu", "Gelu", "Mish", "Softplus", "HardSigmoid", "HardSwish", "Not", "IsInf"),
@@ -47,7 +47,7 @@ def row_inputs(graph: Graph, node: ir.Node, tokens: Dims) -> list[ir.Value] | No
         return [given[name] for name in _ROW_INPUTS if name in given]
     on_columns = kind(node) in ("Split", "Concat") and attribute(node, "axis", 0) in (-1, len(tokens))
     rows = [x for x in node.inputs if x and has_tokens(graph, x, tokens)]
-    if (on_columns or kind(node) in _ELEMENTWISE) and rows:
+    if (on_columns or kind(node) in ELEMENTWISE) and rows:
         return rows if all(not x or x in rows or _is_shared(graph, x) for x in node.inputs) else None
     return None
 

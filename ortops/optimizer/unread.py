@@ -33,7 +33,9 @@ def _at_padding(graph: Graph, value: ir.Value, index: Index, full: Dims, mask: i
     return None
 
 
-def _drops_padding(graph: Graph, node: ir.Node, x: ir.Value, mask: ir.Value, keeps_first: bool) -> bool:
+def drops_padding(
+    graph: Graph, node: ir.Node, x: ir.Value, mask: ir.Value, keeps_first: bool = False
+) -> bool:
     """Whether a node's results are the same for any finite values at the padding of x [B,S,C]."""
     op, y, dims = kind(node), node.outputs[0], graph.dims(x)
     if op in ("Shape", "Size"):
@@ -56,17 +58,17 @@ def _drops_padding(graph: Graph, node: ir.Node, x: ir.Value, mask: ir.Value, kee
     return False
 
 
-def first_reader(graph: Graph, encoder: Encoder, unread: Collection[str], keeps_first: bool) -> str:
+def first_reader(graph: Graph, encoder: Encoder, unread: Collection[str]) -> str:
     """What may read the encoder's results at padding, or else "". The outputs in `unread` may hold them.
 
-    With `keeps_first`, a sequence's first position is right even if it is padding.
+    A sequence's first position is right even if it is padding.
     """
     spoilt = {y for node in encoder.nodes for y in node.outputs}
     tokens = graph.dims(next(iter(encoder.nodes)).outputs[0])[:2]
     for node in (node for node in graph.model.graph.all_nodes() if node not in encoder.nodes):
         read = [x for x in node.inputs if x in spoilt]
         is_direct = node.graph is graph.model.graph
-        if all(is_direct and _drops_padding(graph, node, x, encoder.mask, keeps_first) for x in read):
+        if all(is_direct and drops_padding(graph, node, x, encoder.mask, keeps_first=True) for x in read):
             continue
         if not set(read) <= set(row_inputs(graph, node, tokens) or ()):
             return f"a {node.op_type}"

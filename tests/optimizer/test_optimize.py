@@ -234,7 +234,7 @@ def test_the_command_needs_no_torch(exported, tmp_path):
     result = subprocess.run([sys.executable, "-c", script, *words], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert result.stderr.count("running on the CPU") <= 1
-    assert "2 Attention" in result.stderr and "6 examples" in result.stderr
+    assert "2 Attention" in result.stderr and "5 examples" in result.stderr
 
 
 @pytest.mark.parametrize("name", ["in.onnx", "link.onnx", "in.onnx.data", "../source/in.onnx"])

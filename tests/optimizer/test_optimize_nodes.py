@@ -22,8 +22,7 @@ WEIGHTS = {
 WEIGHTS |= {"table": (50, 16), "places": (64, 16), "b32": (32,), "wkv": (16, 8), "g2": (2, 8)}
 NUMBERS = """float eps = {1e-5}, float two = {2}, float one = {1}, float half = {0.5}, float zero = {0},
     float low = {-1e9}, float minus_half = {-0.5}, float six = {6}, int64[1] last = {-1},
-    int64[1] first = {0}, int64[2] last_two = {-2, -1},
-    int64[4] apart = {0, 0, 2, 8}, int64[3] joined = {0, 0, 16},
+    int64[1] first = {0}, int64[4] apart = {0, 0, 2, 8}, int64[3] joined = {0, 0, 16},
     int64[4] keys = {0, 1, 1, -1}, int64[2] flat = {-1, 16}"""
 INPUTS = {
     "x": "float[B,S,16]",
@@ -48,10 +47,6 @@ JOIN = " o1 = Transpose<perm=[0,2,1,3]>(o) y = Reshape(o1, joined)"
 WEIGH = " p = Softmax(t) o = MatMul(p, v)" + JOIN
 KEPT = "m = Cast<to=9>(mask) kept = Reshape(m, keys) "
 MEAN_SQUARE = "s = Mul(x, x) m = ReduceMean(s, last) e = Add(eps, m) "
-CAUSAL = (  # after a KV cache
-    "size = Shape<start=2>(s) c = Cast<to=9>(one) all = Expand(c, size) n = Shape<start=2, end=3>(past) "
-    "offset = Squeeze(n) tri = Trilu<upper=0>(all, offset) seen = And(kept, tri) t = Where(seen, s, low)"
-)
 ATTENDS = {"Linear": 1, "Attention": 1}
 
 TAKEN = {
@@ -214,16 +209,6 @@ def test_left_with_its_reason(tmp_path, name):
     nodes, reason = LEFT[name]
     report = optimized(tmp_path, nodes)
     assert len(report.left) == 1 and reason in report.left[0].reason and reason in str(report)
-
-
-def test_a_decoder_with_a_kv_cache_is_refused_if_it_reads_a_query_without_a_key(tmp_path):
-    cached = TAKEN["a KV cache that is joined outside"][0].replace("t = Where(kept, s, low)", CAUSAL)
-    report = ortops.optimize(write(tmp_path / "in.onnx", cached), tmp_path / "out.onnx", verbose=False)
-    (node,) = (node for node in onnx.load(report.path).graph.node if node.op_type == "Attention")
-    assert onnx.helper.get_node_attr_value(node, "causal")
-    source = write(tmp_path / "in.onnx", cached + " y3 = ReduceMean(y, last_two)")
-    with pytest.raises(ortops.ParityError, match="y3"):
-        ortops.optimize(source, tmp_path / "out.onnx", verbose=False)
 
 
 def test_a_weight_that_a_run_may_replace_stays_an_input(tmp_path):
