@@ -56,7 +56,7 @@ class GatedRow {
       share.for_each([&](auto place) {
         held_[place] = load(x_, place), residual[place] = load(residual_, only_if(has_residual_, place));
       });
-      prefetch(p, share);
+      prefetch_inputs(p, share.row, x_, residual_, has_residual_);
       if (has_gate_) {
         share.for_each([&](auto place) { held_[place] = add<true>(held_[place], residual[place], place); });
       } else if (has_residual_) {
@@ -73,13 +73,6 @@ class GatedRow {
 
  private:
   using Packed = Pack<T, Share::kWidth>;
-
-  __device__ void prefetch(const NormParams& p, const Share& share) const {
-    if (share.row + p.rows_ahead >= p.rows) return;
-    const int64_t ahead = int64_t{p.rows_ahead} * p.cols;
-    prefetch_row(x_ + ahead, p.cols);
-    if (has_residual_) prefetch_row(residual_ + ahead, p.cols);
-  }
 
   template <bool kGated>
   __device__ __forceinline__ Packed add(const Packed& x, const Packed& residual,

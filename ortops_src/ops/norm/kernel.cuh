@@ -8,6 +8,16 @@
 
 namespace ortops::cuda {
 
+// Of the row that lies p.rows_ahead after `row`, to which x and residual point.
+template <typename T>
+__device__ void prefetch_inputs(const NormParams& p, int64_t row, const T* x, const T* residual,
+                                bool has_residual) {
+  if (row + p.rows_ahead >= p.rows) return;
+  const int64_t ahead = int64_t{p.rows_ahead} * p.cols;
+  prefetch_row(x + ahead, p.cols);
+  if (has_residual) prefetch_row(residual + ahead, p.cols);
+}
+
 // One thread's share of a row of x + residual. With kHeld = 0 the row is too long for registers, and each
 // pass reads it again.
 template <typename T, typename Share>
@@ -19,7 +29,7 @@ class InputRow {
         has_residual_(p.residual) {
     if constexpr (Share::kHeld > 0) {
       share.for_each([&](auto place) { held_[place] = load(x_, place); });
-      prefetch(p, share);
+      prefetch_inputs(p, share.row, x_, residual_, has_residual_);
       if (has_residual_) {
         share.for_each([&](auto place) { held_[place] = add(held_[place], load(residual_, place)); });
       }
@@ -33,13 +43,6 @@ class InputRow {
   __device__ auto at(auto place) const { return to_floats(pack(place)); }
 
  private:
-  __device__ void prefetch(const NormParams& p, const Share& share) const {
-    if (share.row + p.rows_ahead >= p.rows) return;
-    const int64_t ahead = int64_t{p.rows_ahead} * p.cols;
-    prefetch_row(x_ + ahead, p.cols);
-    if (has_residual_) prefetch_row(residual_ + ahead, p.cols);
-  }
-
   template <int N>
   static __device__ Pack<T, N> add(const Pack<T, N>& a, const Pack<T, N>& b) {
     Floats<N> sum = to_floats(a);
