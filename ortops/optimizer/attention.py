@@ -161,9 +161,8 @@ def _rewrite(graph: Graph, node: ir.Node) -> None:
             raise UnfitError("its mask and its causal flag count from different keys")
         options |= {"causal": True, "row_offset": None if is_square else graph.literal(0)}
     # Runtimes differ on a query whose keys all have the lowest bias, so no bias of ours can stand in.
-    is_soft = mask and graph[mask].dtype != ir.DataType.BOOL and blindness.is_finite(graph, mask)
-    if is_soft and blindness.must_average(graph, options, scores):
-        raise UnfitError(blindness.AVERAGE_IS_READ)
+    if mask and graph[mask].dtype != ir.DataType.BOOL and blindness.is_finite(graph, mask):
+        blindness.require_no_average(graph, options, scores)
     if not is_flat:
         return replace_heads_first(graph, node.outputs[0], q, k, v, HEADS_FIRST, scale, **options)
     keys, values = (heads_of(graph, x, attribute(node, "kv_num_heads")) for x in (k, v))

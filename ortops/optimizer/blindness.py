@@ -7,7 +7,7 @@ from contextlib import suppress
 import onnx_ir as ir
 
 from ortops.optimizer import masks, token_axes
-from ortops.optimizer.encoders import before_casts, unviewed
+from ortops.optimizer.encoders import before_casts, has_plain_layout, unviewed
 from ortops.optimizer.graph import Graph, UnfitError
 from ortops.optimizer.nodes import arguments, kind
 from ortops.optimizer.proof.algebra import Dims, Domain, Expr, UnprovenError, equal, natural
@@ -17,7 +17,6 @@ from ortops.optimizer.unread import drops_padding
 from ortops.verify.difference import HIDING
 
 AVERAGE_IS_READ = "a query may see no key, and the model may read the average that it then gets"
-_OBSTACLES = ("cu_seqlens_q", "row_offset", "return_lse")
 _INDEX = tuple(map(natural, "bhq"))
 
 
@@ -49,17 +48,18 @@ def must_average(graph: Graph, options: masks.Options, scores: Dims) -> bool:
     return graph.keeps_averages
 
 
+def require_no_average(graph: Graph, options: masks.Options, scores: Dims) -> None:
+    """For a node whose average no bias of ours could give."""
+    if must_average(graph, options, scores):
+        raise UnfitError(AVERAGE_IS_READ)
+
+
 def _padding(graph: Graph, attention: ir.Node) -> ir.Value | None:
     """[B,Sk], if the node hides those keys from all queries, and keeps its queries apart on axis 1."""
     mask = arguments(attention).get("mask")
-    if not (mask and _is_plain(attention) and graph.dims(mask)[1:-1] == (1, 1)):
+    if not (mask and has_plain_layout(attention) and graph.dims(mask)[1:-1] == (1, 1)):
         return None
     return graph.once((mask, "padding"), lambda: before_casts(graph, unviewed(graph, mask)))
-
-
-def _is_plain(attention: ir.Node) -> bool:
-    given = arguments(attention)
-    return given.get("batch_first", True) and not any(map(given.get, _OBSTACLES))
 
 
 def _cached_keys(graph: Graph, attention: ir.Node) -> Expr:
@@ -73,7 +73,7 @@ def _keeps_to_padding(
     """Whether values that differ at padding, on the axes in `read`, change only padded queries."""
     given = arguments(attention)
     names = {name for name, x in given.items() if isinstance(x, ir.Value) and x in read}
-    if not (_is_plain(attention) and names <= {*"qkv"} and set(read.values()) <= {1}):
+    if not (has_plain_layout(attention) and names <= {*"qkv"} and set(read.values()) <= {1}):
         return False
     return (names == {"q"} and "k" in given) or _padding(graph, attention) is padding
 

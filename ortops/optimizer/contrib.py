@@ -100,9 +100,8 @@ def _attention(graph: Graph, node: ir.Node) -> None:
         raise UnfitError("its mask_filter_value does not hide a key")
     options |= _hiding(graph, mask, scores) if mask else {}
     options = masks.combined(graph, options, masks.options_for(graph, added, scores)) if added else options
-    is_soft = mask or (added and blindness.is_finite(graph, added))
-    if is_soft and blindness.must_average(graph, options, scores):
-        raise UnfitError(blindness.AVERAGE_IS_READ)
+    if mask or (added and blindness.is_finite(graph, added)):
+        blindness.require_no_average(graph, options, scores)
     scale = attribute(node, "scale") or 1 / math.sqrt(parts[0].size)
     graph.replace(node.outputs[0], attend(graph, parts[0], parts[1], parts[2], scale, **options))
 

@@ -12,7 +12,7 @@ from ortops.optimizer.proof.algebra import Dims, equal
 from ortops.optimizer.rows import has_tokens, row_inputs
 
 WHOLE_NUMBERS = (ir.DataType.BOOL, ir.DataType.INT32, ir.DataType.INT64)
-_OBSTACLES = ("cu_seqlens_q", "row_offset", "dropout", "return_lse")
+_OBSTACLES = ("cu_seqlens_q", "row_offset", "return_lse")
 
 
 class Encoder(NamedTuple):
@@ -47,11 +47,17 @@ def before_casts(graph: Graph, mask: ir.Value) -> ir.Value:
     return mask
 
 
+def has_plain_layout(attention: ir.Node) -> bool:
+    """Its one result is [B,S,...], and its last query stands at its last key."""
+    given = arguments(attention)
+    return given.get("batch_first", True) and not any(map(given.get, _OBSTACLES))
+
+
 def _padding_of(graph: Graph, attention: ir.Node) -> ir.Value | None:
     """[B,S] with 0 for padding, for self attention that hides just that from all queries."""
     given = arguments(attention)
     operands = [given[name] for name in "qkv" if name in given]
-    if any(map(given.get, _OBSTACLES)) or not (given.get("num_heads") and given.get("batch_first", True)):
+    if given.get("dropout") or not (given.get("num_heads") and has_plain_layout(attention)):
         return None
     if (
         not all(map(graph.knows, filter(None, attention.inputs)))

@@ -10,16 +10,15 @@ import onnx_ir as ir
 from ortops.optimizer.graph import Graph
 from ortops.optimizer.nodes import attribute, inputs_of, kind
 from ortops.optimizer.proof.algebra import equal
+from ortops.optimizer.proof.elements import ENDLESS
 from ortops.optimizer.rows import ELEMENTWISE, row_inputs
-
-_TO_THE_END = 2**31 - 1  # of a Slice
 
 
 def _slice(graph: Graph, node: ir.Node) -> tuple[float | None, int | None, bool]:
     """Its start, its one axis, and whether it takes all from there on."""
     x, start, end, axis, step = inputs_of(node, 5)
     start, end, axis = map(graph.number, (start, end, axis))
-    is_tail = (end or 0) >= _TO_THE_END and (step is None or graph.number(step) == 1)
+    is_tail = (end or 0) >= ENDLESS and (step is None or graph.number(step) == 1)
     return start, None if axis is None else int(axis) % len(graph.shape(x)), is_tail
 
 

@@ -12,7 +12,7 @@ from ortops.export import export_pretrained, to_onnx
 from ortops.verify import parity
 from tests.support import architectures, plain_exports, plain_transformers
 from tests.support.architectures import ARCHITECTURES
-from tests.support.harness import each_device, on_gpu, open_session, run_stock
+from tests.support.harness import attributes_of, each_device, on_gpu, open_session, run_stock
 
 AXES = {0: "batch", 1: "sequence"}
 KEYS = torch.arange(40)
@@ -66,8 +66,7 @@ def test_a_layer_has_one_attention_and_at_most_two_standard_nodes(tmp_path, name
 
 
 def attention_options(path):
-    nodes = (node for node in nodes_of(path) if node.op_type == "Attention")
-    return [[onnx.helper.get_node_attr_value(x, name) for name in ("causal", "window")] for x in nodes]
+    return attributes_of(path, "Attention", "causal", "window")
 
 
 @each_device

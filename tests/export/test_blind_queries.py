@@ -1,6 +1,5 @@
 """A query that a finite mask leaves without a key averages the values. That stays, if anything reads it."""
 
-import onnx
 import pytest
 import torch
 from torch import nn
@@ -8,7 +7,7 @@ from torch.nn import functional as F
 
 from ortops import optimize
 from ortops.export import ParityError, to_onnx
-from tests.support.harness import each_device, open_session
+from tests.support.harness import attributes_of, each_device, open_session
 
 AXES = ({0: "batch", 1: "sequence"},) * 2
 KEYS = torch.arange(20)
@@ -57,11 +56,6 @@ def example():
     return torch.randn(2, 7, 16), torch.ones(2, 7).long()
 
 
-def causal_flags(path):
-    nodes = (node for node in onnx.load(path).graph.node if node.op_type == "Attention")
-    return [onnx.helper.get_node_attr_value(node, "causal") for node in nodes]
-
-
 def assert_like_eager(path, module, device="cpu"):
     feed = {"x": torch.randn(4, 20, 16), "attention_mask": MASK}
     (y,), expected = open_session(path, device).run(None, feed), module(**feed)
@@ -90,7 +84,7 @@ def through_optimize(module, inputs, path, axes, verbose, opset=18):
 def test_real_tokens_are_eager_torchs_under_any_padding(tmp_path, visible, form, end, export, device):
     module = Masked(visible, FORMS[form], ENDS[end][0])
     report = export(module, example(), tmp_path / "model.onnx", AXES, verbose=False)
-    assert causal_flags(report.path) == [not ENDS[end][1]]
+    assert attributes_of(report.path, "Attention", "causal") == [[not ENDS[end][1]]]
     assert_like_eager(report.path, module, device)
 
 
@@ -145,7 +139,7 @@ def test_padding_is_followed_through_a_kv_cache(tmp_path, name):
     )
     inputs = torch.randn(2, 7, 16), torch.ones(2, 10).long(), torch.randn(2, 2, 3, 8)
     report = through_optimize(module, inputs, tmp_path / "model.onnx", axes, False)
-    assert causal_flags(report.path) == [not is_moved] * 2
+    assert attributes_of(report.path, "Attention", "causal") == [[not is_moved]] * 2
     feed = {"x": torch.randn(4, 15, 16), "attention_mask": MASK, "past": torch.randn(4, 2, 5, 8)}
     (y,), real = open_session(report.path, "cpu").run(None, feed), MASK[:, 5:].bool()
     torch.testing.assert_close(y[real], module(**feed)[real], atol=1e-4, rtol=1e-4)

@@ -18,7 +18,7 @@ from ortops import cli
 from ortops.runtime.environment import CPU
 from ortops.verify import parity
 from tests.support import hub, memo, plain_exports
-from tests.support.harness import each_device, on_gpu, open_session, open_stock
+from tests.support.harness import attributes_of, each_device, on_gpu, open_session, open_stock
 
 ENCODER = {"Linear": 7, "Linear+gelu": 2, "LayerNorm+residual": 4, "Attention": 2, "EmbedLayerNorm": 1}
 ROTARY = {"Linear": 7, "RMSNorm+residual": 4, "QKNormRoPE": 2, "Attention": 2}
@@ -91,8 +91,7 @@ def test_plain_exports(exported, tmp_path, name, device):
 @pytest.mark.parametrize(("name", "causal"), [("bert-18", 0), ("llama-18", 1), ("llama-23", 1)])
 def test_masks_become_padding_and_causality(exported, tmp_path, name, causal):
     report = optimize(exported(name)[1], tmp_path / "out.onnx")
-    nodes = [node for node in onnx.load(report.path).graph.node if node.op_type == "Attention"]
-    assert [onnx.helper.get_node_attr_value(node, "causal") for node in nodes] == [causal] * 2
+    assert attributes_of(report.path, "Attention", "causal") == [[causal]] * 2
     assert not report.standard.keys() & {"GatherND", "And", "Where"}
 
 

@@ -112,5 +112,11 @@ def node_model(op_type, inputs, outputs, domain=_C.DOMAIN, **attributes):
     return helper.make_model(graph, ir_version=10, opset_imports=opsets)
 
 
+def attributes_of(path, op_type, *names):
+    """A list of their values for each such node."""
+    nodes = (node for node in onnx.load(path).graph.node if node.op_type == op_type)
+    return [[onnx.helper.get_node_attr_value(node, name) for name in names] for node in nodes]
+
+
 def op_types(path):
     return [node.op_type for node in onnx.load(path, load_external_data=False).graph.node]

@@ -89,7 +89,7 @@ def _holds(condition: Any, bounds: Mapping[Any, Any]) -> bool:
     if isinstance(condition, sympy.Or):
         return any(_holds(_plain(part), bounds) for part in condition.args)
     if isinstance(condition, sympy.LessThan | sympy.GreaterThan):  # a minimum is at most each of its parts
-        room = condition.gts - condition.lts
+        room = _room(condition)
         for cut in (cut for cut in room.atoms(functions.Min) if -cut in sympy.Add.make_args(room)):
             if any(_holds(room + cut - part >= 0, bounds) for part in cut.args):
                 return True

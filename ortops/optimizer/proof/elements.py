@@ -29,7 +29,7 @@ NONZERO = object()
 
 _RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 VIEWS = (*_RESHAPES, "Identity", "Transpose", "Expand", "Tile", "Split", "Slice", "Gather")
-_ENDLESS = 2**31 - 1
+ENDLESS = 2**31 - 1  # from here on, a Slice's start or end stands for its axis's end
 _HOLD_ANY_SIZE = (ir.DataType.INT32, ir.DataType.INT64, ir.DataType.FLOAT, ir.DataType.DOUBLE)
 _ON_NUMBERS: dict[str, Callable[..., Any]] = {
     **{"Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": np.divide, "Neg": np.negative},
@@ -186,7 +186,7 @@ class Elements:
 
     def _within(self, place: Expr, size: Expr) -> Expr:
         """A Slice's start or end."""
-        if place.is_Integer and abs(place) >= _ENDLESS:
+        if place.is_Integer and abs(place) >= ENDLESS:
             return size if place > 0 else ZERO
         if self.domain.decide_at_most(0, place):
             return self._smaller(place, size)
