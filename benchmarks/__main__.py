@@ -38,6 +38,20 @@ def table(results: list[dict[str, Any]]) -> str:
         ratio = min(times[peer] for peer in peers if peer in times) / times["ortops"]
         share = f"{times['copy'] / times['ortops']:.0%}" if "copy" in times else ""
         lines.append([result["name"], *cells, f"{ratio:.2f}", *[share] * with_copy])
+    return _markdown(lines)
+
+
+def memory_table(results: list[dict[str, Any]]) -> str:
+    """Markdown, with peaks in MB. Empty for a family that measures none."""
+    names = list(results[0]["peak_bytes"])
+    lines = [["Work", *names], ["---", *["---:"] * len(names)]]
+    lines += [
+        [result["name"], *(f"{result['peak_bytes'][x] / 1e6:.0f}" for x in names)] for result in results
+    ]
+    return f"\n{_markdown(lines)}" if names else ""
+
+
+def _markdown(lines: list[list[str]]) -> str:
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
@@ -61,10 +75,12 @@ def main() -> None:
         results = []
         with torch.cuda.stream(torch.cuda.Stream()), torch.no_grad():
             for row in map(measure, importlib.import_module(f"benchmarks.{family}").rows()):
-                results.append({"name": row.name, "microseconds": row.microseconds, "kernels": row.kernels})
+                results.append(
+                    {x: getattr(row, x) for x in ("name", "microseconds", "peak_bytes", "kernels")}
+                )
                 times = ", ".join(f"{name} {time:.2f} us" for name, time in row.microseconds.items())
                 print(f"{row.name}: {times}", file=sys.stderr)
-        report = f"{machine}\n\n{table(results)}"
+        report = f"{machine}\n\n{table(results)}{memory_table(results)}"
         (arguments.output / f"{family}.json").write_text(
             json.dumps({"machine": machine, "rows": results}, indent=1)
         )

@@ -43,18 +43,19 @@ def _row(batch: int, length: int, heads: int, size: int, kind: str = "", dtype: 
         "AttentionGrad", fed | {"y": y, "lse": lse, "dy": dy}, named, options | {"bias_grad": kind == "bias"}
     )
 
-    for first in range(0, heads, 4):  # the scores of all heads would not fit in float64
+    count = 4 if length <= 4096 else 1
+    for first in range(0, heads, count):  # the scores of all heads would not fit in float64
 
         def part(tensors: dict[str, Tensor], first: int = first) -> dict[str, Tensor]:
             return {
-                n: x if n == "seed" else x.narrow(1 if n == "bias" else 2, first, 4).to(dtype)
+                n: x if n == "seed" else x.narrow(1 if n == "bias" else 2, first, count).to(dtype)
                 for n, x in tensors.items()
             }
 
         gradient_cases.assert_gradients(
             "attention",
             part(fed),
-            [dy.narrow(2, first, 4)],
+            [dy.narrow(2, first, count)],
             part(outputs),
             **options,
             index_offset=(0, first),
@@ -78,3 +79,5 @@ def rows() -> Iterator[Row]:
     yield _row(32, 128, 16, 64)
     for size in (32, 96, 256):
         yield _row(8, 2048, 16, size, "causal")
+    for length in (128, 256, 512, 1024, 2048, 8192, 16384):  # of 16384 tokens
+        yield _row(16384 // length, length, 16, 128, "causal")

@@ -37,6 +37,7 @@ class Row:
     ours: Run
     peers: dict[str, Run]
     clock: Literal["gpu", "wall", "one call"] = "gpu"
+    peak_bytes: dict[str, int] = field(default_factory=dict)
     microseconds: dict[str, float] = field(default_factory=dict)
     kernels: dict[str, list[str]] = field(default_factory=dict)
 
@@ -57,7 +58,8 @@ def _bound_session(model: onnx.ModelProto, inputs: Tensors, outputs: Tensors, **
     return bound(session, inputs, outputs)
 
 
-def bound(session: ortops.InferenceSession, inputs: Tensors, outputs: Tensors) -> Run:
+def bound(session: ortops.InferenceSession, inputs: Tensors, outputs: Tensors, replayed: bool = False) -> Run:
+    """With `replayed`, a session with cuda_graph=True captures the binding itself."""
     binding = session.io_binding()
     for bind, tensors in ((binding.bind_input, inputs), (binding.bind_output, outputs)):
         for name, tensor in tensors.items():
@@ -69,6 +71,8 @@ def bound(session: ortops.InferenceSession, inputs: Tensors, outputs: Tensors) -
                 tensor.shape,
                 tensor.data_ptr(),
             )
+    if replayed:
+        return lambda _alive=(inputs, outputs): session.run_with_iobinding(binding)
     # ONNX Runtime's own call, and so its own CUDA graph, for us and for the peers alike.
     return lambda _alive=(inputs, outputs): ort.InferenceSession.run_with_iobinding(session, binding)
 

@@ -1,34 +1,94 @@
-"""A small Llama's loss and gradients: its exported graph, as a CUDA graph, against torch."""
+"""A Llama's loss and gradients: its exported graph, as a CUDA graph, against torch. With each one's peak memory."""
 
+import copy
+import gc
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers as hf
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 import ortops
-from benchmarks.driver import Row
+from benchmarks.driver import Row, Run, Tensors, bound
+from benchmarks.llamas import config_of
 from ortops.export import export_gradients
+from ortops.runtime.environment import CUDA
 
-SIZES = {"hidden_size": 1024, "intermediate_size": 2816, "num_attention_heads": 8, "num_hidden_layers": 2}
+SMALL = {"hidden_size": 1024, "intermediate_size": 2816, "num_attention_heads": 8, "num_hidden_layers": 2}
+
+
+def _settle() -> int:
+    """Gives the bytes of the GPU that torch does not hold."""
+    gc.collect()
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info()
+    return total - free - torch.cuda.memory_reserved()
+
+
+def _with_peak(start: Callable[[], Run]) -> tuple[Run, int]:
+    """Of torch's tensors, and of all that a session takes from the driver, which it never gives back."""
+    outside, tensors = _settle(), torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    run = start()
+    for _ in range(3):
+        run()
+    return run, torch.cuda.max_memory_allocated() - tensors + _settle() - outside
+
+
+def _session(path: Path, inputs: Tensors, parameters: Tensors, binds: bool) -> Run:
+    provider = {"user_compute_stream": torch.cuda.current_stream().cuda_stream}
+    session = ortops.InferenceSession(path, [(CUDA, provider)], cuda_graph=True)
+    names = {f"{name}.grad": x for name, x in parameters.items()}
+    if not binds:
+        return lambda: session.run(["loss", *names], {**inputs, **parameters})
+    outputs = {name: torch.empty_like(x) for name, x in names.items()}
+    outputs["loss"] = torch.empty((), device="cuda")
+    return bound(session, {**inputs, **parameters}, outputs, replayed=True)
+
+
+def _in_torch(model: Any, batch: Tensors, compiles: bool) -> Run:
+    """Under torch.compile, transformers would give its attention a dense mask. Without one, it is faster."""
+    hf.AttentionInterface.register("maskless", sdpa_attention_forward)
+    parameters = list(model.parameters())
+    module = copy.deepcopy(model, {id(x): x for x in parameters})
+    module.config._attn_implementation = "maskless"
+    module = torch.compile(module, dynamic=False) if compiles else module
+
+    @torch.enable_grad()
+    def run() -> object:
+        return torch.autograd.grad(module(**batch).loss, parameters)
+
+    run()
+    return run
+
+
+def _rows(name: str, config: Any, shape: tuple[int, int], forms: list[bool]) -> Iterator[Row]:
+    """A lean form has the options that save memory, and bound buffers."""
+    config.use_cache = False
+    with torch.device("cuda"):
+        model = hf.LlamaForCausalLM(config).to(torch.bfloat16)
+    ids = torch.randint(config.vocab_size, shape, device="cuda")
+    batch, parameters = {"input_ids": ids, "labels": ids}, dict(model.named_parameters())
+    weights = sum(x.nbytes for x in parameters.values())
+    peers = {"torch": _in_torch(model, batch, False), "torch.compile": _in_torch(model, batch, True)}
+    peaks = {peer: weights + _with_peak(lambda run=run: run)[1] for peer, run in peers.items()}
+
+    for is_lean in forms:
+        with tempfile.TemporaryDirectory() as folder:
+            path, options = Path(folder, "gradients.onnx"), ("with_results", "store_parameters")
+            export_gradients(model, batch, path, **dict.fromkeys(options, not is_lean))  # which checks it
+            ours, peak = _with_peak(lambda path=path, binds=is_lean: _session(path, batch, parameters, binds))
+        label = f"{name}, {shape[0]} x {shape[1]} tokens{'' if is_lean else ', defaults'}"
+        yield Row(label, ours, peers, peak_bytes={"ortops": weights + peak, **peaks})
+        del ours
 
 
 def rows() -> Iterator[Row]:
-    config = hf.LlamaConfig(**SIZES, vocab_size=8000, use_cache=False)
-    model = hf.LlamaForCausalLM(config).to("cuda", torch.bfloat16)
-    ids = torch.randint(config.vocab_size, (8, 1024), device="cuda")
-    batch, parameters = {"input_ids": ids, "labels": ids}, dict(model.named_parameters())
-    with tempfile.TemporaryDirectory() as folder:
-        report = export_gradients(model, batch, Path(folder, "gradients.onnx"))  # which checks it
-        session = ortops.InferenceSession(report.path, cuda_graph=True)
-    outputs = ["loss", *(f"{name}.grad" for name in parameters)]
-
-    @torch.enable_grad()
-    def in_torch(module: Any) -> object:
-        return torch.autograd.grad(module(**batch).loss, list(parameters.values()))
-
-    compiled = torch.compile(model, dynamic=False)
-    peers = {"torch": lambda: in_torch(model), "torch.compile": lambda: in_torch(compiled)}
-    yield Row("Llama, 8 x 1024 tokens", lambda: session.run(outputs, batch | parameters), peers)
+    yield from _rows("Llama", hf.LlamaConfig(**SMALL, vocab_size=8000), (8, 1024), [True, False])
+    large = config_of("1B")
+    large.tie_word_embeddings = True
+    yield from _rows("Llama 1B", large, (4, 2048), [True])

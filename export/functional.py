@@ -3,6 +3,7 @@
 from ortops.export.ops.alibi import alibi_bias, alibi_slopes
 from ortops.export.ops.attention import attention, cross_attention, self_attention
 from ortops.export.ops.cached_attention import cached_attention
+from ortops.export.ops.cross_entropy import cross_entropy
 from ortops.export.ops.eagle import eagle_draft
 from ortops.export.ops.matmul import fused_linear, linear, matmul
 from ortops.export.ops.norm import adaptive_norm, layer_norm, layer_norm_quant, rms_norm, rms_norm_quant
@@ -21,6 +22,7 @@ __all__ = [
     "attention",
     "cached_attention",
     "cross_attention",
+    "cross_entropy",
     "eagle_accept",
     "eagle_draft",
     "eagle_expand",

@@ -6,6 +6,7 @@ from ortops.export.ops.alibi import alibi_bias_reference as alibi_bias
 from ortops.export.ops.alibi import alibi_slopes
 from ortops.export.ops.attention_reference import attention, cross_attention, self_attention
 from ortops.export.ops.cached_attention import cached_attention_reference as cached_attention
+from ortops.export.ops.cross_entropy import cross_entropy_reference as cross_entropy
 from ortops.export.ops.eagle import eagle_draft_reference as eagle_draft
 from ortops.export.ops.matmul import fused_linear_reference as fused_linear
 from ortops.export.ops.matmul import linear_reference as linear

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn import functional as F
 
-from ortops.export.ops.torch_op import Gradient, Named, Output, TorchOp, keep_arguments, outputs_like
+from ortops.export.ops.torch_op import Gradient, Named, Output, TorchOp, keep_arguments
 
 # Each gated activation, by the function that its gate goes through.
 GATED = {"silu": "swiglu", "gelu": "geglu", "gelu_tanh": "geglu_tanh"}
@@ -17,16 +17,22 @@ def activated_width(width: Any, activation: str) -> Any:
     return width // 2 if activation in GATED.values() else width
 
 
-def _outputs(x: Tensor, activation: str) -> list[Output]:
-    return [(x.dtype, [*x.shape[:-1], activated_width(x.shape[-1], activation)])]
+def _outputs(x: Tensor, up: Tensor | None, activation: str) -> list[Output]:
+    return [(x.dtype, [*x.shape[:-1], activated_width(x.shape[-1], activation)] if up is None else x.shape)]
+
+
+def _grad_outputs(x: Tensor, dy: Tensor, up: Tensor | None, return_y: bool, **_: Any) -> list[Output]:
+    shapes = x.shape, dy.shape if return_y else None, None if up is None else x.shape
+    return [(x.dtype, shape) for shape in shapes]
 
 
 def _gradients(kept: Named, upstream: Named, _: set[str]) -> Named:
-    return {"x": ACTIVATION_GRAD.overload(kept["x"], upstream["y"], kept["activation"])}
+    dx, _y, dup = ACTIVATION_GRAD.overload(*ACTIVATION_GRAD.with_defaults(**kept, dy=upstream["y"]))
+    return {"x": dx, "up": dup}
 
 
 ACTIVATION = TorchOp("activation", "Activation", _outputs, gradient=Gradient(keep_arguments, _gradients))
-ACTIVATION_GRAD = TorchOp("activation_grad", "ActivationGrad", outputs_like("x"))
+ACTIVATION_GRAD = TorchOp("activation_grad", "ActivationGrad", _grad_outputs)
 
 _FUNCTIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
     None: lambda y: y,

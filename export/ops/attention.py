@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ortops.export.ops import autocast
 from ortops.export.ops.torch_op import Gradient, Named, Output, TorchOp
 
 
@@ -107,6 +108,7 @@ def attention(
             f"Attention: index_offset is {index_offset!r}, expected a first batch entry and head"
         )
     batch_offset, head_offset = (None if isinstance(x, int) and x == 0 else x for x in index_offset)
+    q, k, v, bias = autocast.lowered(q, k, v, bias)
     arguments = ATTENTION.with_defaults(
         q=q,
         k=k,

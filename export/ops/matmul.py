@@ -1,15 +1,16 @@
 """MatMul, Linear and FusedLinear."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ortops.export.ops import widen
+from ortops.export.ops import autocast, widen
 from ortops.export.ops.activation import ACTIVATION, ACTIVATION_GRAD, activated_width, activation_reference
-from ortops.export.ops.norm import layer_norm_reference, rms_norm_reference
+from ortops.export.ops.norm import layer_norm, layer_norm_reference, rms_norm, rms_norm_reference
 from ortops.export.ops.torch_op import Gradient, Named, Output, TorchOp, keep_arguments
 
 
@@ -35,7 +36,7 @@ def _matmul_gradients(kept: Named, upstream: Named, wanted: set[str]) -> Named:
         a, dy = a[None], dy.unsqueeze(-2)
     gemm = functools.partial(matmul, tf32=kept["tf32"])
 
-    found = {}
+    found = {"residual": upstream["y"]}
     if "a" in wanted:
         da = gemm(b, dy, trans_a=trans_b, trans_b=True) if trans_a else gemm(dy, b, trans_b=not trans_b)
         found["a"] = da.sum_to_size(a.shape).reshape(kept["a"].shape)
@@ -54,14 +55,14 @@ def _linear_then_activation(
     if activation != "none":
         LINEAR.describe(x, weight, bias, None, activation, tf32)  # so that errors are Linear's
     y = LINEAR.kernel(x, weight, bias, row_count, "none", tf32)
-    return y if activation == "none" else ACTIVATION.kernel(y, activation)
+    return y if activation == "none" else ACTIVATION.kernel(y, None, activation)
 
 
 def _linear_gradients(kept: Named, upstream: Named, wanted: set[str]) -> Named:
     x, weight, tf32, dy = kept["x"], kept["weight"], kept["tf32"], upstream["y"]
     if kept["activation"] != "none":  # in a graph that was decomposed without gradients
         before = linear(x, weight, kept["bias"], tf32=tf32)
-        dy = ACTIVATION_GRAD.overload(before, dy, kept["activation"])
+        dy = ACTIVATION_GRAD.overload(before, dy, None, kept["activation"], False)[0]
     found = {}
     if "x" in wanted:
         found["x"] = matmul(dy, weight, tf32=tf32)
@@ -73,7 +74,11 @@ def _linear_gradients(kept: Named, upstream: Named, wanted: set[str]) -> Named:
     return found
 
 
-MATMUL = TorchOp("matmul", "MatMul", _matmul_outputs, gradient=Gradient(keep_arguments, _matmul_gradients))
+def _keep_operands(given: Named, _outputs: Named) -> Named:
+    return given | {"residual": None}
+
+
+MATMUL = TorchOp("matmul", "MatMul", _matmul_outputs, gradient=Gradient(_keep_operands, _matmul_gradients))
 LINEAR = TorchOp(
     "linear",
     "Linear",
@@ -84,13 +89,20 @@ FUSED_LINEAR = TorchOp("fused_linear", "FusedLinear", _linear_outputs)
 
 
 def matmul(
-    a: Tensor, b: Tensor, *, trans_a: bool = False, trans_b: bool = False, tf32: bool = False
+    a: Tensor,
+    b: Tensor,
+    *,
+    trans_a: bool = False,
+    trans_b: bool = False,
+    tf32: bool = False,
+    residual: Tensor | None = None,
 ) -> Tensor:
     """a @ b with numpy's broadcasting. `trans_a` and `trans_b` swap an operand's last two axes, at no cost.
 
-    `tf32` lets a GPU round fp32 operands to 10 mantissa bits, for its tensor cores.
+    `tf32` lets a GPU round fp32 operands to 10 mantissa bits, for its tensor cores. `residual` is added to
+    the result of a matmul that is one GEMM.
     """
-    y: Tensor = MATMUL.overload(a, b, trans_a, trans_b, tf32)
+    y: Tensor = MATMUL.overload(*autocast.lowered(a, b, residual), trans_a, trans_b, tf32)
     return y
 
 
@@ -110,9 +122,31 @@ def linear(
     of the result are unspecified.
     """
     y: Tensor = LINEAR.overload(
-        x, weight, bias, row_count, "none" if activation is None else activation, tf32
+        *autocast.lowered(x, weight, bias), row_count, "none" if activation is None else activation, tf32
     )
     return y
+
+
+def _normalised(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    norm: str,
+    eps: float,
+    zero_centered: bool,
+    rms: Callable[..., Tensor],
+    layer: Callable[..., Tensor],
+) -> Tensor:
+    """FusedLinear's first step, by these two functions."""
+    if norm not in ("rms", "layer"):
+        raise ValueError(f"FusedLinear: norm is {norm!r}, expected rms or layer")
+    if bias is not None and (weight is None or norm == "rms"):
+        raise ValueError("FusedLinear: norm_bias needs norm_weight, and the norm layer")
+    if weight is None:
+        return x
+    if norm == "rms":
+        return rms(x, weight, eps, zero_centered=zero_centered)
+    return layer(x, weight, bias, eps, zero_centered=zero_centered)
 
 
 def fused_linear(
@@ -133,6 +167,10 @@ def fused_linear(
 
     With `norm_weight`, x goes through `rms_norm`, or through `layer_norm` if `norm` is "layer".
     """
+    if autocast.is_on(x):  # each step has its own dtype
+        x = _normalised(x, norm_weight, norm_bias, norm, eps, zero_centered, rms_norm, layer_norm)
+        result = linear(x, weight, bias, activation=activation, tf32=tf32)
+        return result if residual is None else result + residual
     inputs = x, weight, bias, norm_weight, norm_bias, residual
     y: Tensor = FUSED_LINEAR.overload(
         *inputs, norm, eps, zero_centered, "none" if activation is None else activation, tf32
@@ -141,9 +179,16 @@ def fused_linear(
 
 
 def matmul_reference(
-    a: Tensor, b: Tensor, *, trans_a: bool = False, trans_b: bool = False, tf32: bool = False
+    a: Tensor,
+    b: Tensor,
+    *,
+    trans_a: bool = False,
+    trans_b: bool = False,
+    tf32: bool = False,
+    residual: Tensor | None = None,
 ) -> Tensor:
-    return (widen(a.mT if trans_a else a) @ widen(b.mT if trans_b else b)).to(a.dtype)
+    y = widen(a.mT if trans_a else a) @ widen(b.mT if trans_b else b)
+    return (y if residual is None else y + widen(residual)).to(a.dtype)
 
 
 def linear_reference(
@@ -173,13 +218,8 @@ def fused_linear_reference(
     activation: str | None = None,
     tf32: bool = False,
 ) -> Tensor:
-    if norm not in ("rms", "layer"):
-        raise ValueError(f"FusedLinear: norm is {norm!r}, expected rms or layer")
-    if norm_bias is not None and (norm_weight is None or norm == "rms"):
-        raise ValueError("FusedLinear: norm_bias needs norm_weight, and the norm layer")
-    if norm_weight is not None and norm == "rms":
-        x = rms_norm_reference(x, norm_weight, eps, zero_centered=zero_centered)
-    elif norm_weight is not None:
-        x = layer_norm_reference(x, norm_weight, norm_bias, eps, zero_centered=zero_centered)
+    x = _normalised(
+        x, norm_weight, norm_bias, norm, eps, zero_centered, rms_norm_reference, layer_norm_reference
+    )
     y = linear_reference(widen(x), weight, bias, activation=activation)
     return (y if residual is None else y + widen(residual)).to(x.dtype)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ortops.export.ops import widen
+from ortops.export.ops import autocast, widen
 from ortops.export.ops.quantize import (
     checked_quant_type,
     quantised_outputs,
@@ -75,6 +75,15 @@ def _bounds(op: str, clamp: tuple[float, float] | None) -> tuple[float, float]:
     return clamp or (-math.inf, math.inf)
 
 
+def _results(
+    outputs: tuple[Tensor, Tensor], x: Tensor, residual: Tensor | None, gate: Tensor | None = None
+) -> Any:
+    y, summed = outputs
+    if residual is None:
+        return y
+    return y, summed.to(autocast.promoted(x, residual, gate)) if autocast.is_on(x) else summed
+
+
 def rms_norm(
     x: Tensor,
     weight: Tensor,
@@ -89,8 +98,8 @@ def rms_norm(
     With `residual`, x + residual is rounded to x's dtype and normalised, and the result is (y, x + residual).
     With `row_count`, later rows of the results are unspecified.
     """
-    y, summed = RMS_NORM.overload(x, weight, residual, row_count, eps, zero_centered)
-    return y if residual is None else (y, summed)
+    rows, added, weight = autocast.widened("rms_norm", (x, residual), (weight,))
+    return _results(RMS_NORM.overload(rows, weight, added, row_count, eps, zero_centered), x, residual)
 
 
 def layer_norm(
@@ -104,8 +113,10 @@ def layer_norm(
     row_count: Tensor | None = None,
 ) -> Any:
     """As `rms_norm` of x - mean(x), plus `bias`."""
-    y, summed = LAYER_NORM.overload(x, weight, bias, residual, row_count, eps, zero_centered)
-    return y if residual is None else (y, summed)
+    rows, added, weight, bias = autocast.widened("layer_norm", (x, residual), (weight, bias))
+    return _results(
+        LAYER_NORM.overload(rows, weight, bias, added, row_count, eps, zero_centered), x, residual
+    )
 
 
 def adaptive_norm(
@@ -128,9 +139,13 @@ def adaptive_norm(
     h is x. With `residual`, h = residual + gate * x is rounded to x's dtype, and the result is (y, h).
     `gate`, `scale` and `shift` are each one vector [C], or one for each batch entry, [B,C] or [B,1,...,C].
     """
-    inputs = x, weight, bias, residual, gate, scale, shift, row_count
-    y, summed = ADAPTIVE_NORM.overload(*inputs, norm, eps, zero_centered, float(scale_offset))
-    return y if residual is None else (y, summed)
+    rows, *others, weight, bias = autocast.widened(
+        f"{norm}_norm", (x, residual, gate, scale, shift), (weight, bias)
+    )
+    inputs = rows, weight, bias, *others, row_count
+    return _results(
+        ADAPTIVE_NORM.overload(*inputs, norm, eps, zero_centered, float(scale_offset)), x, residual, gate
+    )
 
 
 def rms_norm_quant(

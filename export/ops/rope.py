@@ -1,13 +1,41 @@
 """QKNormRoPE, which sits between a fused QKV GEMM and Attention."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from ortops.export.ops import widen
 from ortops.export.ops.norm import normalised_reference
-from ortops.export.ops.torch_op import TorchOp, outputs_like
+from ortops.export.ops.torch_op import Gradient, Named, Output, TorchOp, outputs_like
 
-QK_NORM_ROPE = TorchOp("qk_norm_rope", "QKNormRoPE", outputs_like("x"))
+_VECTORS = ("q_weight", "k_weight", "q_bias", "k_bias")  # in the order of their gradients
+
+
+def _grad_outputs(dy: Tensor, norm: str, weight_grad: bool, **given: Any) -> list[Output]:
+    shapes = [
+        x.shape if weight_grad and x is not None else None for x in (given["q_weight"], given["k_weight"])
+    ]
+    biases = shapes if norm == "layer" else [None, None]
+    return [(dy.dtype, dy.shape), *((torch.float32, shape) for shape in (*shapes, *biases))]
+
+
+def _keep(given: Named, _outputs: Named) -> Named:
+    kept = {name: x for name, x in given.items() if not name.endswith("_bias")}
+    return kept | ({"x": None} if kept["q_weight"] is None and kept["k_weight"] is None else {})
+
+
+def _gradients(kept: Named, upstream: Named, wanted: set[str]) -> Named:
+    if kept.pop("places") is not None:
+        return {}
+    arguments = QK_NORM_ROPE_GRAD.with_defaults(
+        **kept, dy=upstream["y"], weight_grad=bool(wanted & {*_VECTORS})
+    )
+    return dict(zip(("x", *_VECTORS), QK_NORM_ROPE_GRAD.overload(*arguments), strict=True))  # autograd casts
+
+
+QK_NORM_ROPE = TorchOp("qk_norm_rope", "QKNormRoPE", outputs_like("x"), gradient=Gradient(_keep, _gradients))
+QK_NORM_ROPE_GRAD = TorchOp("qk_norm_rope_grad", "QKNormRoPEGrad", _grad_outputs)
 
 
 def qk_norm_rope(

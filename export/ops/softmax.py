@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from ortops.export.ops import widen
+from ortops.export.ops import autocast, widen
 from ortops.export.ops.torch_op import Gradient, Named, TorchOp, outputs_like
 
 
@@ -34,7 +34,7 @@ def softmax(
     `mask` broadcasts, and True keeps. Under `causal`, row i of [..., Sq, Sk] sees the keys up to
     i + `row_offset`, which is Sk - Sq unless it is given.
     """
-    y: Tensor = SOFTMAX(x, mask, row_offset, scale, causal)
+    y: Tensor = SOFTMAX(*autocast.widened("softmax.int", (x,)), mask, row_offset, scale, causal)
     return y
 
 

@@ -150,15 +150,9 @@ class TracedExport:
     def _rewrite(self, model: ir.Model) -> ir.Model:
         self._input_names = [str(x.name) for x in model.graph.inputs]
         if self._options.fused:
-            trials = [
-                {
-                    name: tuple(x.shape) if isinstance(x, torch.Tensor) else x
-                    for name, x in self._feed(example).items()
-                }
-                for example in self._variations.for_trials()
-            ]
+            feeds = map(self._feed, self._variations.for_trials())
             model, self.report.left, self._padding, self._blind = onnx_rewrites.rewrite(
-                model, trials, self.report.left, self._options.pack_tokens, self._unread
+                model, feeds, self.report.left, self._options.pack_tokens, self._unread
             )
         return model
 

@@ -8,6 +8,8 @@ from torch import Tensor
 from torch._decomp import get_decompositions
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from ortops.export.ops.embedding import EMBEDDING_GRAD
+
 aten = torch.ops.aten
 
 # Their backward passes read outputs that torch.onnx fills with placeholders, as inference never needs them.
@@ -52,9 +54,8 @@ def _select_backward(upstream: Tensor, sizes: Sequence[Any], axis: int, index: A
 def _embedding_backward(upstream: Tensor, ids: Tensor, count: Any, padding: int, by_frequency: bool) -> Any:
     if by_frequency:
         return NotImplemented
-    rows, ids = upstream.reshape(-1, upstream.shape[-1]).float(), ids.reshape(-1, 1).long()
-    rows = rows if padding < 0 else rows.masked_fill(ids == padding, 0)
-    return rows.new_zeros(count, rows.shape[1]).scatter_add(0, ids.expand_as(rows), rows).to(upstream.dtype)
+    rows = upstream.float() if upstream.dtype == torch.float64 else upstream
+    return EMBEDDING_GRAD.kernel(rows, ids.long(), count, None, padding).to(upstream.dtype)
 
 
 def decompositions() -> dict[Any, Callable[..., Any]]:

@@ -16,7 +16,7 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from ortops.distributed.mesh import Mesh
-from ortops.export.traced import fusion, ranges, tracing
+from ortops.export.traced import fusion, onnx_rewrites, ranges, tracing
 from ortops.export.traced.models import working_copy
 from ortops.export.traced.tracing import Example
 from ortops.export.traced.translation import translate
@@ -26,6 +26,7 @@ from ortops.export.training.objective import Objective
 from ortops.export.verify import parity, variation
 from ortops.formats import GRADIENT_SUFFIX
 from ortops.formats.saving import staged
+from ortops.optimizer.nodes import is_used
 from ortops.progress import step
 from ortops.report import Report
 
@@ -38,6 +39,8 @@ def export_gradients(
     input_names: Sequence[str] | None = None,
     *,
     loss: Callable[[Any], Tensor] | None = None,
+    with_results: bool = True,
+    store_parameters: bool = True,
     mesh: Mesh | None = None,
     loss_group: str = "dp",
     opset: int | None = None,
@@ -52,12 +55,15 @@ def export_gradients(
     module's other results, and NAME.grad for each input and parameter that requires a gradient. Those
     parameters are optional inputs under their names, so that a run can take new values.
 
+    Two options save GPU memory. `with_results=False` leaves out the module's other results, such as logits.
+    With `store_parameters=False` those parameters are required inputs, and a session holds no copy of them.
+
     With `mesh`, the module and `args` are one rank's. The loss becomes the mean over the data-parallel ranks,
     or with `loss_group="all"` over all, and the gradients are those of that mean.
 
     The other arguments are as in `to_onnx`.
     """
-    objective = Objective(loss, mesh or Mesh(rank=0), loss_group)
+    objective = Objective(loss, mesh or Mesh(rank=0), loss_group, with_results)
     if check and objective.mesh.size > 1 and repr(Mesh.connected) != repr(mesh):
         raise RuntimeError(f"the check runs on all ranks together: connect {mesh}, or pass check=False")
     working = working_copy(module)
@@ -92,20 +98,26 @@ def export_gradients(
                 f"the module draws random numbers ({', '.join(sorted(random))}), so its gradients cannot be "
                 "checked: call eval() on it, or pass check=False"
             )
-        names = ["loss", *_result_names(forward, has_loss=not loss), *joint.gradient_names]
+        results = _result_names(forward, has_loss=not loss) if with_results else []
+        input_names, names = [*inputs, *parameters], ["loss", *results, *joint.gradient_names]
+
+        def with_plainer_masks(model: ir.Model) -> ir.Model:
+            feeds = (dict(zip(input_names, flat(x).args[0], strict=True)) for x in variations.for_trials())
+            return onnx_rewrites.simplify_masks(model, feeds)
+
         with step("translating to ONNX", verbose), tracing.exporting(working):
-            model = translate(program, axes, [*inputs, *parameters], names, opset)
+            model = translate(program, axes, input_names, names, opset, with_plainer_masks)
             branches |= tracing.conditions_in_terms_of(forward, program)
             tracing.narrow_ranges(forward, dynamic_shapes, branches)
             report.ranges = tracing.enforce_ranges(model.graph, forward)
-        _store_parameters(model.graph, parameters)
+        _store_parameters(model.graph, parameters, all_of_them=store_parameters)
         with step("writing", verbose):
             report.count_nodes(stage.save(model, external_data, inline=False))
 
         if check:
             with step("checking against eager torch", verbose):
                 run = functools.partial(_run_eager, module, forward, inputs, objective)
-                run_file = parity.open_file(stage.model, program, report, len(parameters))
+                run_file = parity.open_file(stage.model, program, report, input_names)
                 parity.check(
                     parity.checker_for(report, tracing.dtypes_in(program), tolerance, quantised=False),
                     lambda example: run_file(flat(example)),
@@ -151,10 +163,10 @@ def _result_names(program: ExportedProgram, has_loss: bool) -> list[str]:
     return ["output"] if names == ["output_1"] else ["output" if name == "loss" else name for name in names]
 
 
-def _store_parameters(graph: ir.Graph, parameters: Mapping[str, Tensor]) -> None:
-    """Only now, so that nothing has been folded into them."""
+def _store_parameters(graph: ir.Graph, parameters: Mapping[str, Tensor], all_of_them: bool) -> None:
+    """Only now, so that nothing has been folded into them. CUDA graphs refuse a required input that is unused."""
     for value in graph.inputs:
-        if value.name and value.name in parameters:
+        if value.name and value.name in parameters and (all_of_them or not is_used(value)):
             value.const_value = TorchTensor(parameters[value.name].detach(), value.name)
             graph.register_initializer(value)
 

@@ -15,6 +15,7 @@ from torch.utils import _pytree as pytree
 
 from ortops.export.ops.torch_op import TorchOp, require_gradients
 from ortops.export.traced.tracing import size_oblivious
+from ortops.export.training import backward_fusion
 from ortops.export.training.backward_forms import decompositions
 from ortops.export.training.objective import Objective
 
@@ -116,5 +117,6 @@ def _trace(function: Any, fakes: Sequence[Any], needs_gradient: Sequence[bool]) 
             node.target = TorchOp.by_kernel[node.target].overload
     traced.graph.eliminate_dead_code()
     require_gradients(traced.graph)
+    backward_fusion.rewrite(traced.graph)
     traced.recompile()
     return traced

@@ -48,6 +48,7 @@ class Objective:
     loss: Callable[[Any], Tensor] | None  # None for the result's first tensor
     mesh: Mesh
     loss_group: str
+    with_results: bool
 
     def __post_init__(self) -> None:
         if self.loss_group not in ("dp", "all"):
@@ -75,7 +76,7 @@ class Objective:
             {name: value for name, value in gradients.items() if name in parameters}, self.mesh
         )
 
-        others = tensors_in(result)[0 if self.loss else 1 :]
+        others = tensors_in(result)[0 if self.loss else 1 :] if self.with_results else []
         loss = all_reduce(share.detach(), self.mesh, self.loss_group)
         return [loss, *(x.detach() for x in others)], {
             name + GRADIENT_SUFFIX: x for name, x in gradients.items()

@@ -95,10 +95,12 @@ def _providers(report: Report) -> list[Any]:
     return [(environment.CPU if environment.cuda_problems() else environment.CUDA, {})]
 
 
-def open_file(path: Path, program: ExportedProgram, report: Report, stored_inputs: int = 0) -> Runner:
+def open_file(
+    path: Path, program: ExportedProgram, report: Report, input_names: Sequence[str] = ()
+) -> Runner:
     """Tells the report where it runs.
 
-    The last `stored_inputs` are not fed, so that the file's own values for them are checked.
+    `input_names` may have optional inputs too. Those are not fed, so that the file's own values are checked.
     """
     providers = _providers(report)
     report.checked_on = providers[0][0]
@@ -111,12 +113,9 @@ def open_file(path: Path, program: ExportedProgram, report: Report, stored_input
         return lambda example: _interpreted(program, example)
 
     def run(example: Example) -> list[torch.Tensor]:
-        fed = graph_inputs(program, example.leaves())
-        names = (entry.name for entry in session.get_inputs())
-        feed = {
-            name: torch.as_tensor(leaf).cpu()
-            for name, leaf in zip(names, fed[: len(fed) - stored_inputs], strict=True)
-        }
+        required = [entry.name for entry in session.get_inputs()]
+        given = dict(zip(input_names or required, graph_inputs(program, example.leaves()), strict=True))
+        feed = {name: torch.as_tensor(given[name]).cpu() for name in required}
         return [torch.as_tensor(output) for output in session.run(None, feed)]
 
     return run

@@ -21,7 +21,8 @@ def matmul(op: Body) -> list[str]:
     is_matrix = op("Min", op("Sub", op("Size", op("Shape", a)), op.ints(1)), op.ints(1))
     b_batch = op("Slice", op("Shape", b), op.ints(0), op("Mul", is_matrix, op.ints(-2)))
     a = op("Expand", a, op("Concat", b_batch, op("Shape", a, start=-2), axis=0))
-    return [op("CastLike", op("MatMul", a, b), "a")]
+    y = op("MatMul", a, b)
+    return [op("CastLike", op("Add", y, op.fp32("residual")) if op.has("residual") else y, "a")]
 
 
 def _gelu(op: Body, x: str) -> str:
@@ -47,7 +48,7 @@ _GATES = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh"}
 def activated(op: Body, op_type: str, x: str) -> str:
     name = op.option("activation")
     if name in _GATES:
-        gate, up = op.halves(x)
+        gate, up = (x, op.fp32("up")) if op.has("up") else op.halves(x)
         y = op("Mul", _ACTIVATIONS[_GATES[name]](op, gate), up)
     elif name in _ACTIVATIONS:
         y = _ACTIVATIONS[name](op, x)

@@ -65,12 +65,13 @@ def _require_no_random_ops(model: onnx.ModelProto, nodes: list[onnx.NodeProto]) 
         )
 
 
-def inspect(source: Path | bytes, cuda_graph: bool) -> None:
+def inspect(source: Path | bytes, cuda_graph: bool) -> onnx.ModelProto | None:
     try:
         model = onnx.load_from_string(source if isinstance(source, bytes) else source.read_bytes())
     except DecodeError:  # ONNX Runtime's own format, or a file that it will refuse
-        return
+        return None
     nodes = nodes_of(model)
     require_known_attributes(nodes)
     if cuda_graph:
         _require_no_random_ops(model, nodes)
+    return model

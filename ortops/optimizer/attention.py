@@ -12,12 +12,13 @@ import sympy
 from ortops.optimizer import blindness, linear, masks, rope, views
 from ortops.optimizer.casts import past_casts
 from ortops.optimizer.graph import Graph, UnfitError
-from ortops.optimizer.nodes import arguments, attribute, inputs_of
+from ortops.optimizer.nodes import arguments, attribute, inputs_of, set_arguments
 from ortops.optimizer.proof.algebra import Dims, equal
 from ortops.optimizer.views import Heads, Operand
 
 HEADS_FIRST, TOKENS_FIRST = (0, 2, 1, 3), (0, 1, 2, 3)
 _OPERANDS = ("q", "k", "v", "num_heads", "num_kv_heads")
+_VISIBILITY = ("mask", "causal", "window", "row_offset")
 
 
 def _side_by_side(graph: Graph, heads: Heads) -> ir.Value:
@@ -225,3 +226,15 @@ def simplify(graph: Graph) -> None:
     for node in graph.nodes("ortops.Attention"):
         with graph.attempt(node):
             _simplify(graph, node)
+
+
+def simplify_boolean_masks(graph: Graph) -> None:
+    """In place, and without a change to any result. So a backward node and its forward node still agree."""
+    for node in graph.nodes("ortops.Attention", "ortops.AttentionGrad"):
+        given = arguments(node)
+        if "mask" not in given or "cu_seqlens_q" in given or not given.get("batch_first", True):
+            continue
+        with graph.attempt(node):
+            before = {name: x for name, x in given.items() if name in (*_OPERANDS, *_VISIBILITY)}
+            after = dict.fromkeys(before) | _with_plainer_masks(graph, before)
+            set_arguments(node, {name: x for name, x in after.items() if x is not before.get(name)})

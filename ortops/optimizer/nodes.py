@@ -1,5 +1,6 @@
 """Reads ONNX nodes."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import onnx_ir as ir
@@ -66,6 +67,16 @@ def arguments(node: ir.Node) -> dict[str, Any]:
     inputs = {known.name: x for known, x in zip(signature.inputs, node.inputs, strict=False) if x is not None}
     given = (known for known in signature.attributes if known.name in node.attributes)
     return inputs | {known.name: type(known.default)(attribute(node, known.name)) for known in given}
+
+
+def set_arguments(node: ir.Node, changes: Mapping[str, Any]) -> None:
+    """Of one of our nodes: inputs that it has already, and integer attributes."""
+    places = {known.name: place for place, known in enumerate(_C.OPS[node.op_type].inputs)}
+    for name, given in changes.items():
+        if name in places:
+            node.replace_input_with(places[name], given)
+        else:
+            node.attributes[name] = ir.AttrInt64(name, int(given))
 
 
 def drop_unused_outputs(graph: ir.Graph) -> None:

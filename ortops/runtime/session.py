@@ -14,7 +14,7 @@ from onnxruntime.capi import onnxruntime_pybind11_state as errors
 
 from ortops import _C, formats
 from ortops.formats import guards, inspection
-from ortops.runtime import arrays, environment
+from ortops.runtime import arrays, environment, training_memory
 from ortops.runtime.binding import ReplayedBinding, run_bound
 from ortops.runtime.capturing import close_between_captures, device_wait
 from ortops.runtime.cuda_graph import CudaGraphs, skips_graphs
@@ -90,10 +90,14 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
             providers = list(zip(map(str, providers), provider_options, strict=True))
         model = path if isinstance(path, bytes) else formats.model_file(Path(path))
         chosen = choose_providers(providers, cuda_graph)
-        inspection.inspect(model, cuda_graph)
+        options = sess_options or quiet_options()
+        if (parsed := inspection.inspect(model, cuda_graph)) and training_memory.is_gradient_graph(parsed):
+            training_memory.configure_arena(parsed, chosen.get(CUDA, {}))
+            if sess_options is None:
+                training_memory.configure_session(options)
+        del parsed  # it may hold the weights
         self._gpu = int(chosen[CUDA].get("device_id", 0)) if CUDA in chosen else None
         self._graphs = CudaGraphs(self._gpu or 0, max_graphs, chosen) if cuda_graph else None
-        options = sess_options or quiet_options()
         if kernels:
             options.register_custom_ops_library(library_path())
         with device_wait() if CUDA in chosen else nullcontext():  # as the provider starts

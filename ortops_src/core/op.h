@@ -84,6 +84,9 @@ struct Op {
   OutputShapes (*infer)(const Call&);  // checks shapes and attributes; of the data, reads only host integers
   Kernel cpu;
   Kernel cuda;
+  // Each of so many first outputs may share the buffer of the input at its place, so kernels read before they
+  // write.
+  int in_place = 0;
 };
 
 constexpr const char* kDomain = "ai.ortops";

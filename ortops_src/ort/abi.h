@@ -62,8 +62,8 @@ struct CustomOp {
   void* InferOutputShapeFn;
   void* GetStartVersion;
   void* GetEndVersion;
-  void* GetMayInplace;
-  void* ReleaseMayInplace;
+  size_t (*GetMayInplace)(int**, int**);
+  void (*ReleaseMayInplace)(int*, int*);
   void* GetAliasMap;
   void* ReleaseAliasMap;
 };

@@ -1,4 +1,5 @@
 // The library's entry point: each Op becomes ORT custom ops, one for each provider and set of output types.
+#include <array>
 #include <cstdio>
 #include <deque>
 #include <set>
@@ -9,6 +10,17 @@ namespace ortops::ort {
 namespace {
 
 constexpr const char* kRegisteredKey = "ortops.registered";
+
+// Pairs the first kCount inputs with the first outputs. ORT does not say which op it asks about.
+template <size_t kCount>
+size_t in_place_pairs(int** inputs, int** outputs) {
+  static int places[] = {0, 1, 2};
+  *inputs = *outputs = places;
+  return kCount;
+}
+
+constexpr std::array kInPlacePairs{in_place_pairs<0>, in_place_pairs<1>, in_place_pairs<2>,
+                                   in_place_pairs<3>};
 
 // ORT needs concrete types only for outputs, and for the inputs that decide them. Other inputs take any
 // type here, so that Call refuses a wrong one by name.
@@ -49,6 +61,8 @@ struct Overload : CustomOp {
     GetInputMemoryType = [](const CustomOp* self, size_t i) {
       return of(self).op.inputs[i].on_host ? MemoryType::kHostInput : MemoryType::kDefault;
     };
+    GetMayInplace = kInPlacePairs.at(op.in_place);
+    ReleaseMayInplace = [](int*, int*) {};
     CreateKernelV2 = [](const CustomOp* self, const OrtApi*, const OrtKernelInfo* info, void** node) {
       return as_status([&] { *node = new Node(of(self).op, of(self).device, info); });
     };

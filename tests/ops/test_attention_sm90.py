@@ -9,12 +9,11 @@ from torch.nn import functional as F
 
 from ortops.export import functional
 from tests.support import cases
+from tests.support.attention_cases import each_half, each_size, variants
 from tests.support.cases import attention_inputs
 from tests.support.harness import both_gpu_paths, has_sm90_kernels, kernels_of
 
 pytestmark = [pytest.mark.gpu, both_gpu_paths]
-each_half = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=["float16", "bfloat16"])
-each_size = pytest.mark.parametrize("size", [64, 128, 256])
 
 
 def check(inputs, **options):
@@ -26,25 +25,6 @@ def check(inputs, **options):
         cases.assert_matches(
             "attention", part, [y[entry : entry + 1] for y in cases.as_list(outputs)], **options
         )
-
-
-def variants(batch, heads, queries, keys, dtype):
-    """Tensors and options."""
-    return {
-        "plain": ({}, {}),
-        "causal": ({}, {"causal": True}),
-        "window": ({}, {"causal": True, "window": 150}),
-        "both_sides": ({}, {"window": 65}),
-        "alibi": ({"alibi_slopes": functional.alibi_slopes(heads)}, {}),
-        "bias": ({"bias": torch.randn(1, heads, queries, keys).to(dtype)}, {}),
-        "bias_before": (
-            {"bias": torch.randn(batch, 1, queries, keys).to(dtype)},
-            {"bias_before_scale": True},
-        ),
-        "lengths": ({"key_lengths": torch.arange(batch) * keys // (batch - 1)}, {}),
-        "mask": ({"mask": torch.rand(batch, 1, queries, keys) < 0.5}, {}),
-        "softcap": ({}, {"softcap": 2.0}),
-    }
 
 
 @each_half

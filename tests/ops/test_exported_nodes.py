@@ -11,6 +11,8 @@ from onnx import helper, numpy_helper
 import ortops
 from ortops import _C
 from ortops.export import sharding
+from ortops.export.ops.activation import ACTIVATION, ACTIVATION_GRAD
+from ortops.export.ops.embedding import EMBEDDING_GRAD
 from tests.support import cases, memo
 from tests.support.adaptive_cases import adaptive_inputs
 from tests.support.cache_cases import cache_inputs, rotary_inputs
@@ -37,6 +39,13 @@ def ints(values):
 def training_calls(n):
     shape, size = (n, 8 * n), 8 * n
     fp32_weights = {"residual": True, "weight_dtype": F32}
+
+    def gate(x, up):
+        return ACTIVATION.overload(x, up, "geglu")
+
+    def loss_inputs(dtype):
+        return {"logits": torch.randn(shape).to(dtype), "labels": torch.arange(n)}
+
     return {
         "rms_norm": call("rms_norm", cases.norm_inputs(shape, F32), frozen=["weight"]),
         "rms_norm_all": call(
@@ -60,12 +69,40 @@ def training_calls(n):
         "matmul": call("matmul", cases.matmul_inputs(shape, (size, n + 2), BF16)),
         "matmul_all": call(
             "matmul",
-            cases.matmul_inputs(shape, (size, n + 2), F32, trans_a=True, trans_b=True),
+            cases.matmul_inputs(shape, (size, n + 2), F32, trans_a=True, trans_b=True)
+            | {"residual": torch.randn(n, n + 2)},
+            frozen=["residual"],
             trans_a=True,
             trans_b=True,
             tf32=True,
         ),
         "linear": call("linear", cases.linear_inputs(shape, 2 * n, F16, bias=False), activation="swiglu"),
+        "gate": call(gate, {"x": torch.randn(shape).half(), "up": torch.randn(shape).half()}),
+        "cross_entropy": call("cross_entropy", loss_inputs(F32), reduction="none"),
+        "cross_entropy_all": call(
+            "cross_entropy", loss_inputs(BF16), reduction="none", ignore_index=1, label_smoothing=0.1
+        ),
+        "rope": call("qk_norm_rope", rope_inputs((n, n + 1), n, 16, BF16, ""), head_size=16, num_heads=1),
+        "rope_frozen": call(
+            "qk_norm_rope",
+            rope_inputs((n, n + 1), n, 16, F32, "q_weight"),
+            ["q_weight"],
+            head_size=16,
+            num_heads=1,
+        ),
+        "rope_all": call(
+            "qk_norm_rope",
+            rope_inputs((n, n + 1), n, 32, F16, "tables q_weight k_weight q_bias k_bias", weight_dtype=F32),
+            frozen=["cos", "sin"],
+            head_size=32,
+            num_heads=1,
+            num_kv_heads=1,
+            rotary_dim=16,
+            interleaved=True,
+            norm="layer",
+            eps=0.1,
+            zero_centered=True,
+        ),
     }
 
 
@@ -120,9 +157,6 @@ def inference_calls(n):
             eps=0.1,
             zero_centered=True,
             scale_offset=0.5,
-        ),
-        "qk_norm_rope": call(
-            "qk_norm_rope", rope_inputs((n, n + 1), n, 16, BF16, ""), head_size=16, num_heads=1
         ),
         "qk_norm_rope_all": call(
             "qk_norm_rope",
@@ -280,7 +314,20 @@ def dropout_calls(n):
 def random_calls(n):
     """These have no bodies."""
     drafts = speculative_calls(n)["eagle_draft"].inputs
+    rows = {"dy": torch.randn(n + 1, 8 * n), "ids": torch.arange(n + 1) % 2}
+
+    def table_gradient(dy, ids, residual=None, padding_index=-1):
+        return EMBEDDING_GRAD(dy, ids, 4, residual, padding_index)
+
+    def with_result(x, dy):
+        return ACTIVATION_GRAD.overload(x, dy, None, "silu", True)[:2]
+
     return dropout_calls(n) | {
+        "embedding_grad": call(table_gradient, rows),
+        "embedding_grad_all": call(
+            table_gradient, rows | {"residual": torch.randn(4, 8 * n)}, padding_index=1
+        ),
+        "activation_grad": call(with_result, {"x": torch.randn(n, 8 * n), "dy": torch.randn(n, 8 * n)}),
         "eagle_draft_drawn": call(
             "eagle_draft", drafts | {"rand_sample": torch.rand(n)}, layer=1, top_k_sampling=False
         ),

@@ -86,7 +86,7 @@ def test_the_activation_node_and_its_body(device, activation):
     torch.testing.assert_close(open_session(model, device).run(None, {"x": x}), wanted)
     torch.testing.assert_close(run_stock(model, {"x": x}, device), wanted)
     with pytest.raises(ValueError, match=r"Activation: x has shape \[3, 15\], expected an even last axis"):
-        ACTIVATION.overload(x[:, 1:], "swiglu")
+        ACTIVATION.overload(x[:, 1:], None, "swiglu")
 
 
 def test_a_fused_linear_that_was_decomposed_without_gradients_still_has_them():

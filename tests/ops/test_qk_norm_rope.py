@@ -159,13 +159,6 @@ def test_the_interleaved_reference_multiplies_complex_numbers():
     torch.testing.assert_close(y, torch.view_as_real(expected).flatten(2))
 
 
-def test_there_is_no_gradient():
-    with pytest.raises(NotImplementedError, match="QKNormRoPE has no gradient for x"):
-        functional.qk_norm_rope(
-            torch.randn(1, 2, 8, requires_grad=True), head_size=8, num_heads=1
-        ).sum().backward()
-
-
 def tables(*shape):
     return dict.fromkeys(["cos", "sin"], torch.ones(shape))
 

@@ -62,6 +62,7 @@ class EveryOp(nn.Module):
         return (
             *adapted,
             rotated,
+            ops.cross_entropy(y, ids, label_smoothing=0.1),
             normalised,
             projected,
             fused,

@@ -3,11 +3,36 @@
 import itertools
 import random
 
+import pytest
 import torch
 
+from ortops.export import functional
 from tests.support import cases
 
 LENGTHS = [1, 2, 7, 16, 31, 33, 63, 64, 65, 100, 127, 128, 129, 200, 257, 300]
+
+# What tells the Hopper kernels apart.
+each_half = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=["float16", "bfloat16"])
+each_size = pytest.mark.parametrize("size", [64, 128, 256])
+
+
+def variants(batch, heads, queries, keys, dtype):
+    """Tensors and options."""
+    return {
+        "plain": ({}, {}),
+        "causal": ({}, {"causal": True}),
+        "window": ({}, {"causal": True, "window": 150}),
+        "both_sides": ({}, {"window": 65}),
+        "alibi": ({"alibi_slopes": functional.alibi_slopes(heads)}, {}),
+        "bias": ({"bias": torch.randn(1, heads, queries, keys).to(dtype)}, {}),
+        "bias_before": (
+            {"bias": torch.randn(batch, 1, queries, keys).to(dtype)},
+            {"bias_before_scale": True},
+        ),
+        "lengths": ({"key_lengths": torch.arange(batch) * keys // (batch - 1)}, {}),
+        "mask": ({"mask": torch.rand(batch, 1, queries, keys) < 0.5}, {}),
+        "softcap": ({}, {"softcap": 2.0}),
+    }
 
 
 class Draw:

@@ -8,7 +8,7 @@ before autograd and calibration. All others work on the ONNX graph, in `ortops.o
 import torch
 from torch.export import ExportedProgram
 
-from ortops.export.traced.fusion import attention, embedding, indexing, linear, norm
+from ortops.export.traced.fusion import attention, embedding, indexing, linear, loss, norm, positions, rope
 from ortops.export.traced.fusion.graph import Rewriter, without_guards
 from ortops.report import Left
 
@@ -23,13 +23,16 @@ def rewrite(
     if any(schema is not None and schema.is_mutable for schema in schemas):
         program = without_guards(program).run_decompositions({})
 
-    rewriter = Rewriter(program)
+    rewriter = Rewriter(program, differentiable)
     indexing.rewrite(rewriter)
     if fused:
+        positions.rewrite(rewriter)
         norm.rewrite(rewriter)
         linear.rewrite(rewriter)
         attention.rewrite(rewriter)
         if differentiable:
+            rope.rewrite(rewriter)
+            loss.rewrite(rewriter)
             attention.report_written_out(rewriter)
         else:
             embedding.rewrite(rewriter)

@@ -11,6 +11,7 @@ from torch.export.graph_signature import InputKind, InputSpec, TensorArgument
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.fx.node import map_arg
+from torch.utils import _pytree as pytree
 
 from ortops.export.ops.torch_op import TorchOp
 from ortops.report import Left
@@ -43,6 +44,12 @@ def same_sizes(first: Sequence[Any], second: Sequence[Any]) -> bool:
     return len(first) == len(second) and statically_known_true(sym_eq(tuple(first), tuple(second)))
 
 
+def is_like(first: Any, second: Node) -> bool:
+    """Whether it is a tensor of the other's dtype and shape."""
+    is_alike = is_tensor(first) and value(first).dtype == value(second).dtype
+    return is_alike and same_sizes(value(first).shape, value(second).shape)
+
+
 def arguments(node: Any) -> dict[str, Any]:
     """A call's arguments by their names in its schema, with the defaults."""
     return {
@@ -51,6 +58,10 @@ def arguments(node: Any) -> dict[str, Any]:
         else node.kwargs.get(argument.name, argument.default_value)
         for i, argument in enumerate(node.target._schema.arguments)
     }
+
+
+def set_arguments(node: Node, **changes: Any) -> None:
+    node.args, node.kwargs = tuple({**arguments(node), **changes}.values()), {}
 
 
 def sole_user(node: Node) -> Node | None:
@@ -90,8 +101,8 @@ def module_of(node: Node) -> tuple[str, str]:
 
 
 class Rewriter:
-    def __init__(self, program: ExportedProgram) -> None:
-        self._program = program
+    def __init__(self, program: ExportedProgram, differentiable: bool = False) -> None:
+        self._program, self.differentiable = program, differentiable
         self._graph = program.graph
         self._fake_mode: Any = detect_fake_mode([value(node) for node in self._graph.nodes])
         signature = program.graph_signature
@@ -110,7 +121,24 @@ class Rewriter:
                 yield node
 
     def is_weight(self, node: Any) -> bool:
-        return isinstance(node, Node) and node.name in self._weights
+        """One that no run replaces."""
+        return isinstance(node, Node) and node.name in self._weights and not self._is_trained_input(node)
+
+    def _is_trained_input(self, node: Node) -> bool:
+        return (
+            self.differentiable and node.op == "placeholder" and is_tensor(node) and value(node).requires_grad
+        )
+
+    def trained_values(self) -> set[Node]:
+        """Those that may need a gradient."""
+        found: set[Node] = set()
+        for node in self._graph.nodes:
+            sources = node.all_input_nodes[: 1 if is_op(node, aten.type_as.default) else None]
+            results = pytree.tree_leaves(value(node))
+            has_floats = any(isinstance(x, torch.Tensor) and x.is_floating_point() for x in results)
+            if self._is_trained_input(node) or (has_floats and found.intersection(sources)):
+                found.add(node)
+        return found
 
     def constant(self, node: Any) -> torch.Tensor | None:
         """A buffer or a plain tensor that the module holds, and never writes."""
@@ -158,7 +186,7 @@ class Rewriter:
     def update(self, node: Node, **changes: Any) -> None:
         """Changes arguments that have no bearing on the result's shape."""
         earlier = node.all_input_nodes
-        node.args, node.kwargs = tuple({**arguments(node), **changes}.values()), {}
+        set_arguments(node, **changes)
         for source in earlier:
             self.erase_unused(source)
 

@@ -4,11 +4,21 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch.fx import Node
 
-from ortops.export.ops.activation import GATED
+from ortops.export.ops.activation import ACTIVATION, GATED
 from ortops.export.ops.matmul import LINEAR
-from ortops.export.traced.fusion.graph import Rewriter, arguments, aten, both_orders, is_op, sole_user, value
+from ortops.export.traced.fusion.graph import (
+    Rewriter,
+    arguments,
+    aten,
+    both_orders,
+    is_like,
+    is_op,
+    sole_user,
+    value,
+)
 
 
 def rewrite(rewriter: Rewriter) -> None:
@@ -44,7 +54,7 @@ def _replace(rewriter: Rewriter, old: Node, linear: Any, **changes: Any) -> None
 
 
 def _fold_gate(rewriter: Rewriter, product: Node) -> None:
-    """activation(gate) * up, where both come from one input."""
+    """activation(gate) * up. For inference it is fused only into the GEMM that gives both."""
     for activated, up in both_orders(product, aten.mul.Tensor):
         gated = GATED.get(_activation(activated) or "")
         if not gated or not sole_user(activated):
@@ -55,6 +65,13 @@ def _fold_gate(rewriter: Rewriter, product: Node) -> None:
         if can_stack(rewriter, [gate, up]) and value(gate).shape[-1] == value(up).shape[-1]:
             stacked = stacked_weights(rewriter, product, [gate, up])
             return _replace(rewriter, product, gate, activation=gated, **stacked)
+        if (
+            rewriter.differentiable
+            and is_like(up, gate)
+            and value(gate).ndim
+            and value(gate).dtype != torch.float64
+        ):
+            return rewriter.replace_with_op(product, ACTIVATION, gate, up, gated)
 
 
 def _split_in_halves(gate: Any, up: Any) -> Any:

@@ -12,14 +12,14 @@ from ortops.export.traced.fusion.graph import (
     arguments,
     aten,
     both_orders,
+    is_like,
     is_op,
     is_tensor,
     module_of,
-    same_sizes,
     sole_user,
     value,
 )
-from ortops.export.traced.fusion.views import CASTS
+from ortops.export.traced.fusion.views import CASTS, before_widening, is_cast
 
 _NORMS = (RMS_NORM.overload, LAYER_NORM.overload, RMS_NORM_QUANT.overload)
 
@@ -51,27 +51,6 @@ def _replace_builtin(rewriter: Rewriter, node: Node) -> None:
     rewriter.erase_unused(weight)
 
 
-def _is_cast(node: Any, *dtypes: torch.dtype) -> bool:
-    return (
-        is_op(node, *CASTS)
-        and value(node).dtype in dtypes
-        and value(node).device == value(node.args[0]).device
-    )
-
-
-def _before_widening(node: Any) -> Any:
-    """The value before any casts that lose nothing."""
-    while is_op(node, *CASTS) and value(node.args[0]).dtype in (
-        torch.float32,
-        torch.float16,
-        torch.bfloat16,
-    ):
-        if not _is_cast(node, torch.float32, value(node.args[0]).dtype):
-            break
-        node = node.args[0]
-    return node
-
-
 def _is_power(node: Any, exponent: float) -> bool:
     return is_op(node, aten.pow.Tensor_Scalar) and node.args[1] == exponent
 
@@ -88,7 +67,7 @@ def _mean_square_plus_eps(node: Any) -> tuple[Node, float] | None:
         if over_last_axis and (
             is_square or (is_op(square, aten.mul.Tensor) and square.args[0] is square.args[1])
         ):
-            return _before_widening(square.args[0]), float(eps)
+            return before_widening(square.args[0]), float(eps)
     return None
 
 
@@ -96,7 +75,7 @@ def _normalised(node: Any) -> tuple[Node, float] | None:
     """(x, eps) for x / sqrt(mean(x^2) + eps) in its usual spellings, perhaps cast to x's dtype or fp32."""
     if is_op(node, *CASTS):
         found = _normalised(node.args[0])
-        return found if found and _is_cast(node, torch.float32, value(found[0]).dtype) else None
+        return found if found and is_cast(node, torch.float32, value(found[0]).dtype) else None
     products = both_orders(node, aten.mul.Tensor)
     candidates = [
         (x, root) for x, root in products if is_op(root, aten.rsqrt.default) or _is_power(root, -0.5)
@@ -105,7 +84,7 @@ def _normalised(node: Any) -> tuple[Node, float] | None:
         candidates.append(node.args)
     for x, root in candidates:
         found = _mean_square_plus_eps(root.args[0])
-        if found and found[0] is _before_widening(x):
+        if found and found[0] is before_widening(x):
             return found
     return None
 
@@ -120,9 +99,9 @@ def _replace_written_out(rewriter: Rewriter, product: Node) -> None:
         offsets = [
             w for w, one in both_orders(factor, aten.add.Tensor) if isinstance(one, float | int) and one == 1
         ]
-        weight = _before_widening(offsets[0] if offsets else factor)
+        weight = before_widening(offsets[0] if offsets else factor)
         last = sole_user(product)
-        result = last if last and _is_cast(last, value(x).dtype) and last.args[0] is product else product
+        result = last if last and is_cast(last, value(x).dtype) and last.args[0] is product else product
         given = RMS_NORM.with_defaults(x=x, weight=weight, eps=eps, zero_centered=bool(offsets))
         rewriter.replace_with_op(result, RMS_NORM, *given)
         return
@@ -145,11 +124,8 @@ def _fold_residual(rewriter: Rewriter, norm: Node) -> None:
     terms = both_orders(add, aten.add.Tensor)
     if call["residual"] is not None or not terms or any(name != "x" and call[name] is add for name in call):
         return
-    for term in terms[0]:  # an add that broadcasts or promotes is no residual
-        if not (is_tensor(term) and value(term).dtype == value(add).dtype):
-            return
-        if not same_sizes(value(term).shape, value(add).shape):
-            return
+    if not all(is_like(term, add) for term in terms[0]):  # an add that broadcasts or promotes is no residual
+        return
 
     # The fused node goes before the sum's first user, and needs the norm's other inputs by then.
     first_user = min(add.users)

@@ -24,16 +24,37 @@ _VIEWS = (
     *(aten.flatten.using_ints, aten.unflatten.int, aten.unsqueeze.default, aten.squeeze.dim),
     *(aten.select.int, aten.slice.Tensor, aten.narrow.default),
 )
-_SPLITS = (aten.unbind.int, aten.chunk.default, aten.split.Tensor, aten.split_with_sizes.default)
+SPLITS = (aten.unbind.int, aten.chunk.default, aten.split.Tensor, aten.split_with_sizes.default)
 
 
 def is_view(node: Any) -> bool:
     """Whether a node only rearranges or picks from its first argument."""
     if is_op(node, operator.getitem):
-        return is_op(node.args[0], *_SPLITS)
+        return is_op(node.args[0], *SPLITS)
     if is_op(node, aten.dropout.default):
         return not node.args[2] or not node.args[1]
-    return is_op(node, *COPIES, *RESHAPES, *_VIEWS, *_SPLITS)
+    return is_op(node, *COPIES, *RESHAPES, *_VIEWS, *SPLITS)
+
+
+def is_cast(node: Any, *dtypes: torch.dtype) -> bool:
+    return (
+        is_op(node, *CASTS)
+        and value(node).dtype in dtypes
+        and value(node).device == value(node.args[0]).device
+    )
+
+
+def before_widening(node: Any) -> Any:
+    """The value before any casts that lose nothing."""
+    while is_op(node, *CASTS) and value(node.args[0]).dtype in (
+        torch.float32,
+        torch.float16,
+        torch.bfloat16,
+    ):
+        if not is_cast(node, torch.float32, value(node.args[0]).dtype):
+            break
+        node = node.args[0]
+    return node
 
 
 def factor_of(node: Any) -> float | None:

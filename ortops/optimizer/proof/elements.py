@@ -285,17 +285,24 @@ def bands(matrix: Any) -> list[tuple[int, Any]]:
 
 
 def _of_constant(array: Any, index: Index, domain: Domain) -> Element:
-    """Where the index is open, the elements must be equal, count up along one axis, or form a few bands."""
-    open_axes = [i for i, size in zip(index, array.shape, strict=True) if not i.is_Integer and size > 1]
+    """Along the open axes on which they differ, the elements must count up, or form a few bands."""
     if any(i.is_Integer and i >= size for i, size in zip(index, array.shape, strict=True)) or not array.size:
         raise UnprovenError
     opened = array[tuple(int(i) if i.is_Integer else slice(None) for i in index)]
-    part = np.ravel(opened)
-    if (part == part[0]).all():
-        return part[0].item()
-    if len(open_axes) == 1 and part.dtype in (np.int32, np.int64) and (np.diff(part) == 1).all():
-        return int(part[0]) + open_axes[0]
-    if len(open_axes) == 2 and 0 < len(runs := bands(opened.squeeze())) <= 3:
+    if opened.size == 1:
+        return opened.item()
+    open_axes: list[Expr] = []
+    for i in (i for i in index if not i.is_Integer):
+        first = opened.take([0], axis := len(open_axes))
+        if (opened == first).all():
+            opened = first.squeeze(axis)
+        else:
+            open_axes.append(i)
+    if not open_axes:
+        return opened.item()
+    if len(open_axes) == 1 and opened.dtype in (np.int32, np.int64) and (np.diff(opened) == 1).all():
+        return int(opened[0]) + open_axes[0]
+    if len(open_axes) == 2 and 0 < len(runs := bands(opened)) <= 3:
         distance = open_axes[0] - open_axes[1]
         return next((x for start, x in runs[:0:-1] if domain.decide_at_most(start, distance)), runs[0][1])
     raise UnprovenError

@@ -59,6 +59,12 @@ __device__ Pack<T, N> load(const T* from) {
   return pack;
 }
 
+// For memory that it may write.
+template <int N, typename T>
+__device__ Pack<T, N> load_mutable(const T* from) {
+  return *reinterpret_cast<const Pack<T, N>*>(from);
+}
+
 // The N elements after the first `count`, which is below kFullPack. Registers cannot be indexed, so the words
 // move down by each bit of the distance in turn.
 template <int N, typename T>

@@ -22,11 +22,17 @@ __device__ __forceinline__ void finish_shared_loads() {
   in_order([] { cutlass::arch::fence_view_async_shared(); });
 }
 
+// Between a thread's stores to a buffer and the barrier after which TMA or wgmma reads it.
+__device__ __forceinline__ void publish_shared_stores() { finish_shared_loads(); }
+
 class Barrier {
  public:
   __device__ __forceinline__ void init(int arrivals) { state_.init(arrivals); }
   __device__ __forceinline__ void arrive() {
     in_order([&] { state_.arrive(); });
+  }
+  __device__ __forceinline__ void expect(int bytes) {
+    in_order([&] { state_.expect_transaction(bytes); });
   }
   __device__ __forceinline__ void arrive_and_expect(int bytes) {
     in_order([&] { state_.arrive_and_expect_tx(bytes); });
@@ -52,14 +58,15 @@ template <unsigned kStages>
 struct Ring {
   Barrier full[kStages], empty[kStages];
 
-  __device__ void init(int releases) {
-    for (int i = 0; i < kStages; ++i) full[i].init(1), empty[i].init(releases);
+  __device__ void init(int releases, int fillers = 1) {
+    for (int i = 0; i < kStages; ++i) full[i].init(fillers), empty[i].init(releases);
   }
 
   __device__ __forceinline__ Barrier& full_of(unsigned item) { return full[item % kStages]; }
   __device__ __forceinline__ Barrier& empty_of(unsigned item) { return empty[item % kStages]; }
 
   __device__ __forceinline__ void wait_for_room(unsigned item) { empty_of(item).wait(~(item / kStages) % 2); }
+  __device__ __forceinline__ void wait_for_release(unsigned item) { wait_for_room(item + kStages); }
   __device__ __forceinline__ void wait_for_data(unsigned item) { full_of(item).wait(item / kStages % 2); }
 
   // By each thread that has read the item. racecheck cannot follow one lane that speaks for its warp.

@@ -32,6 +32,11 @@ struct alignas(1024) Panel {
     cute::SM90_U32x4_STSM_N::copy(w[0], w[1], w[2], w[3], lane_row(0, index));
   }
 
+  // The 16 rows from 16 * index on.
+  __device__ __forceinline__ Panel<T, 16>& slice(int index) {
+    return reinterpret_cast<Panel<T, 16>*>(this)[index];
+  }
+
  private:
   __device__ __forceinline__ cute::uint128_t& lane_row(int first, int index) {
     const unsigned lane = threadIdx.x % 32;
@@ -47,6 +52,12 @@ template <typename... Coordinates>
 __device__ __forceinline__ void start_box(const TensorMap& map, Barrier& arrival, void* to,
                                           Coordinates... at) {
   cute::SM90_TMA_LOAD::copy(&map, reinterpret_cast<uint64_t*>(&arrival), kNormalEviction, to, at...);
+}
+
+// Starts the box on its way to L2.
+template <typename... Coordinates>
+__device__ __forceinline__ void prefetch_box(const TensorMap& map, Coordinates... at) {
+  cute::SM90_TMA_LOAD::PREFETCH::copy(&map, at...);
 }
 
 // Writes up to `rows` x `cols` of a warp's fragment, 16 bytes at a time, through a panel of the warp's own.
@@ -110,20 +121,36 @@ class Wgmma {
     Atom::fma(operands..., sums.values[kIndex / 4][kIndex % 4]..., cute::SM90::GMMA::ScaleOut(adds));
   }
 
- public:
-  // a [64, k] x b [kCols, k]^T
-  static __device__ __forceinline__ void times_transposed(Operand a, Operand b, Sums& sums, bool adds) {
-    using Atom = decltype(cute::SM90::GMMA::ss_op_selector<Element, Element, Accumulator, Shape>());
-    issue<Atom>(sums, adds, std::make_index_sequence<kCols / 2>(), a.descriptor(), b.descriptor());
+  // The first operand is an Operand, or a Square in registers.
+  template <Major kOfA, Major kOfB, typename A>
+  static __device__ __forceinline__ void multiply(const A& a, Operand b, Sums& sums, bool adds) {
+    using namespace cute::SM90::GMMA;
+    constexpr auto kSums = std::make_index_sequence<kCols / 2>();
+    if constexpr (std::is_same_v<A, Operand>) {
+      using Atom = decltype(ss_op_selector<Element, Element, Accumulator, Shape, kOfA, kOfB>());
+      issue<Atom>(sums, adds, kSums, a.descriptor(), b.descriptor());
+    } else {
+      using Atom = decltype(rs_op_selector<Element, Element, Accumulator, Shape, kOfA, kOfB>());
+      issue<Atom>(sums, adds, kSums, a.words[0], a.words[1], a.words[2], a.words[3], b.descriptor());
+    }
   }
 
-  // a [64, 16], from registers, x b [16, kCols]
-  static __device__ __forceinline__ void times(const Square<T>& a, Operand b, Fragment<kCols>& sums,
-                                               bool adds) {
-    using Atom =
-        decltype(cute::SM90::GMMA::rs_op_selector<Element, Element, float, Shape, Major::K, Major::MN>());
-    issue<Atom>(sums, adds, std::make_index_sequence<kCols / 2>(), a.words[0], a.words[1], a.words[2],
-                a.words[3], b.descriptor());
+ public:
+  // a [64, k] x b [kCols, k]^T
+  template <typename A>
+  static __device__ __forceinline__ void times_transposed(const A& a, Operand b, Sums& sums, bool adds) {
+    multiply<Major::K, Major::K>(a, b, sums, adds);
+  }
+
+  // a [64, 16] x b [16, kCols]
+  template <typename A>
+  static __device__ __forceinline__ void times(const A& a, Operand b, Sums& sums, bool adds) {
+    multiply<Major::K, Major::MN>(a, b, sums, adds);
+  }
+
+  // a [16, 64]^T x b [16, kCols]
+  static __device__ __forceinline__ void transposed_times(Operand a, Operand b, Sums& sums, bool adds) {
+    multiply<Major::MN, Major::MN>(a, b, sums, adds);
   }
 };
 

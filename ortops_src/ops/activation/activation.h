@@ -23,14 +23,15 @@ Shape activated_shape(const Call& call);
 // In place, on the CPU. Gives the part of the row that has the result: with a gate, its first half.
 std::span<float> activate_row(Activation activation, bool gated, std::span<float> row);
 
+// Pointers to what does not apply are null.
 struct ActivationParams {
-  const void* x;   // [rows, cols], or [rows, 2 * cols] if gated
-  const void* dy;  // [rows, cols], for the gradient
-  void* result;    // y as dy, or dx as x
-  int64_t rows, cols;
+  const void *x, *up;  // [rows, cols], with rows that lie `pitch` apart; with `up`, x is the gate
+  const void* dy;      // [rows, cols]
+  void *dx, *dup;      // as x and up
+  void* y;             // as dy
+  int64_t rows, cols, pitch;
   DType dtype;
   Activation activation;
-  bool gated;
 };
 
 void activation_cpu(const ActivationParams& params, Context& context);

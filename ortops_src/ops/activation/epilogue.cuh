@@ -16,6 +16,7 @@ struct EpilogueParams {
   Activation activation;
   bool gated;
   const T* residual = nullptr;  // as y
+  const T* up = nullptr;        // as y: what a gate multiplies, where that is not in `input`
 };
 
 constexpr int kEpilogueThreads = 256;
@@ -31,24 +32,24 @@ __global__ void __launch_bounds__(kEpilogueThreads) epilogue_kernel(const Epilog
   const int64_t col = at - row * p.cols;
   const Input* input = p.input + row * p.cols * (p.gated ? 2 : 1);
   const auto read = [&](int64_t col) {
-    // Not load(): its read-only path is wrong for memory that this kernel writes.
-    const auto pack = *reinterpret_cast<const Pack<Input, kWidth>*>(input + col);
-    Floats<kWidth> values = to_floats(pack);
+    Floats<kWidth> values = to_floats(load_mutable<kWidth>(input + col));
     if (p.bias) values += to_floats(load<kWidth>(p.bias + col));
     return values;
   };
 
   Floats<kWidth> y = read(col);
-  const Floats<kWidth> up = p.gated ? read(p.cols + col) : Floats<kWidth>{};
+  const Floats<kWidth> up = p.gated ? read(p.cols + col)
+                            : p.up  ? to_floats(load<kWidth>(p.up + at))
+                                    : Floats<kWidth>{};
   activate(p.activation, y.values);
-  if (p.gated) y *= up;
+  if (p.gated || p.up) y *= up;
   if (p.residual) y += to_floats(load<kWidth>(p.residual + at));
   store(p.y + at, to_pack<T>(y));
 }
 
 template <typename T, typename Input>
 void launch_epilogue(const EpilogueParams<T, Input>& p, cudaStream_t stream) {
-  const bool packed = p.cols % kFullPack<T> == 0 && aligned_to_16(p.input, p.bias, p.y, p.residual);
+  const bool packed = p.cols % kFullPack<T> == 0 && aligned_to_16(p.input, p.bias, p.y, p.residual, p.up);
   const int64_t threads = p.rows * p.cols / (packed ? kFullPack<T> : 1);
   launch(packed ? epilogue_kernel<T, Input, kFullPack<T>> : epilogue_kernel<T, Input, 1>,
          ceil_div(threads, kEpilogueThreads), kEpilogueThreads, stream, p, 0, Start::kEarly);

@@ -63,6 +63,17 @@ class QueryWalk {
   QueryRange every_{};  // these see all of the keys
 };
 
+// The RowFacts of a fragment's columns, from [fact][pitch] in shared memory.
+struct ColumnFacts {
+  const float* first;
+  int pitch;
+
+  __device__ __forceinline__ float operator()(RowFact which, int eight, int odd) const {
+    const float2 pair = reinterpret_cast<const float2*>(first + which * pitch)[4 * eight + threadIdx.x % 4];
+    return odd ? pair.y : pair.x;
+  }
+};
+
 template <int kQueries>
 struct ByKey {
   using Scores = Fragment<kQueries>;
@@ -101,8 +112,9 @@ struct ByKey {
     }
   }
 
-  // What does not count gets no weight, and no gradient: its key or value may hold NaN.
-  __device__ __forceinline__ void apply_masks(Scores& weights, Scores& gradients) const {
+  // Sets what does not count to 0, also where it is NaN.
+  template <typename... Others>
+  __device__ __forceinline__ void apply_masks(Scores& weights, Others&... others) const {
     const Broadcast &any = p.tile_mask.any, &rows = p.tile_mask.rows;
     Bits<kQueries> counts[2];
     unrolled<2>([&](int half) {
@@ -130,7 +142,7 @@ struct ByKey {
     }
     weights.for_all([&](float& weight, int half, int eight, int odd) {
       if (!(counts[half].words[eight / 4] & 1u << (eight % 4 * 8 + odd)))
-        weight = gradients.at(half, eight, odd) = 0;
+        weight = 0, ((others.at(half, eight, odd) = 0), ...);
     });
   }
 
@@ -163,6 +175,28 @@ struct ByKey {
    private:
     uint32_t words_[2] = {};
   };
+
+  // For any options: turns q.k into the weights that dropout keeps, and dy.v into the gradient of q.k. Both
+  // lack a factor, keep_scale and scale.
+  template <typename T>
+  __device__ __forceinline__ void differentiate(const Dropped& dropped, const ColumnFacts& fact,
+                                                Scores& weights, Scores& gradients) const {
+    scale_scores(p, weights);
+    gradients.for_all([&](float& gradient, int half, int eight, int odd) {
+      gradient = (dropped.at(half, eight, odd) ? 0 : gradient * p.keep_scale) - fact(kMean, eight, odd);
+    });
+    if (p.softcap) {
+      gradients.for_all([&](float& gradient, int half, int eight, int odd) {
+        gradient *= cap_slope(p, weights.at(half, eight, odd));
+      });
+    }
+    add_biases<T>(weights);
+    weights.for_all([&](float& weight, int half, int eight, int odd) {
+      weight = weight_of<false>(p, weight, fact(kShift, eight, odd), fact(kExcess, eight, odd));
+      gradients.at(half, eight, odd) *= weight;
+      if (dropped.at(half, eight, odd)) weight = 0;
+    });
+  }
 };
 
 }  // namespace ortops::cuda

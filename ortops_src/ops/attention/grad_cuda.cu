@@ -1,6 +1,7 @@
-// Chooses the backward pass's tiles.
+// Chooses the backward pass's kernels and their tiles.
 #include "ops/attention/dispatch.cuh"
 #include "ops/attention/grad_launch.cuh"
+#include "ops/attention/sm90.h"
 
 namespace ortops {
 namespace {
@@ -56,10 +57,16 @@ void attention_grad_cuda(const AttentionGradParams& given, Context& context) {
   AttentionGradParams p = given;
   for (Tokens* tokens : {&p.q, &p.y, &p.dy}) *tokens = copies.of(*tokens, p.queries, p.heads);
   for (Tokens* tokens : {&p.k, &p.v}) *tokens = copies.of(*tokens, p.keys, p.kv_heads);
-  if (p.dbias)
+  if (p.dbias && !(p.kv_heads && p.heads && p.batch)) {
     check(cudaMemsetAsync(p.dbias, 0, p.bias_elements * sizeof(float), stream_of(context)), "zeroing dbias");
+    p.dbias = nullptr;
+  }
   if (!p.kv_heads || !(p.batch || p.query_starts.data)) return;
 
+  if constexpr (ORTOPS_WITH_SM90) {
+    if (uses_sm90_kernels() && p.dtype != DType::kFloat32 && p.heads && p.queries && p.keys)
+      return attention_grad_sm90(p, context);
+  }
   dispatch_float(p.dtype, [&]<typename T>() {
     if constexpr (std::is_same_v<T, float>) {
       dispatch_head_size<32, 64, 128, kMaxHeadSize>(p.head_size,

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "ops/attention/grad_by_key.cuh"
+#include "ops/attention/sm80_mma.cuh"
 
 namespace ortops::cuda {
 
@@ -21,7 +22,7 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocks)
   T* const v_tile = k_tile + Tile::kRows * Tile::kPitch;
   const auto q_tile = [&](int stage) { return v_tile + (Tile::kRows + 2 * stage * kQueries) * Tile::kPitch; };
   const auto dy_tile = [&](int stage) { return q_tile(stage) + kQueries * Tile::kPitch; };
-  __shared__ float2 facts[Tile::kStages][kRowFacts<kPlain>][kQueries / 2];
+  __shared__ alignas(8) float facts[Tile::kStages][kRowFacts<kPlain> * kQueries];
 
   // What the loop needs of these it reads from shared memory, as the fragments leave no registers.
   __shared__ QueryTile tile;  // of p.by_key, so its queries are the keys
@@ -77,10 +78,7 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocks)
       WarpMma<Tile>::add_scores(my_k, q_tile(stage), weights);
       WarpMma<Tile>::add_scores(my_v, dy_tile(stage), gradients);
 
-      const auto fact = [&](RowFact which, int eight, int odd) {
-        const float2 pair = facts[stage][min(which, kRowFacts<kPlain> - 1)][4 * eight + threadIdx.x % 4];
-        return odd ? pair.y : pair.x;
-      };
+      const ColumnFacts fact{facts[stage], kQueries};
       const auto place_of = [&](int i) {
         return ByKey<kQueries>{p, sequence, head, tile.first + warp_row + 16 * i, query};
       };
@@ -93,21 +91,7 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocks)
           });
         } else {
           const typename ByKey<kQueries>::Dropped dropped(place_of(i));
-          scale_scores(p, weights[i]);
-          gradients[i].for_all([&](float& gradient, int half, int eight, int odd) {
-            gradient = (dropped.at(half, eight, odd) ? 0 : gradient * p.keep_scale) - fact(kMean, eight, odd);
-          });
-          if (p.softcap) {
-            gradients[i].for_all([&](float& gradient, int half, int eight, int odd) {
-              gradient *= cap_slope(p, weights[i].at(half, eight, odd));
-            });
-          }
-          place_of(i).template add_biases<T>(weights[i]);
-          weights[i].for_all([&](float& weight, int half, int eight, int odd) {
-            weight = weight_of<false>(p, weight, fact(kShift, eight, odd), fact(kExcess, eight, odd));
-            gradients[i].at(half, eight, odd) *= weight;
-            if (dropped.at(half, eight, odd)) weight = 0;
-          });
+          place_of(i).template differentiate<T>(dropped, fact, weights[i], gradients[i]);
         }
       });
       if (!walk.all_count(query))

@@ -1,15 +1,13 @@
-// The backward pass is two kernels, and each forms the weights again from the saved log-sum-exp. The first
-// holds tiles of queries, for dq and dbias; the second tiles of keys, for dk and dv. One kernel would save
-// two of the seven GEMMs, but would have to add up dq atomically, in an order that changes from run to
-// run.
+// What the backward pass's kernels share. Each forms the weights again from the saved log-sum-exp, and adds
+// up its results in a fixed order.
 #pragma once
 
+#include "ops/attention/masking.cuh"
 #include "ops/attention/scores.cuh"
-#include "ops/attention/sm80_mma.cuh"
 
 namespace ortops::cuda {
 
-// What a query's weights and their gradients need. The first kernel leaves these for the second.
+// What a query's weights and their gradients need.
 enum RowFact {
   kShift,   // the log-sum-exp; for plain scores in powers of 2
   kMean,    // of dy.v under the weights, less dlse
@@ -21,13 +19,20 @@ constexpr int kRowFacts = kPlain ? 2 : 3;
 
 struct GradWork : AttentionGradParams {
   TileMask tile_mask;
-  int tile_queries;  // of that mask
+  int tile_queries;  // of that mask, and of query_schedule
   float* facts;      // [kRowFacts, rows], each laid out as the log-sum-exp
   int64_t rows;
   Schedule query_schedule;
   AttentionParams by_key;
   Schedule key_schedule;
 };
+
+// Unless the scores are plain, this also starts the kernel for kExcess.
+GradWork prepare_grad(const AttentionGradParams& p, bool plain, int tile_queries, int tile_keys,
+                      Context& context);
+
+// After all facts have been written.
+void launch_bias_grad(const GradWork& work, Context& context);
 
 // With kPlain, `score` is the unscaled q.k.
 template <bool kPlain>

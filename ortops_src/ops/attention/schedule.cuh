@@ -20,6 +20,18 @@ __device__ __forceinline__ T* head_at(const Tokens& tokens, const AttentionParam
   return static_cast<T*>(tokens.data) + offset_in(tokens, p, sequence.index, token, head);
 }
 
+// The result of rows that have no work: zeros, or NaN for wrong cumulative lengths. `threads` share it.
+template <int kDim, typename T>
+__device__ __forceinline__ void fill_rows(const Tokens& to, const AttentionParams& p, const QueryTile& tile,
+                                          int tile_rows, int thread, int threads) {
+  constexpr int kWidth = 16 / sizeof(T), kLanes = kDim / kWidth;  // to a row
+  const int rows = min(tile.sequence.queries - tile.first, tile_rows), col = thread % kLanes * kWidth;
+  const uint32_t word = tile.faulty ? ~0u : 0;
+  T* const first = head_at<T>(to, p, tile.sequence, tile.sequence.first_query + tile.first, tile.head) + col;
+  for (int row = thread / kLanes; col < p.head_size && row < rows; row += threads / kLanes)
+    __stwb(reinterpret_cast<uint4*>(first + row * to.token_stride), {word, word, word, word});
+}
+
 // Causal tiles differ in their work. So heads run in groups whose keys and values stay in L2, and a group
 // starts with its longest tiles.
 class Schedule {
@@ -29,7 +41,19 @@ class Schedule {
   Schedule(const AttentionParams& p, int tile_queries, int element_bytes, Context& context,
            Longest longest = Longest::kLast, bool with_tickets = false);
 
+  // Sizes the groups for heads that each keep so many bytes in L2.
+  void group_heads(int64_t head_bytes);
+
   __host__ __device__ int64_t blocks() const { return blocks_; }
+
+  // A tile's own number, below blocks().
+  template <int kQueries>
+  __device__ __forceinline__ int index_of(const AttentionParams& p, const Sequence& sequence, int head,
+                                          int first) const {
+    const int earlier = p.query_starts.data ? sequence.first_query / kQueries + sequence.index
+                                            : sequence.index * p.heads * tiles_;
+    return earlier + head * tiles_ + first / kQueries;
+  }
 
   // A counter that starts at 0, for a kernel whose blocks each take many tiles. Null unless it was asked for.
   __device__ unsigned* tickets() const { return tickets_; }
@@ -79,7 +103,7 @@ class Schedule {
   Longest longest_;
   int64_t blocks_;
   unsigned tiles_;  // of a head; a packed sequence's start at first_query / tile_queries + index
-  unsigned heads_, group_heads_;
+  unsigned heads_, group_heads_ = 1;
   const bool* faulty_ = nullptr;  // the verdict on more packed sequences than a warp checks for itself
   unsigned* tickets_ = nullptr;
 };

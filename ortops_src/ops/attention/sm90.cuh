@@ -3,6 +3,7 @@
 #pragma once
 
 #include "ops/attention/sm90_consumer.cuh"
+#include "ops/attention/sm90_launch.cuh"
 #include "ops/attention/sm90_producer.cuh"
 
 namespace ortops::cuda::sm90 {
@@ -52,27 +53,17 @@ void launch_attention(const AttentionParams& p, Context& context) {
   Work work{
       p, prepare_mask(p, Tile::kRows, context),
       Schedule(p, Tile::kRows, 2, context, Schedule::Longest::kLast, uneven && tiles > multiprocessors)};
-  if (work.schedule.blocks() > INT_MAX)
-    throw RuntimeError(
-        concat("the input has ", work.schedule.blocks(), " tiles, more than the kernel counts"));
-
-  const auto map_of = [&](const Tokens& tokens, int length, int heads, int rows) {
-    return tensor_map(tokens.data, p.head_size,
-                      {{length, tokens.token_stride, rows},
-                       {heads, p.head_size},
-                       {packed ? 1 : p.batch, tokens.batch_stride}});
-  };
-  work.q_map = map_of(p.q, p.queries, p.heads, Tile::kRows);
-  work.k_map = map_of(p.k, p.keys, p.kv_heads, Tile::kKeys);
-  work.v_map = map_of(p.v, p.keys, p.kv_heads, Tile::kKeys);
+  work.q_map = token_map(p, p.q, p.queries, p.heads, Tile::kRows);
+  work.k_map = token_map(p, p.k, p.keys, p.kv_heads, Tile::kKeys);
+  work.v_map = token_map(p, p.v, p.keys, p.kv_heads, Tile::kKeys);
   if (const Broadcast& bias = p.bias; Tile::kScores == Scores::kTiledBias) {
     work.bias_map = tensor_map(bias.data, bias.keys,
                                {{bias.queries, bias.query_stride, Tile::kRows},
                                 {bias.head_stride ? p.heads : 1, bias.head_stride},
                                 {bias.batch_stride ? p.batch : 1, bias.batch_stride}});
   }
-  launch(attention_sm90_kernel<Tile>, std::min<int64_t>(work.schedule.blocks(), multiprocessors),
-         Tile::kThreads, stream_of(context), work, sizeof(Shared<Tile>), Start::kEarly);
+  launch(attention_sm90_kernel<Tile>, persistent_blocks(work.schedule), Tile::kThreads, stream_of(context),
+         work, sizeof(Shared<Tile>), Start::kEarly);
 }
 
 }  // namespace ortops::cuda::sm90

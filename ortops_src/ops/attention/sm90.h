@@ -7,4 +7,7 @@ namespace ortops::cuda {
 // For 16-bit tensors that start on 16-byte boundaries, with at least one key.
 void attention_sm90(const AttentionParams& params, Context& context);
 
+// The same, with at least one query too.
+void attention_grad_sm90(const AttentionGradParams& params, Context& context);
+
 }  // namespace ortops::cuda

@@ -11,15 +11,11 @@ __device__ __forceinline__ T* result_of(const Work& p, const QueryTile& tile) {
   return head_at<T>(p.y, p, tile.sequence, tile.sequence.first_query + tile.first, tile.head);
 }
 
-// The result of a tile that sees no key: zeros, or NaN for wrong cumulative lengths.
+// The results of a tile that sees no key.
 template <typename Tile>
-__device__ __forceinline__ void fill_rows(const Work& p, const QueryTile& tile, int thread, int threads) {
-  constexpr int kLanes = Tile::kDim / 8;  // to a row
-  const int rows = min(tile.sequence.queries - tile.first, Tile::kRows), col = thread % kLanes * 8;
-  const uint32_t word = tile.faulty ? ~0u : 0;
-  auto* const y = result_of<typename Tile::T>(p, tile) + col;
-  for (int row = thread / kLanes; col < p.head_size && row < rows; row += threads / kLanes)
-    __stwb(reinterpret_cast<uint4*>(y + row * p.y.token_stride), {word, word, word, word});
+__device__ __forceinline__ void fill_results(const Work& p, const QueryTile& tile, int thread, int threads) {
+  fill_rows<Tile::kDim, typename Tile::T>(p.y, p, tile, Tile::kRows, thread, threads);
+  const int rows = min(tile.sequence.queries - tile.first, Tile::kRows);
   for (int row = thread; p.lse && row < rows; row += threads)
     p.lse[row_index(p, tile.sequence, tile.head) + tile.first + row] = tile.faulty ? NAN : -INFINITY;
 }
@@ -33,8 +29,8 @@ __device__ __forceinline__ void fill_unpacked_rows(const Work& p) {
   const Sequence rest{0, first, 0, p.queries - first, 0, 0};
   const unsigned tiles = ceil_div(rest.queries, Tile::kRows) * p.heads;
   for (unsigned index = blockIdx.x; index < tiles; index += gridDim.x)
-    fill_rows<Tile>(p, {rest, int(index % p.heads), int(index / p.heads * Tile::kRows), faulty},
-                    threadIdx.x % 64, 64);
+    fill_results<Tile>(p, {rest, int(index % p.heads), int(index / p.heads * Tile::kRows), faulty},
+                       threadIdx.x % 64, 64);
 }
 
 template <typename Tile>
@@ -74,7 +70,7 @@ class Producer {
     const TileKeys keys = TileKeys::of(p, p.tile_mask, tile, Tile::kRows);
     KeyWalk<Tile::kKeys> walk(keys);
     int key = walk.first();
-    if (key >= keys.some.end) return fill_rows<Tile>(p, tile, threadIdx.x % 32, 32);
+    if (key >= keys.some.end) return fill_results<Tile>(p, tile, threadIdx.x % 32, 32);
 
     const Sequence& sequence = tile.sequence;
     const int batch = p.query_starts.data ? 0 : sequence.index, kv_head = tile.head / (p.heads / p.kv_heads);

@@ -43,6 +43,10 @@ OutputShapes infer_matmul(const Call& call) {
   }
   if (!a.is_vector) y.push_back(a.rows);
   if (!b.is_vector) y.push_back(b.cols);
+  call.require_shape("residual", y, "that of the result");
+  const bool is_one_gemm = b.batch.empty() && (a.batch.empty() || !call.attribute<bool>("trans_a"));
+  call.require(is_one_gemm || !call.input("residual"), "residual needs one GEMM, and a has shape ", a_shape,
+               " and b ", b_shape, ": expected batch axes only on an a that is not transposed");
   return {y};
 }
 
@@ -73,6 +77,7 @@ MatmulParams matmul_params(const Call& call) {
   MatmulParams params{};
   params.a = call.input("a").data;
   params.b = call.input("b").data;
+  params.residual = call.input("residual").data;
   params.y = call.output("y").data;
   params.dtype = call.output("y").dtype;
   params.m = a.rows, params.n = b.cols, params.k = a.cols;
@@ -129,7 +134,7 @@ MatmulParams linear_matmul(const Call& call) {
 static Op matmul_op() {
   return {
       .name = "MatMul",
-      .inputs = {{"a", floats()}, {"b", like("a")}},
+      .inputs = {{"a", floats()}, {"b", like("a")}, {"residual", like("a"), kOptional}},
       .outputs = {{"y", like("a")}},
       .attributes = {{"trans_a", false}, {"trans_b", false}, {"tf32", false}},
       .infer = infer_matmul,

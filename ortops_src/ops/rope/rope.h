@@ -50,6 +50,19 @@ struct RopeParams {
   }
 };
 
+// Of the heads of q, or of k. Each is [head_size], or null.
+struct HeadNormGradients {
+  float *weight, *bias;
+};
+
+// y is dx here, and only the norms read x. There are no places, and no biases, which no gradient depends on.
+struct RopeGradParams : RopeParams {
+  const void* dy;  // as y
+  HeadNormGradients dq, dk;
+};
+
+void rope_grad_cpu(const RopeGradParams& params, Context& context);
+void rope_grad_cuda(const RopeGradParams& params, Context& context);
 void rope_cpu(const RopeParams& params, Context& context);
 void rope_cuda(const RopeParams& params, Context& context);
 

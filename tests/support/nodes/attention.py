@@ -142,11 +142,20 @@ def _qk_norm_rope(d):
     return given
 
 
+def _qk_norm_rope_grad(d):
+    given = _qk_norm_rope(d)
+    x = given["x"].reshape(*given["places"].shape, -1) if "places" in given else given["x"]
+    has_norm = "q_weight" in given or "k_weight" in given
+    given |= dict.fromkeys(["places", "q_bias", "k_bias"])
+    return given | {"x": x if has_norm else None, "dy": d.floats(*x.shape), "weight_grad": d.flip(0.8)}
+
+
 MAKERS = {
     "Attention": _attention,
     "AttentionGrad": _attention_grad,
     "CachedAttention": _cached_attention,
     "QKNormRoPE": _qk_norm_rope,
+    "QKNormRoPEGrad": _qk_norm_rope_grad,
     "AlibiBias": lambda d: {
         "slopes": d.factors(d.size(2, 3, 32)),
         "key_length": np.int64(d.size(5, 8, 2049)),

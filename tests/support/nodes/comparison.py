@@ -47,11 +47,6 @@ def assert_close(node, actual, expected):
 
 
 def assert_same(node, first, second):
-    """Bit for bit, but for attention's bias gradient, whose sums have no fixed order."""
+    """Bit for bit."""
     for name, y in first.items():
-        if name == "dbias" and node.op == "AttentionGrad":
-            assert_close(node, {name: y}, second)
-        else:
-            assert specified(node, y).tobytes() == specified(node, second[name]).tobytes(), (
-                f"{name} of {node}"
-            )
+        assert specified(node, y).tobytes() == specified(node, second[name]).tobytes(), f"{name} of {node}"

@@ -36,7 +36,10 @@ def is_tame(node):
 
 
 def follows_its_forward(node):
-    """A gradient is unspecified for a y or an lse that its forward op cannot have given."""
+    """A gradient is unspecified for a y, an lse or normalisers that its forward op cannot have given."""
+    if node.op == "CrossEntropyGrad":
+        forward = Node("CrossEntropy", {x: node.inputs[x] for x in ("logits", "labels")}, node.attributes)
+        return np.array_equal(run_raw(forward, "cpu")["normalisers"], node.inputs["normalisers"])
     if node.op not in ("SoftmaxGrad", "AttentionGrad"):
         return True
     forward = _C.OPS[node.op.removesuffix("Grad")]

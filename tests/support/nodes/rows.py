@@ -5,7 +5,7 @@ import functools
 import numpy as np
 
 from tests.support.nodes.draw import EIGHT_BITS
-from tests.support.nodes.node import GROUP
+from tests.support.nodes.node import GROUP, Node, run_raw
 
 ACTIVATIONS = ["none", "relu", "gelu", "gelu_tanh", "silu", "quick_gelu", "swiglu", "geglu", "geglu_tanh"]
 
@@ -88,9 +88,39 @@ def _result_shape(given):
     return rows, cols // (1 + ("glu" in given["activation"]))
 
 
+def _with_up_apart(d, given):
+    if "glu" not in given["activation"] or d.flip():
+        return given
+    return given | dict(zip(("x", "up"), np.split(given["x"], 2, 1), strict=True))
+
+
 def _activation_grad(d):
     given = _activation(d)
-    return given | {"dy": d.floats(*_result_shape(given))}
+    return _with_up_apart(d, given) | {"dy": d.floats(*_result_shape(given)), "return_y": d.flip()}
+
+
+def _cross_entropy(d):
+    rows, cols = _rows_and_cols(d)
+    labels = np.where(d.mask(rows), d.ints(0, cols - 1, rows, dtype=np.int64), np.int64(-100))
+    return {"logits": d.floats(rows, cols, scale=3), "labels": labels, "label_smoothing": d.maybe(0.1)}
+
+
+def _cross_entropy_grad(d):
+    given = _cross_entropy(d)
+    forward = run_raw(Node("CrossEntropy", {name: given[name] for name in ("logits", "labels")}, {}), "cpu")
+    dlosses = d.floats(len(given["labels"]), dtype=np.float32)
+    return given | {"normalisers": forward["normalisers"], "dlosses": dlosses}
+
+
+def _embedding_grad(d):
+    tokens, rows, cols = d.size(3, 6, 1, 100, 9000), d.size(4, 7, 1, 2, 5000), d.size(8, 13, 64, 200)
+    return {
+        "dy": d.floats(tokens, cols),
+        "ids": d.ints(-rows, rows - 1, tokens, dtype=np.int64),
+        "rows": np.int64(rows),
+        "residual": d.maybe(d.floats(rows, cols)),
+        "padding_index": d.maybe(0),
+    }
 
 
 def _quantize(d):
@@ -134,6 +164,7 @@ def _matmul(d):
     return {
         "a": d.floats(*d.broadcast_of(*batch), *((k, m) if trans_a else (m, k))),
         "b": d.floats(*d.broadcast_of(*batch), *((n, k) if trans_b else (k, n)), scale=k**-0.5),
+        "residual": None if batch else d.maybe(d.floats(m, n)),
         "trans_a": trans_a,
         "trans_b": trans_b,
         "tf32": d.flip(0.2),
@@ -247,8 +278,11 @@ MAKERS = {
     "LayerNormQuant": functools.partial(_norm_quant, layer=True),
     "RMSNormGrad": _norm_grad,
     "LayerNormGrad": _norm_grad,
-    "Activation": _activation,
+    "Activation": lambda d: _with_up_apart(d, _activation(d)),
     "ActivationGrad": _activation_grad,
+    "CrossEntropy": _cross_entropy,
+    "CrossEntropyGrad": _cross_entropy_grad,
+    "EmbeddingGrad": _embedding_grad,
     "Quantize": _quantize,
     "Softmax": _softmax,
     "SoftmaxGrad": _softmax_grad,
