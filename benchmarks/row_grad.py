@@ -1,5 +1,6 @@
-"""The norms' and softmax's backward passes in fp16, against torch's own and torch.compile's."""
+"""The backward passes of the ops that work row by row, in fp16, against torch's own and torch.compile's."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,17 +9,20 @@ from torch import Tensor
 
 from benchmarks import norm, softmax
 from benchmarks.driver import Row, Run, bound_node, device_copy, torch_backward
-from ortops.export import functional
+from ortops.export import functional, reference
+from ortops.export.ops.cross_entropy import CROSS_ENTROPY
 from tests.support import cases, gradient_cases
+from tests.support.rope_cases import rope_inputs
 
 
-def _peers(function: Any, inputs: dict[str, Tensor], dy: Tensor) -> dict[str, Run]:
+def _peers(function: Any, inputs: dict[str, Tensor], dy: Tensor, moved_bytes: int = 0) -> dict[str, Run]:
+    moved_bytes = moved_bytes or 3 * dy.nbytes
     torch.compiler.reset()  # each shape gets its own compilation, past torch's limit on those
     peers = {
         "torch": torch_backward(function, inputs, dy),
         "torch.compile": torch_backward(torch.compile(function, dynamic=False), inputs, dy),
     }
-    return peers | ({"copy": device_copy(3 * dy.nbytes)} if dy.nbytes > 1 << 24 else {})
+    return peers | ({"copy": device_copy(moved_bytes)} if moved_bytes > 3 << 24 else {})
 
 
 def _norm_row(name: str, rows: int, cols: int) -> Row:
@@ -46,6 +50,37 @@ def _softmax_row(name: str, shape: tuple[int, ...], mask: Tensor | None = None, 
     return Row(f"SoftmaxGrad {'x'.join(map(str, shape))}{name}", ours, peers)
 
 
+def _loss_row(tokens: int, classes: int) -> Row:
+    logits = (3 * torch.randn(tokens, classes, device="cuda")).half()
+    given = {"logits": logits, "labels": torch.randint(classes, (tokens,), device="cuda")}
+    dlosses, dlogits = torch.randn(tokens, device="cuda"), torch.empty_like(logits)
+    normalisers = CROSS_ENTROPY.overload(*CROSS_ENTROPY.with_defaults(**given))[1]
+    fed = given | {"normalisers": normalisers, "dlosses": dlosses}
+    ours = bound_node("CrossEntropyGrad", fed, {"dlogits": dlogits}, {})
+    function = functools.partial(reference.cross_entropy, reduction="none")
+    wanted = gradient_cases.gradients_of(function, given, [dlosses])["logits"]
+    torch.testing.assert_close(dlogits, wanted)
+    return Row(
+        f"CrossEntropyGrad {tokens}x{classes}", ours, _peers(function, given, dlosses, 2 * logits.nbytes)
+    )
+
+
+def _rope_row(heads: int, size: int, has_norm: bool) -> Row:
+    inputs = rope_inputs((8, 2048), heads, size, torch.float16, "tables" + " q_weight" * has_norm)
+    inputs = {name: x.cuda() for name, x in inputs.items()}
+    tables, options = {x: inputs.pop(x) for x in ("cos", "sin")}, {"head_size": size, "num_heads": heads}
+    dy = torch.randn_like(inputs["x"])
+    outputs = {"dx": torch.empty_like(dy)} | (
+        {"dq_weight": torch.empty(size, device="cuda")} if has_norm else {}
+    )
+    ours = bound_node("QKNormRoPEGrad", {"dy": dy} | tables | (inputs if has_norm else {}), outputs, options)
+    function = functools.partial(reference.qk_norm_rope, **tables, **options)
+    for name, wanted in gradient_cases.gradients_of(function, inputs, [dy]).items():
+        torch.testing.assert_close(outputs[f"d{name}"].half(), wanted, rtol=2e-3, atol=1e-3)
+    name = f"QKNormRoPEGrad 16384x{heads}x{size}{', with a norm' * has_norm}"
+    return Row(name, ours, _peers(function, inputs, dy, (2 + has_norm) * dy.nbytes))
+
+
 def rows() -> Iterator[Row]:
     for name in ("RMSNorm", "LayerNorm"):
         for shape in [(16384, 4096), (65536, 768), (4096, 16384), (16384, 4097), (32, 1024)]:
@@ -59,3 +94,6 @@ def rows() -> Iterator[Row]:
     yield _softmax_row(", causal", softmax.HEADLINE, causal=True)
     for shape in [softmax.HEADLINE, (32, 16, 128, 128), (2048, 32000)]:
         yield _softmax_row("", shape)
+    yield _loss_row(8192, 32000)
+    yield _rope_row(32, 64, has_norm=False)
+    yield _rope_row(16, 128, has_norm=True)

@@ -1,6 +1,7 @@
-"""A Llama's loss and gradients: its exported graph, as a CUDA graph, against torch. With each one's peak memory."""
+"""A Llama's loss and gradients: the time and the peak memory of its exported graph, against torch."""
 
 import copy
+import functools
 import gc
 import tempfile
 from collections.abc import Callable, Iterator
@@ -40,14 +41,22 @@ def _with_peak(start: Callable[[], Run]) -> tuple[Run, int]:
 
 
 def _session(path: Path, inputs: Tensors, parameters: Tensors, binds: bool) -> Run:
+    """A run gives the loss and the gradients."""
     provider = {"user_compute_stream": torch.cuda.current_stream().cuda_stream}
     session = ortops.InferenceSession(path, [(CUDA, provider)], cuda_graph=True)
-    names = {f"{name}.grad": x for name, x in parameters.items()}
+    names, feed = ["loss", *(f"{name}.grad" for name in parameters)], {**inputs, **parameters}
     if not binds:
-        return lambda: session.run(["loss", *names], {**inputs, **parameters})
-    outputs = {name: torch.empty_like(x) for name, x in names.items()}
-    outputs["loss"] = torch.empty((), device="cuda")
-    return bound(session, {**inputs, **parameters}, outputs, replayed=True)
+        return lambda: session.run(names, feed)
+    outputs = [torch.empty((), device="cuda"), *map(torch.empty_like, parameters.values())]
+    run = bound(session, feed, dict(zip(names, outputs, strict=True)), replayed=True)
+    return lambda: run() or outputs
+
+
+def _check(found: Any, eager: Any, compiled: Any) -> None:
+    """All three round to bf16, so ours may differ from eager torch by twice as much as torch.compile does."""
+    for ours, wanted, peer in zip(found, eager, compiled, strict=True):
+        error, usual = ((x.float() - wanted.float()).norm() for x in (ours, peer))
+        assert error <= 2 * usual + 1e-3 * wanted.float().norm(), f"{error} against {usual}"
 
 
 def _in_torch(model: Any, batch: Tensors, compiles: bool) -> Run:
@@ -60,7 +69,8 @@ def _in_torch(model: Any, batch: Tensors, compiles: bool) -> Run:
 
     @torch.enable_grad()
     def run() -> object:
-        return torch.autograd.grad(module(**batch).loss, parameters)
+        loss = module(**batch).loss
+        return loss.detach(), *torch.autograd.grad(loss, parameters)
 
     run()
     return run
@@ -75,16 +85,18 @@ def _rows(name: str, config: Any, shape: tuple[int, int], forms: list[bool]) -> 
     batch, parameters = {"input_ids": ids, "labels": ids}, dict(model.named_parameters())
     weights = sum(x.nbytes for x in parameters.values())
     peers = {"torch": _in_torch(model, batch, False), "torch.compile": _in_torch(model, batch, True)}
-    peaks = {peer: weights + _with_peak(lambda run=run: run)[1] for peer, run in peers.items()}
-
-    for is_lean in forms:
-        with tempfile.TemporaryDirectory() as folder:
-            path, options = Path(folder, "gradients.onnx"), ("with_results", "store_parameters")
-            export_gradients(model, batch, path, **dict.fromkeys(options, not is_lean))  # which checks it
-            ours, peak = _with_peak(lambda path=path, binds=is_lean: _session(path, batch, parameters, binds))
-        label = f"{name}, {shape[0]} x {shape[1]} tokens{'' if is_lean else ', defaults'}"
-        yield Row(label, ours, peers, peak_bytes={"ortops": weights + peak, **peaks})
-        del ours
+    with tempfile.TemporaryDirectory() as folder:
+        paths = {is_lean: Path(folder, f"{is_lean}.onnx") for is_lean in forms}
+        for is_lean, path in paths.items():
+            export_gradients(
+                model, batch, path, with_results=not is_lean, store_parameters=not is_lean, check=False
+            )
+        peaks = {peer: weights + _with_peak(lambda run=run: run)[1] for peer, run in peers.items()}
+        for is_lean, path in paths.items():
+            ours, peak = _with_peak(functools.partial(_session, path, batch, parameters, is_lean))
+            _check(ours(), *(run() for run in peers.values()))
+            label = f"{name}, {shape[0]} x {shape[1]} tokens{'' if is_lean else ', defaults'}"
+            yield Row(label, ours, peers, peak_bytes={"ortops": weights + peak, **peaks})
 
 
 def rows() -> Iterator[Row]:

@@ -36,7 +36,7 @@ def lowered(*tensors: Any) -> tuple[Any, ...]:
 
 
 def widened(counterpart: str, rows: tuple[Any, ...], vectors: tuple[Any, ...] = ()) -> tuple[Any, ...]:
-    """For a norm or a softmax. Where torch has no rule, the rows promote as in a sum. Vectors may be wider."""
+    """For a norm or a softmax. Without a rule of torch's, the rows promote as in a sum."""
     if not is_on(rows[0]):
         return *rows, *vectors
     dtype = torch.float32 if (counterpart, rows[0].device.type) in _IN_FP32 else promoted(*rows)
@@ -44,4 +44,5 @@ def widened(counterpart: str, rows: tuple[Any, ...], vectors: tuple[Any, ...] = 
 
 
 def promoted(*tensors: Any) -> torch.dtype:
-    return functools.reduce(torch.promote_types, [x.dtype for x in tensors if x is not None])
+    dtypes: list[torch.dtype] = [x.dtype for x in tensors if x is not None]
+    return functools.reduce(torch.promote_types, dtypes)

@@ -64,11 +64,11 @@ def _fold_sum(total: Node) -> None:
 
 
 def _has_one_first(node: Node) -> bool:
-    return sum(user.args[1] == 0 for user in node.users) == 1
+    return [user.args[1] for user in node.users].count(0) == 1
 
 
 def _recompute_activation(gradient: Node) -> None:
-    """Its result is the widest value that the next layer's weight gradient would keep from the forward pass."""
+    """The next layer's weight gradient would otherwise keep that wide result from the forward pass."""
     call, graph = arguments(gradient), gradient.graph
     twins = (x for x in call["x"].users if is_op(x, ACTIVATION.overload))
     forward = next((x for x in twins if arguments(x).items() <= call.items()), None)

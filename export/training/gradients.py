@@ -164,7 +164,7 @@ def _result_names(program: ExportedProgram, has_loss: bool) -> list[str]:
 
 
 def _store_parameters(graph: ir.Graph, parameters: Mapping[str, Tensor], all_of_them: bool) -> None:
-    """Only now, so that nothing has been folded into them. CUDA graphs refuse a required input that is unused."""
+    """Only now, so that nothing has been folded into them. A CUDA graph needs unused ones stored."""
     for value in graph.inputs:
         if value.name and value.name in parameters and (all_of_them or not is_used(value)):
             value.const_value = TorchTensor(parameters[value.name].detach(), value.name)

@@ -13,7 +13,7 @@ def is_gradient_graph(model: onnx.ModelProto) -> bool:
 
 
 def configure_session(options: ort.SessionOptions) -> None:
-    # The file's order. ORT's own leaves the weights' gradients to the end, and keeps their operands until then.
+    # The file's order. ORT's own leaves the weights' gradients to the end, and so keeps their operands.
     options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
     options.enable_mem_pattern = False  # its one block would come on top of the first run's
 

@@ -10,9 +10,23 @@ struct Words4 {
   uint32_t words[4];
 };
 
-ORTOPS_ANY_DEVICE Words4 philox(uint64_t key, Words4 counter) {
-  uint32_t low = static_cast<uint32_t>(key), high = static_cast<uint32_t>(key >> 32);
-  for (int round = 0; round < 10; ++round, low += 0x9e3779b9, high += 0xbb67ae85) {
+// Each round's pair of words.
+struct alignas(16) PhiloxKeys {
+  static constexpr int kRounds = 10;
+  uint32_t words[kRounds][2];
+
+  PhiloxKeys() = default;
+
+  ORTOPS_ANY_DEVICE PhiloxKeys(uint64_t key) {
+    for (uint32_t round = 0; round < kRounds; ++round) {
+      words[round][0] = static_cast<uint32_t>(key) + round * 0x9e3779b9;
+      words[round][1] = static_cast<uint32_t>(key >> 32) + round * 0xbb67ae85;
+    }
+  }
+};
+
+ORTOPS_ANY_DEVICE Words4 philox(const PhiloxKeys& keys, Words4 counter) {
+  for (const auto& [low, high] : keys.words) {
     const uint32_t* c = counter.words;
     const uint64_t first = uint64_t{0xd2511f53} * c[0], second = uint64_t{0xcd9e8d57} * c[2];
     counter = {{static_cast<uint32_t>(second >> 32) ^ c[1] ^ low, static_cast<uint32_t>(second),

@@ -189,7 +189,8 @@ def test_the_scores_never_reach_memory():
     found = gradient_cases.gradients_of(
         functional.attention, inputs, [torch.ones_like(inputs["q"])], causal=True
     )
-    assert torch.cuda.max_memory_allocated() - before < 6 * inputs["q"].nbytes
+    # y, four gradients, and on Hopper dq's sums in fp32. The scores would take 512 times as much as q.
+    assert torch.cuda.max_memory_allocated() - before < 8 * inputs["q"].nbytes
     # Each query's weights add up to 1.
     torch.testing.assert_close(
         found["v"].float().sum(1), torch.full((1, 1, 64), 32768.0, device="cuda"), rtol=1e-3, atol=0

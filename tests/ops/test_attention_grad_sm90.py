@@ -24,8 +24,9 @@ def on_gpu(tensors):
 def all_variants(batch, heads, queries, keys, dtype):
     blocks = torch.rand(batch, heads, 1 + queries // 128, 1 + keys // 128) < 0.5  # with holes between them
     holes = blocks.repeat_interleave(128, 2).repeat_interleave(128, 3)[..., :queries, :keys]
+    gentle = {"alibi_slopes": torch.rand(heads) / 128}  # steep ones leave weights that fp16 cannot hold
     return [
-        *variants(batch, heads, queries, keys, dtype).values(),
+        *(variants(batch, heads, queries, keys, dtype) | {"alibi": (gentle, {})}).values(),
         ({"seed": torch.tensor(7)}, {"dropout": 0.2, "causal": True}),
         ({"mask": holes}, {}),
         ({"mask": holes[:, :, :1]}, {"causal": True}),

@@ -100,6 +100,11 @@ def module_of(node: Node) -> tuple[str, str]:
     return path or "(the top module)", str(kind).rpartition(".")[2]
 
 
+def _stop_gradient(x: torch.Tensor) -> torch.Tensor:
+    """Stands for a detach that matters, so that no rewrite takes it for a copy and reads past it."""
+    return x.detach()
+
+
 class Rewriter:
     def __init__(self, program: ExportedProgram, differentiable: bool = False) -> None:
         self._program, self.differentiable = program, differentiable
@@ -113,6 +118,10 @@ class Rewriter:
             self._graph.erase_node(node)
         self._graph.eliminate_dead_code()
         self._inserted: dict[str, Node] = {}
+        trained = self.trained_values() if differentiable else set()
+        for node in self.nodes(aten.detach.default):
+            if node in trained:
+                node.target = _stop_gradient
 
     def nodes(self, *targets: Any) -> Iterator[Node]:
         """The calls of these ops, or of all, but for those that are erased meanwhile."""
@@ -133,7 +142,8 @@ class Rewriter:
         """Those that may need a gradient."""
         found: set[Node] = set()
         for node in self._graph.nodes:
-            sources = node.all_input_nodes[: 1 if is_op(node, aten.type_as.default) else None]
+            count = 0 if is_op(node, _stop_gradient) else 1 if is_op(node, aten.type_as.default) else None
+            sources = node.all_input_nodes[:count]
             results = pytree.tree_leaves(value(node))
             has_floats = any(isinstance(x, torch.Tensor) and x.is_floating_point() for x in results)
             if self._is_trained_input(node) or (has_floats and found.intersection(sources)):
@@ -220,6 +230,8 @@ class Rewriter:
             self.replace(old, new if is_tensor(new) else self.insert(old, operator.getitem, new, 0))
 
     def finish(self) -> None:
+        for node in self.nodes(_stop_gradient):
+            node.target = aten.detach.default
         outputs = self._graph.output_node().args[0]
         assert isinstance(outputs, tuple | list)
         for spec, output in zip(self._program.graph_signature.output_specs, outputs, strict=True):

@@ -1,4 +1,4 @@
-"""Turns torch's cross_entropy into CrossEntropy, which reads the logits from before they were cast to fp32."""
+"""Turns torch's cross_entropy into CrossEntropy, which reads the logits before any cast to fp32."""
 
 import operator
 from typing import Any

@@ -15,7 +15,16 @@ from ortops.export.ops.attention import ATTENTION
 from ortops.export.ops.norm import LAYER_NORM, RMS_NORM
 from ortops.export.ops.rope import QK_NORM_ROPE
 from ortops.export.traced.fusion import views
-from ortops.export.traced.fusion.graph import Rewriter, arguments, aten, is_op, is_tensor, same_sizes, value
+from ortops.export.traced.fusion.graph import (
+    Rewriter,
+    arguments,
+    aten,
+    is_like,
+    is_op,
+    is_tensor,
+    same_sizes,
+    value,
+)
 
 _MOST_DEPTH = 16
 _PERMUTATIONS = (aten.transpose.int, aten.permute.default)
@@ -38,7 +47,7 @@ class _NoRotationError(Exception):
 
 
 class _Sums:
-    """Values as sums of terms. A value is a tensor of places in `terms`, with size 1 for batch, token and head."""
+    """Values as sums: each is a tensor of places in `terms`, with size 1 for batch, token and head."""
 
     def __init__(self, source: Node, trained: set[Node]) -> None:
         self._source, self._trained = source, trained
@@ -91,6 +100,8 @@ class _Sums:
 
         if is_op(node, aten.neg.default):
             return operand(node.args[0], -1)
+        if (factor := views.factor_of(node)) in (1, -1):
+            return operand(node.args[0], int(factor))
         if is_op(node, aten.add.Tensor, aten.sub.Tensor) and arguments(node)["alpha"] == 1:
             second = operand(node.args[1], 1 if is_op(node, aten.add.Tensor) else -1)
             return [a + b for a, b in zip(operand(node.args[0]), second, strict=True)]
@@ -98,19 +109,17 @@ class _Sums:
             x, table = node.args if node.args[0] in self._trained else node.args[::-1]
             sums = operand(x)
             is_table = is_tensor(table) and table not in self._trained
-            if is_table and same_sizes(value(table).shape[-1:], [len(sums)]):
-                if not any(term.table for terms in sums for term in terms):
-                    return [[t._replace(table=table, entry=i) for t in ts] for i, ts in enumerate(sums)]
+            is_first = not any(term.table for terms in sums for term in terms)
+            if is_table and is_first and same_sizes(value(table).shape[-1:], [len(sums)]):
+                return [[t._replace(table=table, entry=i) for t in ts] for i, ts in enumerate(sums)]
         raise _NoRotationError
 
 
 def _as_rotation(sums: list[list[_Term]]) -> dict[str, Any]:
     """QKNormRoPE's arguments."""
-    rotated, tables = (
-        sum(len(terms) > 1 for terms in sums),
-        {term.column == 0: term.table for term in sums[0]},
-    )
-    cos, sin, half = tables.get(True), tables.get(False), rotated // 2
+    rotated = sum(len(terms) > 1 for terms in sums)
+    cos = next((term.table for term in sums[0] if term.column == 0), None)
+    sin, half = next((term.table for term in sums[0] if term.column != 0), None), rotated // 2
     if cos is None or sin is None or not same_sizes(value(cos).shape, value(sin).shape):
         raise _NoRotationError
 
@@ -134,9 +143,8 @@ def _sources(result: Node, trained: set[Node]) -> Iterator[Node]:
     for _ in range(_MOST_DEPTH):
         if (node := next((x for x in node.all_input_nodes if x in trained), None)) is None:
             return
-        if is_tensor(node) and value(node).dtype == value(result).dtype:
-            if same_sizes(value(node).shape, value(result).shape):
-                yield node
+        if is_like(node, result):
+            yield node
 
 
 def _before_permutations(node: Any, order: list[int]) -> tuple[Any, list[int]]:
@@ -178,7 +186,7 @@ def _fused(rewriter: Rewriter, attention: Node, heads: Node, trained: set[Node])
         return None
 
     source, order = _before_permutations(source, order)
-    norm = source.args[0] if is_op(source, operator.getitem) and source.args[1] == 0 else None
+    norm: Any = source.args[0] if is_op(source, operator.getitem) and source.args[1] == 0 else None
     if is_op(norm, *_NORMS) and (call := arguments(norm))["residual"] is None and call["row_count"] is None:
         given |= {"norm": _NORMS[norm.target], "eps": call["eps"], "zero_centered": call["zero_centered"]}
         given |= {"q_weight": call["weight"], "q_bias": call.get("bias")}
@@ -202,6 +210,6 @@ def rewrite(rewriter: Rewriter) -> None:
         if call["v"] is None or call["num_heads"] or call["cu_seqlens_q"] is not None:
             continue
         for name in "qk":
-            if all(isinstance(size, int) for size in value(call[name]).shape[2:]):
-                if fused := _fused(rewriter, node, call[name], trained):
-                    rewriter.update(node, **{name: fused})
+            is_fixed = all(isinstance(size, int) for size in value(call[name]).shape[2:])
+            if is_fixed and (fused := _fused(rewriter, node, call[name], trained)):
+                rewriter.update(node, **{name: fused})

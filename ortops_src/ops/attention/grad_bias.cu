@@ -11,14 +11,41 @@ constexpr int kSumThreads = 128;
 struct BiasWork : GradWork {
   int query_tiles, key_tiles, own_heads;  // of the bias
   unsigned tiles;                         // of all its planes
-  int64_t sharers;                        // the pairs of a batch entry and a head that read one plane
+  unsigned sharers;                       // the pairs of a batch entry and a head that read one plane
   int sharer_parts, query_parts;          // query_parts is 1 for a bias with a query axis
   float* parts;                           // [sharer_parts * query_parts, bias_elements]
+};
+
+// The block's tile of the bias, times bias_scale. It is in shared memory, as the fragments fill the
+// registers.
+template <typename Tile>
+class HeldBias {
+ public:
+  __device__ __forceinline__ void read(const BiasWork& p, int batch, int head, int query, int key) {
+    const QueryTile own{{batch, 0, 0, p.bias.queries}, head};
+    Fragment<Tile::kCols> bias = {};
+    add_bias<typename Tile::T>(p, own, query, key, bias);
+    unrolled<bias.kEights>([&](int i) {
+      fours_[i][threadIdx.x] = {bias.values[i][0], bias.values[i][1], bias.values[i][2], bias.values[i][3]};
+    });
+  }
+
+  __device__ __forceinline__ void add_to(float scale, Fragment<Tile::kCols>& scores) const {
+    unrolled<scores.kEights>([&](int i) {
+      const float4 four = fours_[i][threadIdx.x];
+      const float bias[] = {four.x, four.y, four.z, four.w};
+      unrolled<4>([&](int j) { scores.values[i][j] = fmaf(scores.values[i][j], scale, bias[j]); });
+    });
+  }
+
+ private:
+  float4 fours_[Tile::kCols / 8][Tile::kThreads];
 };
 
 // Adds the gradients of one head's scores. Along an axis that the bias lacks, all tiles add up.
 template <typename T, typename Pair = TilePair<T>>
 __device__ __forceinline__ void add_gradients(const BiasWork& p, QueryTile tile, int own_key,
+                                              const HeldBias<typename Pair::Tile>& bias,
                                               Fragment<Pair::kKeys>& sums) {
   const int end = p.bias.query_stride ? min(tile.first + 1, tile.sequence.queries) : tile.sequence.queries;
   for (; tile.first < end; tile.first += p.query_parts * Pair::kQueries) {
@@ -29,14 +56,19 @@ __device__ __forceinline__ void add_gradients(const BiasWork& p, QueryTile tile,
       RowFacts facts = read_facts(p, tile, pair.query());
       typename Pair::Scores scores = {}, gradients = {};
       pair.multiply(key, scores, &gradients);
-      pair.apply_options(key, scores[0]);
+      if (p.softcap) scale_scores(p, scores[0]);
+      bias.add_to(p.softcap ? 1 : p.scale, scores[0]);
+      if (p.alibi_slopes) add_alibi(tile, __ldg(p.alibi_slopes + tile.head), pair.query(), key, scores[0]);
+      if (pair.hide(key, scores[0])) {  // a hidden key's value may be NaN
+        gradients[0].for_all([&](float& gradient, int half, int eight, int odd) {
+          if (scores[0].at(half, eight, odd) == -INFINITY) gradient = 0;
+        });
+      }
       if (p.seed) apply_dropout(p, tile, pair.query(), key, gradients[0]);
       sums.for_all([&](float& sum, int half, int eight, int odd) {
         const float weight =
             weight_of<false>(p, scores[0].at(half, eight, odd), facts(half, kShift), facts(half, kExcess));
-        // A hidden key's value may be NaN.
-        if (weight != 0)
-          sum += weight * (gradients[0].at(half, eight, odd) * p.keep_scale - facts(half, kMean));
+        sum += weight * (gradients[0].at(half, eight, odd) * p.keep_scale - facts(half, kMean));
       });
     }
   }
@@ -52,11 +84,14 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocks)
   const int sharing_heads = p.heads / p.own_heads;
   const bool faulty = p.query_starts.data && p.query_schedule.is_faulty(p);
 
+  __shared__ HeldBias<Tile> bias;
+  bias.read(p, batch, head, query + threadIdx.x / 32 * 16, key);
   Fragment<Pair::kKeys> sums = {};
-  for (int64_t sharer = part % p.sharer_parts; !faulty && sharer < p.sharers; sharer += p.sharer_parts) {
-    const QueryTile tile{sequence_at(p, batch + sharer / sharing_heads), head + int(sharer % sharing_heads),
+  for (unsigned sharer = part % p.sharer_parts; !faulty && sharer < p.sharers; sharer += p.sharer_parts) {
+    const unsigned entry = sharing_heads == 1 ? sharer : sharer / sharing_heads;  // a division is slow
+    const QueryTile tile{sequence_at(p, batch + entry), head + int(sharer - entry * sharing_heads),
                          query + int(part / p.sharer_parts) * Pair::kQueries};
-    add_gradients<T>(p, tile, key, sums);
+    add_gradients<T>(p, tile, key, bias, sums);
   }
 
   extern __shared__ uint4 tiles[];
@@ -96,7 +131,10 @@ void launch_parts(BiasWork p, Context& context) {
   p.own_heads = bias.head_stride ? p.heads : 1;
   p.query_tiles = ceil_div(bias.queries, Tile::kRows), p.key_tiles = ceil_div(bias.keys, Tile::kCols);
   const int64_t tiles = int64_t{own_batch} * p.own_heads * p.query_tiles * p.key_tiles;
-  p.tiles = tiles, p.sharers = int64_t{p.batch / own_batch} * (p.heads / p.own_heads);
+  const int64_t sharers = int64_t{p.batch / own_batch} * (p.heads / p.own_heads);
+  if (sharers > INT_MAX)
+    throw RuntimeError(concat(sharers, " heads share the bias, more than the kernel counts"));
+  p.tiles = tiles, p.sharers = sharers;
 
   const auto up_to = [](int64_t wanted, int64_t most) {
     return std::max<int64_t>(std::min(wanted, most), 1);

@@ -87,29 +87,29 @@ struct ByKey {
   }
   __device__ int key_at(int half) const { return min(key + fragment_row(half), sequence.keys - 1); }
 
-  template <typename B>
+  // T is the dtype of q.
+  template <typename T>
   __device__ __forceinline__ void add_bias(Scores& scores) const {
-    const B* plane = static_cast<const B*>(p.bias.data) + p.bias.offset(sequence.index, head, 0);
-    scores.for_all([&](float& score, int half, int eight, int odd) {
-      const B* column = plane + key_at(half) * p.bias.key_stride;
-      score += p.bias_scale *
-               static_cast<float>(__ldg(column + int64_t{query_at(eight, odd)} * int(p.bias.query_stride)));
-    });
+    const auto add = [&](const auto* data) {
+      const auto* plane = data + p.bias.offset(sequence.index, head, 0);
+      scores.for_all([&](float& score, int half, int eight, int odd) {
+        const auto* column = plane + key_at(half) * p.bias.key_stride;
+        score += p.bias_scale *
+                 static_cast<float>(__ldg(column + int64_t{query_at(eight, odd)} * int(p.bias.query_stride)));
+      });
+    };
+    if (!p.bias.data) return;
+    std::is_same_v<T, float> || p.bias_dtype == DType::kFloat32 ? add(static_cast<const float*>(p.bias.data))
+                                                                : add(static_cast<const T*>(p.bias.data));
   }
 
-  // The bias and ALiBi. T is the dtype of q.
-  template <typename T>
-  __device__ __forceinline__ void add_biases(Scores& scores) const {
-    if (p.bias.data)
-      std::is_same_v<T, float> || p.bias_dtype == DType::kFloat32 ? add_bias<float>(scores)
-                                                                  : add_bias<T>(scores);
-    if (p.alibi_slopes) {
-      const float slope = __ldg(p.alibi_slopes + head);
-      const float distance = query + fragment_col() + sequence.row_offset - key - fragment_row(0);
-      scores.for_all([&](float& score, int half, int eight, int odd) {
-        score -= slope * fabsf(distance + (8 * (eight - half) + odd));
-      });
-    }
+  __device__ __forceinline__ void add_alibi(Scores& scores) const {
+    if (!p.alibi_slopes) return;
+    const float slope = __ldg(p.alibi_slopes + head);
+    const float distance = query + fragment_col() + sequence.row_offset - key - fragment_row(0);
+    scores.for_all([&](float& score, int half, int eight, int odd) {
+      score -= slope * fabsf(distance + (8 * (eight - half) + odd));
+    });
   }
 
   // Sets what does not count to 0, also where it is NaN.
@@ -150,53 +150,35 @@ struct ByKey {
   // next row. So each of the two draws for one query of a pair, and they exchange their verdicts.
   class Dropped {
    public:
-    __device__ __forceinline__ explicit Dropped(const ByKey& at) {
+    Dropped() = default;
+
+    __device__ __forceinline__ Dropped(const ByKey& at, const PhiloxKeys& keys) {
       static_assert(kQueries <= 64, "four verdicts for each eight queries fill a word");
-      if (!at.p.seed) return;
-      const int64_t seed = __ldg(at.p.seed);
       const int parity = fragment_row(0) % 2;
       uint32_t mine = 0;
       unrolled<kQueries / 8>([&](int eight) {
-        const DropoutDraw draw(at.p, seed, at.sequence.index, at.head,
-                               at.query + fragment_col() + 8 * eight + parity, at.key + fragment_row(0));
+        DropoutDraw draw(at.p, keys, at.sequence.index, at.head,
+                         at.query + fragment_col() + 8 * eight + parity, at.key + fragment_row(0));
+        if (at.key & 16) draw.skip_sixteen();
         unrolled<4>([&](int i) {
-          const bool drops = at.key & 16 ? draw.drops(2 + i / 2, i % 2) : draw.drops(i / 2, i % 2);
-          mine |= uint32_t{drops} << (4 * eight + i);
+          if (draw.drops(i / 2, i % 2)) mine |= bit_of(i / 2, eight, i % 2);
         });
       });
-      const uint32_t other = __shfl_xor_sync(~0u, mine, 4);
-      words_[0] = (parity ? other : mine) >> parity, words_[1] = (parity ? mine : other) >> parity;
+      const uint32_t of_my_keys = 0x55555555u << parity, other = __shfl_xor_sync(~0u, mine, 4) & of_my_keys;
+      bits_ = (mine & of_my_keys) | (parity ? other >> 1 : other << 1);
     }
 
     __device__ __forceinline__ bool at(int half, int eight, int odd) const {
-      return words_[odd] >> (4 * eight + 2 * half) & 1;
+      return bits_ & bit_of(half, eight, odd);
     }
 
    private:
-    uint32_t words_[2] = {};
-  };
-
-  // For any options: turns q.k into the weights that dropout keeps, and dy.v into the gradient of q.k. Both
-  // lack a factor, keep_scale and scale.
-  template <typename T>
-  __device__ __forceinline__ void differentiate(const Dropped& dropped, const ColumnFacts& fact,
-                                                Scores& weights, Scores& gradients) const {
-    scale_scores(p, weights);
-    gradients.for_all([&](float& gradient, int half, int eight, int odd) {
-      gradient = (dropped.at(half, eight, odd) ? 0 : gradient * p.keep_scale) - fact(kMean, eight, odd);
-    });
-    if (p.softcap) {
-      gradients.for_all([&](float& gradient, int half, int eight, int odd) {
-        gradient *= cap_slope(p, weights.at(half, eight, odd));
-      });
+    static __device__ __forceinline__ uint32_t bit_of(int half, int eight, int odd) {
+      return 1u << (16 * half + 2 * eight + odd);
     }
-    add_biases<T>(weights);
-    weights.for_all([&](float& weight, int half, int eight, int odd) {
-      weight = weight_of<false>(p, weight, fact(kShift, eight, odd), fact(kExcess, eight, odd));
-      gradients.at(half, eight, odd) *= weight;
-      if (dropped.at(half, eight, odd)) weight = 0;
-    });
-  }
+
+    uint32_t bits_ = 0;
+  };
 };
 
 }  // namespace ortops::cuda

@@ -90,8 +90,24 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocks)
             gradient = weight * (gradient - fact(kMean, eight, odd));
           });
         } else {
-          const typename ByKey<kQueries>::Dropped dropped(place_of(i));
-          place_of(i).template differentiate<T>(dropped, fact, weights[i], gradients[i]);
+          typename ByKey<kQueries>::Dropped dropped;
+          if (p.seed) dropped = {place_of(i), PhiloxKeys(__ldg(p.seed))};
+          scale_scores(p, weights[i]);
+          gradients[i].for_all([&](float& gradient, int half, int eight, int odd) {
+            gradient = (dropped.at(half, eight, odd) ? 0 : gradient * p.keep_scale) - fact(kMean, eight, odd);
+          });
+          if (p.softcap) {
+            gradients[i].for_all([&](float& gradient, int half, int eight, int odd) {
+              gradient *= cap_slope(p, weights[i].at(half, eight, odd));
+            });
+          }
+          place_of(i).template add_bias<T>(weights[i]);
+          place_of(i).add_alibi(weights[i]);
+          weights[i].for_all([&](float& weight, int half, int eight, int odd) {
+            weight = weight_of<false>(p, weight, fact(kShift, eight, odd), fact(kExcess, eight, odd));
+            gradients[i].at(half, eight, odd) *= weight;
+            if (dropped.at(half, eight, odd)) weight = 0;
+          });
         }
       });
       if (!walk.all_count(query))

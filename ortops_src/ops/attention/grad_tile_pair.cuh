@@ -34,7 +34,8 @@ class TilePair {
     T *const k = q + kQueries * Tile::kPitch, *const dy = k + kKeys * Tile::kPitch;
     T* const v = dy + kQueries * Tile::kPitch;
     const Sequence& sequence = tile_.sequence;
-    const int kv_head = tile_.head / (p.heads / p.kv_heads), mine = threadIdx.x / 32 * 16 * Tile::kPitch;
+    const int kv_head = p.heads == p.kv_heads ? tile_.head : tile_.head / (p.heads / p.kv_heads);
+    const int mine = threadIdx.x / 32 * 16 * Tile::kPitch;
     for (int col = 0; col < p.head_size; col += Tile::kDim) {
       const auto start = [&](T* to, const Tokens& from, int token, int head, const auto& rows) {
         start_copy<Tile>(to, head_at<T>(from, p, sequence, token, head) + col, from.token_stride,
@@ -54,10 +55,8 @@ class TilePair {
     }
   }
 
-  // From q.k to the scores, which are -inf where they do not count.
-  __device__ __forceinline__ void apply_options(int key, Fragment<kKeys>& scores) const {
-    scale_scores(p, scores);
-    add_biases<T>(p, tile_, query(), key, scores);
+  // Sets the scores that do not count to -inf, unless all count.
+  __device__ __forceinline__ bool hide(int key, Fragment<kKeys>& scores) const {
     Bits seen = Bits<kKeys>::below(keys_.some.end - key);
     if (keys_.any) {
       unrolled<seen.kWords>([&](int i) {
@@ -65,7 +64,9 @@ class TilePair {
         seen.words[i] &= __ballot_sync(~0u, __ldg(keys_.any + mine));
       });
     }
-    if (!keys_.all_count(key, seen)) apply_masks(p, tile_.sequence, keys_, query(), key, seen, scores);
+    if (keys_.all_count(key, seen)) return false;
+    apply_masks(p, tile_.sequence, keys_, query(), key, seen, scores);
+    return true;
   }
 
  private:

@@ -27,7 +27,9 @@ __global__ void __launch_bounds__(Pair::Tile::kThreads) attention_excess_kernel(
     for (int key = pair.keys().begin / Pair::kKeys * Pair::kKeys; key < pair.keys().end; key += Pair::kKeys) {
       typename Pair::Scores scores = {};
       pair.multiply(key, scores);
-      pair.apply_options(key, scores[0]);
+      scale_scores(p, scores[0]);
+      add_biases<T>(p, tile, pair.query(), key, scores[0]);
+      pair.hide(key, scores[0]);
       scores[0].for_all(
           [&](float score, int half, int, int) { sums[half] += weight_of<false>(p, score, lse[half], 0); });
     }

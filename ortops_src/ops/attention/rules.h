@@ -104,15 +104,20 @@ ORTOPS_ANY_DEVICE float cap_slope(const AttentionParams& p, float capped) {
 // result. Of 32 adjacent keys, the pair 2 * lane and 2 * lane + 1 of each eight takes a word of call `lane`.
 class DropoutDraw {
  public:
-  ORTOPS_ANY_DEVICE DropoutDraw(const AttentionParams& p, int64_t seed, int batch, int head, int query,
-                                int key)
-      : random_(philox(seed, {{static_cast<uint32_t>(key / 32 * 4 + key % 8 / 2),
+  ORTOPS_ANY_DEVICE DropoutDraw(const AttentionParams& p, const PhiloxKeys& keys, int batch, int head,
+                                int query, int key)
+      : random_(philox(keys, {{static_cast<uint32_t>(key / 32 * 4 + key % 8 / 2),
                                static_cast<uint32_t>(query), head + p.head_offset, batch + p.batch_offset}})),
         threshold_(p.drop_threshold) {}
 
   // `eight` is key % 32 / 8, and `odd` is key % 2.
   ORTOPS_ANY_DEVICE bool drops(int eight, int odd) const {
     return (random_.words[eight] >> 16 * odd & 0xffff) < threshold_;
+  }
+
+  // The third and the fourth eight become the first two.
+  ORTOPS_ANY_DEVICE void skip_sixteen() {
+    random_.words[0] = random_.words[2], random_.words[1] = random_.words[3];
   }
 
  private:

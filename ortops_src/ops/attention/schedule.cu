@@ -35,7 +35,7 @@ Schedule::Schedule(const AttentionParams& p, int tile_queries, int element_bytes
   tiles_ = packed ? p.queries / tile_queries + p.batch + 1 : ceil_div(p.queries, tile_queries);
   blocks_ = heads * tiles_;
   heads_ = heads;
-  if (p.causal) group_heads(int64_t{2} * p.keys * p.head_size * element_bytes);
+  if (p.causal) group_heads(heads_in_l2(int64_t{2} * p.keys * p.head_size * element_bytes));
 
   if (with_tickets || (packed && p.batch >= 32)) {
     const Preparation work{p, static_cast<Prepared*>(context.scratch(sizeof(Prepared)))};
@@ -45,9 +45,9 @@ Schedule::Schedule(const AttentionParams& p, int tile_queries, int element_bytes
   }
 }
 
-void Schedule::group_heads(int64_t head_bytes) {
-  const int64_t fit = device_attribute(cudaDevAttrL2CacheSize) / 3 / std::max<int64_t>(head_bytes, 1);
-  group_heads_ = std::max<int64_t>(std::min<int64_t>(fit, heads_), 1);
+int64_t heads_in_l2(int64_t head_bytes) {
+  return std::max<int64_t>(device_attribute(cudaDevAttrL2CacheSize) / 3 / std::max<int64_t>(head_bytes, 1),
+                           1);
 }
 
 }  // namespace ortops::cuda

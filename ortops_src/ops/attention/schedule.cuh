@@ -1,6 +1,8 @@
 // Which queries a block takes.
 #pragma once
 
+#include <algorithm>
+
 #include "core/cuda/launch.cuh"
 #include "ops/attention/rules.h"
 
@@ -32,6 +34,9 @@ __device__ __forceinline__ void fill_rows(const Tokens& to, const AttentionParam
     __stwb(reinterpret_cast<uint4*>(first + row * to.token_stride), {word, word, word, word});
 }
 
+// How many heads can each keep so many bytes there. At least 1.
+int64_t heads_in_l2(int64_t head_bytes);
+
 // Causal tiles differ in their work. So heads run in groups whose keys and values stay in L2, and a group
 // starts with its longest tiles.
 class Schedule {
@@ -41,8 +46,7 @@ class Schedule {
   Schedule(const AttentionParams& p, int tile_queries, int element_bytes, Context& context,
            Longest longest = Longest::kLast, bool with_tickets = false);
 
-  // Sizes the groups for heads that each keep so many bytes in L2.
-  void group_heads(int64_t head_bytes);
+  void group_heads(int64_t count) { group_heads_ = std::max<int64_t>(std::min<int64_t>(count, heads_), 1); }
 
   __host__ __device__ int64_t blocks() const { return blocks_; }
 

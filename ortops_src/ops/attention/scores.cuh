@@ -8,15 +8,19 @@
 
 namespace ortops::cuda {
 
-// Plain scores are a positive scale times q.k. Kernels for them leave out all else but the masks.
+// Plain scores are a positive scale times q.k. Most kernels for them leave out all else but the masks.
+inline bool has_plain_scores_before_dropout(const AttentionParams& p) {
+  return p.scale > 0 && !p.softcap && !p.bias.data && !p.alibi_slopes;
+}
+
 inline bool has_plain_scores(const AttentionParams& p) {
-  return p.scale > 0 && !p.softcap && !p.bias.data && !p.alibi_slopes && !p.seed;
+  return has_plain_scores_before_dropout(p) && !p.seed;
 }
 
 // Places past the sequence's ends read its last query or key; they are masked or dropped later.
 template <typename B, int kKeys>
-__device__ __forceinline__ void add_bias(const AttentionParams& p, const QueryTile& tile, int query, int key,
-                                         Fragment<kKeys>& scores) {
+__device__ __forceinline__ void add_bias_of_type(const AttentionParams& p, const QueryTile& tile, int query,
+                                                 int key, Fragment<kKeys>& scores) {
   const Sequence& sequence = tile.sequence;
   const B* rows[2];
   unrolled<2>([&](int half) {
@@ -61,14 +65,20 @@ __device__ __forceinline__ void add_alibi(const QueryTile& tile, float slope, in
   });
 }
 
-// The bias and ALiBi. T is the dtype of q.
+// T is the dtype of q.
+template <typename T, int kKeys>
+__device__ __forceinline__ void add_bias(const AttentionParams& p, const QueryTile& tile, int query, int key,
+                                         Fragment<kKeys>& scores) {
+  std::is_same_v<T, float> || p.bias_dtype == DType::kFloat32
+      ? add_bias_of_type<float>(p, tile, query, key, scores)
+      : add_bias_of_type<T>(p, tile, query, key, scores);
+}
+
+// The bias and ALiBi.
 template <typename T, int kKeys>
 __device__ __forceinline__ void add_biases(const AttentionParams& p, const QueryTile& tile, int query,
                                            int key, Fragment<kKeys>& scores) {
-  if (p.bias.data) {
-    std::is_same_v<T, float> || p.bias_dtype == DType::kFloat32 ? add_bias<float>(p, tile, query, key, scores)
-                                                                : add_bias<T>(p, tile, query, key, scores);
-  }
+  if (p.bias.data) add_bias<T>(p, tile, query, key, scores);
   if (p.alibi_slopes) add_alibi(tile, __ldg(p.alibi_slopes + tile.head), query, key, scores);
 }
 

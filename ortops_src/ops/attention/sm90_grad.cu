@@ -21,7 +21,15 @@ __global__ void __launch_bounds__(2 * Tile::kQueries)
   // Backwards, so that L2 is left with what the next kernel reads first.
   const QueryTile tile = p.query_schedule.tile_of<Tile::kQueries>(p, gridDim.x - 1 - blockIdx.x);
   if (tile.first >= tile.sequence.queries) return;
-  find_facts<T, Tile::kDim, Tile::kPlain>(p, tile, tile.first + threadIdx.x / 32 * 16);
+  constexpr int kFacts = kRowFacts<Tile::kPlain>;
+  const int index = p.query_schedule.index_of<Tile::kQueries>(p, tile.sequence, tile.head, tile.first);
+  const int warp_row = threadIdx.x / 32 * 16;
+  const RowFacts facts = find_facts<T, Tile::kDim, Tile::kPlain>(p, tile, tile.first + warp_row);
+  float* const to = p.tile_facts + int64_t{index} * kFacts * Tile::kQueries + warp_row;
+  unrolled<2 * kFacts>([&](int i) {
+    const float fact = facts.values[i % 2][i / 2];
+    if (fragment_col() == 0) to[i / 2 * Tile::kQueries + fragment_row(i % 2)] = i / 2 == kMean ? -fact : fact;
+  });
   if (threadIdx.x >= 32) return;
 
   const TileKeys keys = TileKeys::of(p, p.tile_mask, tile, Tile::kQueries);
@@ -35,7 +43,6 @@ __global__ void __launch_bounds__(2 * Tile::kQueries)
   } else {
     fill_rows<Tile::kDim, T>(p.dq, p, tile, Tile::kQueries, threadIdx.x, 32);
   }
-  const int index = p.query_schedule.index_of<Tile::kQueries>(p, tile.sequence, tile.head, tile.first);
   if (threadIdx.x == 0) p.spans[index] = span;
   if (threadIdx.x < Tile::kUnits) p.turns[int64_t{index} * Tile::kUnits + threadIdx.x] = 0;
 }
@@ -49,40 +56,48 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
   if (threadIdx.x == 0) {
     for (const TensorMap* map : {&p.q_map, &p.k_map, &p.v_map, &p.dy_map}) cute::prefetch_tma_descriptor(map);
     shared.keys.init(Tile::kConsumers), shared.values.init(Tile::kConsumers);
-    shared.queries.init(Tile::kConsumers, 32), shared.sums.init(Tile::kConsumers);
-    shared.records.init(Tile::kUnits);
+    shared.queries.init(Tile::kConsumers), shared.sums.init(Tile::kConsumers);
+    shared.upstream.init(Tile::kConsumers), shared.records.init(Tile::kUnits);
     cutlass::arch::fence_barrier_init();
   }
   __syncthreads();
   allow_early_start();
 
-  constexpr int kRegisters = Tile::kDim == 64 || Tile::kV & 4 ? 224 : 232;  // of a consumer
   if (warp >= producer) {
-    cutlass::arch::warpgroup_reg_dealloc<504 - 2 * kRegisters>();
+    cutlass::arch::warpgroup_reg_dealloc<504 - 2 * Tile::kRegisters>();
     wait_for_earlier_kernel();
     if (warp == producer) GradProducer<Tile>(p, shared).run();
     if (warp >= producer + 2 && is_first_lane()) add_up_dq(p, shared, warp % 2);
   } else {
-    cutlass::arch::warpgroup_reg_alloc<kRegisters>();
+    cutlass::arch::warpgroup_reg_alloc<Tile::kRegisters>();
     wait_for_earlier_kernel();
     GradConsumer<Tile>(p, shared, warp).run();
   }
+}
+
+// With as many as L2 holds, a tile of keys starts about two steps after the one before it, and seldom waits
+// for its sums. Causal tiles are shorter, and end evenly only in large groups. Chosen by timing on an H200.
+static int64_t key_heads_at_once(const AttentionParams& p, int64_t queries, int64_t head_bytes) {
+  int64_t least = heads_in_l2(head_bytes * (p.heads / p.kv_heads));
+  if (p.causal) least = std::max<int64_t>(least * std::clamp<int64_t>(queries / 512, 1, 4), 16);
+  const int64_t all = (p.query_starts.data ? 1 : int64_t{p.batch}) * p.kv_heads;
+  return ceil_div(all, std::max<int64_t>(all / least, 1));  // so that the last group is no smaller
 }
 
 template <typename Tile>
 void launch_grad(const AttentionGradParams& p, Context& context) {
   static_assert(sizeof(GradShared<Tile>) <= 227 << 10);
   GradPipeline work{prepare_grad(p, Tile::kPlain, Tile::kQueries, Tile::kKeys, context)};
-  // A tile of keys then starts about two steps after the one before it, and finds its q, dy and sums in L2.
   const int64_t queries = p.query_starts.data ? p.queries / std::max(p.batch, 1) : p.queries;
-  const int64_t percent = getenv("G") ? atoi(getenv("G")) : 100;
-  work.key_schedule.group_heads(queries * (p.heads / p.kv_heads) * Tile::kDim * 8 * 100 / percent);
-  work.query_schedule.group_heads(queries * Tile::kDim * 8);
+  const int64_t head_bytes = queries * Tile::kDim * 8;  // of q, dy and the sums
+  work.key_schedule.group_heads(key_heads_at_once(p, queries, head_bytes));
+  work.query_schedule.group_heads(heads_in_l2(head_bytes));
   const int64_t spans = work.query_schedule.blocks(), blocks = persistent_blocks(work.key_schedule);
   work.spans = static_cast<KeySpan*>(
       context.scratch(spans * (sizeof(KeySpan) + Tile::kUnits * sizeof(int)) + sizeof(unsigned)));
   work.turns = reinterpret_cast<int*>(work.spans + spans);
   work.tickets = reinterpret_cast<unsigned*>(work.turns + spans * Tile::kUnits);
+  work.tile_facts = static_cast<float*>(context.scratch(spans * sizeof(GradShared<Tile>::facts[0])));
   if (p.keys > Tile::kKeys)
     work.dq_sums = static_cast<float*>(
         context.scratch(ceil_div(p.head_size, kPanelCols) * work.rows * kPanelCols * sizeof(float)));
@@ -100,15 +115,13 @@ void launch_grad(const AttentionGradParams& p, Context& context) {
 
 template <typename T, int kDim>
 void choose_scores(const AttentionGradParams& p, Context& context) {
-  if constexpr (std::is_same_v<T, __half> && kDim <= 128) {  // VARIANTS
-    const int v = getenv("V") ? atoi(getenv("V")) : 0;
-    if (v == 1 && has_plain_scores(p)) return launch_grad<GradTiling<T, true, kDim, 1>>(p, context);
-    if (v == 2 && has_plain_scores(p)) return launch_grad<GradTiling<T, true, kDim, 2>>(p, context);
-    if (v == 3 && has_plain_scores(p)) return launch_grad<GradTiling<T, true, kDim, 3>>(p, context);
-    if (v == 1) return launch_grad<GradTiling<T, false, kDim, 1>>(p, context);
+  using enum GradOptions;
+  if (has_plain_scores_before_dropout(p)) return launch_grad<GradTiling<T, kPlain, kDim>>(p, context);
+  if constexpr (kDim <= 128) {
+    if (BiasPairs<T, 64>::suits(p) && !p.softcap && !p.alibi_slopes)
+      return launch_grad<GradTiling<T, kBiasPairs, kDim>>(p, context);
   }
-  has_plain_scores(p) ? launch_grad<GradTiling<T, true, kDim>>(p, context)
-                      : launch_grad<GradTiling<T, false, kDim>>(p, context);
+  launch_grad<GradTiling<T, kAny, kDim>>(p, context);
 }
 
 }  // namespace sm90

@@ -60,7 +60,7 @@ __device__ __forceinline__ void add_up_dq(const GradPipeline& p, GradShared<Tile
       wait_for_turn(turn, step.key_tile);
       for_each_chunk([&](float* global, float* chunk, int bytes) {
         handed_out.expect(bytes);
-        cute::SM90_BULK_COPY_G2S::copy(global, reinterpret_cast<uint64_t*>(&handed_out), chunk, bytes);
+        start_bytes(global, handed_out, chunk, bytes);
       });
     }
     handed_out.arrive();

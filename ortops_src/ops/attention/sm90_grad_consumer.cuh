@@ -1,6 +1,9 @@
 // The Hopper backward kernel's consumer warps. A step has five GEMMs: k x q^T and v x dy^T give the weights
 // and their gradients, with a row for each key; those times dy and q add to dv and dk; and the gradients of
 // both warpgroups, through shared memory, times k give a part of dq.
+//
+// The warpgroups take the tensor cores in turn, twice for each slab. One does its arithmetic during the
+// other's turn: the weights before v x dy^T and dv, and their gradients before dk, dq and the next k x q^T.
 #pragma once
 
 #include "ops/attention/sm90_grad_work.cuh"
@@ -14,36 +17,66 @@ class GradConsumer {
   static constexpr bool kWide = Tile::kWide;
   static constexpr int kCols = kWide ? 32 : 64;            // of a warpgroup's scores
   static constexpr int kWidth = kWide ? 128 : Tile::kDim;  // of its dk and dv
-  using Place = ByKey<kCols>;
-  using Squares = Square<T>[kCols / 16];
+  using Scores = GradScores<T, kCols, Tile::kOptions>;
+  using Squares = typename Scores::Squares;
+  enum NamedBarrier {
+    kMeeting = 2,
+    kScoresWritten
+  };  // after those of the turns; the last has one for each group
 
  public:
   __device__ GradConsumer(const GradPipeline& p, GradShared<Tile>& shared, int warp)
       : p(p), shared(shared), warp(warp), group(warp / 4) {}
 
   __device__ __forceinline__ void run() {
+    if (p.seed) {
+      if (threadIdx.x == 0) shared.dropout_keys = PhiloxKeys(*p.seed);
+      wait_at(kMeeting);
+    }
     for (;; ++tasks) {
       shared.keys.wait_for_data(tasks);
       const Task& task = shared.task(tasks);
-      if (!task.steps) return;
+      if (!task.steps) break;
       take_keys(task);
       dk = dv = {};
-      for (const unsigned end = steps + task.steps; steps != end; ++steps) run_step(task);
+      if constexpr (kWide) {
+        for (const unsigned end = steps + task.steps; steps != end; ++steps) run_wide_step(task);
+      } else {
+        run_steps(task);
+      }
       shared.keys.release(tasks);
       if (!Tile::kHoldsKeys) shared.values.release(tasks);
       finish(task);
     }
+    if (group == 0) turns.wait();
   }
 
  private:
-  static __device__ __forceinline__ void meet() {
-    in_order([] { cutlass::arch::NamedBarrier::sync(Tile::kConsumers, 0); });
+  static __device__ __forceinline__ void wait_at(int barrier) {
+    in_order([&] { cutlass::arch::NamedBarrier::sync(Tile::kConsumers, barrier); });
+  }
+
+  template <typename Start>
+  __device__ __forceinline__ void in_turn(Start start) {
+    turns.wait();
+    start();
+    turns.pass();
   }
 
   // The warp's keys, in 16s.
   __device__ __forceinline__ int slice() const { return kWide ? warp % 4 : warp; }
-  __device__ __forceinline__ unsigned stage() const { return steps % Tile::kStages; }
   __device__ __forceinline__ auto& k() const { return shared.k[tasks % Tile::kKeyStages]; }
+  __device__ __forceinline__ auto& q(unsigned step) const { return shared.q[step % Tile::kQueryStages]; }
+  __device__ __forceinline__ auto& dy(unsigned step) const { return shared.dy[step % Tile::kDyStages]; }
+
+  // For the scores of a step's queries from `first` on.
+  __device__ __forceinline__ ByKey<kCols> place_of(const Task& task, unsigned index, int first) const {
+    const GradStep& step = shared.step(index);
+    return {p, task.sequence, step.head, task.tile.first + 16 * slice(), step.query + first};
+  }
+  __device__ __forceinline__ ColumnFacts facts_of(int first) const {
+    return {&shared.facts[steps % Tile::kQueryStages][0][first], Tile::kQueries};
+  }
 
   // Padding and other sequences may hold NaN, which a weight of 0 would not remove.
   template <int kRows, typename Keeps>
@@ -56,7 +89,7 @@ class GradConsumer {
           [&](int i) { first[i].packs[row][threadIdx.x % 8] = second[i].packs[row][threadIdx.x % 8] = {}; });
     }
     publish_shared_stores();
-    meet();
+    wait_at(kMeeting);
   }
 
   __device__ __forceinline__ void take_keys(const Task& task) {
@@ -72,104 +105,126 @@ class GradConsumer {
     }
   }
 
-  __device__ __forceinline__ void run_step(const Task& task) {
-    shared.queries.wait_for_data(steps);
-    const GradStep& step = shared.step(steps);
-    const int flags = step.flags;
-    if (flags & GradStep::kOverruns)
-      clear_rows(shared.q[stage()], shared.dy[stage()], [&](int row) { return row < step.rows; });
+  __device__ __forceinline__ void take_queries(unsigned index) {
+    shared.queries.wait_for_data(index);
+    const GradStep& step = shared.step(index);
+    if (!(step.flags & GradStep::kOverruns)) return;
+    shared.upstream.wait_for_data(index);
+    clear_rows(q(index), dy(index), [&](int row) { return row < step.rows; });
+  }
 
-    Squares gradients;
-    unrolled<Tile::kSlabs>([&](int slab) {
-      if (slab) start_sum(gradients, shared.q[stage()], slab - 1, dk);
-      run_slab(task, step, flags & GradStep::kMasked, slab, gradients);
-    });
+  __device__ __forceinline__ void run_steps(const Task& task) {
+    Scores scores(shared.dropout_keys);
+    Fragment<kCols> weights;
+    const auto start_weights = [&](unsigned index, int slab) {
+      start_scores(k(), my_k, q(index), 64 * slab, weights);
+    };
+    // Only the narrowest heads leave registers to hold the bias during a turn.
+    const auto start_bias_early = [&](unsigned index, int slab) {
+      if (Tile::kHoldsKeys) scores.start_bias(place_of(task, index, 64 * slab));
+    };
+    take_queries(steps);
+    start_bias_early(steps, 0);
+    in_turn([&] { start_weights(steps, 0); });
+    wait_for_wgmma<0>();
+
+    for (const unsigned last = steps + task.steps - 1; steps != last + 1; ++steps) {
+      const int flags = shared.step(steps).flags;
+      unrolled<Tile::kSlabs>([&](int slab) {
+        Squares rounded, gradients;
+        Fragment<kCols> products;
+        pin(weights);
+        if (!Tile::kHoldsKeys) scores.start_bias(place_of(task, steps, 0));
+        Scores::start_products(p, facts_of(64 * slab), products);
+        scores.weigh(place_of(task, steps, 64 * slab), facts_of(64 * slab), flags & GradStep::kMasked,
+                     weights, rounded);
+        pin(weights);
+        if (slab == 0) shared.upstream.wait_for_data(steps);
+        in_turn([&] {
+          pin(products);
+          start_scores(shared.v, my_v, dy(steps), 64 * slab, products, true);
+          start_sum(rounded, dy(steps), slab, dv);
+        });
+
+        wait_for_wgmma<1>();
+        pin(products);
+        scores.differentiate(p, facts_of(64 * slab), weights, products);
+        pin(products);
+        if (slab == 0) wait_for_scores_buffer();
+        wait_for_wgmma<0>();  // first, so that the gradients can have the rounded weights' registers
+        pin(products);
+        Scores::round(products, gradients);
+        write_scores(slab, gradients);
+        if (slab + 1 < Tile::kSlabs) {
+          start_bias_early(steps, slab + 1);
+          in_turn([&] { start_sum(gradients, q(steps), slab, dk), start_weights(steps, slab + 1); });
+          return wait_for_wgmma<0>();
+        }
+
+        publish_shared_stores();
+        in_order([&] { cutlass::arch::NamedBarrier::arrive(Tile::kConsumers, kScoresWritten + group); });
+        shared.upstream.release(steps);
+        // After the last step the next weights are dropped, which spares a copy of the turn.
+        const unsigned next = steps + (steps != last);
+        if (steps != last) take_queries(next);
+        start_bias_early(next, 0);
+        Fragment<kPanelCols> dq;
+        in_turn([&] {
+          start_sum(gradients, q(steps), slab, dk);
+          wait_at(kScoresWritten + 1 - group);
+          start_dq(0, dq);
+          start_weights(next, 0);
+        });
+        wait_for_wgmma<1>();
+        hand_over(task, 0, dq);
+        wait_for_wgmma<0>();
+        shared.queries.release(steps);
+      });
+      pin(dk), pin(dv);
+    }
+  }
+
+  // Both warpgroups need all of the weights here, so they run side by side.
+  __device__ __forceinline__ void run_wide_step(const Task& task) {
+    const int first = kCols * group;
+    Scores scores(shared.dropout_keys);
+    Fragment<kCols> weights, products;
+    Squares rounded;
+    take_queries(steps);
+    Scores::start_products(p, facts_of(first), products);
+    pin(products);
+    start_scores(k(), my_k, q(steps), first, weights);
+    shared.upstream.wait_for_data(steps);
+    start_scores(shared.v, my_v, dy(steps), first, products, true);
+    scores.start_bias(place_of(task, steps, first));
+    wait_for_wgmma<1>();
+    pin(weights);
+    scores.weigh(place_of(task, steps, first), facts_of(first), shared.step(steps).flags & GradStep::kMasked,
+                 weights, rounded);
+    wait_for_scores_buffer();
+    write_scores(1, rounded);
+    wait_for_wgmma<0>();
+    pin(products);
+    scores.differentiate(p, facts_of(first), weights, products);
+    Scores::round(products, rounded);
+    write_scores(0, rounded);
     publish_shared_stores();
+    wait_at(kMeeting);
 
     Fragment<kPanelCols> dq;
-    if constexpr (kWide) {
-      meet();
-      start_wide_sum(shared.scores[1], shared.dy[stage()], dv);
-      start_wide_sum(shared.scores[0], shared.q[stage()], dk);
-      start_dq(0, dq);
-      wait_for_wgmma<1>();
-      shared.queries.release(steps);
-      wait_for_wgmma<0>();
-      hand_over(step, flags, 0, dq);
-      start_dq(1, dq);
-      wait_for_wgmma<0>();
-      hand_over(step, flags, 1, dq);
-    } else if constexpr (Tile::kV & 1) {
-      start_sum(gradients, shared.q[stage()], Tile::kSlabs - 1, dk);
-      meet();
-      start_dq(0, dq);
-      wait_for_wgmma<1>();
-      shared.queries.release(steps);
-      wait_for_wgmma<0>();
-      hand_over(step, flags, 0, dq);
-    } else {
-      meet();
-      start_dq(0, dq);
-      start_sum(gradients, shared.q[stage()], Tile::kSlabs - 1, dk);
-      wait_for_wgmma<1>();
-      hand_over(step, flags, 0, dq);
-      wait_for_wgmma<0>();
-      shared.queries.release(steps);
-    }
+    start_wide_sum(shared.scores[0], q(steps), dk);
+    start_wide_sum(shared.scores[1], dy(steps), dv);
+    wait_for_wgmma<1>();
+    shared.queries.release(steps);
+    start_dq(0, dq);
+    wait_for_wgmma<1>();
+    shared.upstream.release(steps);
+    wait_for_wgmma<0>();
+    hand_over(task, 0, dq);
+    start_dq(1, dq);
+    wait_for_wgmma<0>();
+    hand_over(task, 1, dq);
     pin(dk), pin(dv);
-  }
-
-  // Starts the slab's part of dv, and leaves the scores' gradients in registers and in shared memory.
-  __device__ __forceinline__ void run_slab(const Task& task, const GradStep& step, bool masked, int slab,
-                                           Squares& rounded) {
-    const int first = kWide ? kCols * group : 64 * slab;
-    Fragment<kCols> weights, gradients;
-    start_scores(k(), my_k, shared.q[stage()], first, weights);
-    start_scores(shared.v, my_v, shared.dy[stage()], first, gradients);
-    const Place place{p, task.sequence, step.head, task.tile.first + 16 * slice(), step.query + first};
-    const ColumnFacts fact{&shared.facts[stage()][0][first], Tile::kQueries};
-    const auto pass_on_weights = [&] {
-      Squares squares;
-      round(weights, squares);
-      if constexpr (kWide) {
-        wait_for_scores_buffer();
-        write_scores(1, squares);
-      } else {
-        start_sum(squares, shared.dy[stage()], slab, dv);
-      }
-    };
-
-    if constexpr (Tile::kPlain) {
-      wait_for_wgmma<1>();
-      pin(weights);
-      weights.for_all([&](float& weight, int, int eight, int odd) {
-        weight = weight_of<true>(p, weight, fact(kShift, eight, odd), 0);
-      });
-      if (masked) place.apply_masks(weights);
-      constexpr bool kEarly = !(Tile::kV & 2);
-      if (kEarly) pass_on_weights();
-      pin(weights);
-      wait_for_wgmma<kEarly && !kWide>();
-      pin(gradients);
-      gradients.for_all([&](float& gradient, int half, int eight, int odd) {
-        gradient = weights.at(half, eight, odd) * (gradient - fact(kMean, eight, odd));
-      });
-      if (!kEarly) pass_on_weights();
-    } else {
-      const typename Place::Dropped dropped(place);
-      wait_for_wgmma<0>();
-      pin(weights), pin(gradients);
-      place.template differentiate<T>(dropped, fact, weights, gradients);
-      if (masked) place.apply_masks(weights, gradients);
-      pass_on_weights();
-    }
-    round(gradients, rounded);
-    if (!kWide && slab == 0) wait_for_scores_buffer();
-    write_scores(slab, rounded);
-  }
-
-  static __device__ __forceinline__ void round(Fragment<kCols>& scores, Squares& squares) {
-    unrolled<kCols / 16>([&](int i) { squares[i] = square_of<T>(scores, i); });
   }
 
   // Both warpgroups have read it when they give back the chunks.
@@ -186,15 +241,16 @@ class GradConsumer {
   // k x q^T, or v x dy^T, for the queries from `first` on.
   __device__ __forceinline__ void start_scores(const Panel<T, Tile::kKeys>* by_key, const Square<T>* held,
                                                const Panel<T, Tile::kQueries>* by_query, int first,
-                                               Fragment<kCols>& scores) {
+                                               Fragment<kCols>& scores, bool adds = false) {
     const Operand a = Operand(by_key).down(kWide ? 0 : 64 * group), b = Operand(by_query).down(first);
     begin_wgmma();
     unrolled<Tile::kDim / 16>([&](int i) {
       const Operand part = b.moved(i / 4 * sizeof(*by_query) + i % 4 * 32);
       if constexpr (Tile::kHoldsKeys) {
-        Wgmma<T, kCols>::times_transposed(held[i], part, scores, i > 0);
+        Wgmma<T, kCols>::times_transposed(held[i], part, scores, adds || i > 0);
       } else {
-        Wgmma<T, kCols>::times_transposed(a.moved(i / 4 * sizeof(*by_key) + i % 4 * 32), part, scores, i > 0);
+        Wgmma<T, kCols>::times_transposed(a.moved(i / 4 * sizeof(*by_key) + i % 4 * 32), part, scores,
+                                          adds || i > 0);
       }
     });
     commit_wgmma();
@@ -227,33 +283,30 @@ class GradConsumer {
   }
 
   // Gives a chunk of dq to its adder, or with the last tile of keys writes the result.
-  __device__ __forceinline__ void hand_over(const GradStep& step, int flags, int own_unit,
-                                            Fragment<kPanelCols>& dq) {
+  __device__ __forceinline__ void hand_over(const Task& task, int own_unit, Fragment<kPanelCols>& dq) {
+    const GradStep& step = shared.step(steps);
     const unsigned unit = steps * Tile::kUnits + own_unit;
-    const int warp_row = warp % 4 * 16;
+    const int warp_row = warp % 4 * 16, flags = step.flags;
     SumChunk& chunk = shared.chunks[unit % 2][group];
-    const auto for_each_pair = [&](auto visit) {
-      unrolled<kPanelCols / 4>([&](int i) {
-        visit(chunk.at(warp_row, i % 2, i / 2), dq.at(i % 2, i / 2, 0), dq.at(i % 2, i / 2, 1));
-      });
-    };
     pin(dq);
     shared.sums.wait_for_data(unit);
     if (flags & GradStep::kEndsSum) {
-      const bool starts = flags & GradStep::kStartsSum;
       Fragment<kPanelCols> total;
       unrolled<kPanelCols / 4>([&](int i) {
-        const float2 earlier = starts ? float2{} : chunk.at(warp_row, i % 2, i / 2);
+        const float2 earlier = flags & GradStep::kStartsSum ? float2{} : chunk.at(warp_row, i % 2, i / 2);
         total.at(i % 2, i / 2, 0) = (earlier.x + dq.at(i % 2, i / 2, 0)) * p.scale;
         total.at(i % 2, i / 2, 1) = (earlier.y + dq.at(i % 2, i / 2, 1)) * p.scale;
       });
       const int row = Tile::chunk_row(group) + warp_row,
                 col = Tile::chunk_panel(own_unit, group) * kPanelCols;
-      store_fragment(total, reinterpret_cast<Panel<T, 16>&>(chunk.pairs[warp_row]),
-                     static_cast<T*>(step.dq) + row * p.dq.token_stride + col, p.dq.token_stride,
-                     step.rows - row, p.head_size - col);
+      store_fragment(
+          total, reinterpret_cast<Panel<T, 16>&>(chunk.pairs[warp_row]),
+          head_at<T>(p.dq, p, task.sequence, task.sequence.first_query + step.query + row, step.head) + col,
+          p.dq.token_stride, step.rows - row, p.head_size - col);
     } else {
-      for_each_pair([](float2& pair, float first, float second) { pair = {first, second}; });
+      unrolled<kPanelCols / 4>([&](int i) {
+        chunk.at(warp_row, i % 2, i / 2) = {dq.at(i % 2, i / 2, 0), dq.at(i % 2, i / 2, 1)};
+      });
     }
     publish_shared_stores();
     shared.sums.release(unit);
@@ -270,13 +323,14 @@ class GradConsumer {
     };
     wait_for_scores_buffer();
     write(p.dk, dk, p.scale);
-    write(p.dv, dv, Tile::kPlain ? 1 : p.keep_scale);
-    kWide ? meet() : __syncwarp();  // before scores overwrite the staging
+    write(p.dv, dv, p.keep_scale);
+    kWide ? wait_at(kMeeting) : __syncwarp();  // before scores overwrite the staging
   }
 
   const GradPipeline& p;
   GradShared<Tile>& shared;
   const int warp, group;
+  const Turns<2, kWarpgroupThreads> turns;
   unsigned tasks = 0, steps = 0;  // so far
   Square<T> my_k[4], my_v[4];     // with kHoldsKeys
   Fragment<kWidth> dk, dv;

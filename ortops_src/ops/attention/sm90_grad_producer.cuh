@@ -39,7 +39,7 @@ class GradProducer {
     shared.task(tasks).steps = 0;
     shared.keys.wait_for_room(tasks);
     shared.keys.full_of(tasks).arrive();
-    shared.queries.wait_for_room(steps);
+    if (steps) shared.queries.wait_for_release(steps - 1);
     for (unsigned index = steps; index < steps + 2; ++index) {  // one for each adder
       shared.records.wait_for_room(index);
       shared.step(index).flags = GradStep::kStop;
@@ -81,23 +81,29 @@ class GradProducer {
       task.seen = seen, task.steps = count;
       if (!Tile::kHoldsKeys && tasks) prefetch_keys(task);
     }
+    __syncwarp();
 
+    // Each lane prepares a step, as one after the other would take longer than the consumers do.
     for (int first = 0; first < pairs; first += 32) {
       const KeySpan span = span_of(first + lane);
-      const uint32_t starts = __ballot_sync(~0u, span.begin == key_tile);
-      const uint32_t ends = __ballot_sync(~0u, span.end == key_tile + 1);
-      for (uint32_t left = visits(span); left; left &= left - 1) {
-        const int bit = __ffs(left) - 1, query = query_of(first + bit), head = head_of(first + bit);
-        const int rows = min(task.sequence.queries - query, kQueries);
-        const int flags = GradStep::kMasked * (masks_all || !walk.all_count(query)) |
-                          GradStep::kOverruns * (p.query_starts.data && rows < kQueries) |
-                          GradStep::kStartsSum * (starts >> bit & 1) | GradStep::kEndsSum * (ends >> bit & 1);
-        start_step(task, {flags, head, query, rows, key_tile, index_of(first + bit),
-                          row_index(p, task.sequence, head) + query,
-                          head_at<T>(p.dq, p, task.sequence, task.sequence.first_query + query, head)});
-        // After the first step, whose buffers are free sooner.
-        if (count && is_first_lane()) start_keys(task);
-        count = 0;
+      const int query = query_of(first + lane), head = head_of(first + lane);
+      const int rows = min(task.sequence.queries - query, kQueries);
+      const int flags = GradStep::kMasked * (masks_all || !walk.all_count(query)) |
+                        GradStep::kOverruns * (p.query_starts.data && rows < kQueries) |
+                        GradStep::kStartsSum * (span.begin == key_tile) |
+                        GradStep::kEndsSum * (span.end == key_tile + 1);
+      const GradStep step{row_index(p, task.sequence, head) + query,
+                          flags,
+                          head,
+                          query,
+                          rows,
+                          key_tile,
+                          index_of(first + lane)};
+      for (uint32_t left = visits(span); left; left &= left - 1, ++steps, count = 0) {
+        if (lane == __ffs(left) - 1) {
+          start_step(task, step);
+          if (count) start_keys(task);  // after the first step, whose buffers are free sooner
+        }
         __syncwarp();
       }
     }
@@ -161,34 +167,24 @@ class GradProducer {
     start_tile(task, p.v_map, shared.values.full_of(tasks), shared.v, token, task.tile.head);
   }
 
-  // All lanes call this, and arrive, as each stores some of the facts.
   __device__ __forceinline__ void start_step(const Task& task, const GradStep& step) {
-    constexpr int kEach = kQueries / 32, kFacts = kRowFacts<Tile::kPlain>;
-    const unsigned stage = steps % Tile::kStages;
-    const int lane = threadIdx.x % 32;
-    if (is_first_lane()) {
-      shared.records.wait_for_room(steps);
-      shared.step(steps) = step;
-      shared.records.full_of(steps).arrive();
-    }
-    float facts[kFacts * kEach];
-    unrolled<kFacts * kEach>([&](int i) {
-      const int query = i % kEach * 32 + lane;
-      facts[i] = query < step.rows ? __ldg(p.facts + i / kEach * p.rows + step.row + query) : 0;
-    });
-
-    shared.queries.wait_for_room(steps);
+    const unsigned stage = steps % Tile::kQueryStages;
+    const int token = task.sequence.first_query + step.query;
+    auto& facts = shared.facts[stage];
     Barrier& arrival = shared.queries.full_of(steps);
-    if (is_first_lane()) {
-      const int token = task.sequence.first_query + step.query;
-      arrival.expect(sizeof(shared.q[0]) + sizeof(shared.dy[0]));
-      start_tile(task, p.q_map, arrival, shared.q[stage], token, step.head);
-      start_tile(task, p.dy_map, arrival, shared.dy[stage], token, step.head);
-    }
-    unrolled<kFacts * kEach>(
-        [&](int i) { shared.facts[stage][i / kEach][i % kEach * 32 + lane] = facts[i]; });
-    arrival.arrive();
-    ++steps;
+    shared.records.wait_for_room(steps);
+    shared.queries.wait_for_room(steps);
+    shared.step(steps) = step;
+    arrival.arrive_and_expect(sizeof(shared.q[0]) + sizeof(facts));
+    start_tile(task, p.q_map, arrival, shared.q[stage], token, step.head);
+    start_bytes(p.tile_facts + int64_t{step.span} * (sizeof(facts) / sizeof(float)), arrival, facts,
+                sizeof(facts));
+    shared.records.full_of(steps).arrive();
+
+    shared.upstream.wait_for_room(steps);
+    shared.upstream.full_of(steps).arrive_and_expect(sizeof(shared.dy[0]));
+    start_tile(task, p.dy_map, shared.upstream.full_of(steps), shared.dy[steps % Tile::kDyStages], token,
+               step.head);
   }
 
   const GradPipeline& p;

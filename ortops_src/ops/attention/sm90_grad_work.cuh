@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/cuda/sm90_tiles.cuh"
-#include "ops/attention/grad_by_key.cuh"
+#include "ops/attention/sm90_grad_scores.cuh"
 
 namespace ortops::cuda::sm90 {
 
@@ -12,28 +12,34 @@ struct alignas(8) KeySpan {
 };
 
 struct GradPipeline : GradWork {
-  KeySpan* spans;                         // by Schedule::index_of
-  int* turns;                             // [span, unit]: the tile of keys that may add next
-  unsigned* tickets;                      // the next tile of keys to take
-  float* dq_sums;                         // [panel, rows, kPanelCols], as in SumChunk
+  KeySpan* spans;     // by Schedule::index_of
+  int* turns;         // [span, unit]: the tile of keys that may add next
+  unsigned* tickets;  // the next tile of keys to take
+  float* tile_facts;  // [span, kRowFacts, query], so that TMA can load them; kMean is negated
+  float* dq_sums;     // [panel, rows, kPanelCols], as in SumChunk
   TensorMap q_map, k_map, v_map, dy_map;  // [batch, head, token, column]
 };
 
 // A block has two consumer warpgroups and a producer warpgroup. Each consumer has 64 keys of its own. dk and
 // dv of a wide head do not fit its registers, so there both have the same keys, half of the scores' queries,
 // and half of the columns of dk and dv.
-template <typename Element, bool kPlainScores, int kPaddedDim, int kVariant = 0>
+template <typename Element, GradOptions kOptionKind, int kPaddedDim>
 struct GradTiling {
   using T = Element;
-  static constexpr int kV = kVariant;
-  static constexpr bool kPlain = kPlainScores, kWide = kPaddedDim > 128;
+  static constexpr GradOptions kOptions = kOptionKind;
+  static constexpr bool kPlain = kOptions == GradOptions::kPlain, kWide = kPaddedDim > 128;
   static constexpr int kDim = kPaddedDim, kPanels = kDim / kPanelCols;
   static constexpr int kSlabs = kDim == 64 ? 2 : 1;  // of 64 queries, so that each consumer has a chunk of dq
   static constexpr int kKeys = kWide ? 64 : 128, kQueries = 64 * kSlabs;
   static constexpr int kUnits = kSlabs * kPanels / 2;  // of a step: pairs of chunks
   static constexpr bool kHoldsKeys = kDim == 64;       // and values, in registers
-  static constexpr unsigned kKeyStages = kHoldsKeys ? 2 : 1, kStages = kWide ? 1 : 2;
+  static constexpr unsigned kKeyStages = kHoldsKeys ? 2 : 1, kDyStages = kWide ? 1 : 2;
+  // A step's q is needed a turn before its dy, and a turn after it.
+  static constexpr unsigned kQueryStages = kDim == 128 ? 3 : kDyStages;
   static constexpr int kConsumers = 2 * kWarpgroupThreads, kThreads = kConsumers + kWarpgroupThreads;
+
+  // A consumer's. Its GEMMs hold 208 at head size 128, and with fewer than 240 ptxas would serialise them.
+  static constexpr int kRegisters = kDim == 128 ? 240 : kDim == 64 && kPlain ? 224 : 232;
 
   // Where a consumer's chunk of a unit lies in the step's dq.
   static __device__ __forceinline__ int chunk_row(int group) { return kSlabs == 2 ? 64 * group : 0; }
@@ -52,7 +58,7 @@ struct GradTask {
 };
 
 // A tile of one head's queries for the latest task.
-struct GradStep {
+struct alignas(16) GradStep {
   enum Flag {
     kMasked = 1,     // some score does not count
     kOverruns = 2,   // into the next packed sequence
@@ -60,11 +66,15 @@ struct GradStep {
     kEndsSum = 8,
     kStop = 16,  // with nothing else
   };
+  int64_t row;  // of its first query, as in row_index
   int flags, head, query, rows;
   int key_tile, span;
-  int64_t row;  // of its first query, as in row_index
-  void* dq;
 };
+
+// As start_box, for bytes that are adjacent, and that start and end on 16-byte boundaries.
+__device__ __forceinline__ void start_bytes(const void* from, Barrier& arrival, void* to, int bytes) {
+  cute::SM90_BULK_COPY_G2S::copy(from, reinterpret_cast<uint64_t*>(&arrival), to, bytes);
+}
 
 // 64 queries by a panel's columns. A row's pairs of columns are swizzled, to spread over the banks.
 struct alignas(1024) SumChunk {
@@ -81,19 +91,22 @@ struct GradShared {
   static constexpr unsigned kRecords = 4;
 
   Panel<T, Tile::kKeys> k[Tile::kKeyStages][Tile::kPanels], v[Tile::kPanels];
-  Panel<T, Tile::kQueries> q[Tile::kStages][Tile::kPanels], dy[Tile::kStages][Tile::kPanels];
+  Panel<T, Tile::kQueries> q[Tile::kQueryStages][Tile::kPanels], dy[Tile::kDyStages][Tile::kPanels];
   // [key, query]: each slab's gradients, and for a wide head then the weights.
   Panel<T, Tile::kKeys> scores[Tile::kSlabs + Tile::kWide];
   SumChunk chunks[2][2];  // [unit, consumer]
-  alignas(8) float facts[Tile::kStages][kRowFacts<Tile::kPlain>][Tile::kQueries];
+  alignas(16) float facts[Tile::kQueryStages][kRowFacts<Tile::kPlain>][Tile::kQueries];
 
-  Ring<Tile::kKeyStages> keys;  // by task
-  Ring<1> values;               // by task
-  Ring<Tile::kStages> queries;  // by step
-  Ring<kRecords> records;       // by step, for the adders
-  Ring<2> sums;                 // by unit: an adder hands out its chunks, and the consumers give them back
+  PhiloxKeys dropout_keys;
 
-  // A record outlives its tile's buffer by up to two more.
+  Ring<Tile::kKeyStages> keys;       // by task
+  Ring<1> values;                    // by task
+  Ring<Tile::kQueryStages> queries;  // by step, with the facts
+  Ring<Tile::kDyStages> upstream;    // by step
+  Ring<kRecords> records;            // by step, for the adders
+  Ring<2> sums;  // by unit: an adder hands out its chunks, and the consumers give them back
+
+  // A record outlives its tile's buffer by at least one more.
   GradTask<Tile::kKeys> tasks[kRecords];
   GradStep steps[kRecords];
 

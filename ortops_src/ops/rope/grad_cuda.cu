@@ -1,19 +1,15 @@
-// A team of adjacent lanes takes a head at a time, with eight columns for each lane. A block has only heads
-// of q, of k or of v, and a second kernel adds up the blocks' sums for a norm's weight and bias in a fixed
-// order.
+// A block has only heads of q, of k or of v. A second kernel adds up the blocks' sums for a norm's weight and
+// bias in a fixed order.
 #include <bit>
 
-#include "core/cuda/fragment.cuh"
-#include "core/cuda/launch.cuh"
-#include "core/cuda/row.cuh"
-#include "ops/rope/rope.h"
+#include "ops/rope/teams.cuh"
 
 namespace ortops {
 namespace {
 
 using namespace cuda;
 
-constexpr int kThreads = 256;
+constexpr int kThreads = 128;
 
 // The heads of q, of k or of v.
 struct HeadGroup {
@@ -27,106 +23,130 @@ struct GradWork : RopeGradParams {
   HeadGroup groups[3];
 };
 
-template <bool kPacked, typename T>
-__device__ __forceinline__ Floats<8> read_eight(const T* from) {
-  if constexpr (kPacked) return to_floats(load<8>(from));
-  Floats<8> values;
-  unrolled<8>([&](int i) { values[i] = float(from[i]); });
-  return values;
-}
+// A lane's part of a team's heads.
+struct Share {
+  int64_t offset, entries;  // of its first element, and of its token's row of the tables
+  int col, count;           // count is 0 for a lane without work
+  bool rotates;
+};
 
-// Of a table or a weight, which is in T or in fp32.
-template <bool kPacked, typename T>
-__device__ __forceinline__ Floats<8> read_eight(const void* data, DType dtype, int64_t first) {
-  return dtype == DType::kFloat32 ? read_eight<kPacked>(static_cast<const float*>(data) + first)
-                                  : read_eight<kPacked>(static_cast<const T*>(data) + first);
-}
-
-// dy times the rotation's transpose. `head` is the offset of the head, and `entries` that of its tables' row.
-template <typename T, bool kPacked>
-__device__ __forceinline__ Floats<8> rotated_back(const RopeGradParams& p, int64_t head, int64_t entries,
-                                                  int col, bool rotates) {
-  const T* const dy = static_cast<const T*>(p.dy) + head;
-  Floats<8> gradient = read_eight<kPacked>(dy + col);
-  if (!rotates) return gradient;
-  if (kPacked && !p.interleaved && p.rotary_dim % 16 == 0) {  // the partners are adjacent too
-    const Rotation own = p.rotation_of(col), other = p.rotation_of(own.partner);
-    const Floats<8> partners = read_eight<true>(dy + own.partner);
-    const Floats<8> cos = read_eight<true, T>(p.cos, p.table_dtype, entries + own.entry);
-    const Floats<8> sin = read_eight<true, T>(p.sin, p.table_dtype, entries + other.entry);
-    unrolled<8>([&](int i) { gradient[i] = gradient[i] * cos[i] + other.sign * partners[i] * sin[i]; });
-    return gradient;
-  }
-  const auto entry_of = [&](const void* table, const Rotation& rotation) {
-    const int64_t at = entries + rotation.entry;
-    return p.table_dtype == DType::kFloat32 ? static_cast<const float*>(table)[at]
-                                            : float(static_cast<const T*>(table)[at]);
-  };
-  unrolled<8>([&](int i) {
-    if (col + i >= p.rotary_dim) return;
-    const Rotation own = p.rotation_of(col + i), other = p.rotation_of(own.partner);
-    gradient[i] =
-        gradient[i] * entry_of(p.cos, own) + other.sign * float(dy[own.partner]) * entry_of(p.sin, other);
+// These give x, if there is a norm, and dy times the rotation's transpose. A whole warp calls this one.
+template <typename T, int kHeads>
+__device__ __forceinline__ void read_packs(const RopeGradParams& p, const Share& share, bool has_norm,
+                                           Floats<8> (&x)[kHeads], Floats<8> (&gradients)[kHeads]) {
+  Pack<T, 8> of_x[kHeads] = {}, of_dy[kHeads] = {};
+  unrolled<kHeads>([&](int i) {
+    const int64_t at = share.offset + i * p.head_size;
+    if (i < share.count) of_dy[i] = load<8>(static_cast<const T*>(p.dy) + at);
+    if (i < share.count && has_norm) of_x[i] = load<8>(static_cast<const T*>(p.x) + at);
   });
-  return gradient;
+  const Rotation own = p.rotation_of(share.col), other = p.rotation_of(own.partner);
+  Entries<T> cos(p.cos, p.table_dtype, share.entries + (own.entry & ~7), share.rotates);
+  Entries<T> sin(p.sin, p.table_dtype, share.entries + (other.entry & ~7), share.rotates);
+  cos.read(), sin.read();
+  unrolled<kHeads>([&](int i) { gradients[i] = to_floats(of_dy[i]); });
+  if (p.rotary_dim) {  // the transpose is the rotation by the partners' sines, negated
+    const Floats<8> given = sin.floats();
+    const bool swaps = p.interleaved && p.table_cols == p.rotary_dim;
+    Floats<8> negated;
+    unrolled<8>([&](int i) { negated[i] = -(swaps ? given[i ^ 1] : given[i]); });
+    rotate(p, share.rotates, share.col, own, cos.floats(), negated, gradients);
+  }
+  unrolled<kHeads>([&](int i) { x[i] = to_floats(of_x[i]); });
 }
 
-// A whole warp calls this. Lanes without work hold zeros. Overwrites x.
-__device__ __forceinline__ void differentiate_norm(const RopeParams& p, bool inside, const Floats<8>& weight,
-                                                   Floats<8>& x, Floats<8>& gradient, Floats<8>& dweight,
-                                                   Floats<8>& dbias) {
-  const auto mean_of = [&](auto term) {
-    float sum = 0;
-    unrolled<8>([&](int i) { sum += term(i); });
-    return reduce_lanes<false>({sum}, blockDim.x).sum * reciprocal(p.head_size);
+// For any alignment and rotary_dim.
+template <typename T>
+__device__ __forceinline__ void read_elements(const RopeGradParams& p, const Share& share, bool has_norm,
+                                              Floats<8>& x, Floats<8>& gradient) {
+  x = gradient = {};
+  if (!share.count) return;
+  const T* const dy = static_cast<const T*>(p.dy) + share.offset - share.col;
+  unrolled<8>([&](int i) {
+    if (has_norm) x[i] = static_cast<const T*>(p.x)[share.offset + i];
+    gradient[i] = dy[share.col + i];
+    if (!share.rotates || share.col + i >= p.rotary_dim) return;
+    const Rotation own = p.rotation_of(share.col + i), other = p.rotation_of(own.partner);
+    gradient[i] = gradient[i] * element_of<T>(p.cos, p.table_dtype, share.entries + own.entry) +
+                  other.sign * float(dy[own.partner]) *
+                      element_of<T>(p.sin, p.table_dtype, share.entries + other.entry);
+  });
+}
+
+// A whole warp calls this. Heads from `count` on hold zeros. Overwrites x.
+template <int kHeads>
+__device__ __forceinline__ void differentiate_norm(const RopeParams& p, int count, const Floats<8>& weight,
+                                                   Floats<8> (&x)[kHeads], Floats<8> (&gradients)[kHeads],
+                                                   Floats<8>& dweight, Floats<8>& dbias) {
+  const auto for_all = [](auto visit) { unrolled<8 * kHeads>([&](int i) { visit(i / 8, i % 8); }); };
+  const auto means_of = [&](auto term) {
+    Floats<kHeads> sums{};
+    for_all([&](int head, int i) { sums[head] += term(head, i); });
+    average_over_team(p, sums.values);
+    return sums;
   };
   if (p.subtract_mean) {
-    const float mean = mean_of([&](int i) { return x[i]; });
-    if (inside) unrolled<8>([&](int i) { x[i] -= mean; });
+    const Floats means = means_of([&](int head, int i) { return x[head][i]; });
+    if (count) for_all([&](int head, int i) { x[head][i] -= means[head]; });
   }
-  const float variance = mean_of([&](int i) { return x[i] * x[i]; });
-  const float inverse_std = inside ? rsqrtf(variance + p.eps) : 0;
-  unrolled<8>([&](int i) {
-    x[i] *= inverse_std;
-    dweight[i] += gradient[i] * x[i], dbias[i] += gradient[i];
-    gradient[i] *= weight[i];
+  Floats inverse_stds = means_of([&](int head, int i) { return x[head][i] * x[head][i]; });
+  unrolled<kHeads>(
+      [&](int head) { inverse_stds[head] = head < count ? rsqrtf(inverse_stds[head] + p.eps) : 0; });
+  for_all([&](int head, int i) {
+    x[head][i] *= inverse_stds[head];
+    dweight[i] += gradients[head][i] * x[head][i], dbias[i] += gradients[head][i];
+    gradients[head][i] *= weight[i];
   });
-  const float shared = p.subtract_mean ? mean_of([&](int i) { return gradient[i]; }) : 0;
-  const float along_x = mean_of([&](int i) { return gradient[i] * x[i]; });
-  unrolled<8>([&](int i) { gradient[i] = (gradient[i] - shared - x[i] * along_x) * inverse_std; });
+  const Floats along_x = means_of([&](int head, int i) { return gradients[head][i] * x[head][i]; });
+  if (p.subtract_mean) {
+    const Floats means = means_of([&](int head, int i) { return gradients[head][i]; });
+    for_all([&](int head, int i) { gradients[head][i] -= means[head]; });
+  }
+  for_all([&](int head, int i) {
+    gradients[head][i] = (gradients[head][i] - x[head][i] * along_x[head]) * inverse_stds[head];
+  });
 }
 
-// A block is blockDim.y teams of blockDim.x lanes, a power of two.
+// That a team takes at a time.
+template <typename T, bool kPacked>
+constexpr int kTeamHeads = kPacked ? 8 / sizeof(T) : 1;
+
 template <typename T, bool kPacked, bool kHasNorms>
-__global__ void __launch_bounds__(kThreads, kHasNorms ? 2 : 4)
+__global__ void __launch_bounds__(kThreads, kHasNorms ? 3 : 5)
     rope_grad_kernel(const __grid_constant__ GradWork p) {
+  constexpr int kHeads = kTeamHeads<T, kPacked>;
   const HeadGroup& group =
       p.groups[(blockIdx.x >= p.groups[1].first_block) + (blockIdx.x >= p.groups[2].first_block)];
-  const unsigned block = blockIdx.x - group.first_block, count = p.tokens * group.heads;
+  const unsigned block = blockIdx.x - group.first_block, teams = (group.heads + kHeads - 1) / kHeads;
   const int col = threadIdx.x * 8;
   const void* const weights = kHasNorms ? p.norm_of(group.first_head).weight : nullptr;
   take_turn();
   Floats<8> weight{}, dweight{}, dbias{};
-  if (weights && col < p.head_size) weight = read_eight<kPacked, T>(weights, p.weight_dtype, col);
-  if (p.zero_centered) unrolled<8>([&](int i) { weight[i] += 1; });
+  if (weights && col < p.head_size)
+    unrolled<8>(
+        [&](int i) { weight[i] = element_of<T>(weights, p.weight_dtype, col + i) + p.zero_centered; });
 
-  for (unsigned first = block * blockDim.y; first < count; first += group.blocks * blockDim.y) {
-    const unsigned index = first + threadIdx.y, token = index / group.heads;
-    const int head = group.first_head + index % group.heads;
-    const int64_t offset = (int64_t{token} * p.all_heads + head) * p.head_size;
-    const bool inside = index < count && col < p.head_size;
-    Floats<8> x{}, gradient{};
-    if (inside && weights) x = read_eight<kPacked>(static_cast<const T*>(p.x) + offset + col);
-    if (inside)
-      gradient = rotated_back<T, kPacked>(p, offset, int64_t{token % p.table_rows} * p.table_cols, col,
-                                          p.rotates(head, col));
-    if (weights) differentiate_norm(p, inside, weight, x, gradient, dweight, dbias);
-    if (!inside) continue;
-    T* const dx = static_cast<T*>(p.y) + offset + col;
+  for (unsigned first = block * blockDim.y; first < p.tokens * teams; first += group.blocks * blockDim.y) {
+    const unsigned token = (first + threadIdx.y) / teams;
+    const int own = (first + threadIdx.y) % teams * kHeads, head = group.first_head + own;
+    const bool is_inside = token < p.tokens && col < p.head_size;
+    const Share share{(int64_t{token} * p.all_heads + head) * p.head_size + col,
+                      int64_t{token % p.table_rows} * p.table_cols, col, is_inside ? group.heads - own : 0,
+                      is_inside && p.rotates(head, col)};
+    Floats<8> x[kHeads], gradients[kHeads];
     if constexpr (kPacked) {
-      store(dx, to_pack<T>(gradient));
+      read_packs<T>(p, share, weights, x, gradients);
     } else {
-      unrolled<8>([&](int i) { dx[i] = T(gradient[i]); });
+      read_elements<T>(p, share, weights, x[0], gradients[0]);
+    }
+    if (weights) differentiate_norm(p, share.count, weight, x, gradients, dweight, dbias);
+    T* const dx = static_cast<T*>(p.y) + share.offset;
+    if constexpr (kPacked) {
+      unrolled<kHeads>([&](int i) {
+        if (i < share.count) store(dx + i * p.head_size, to_pack<T>(gradients[i]));
+      });
+    } else if (share.count) {
+      unrolled<8>([&](int i) { dx[i] = T(gradients[0][i]); });
     }
   }
 
@@ -152,6 +172,7 @@ __global__ void __launch_bounds__(kThreads) add_rope_parts_kernel(const __grid_c
   float* const to = own < p.head_size ? group.gradients.weight : group.gradients.bias;
   if (!to) return;
   float sum = 0;
+#pragma unroll 4
   for (unsigned block = threadIdx.x % 32; block < group.blocks; block += 32)
     sum += group.parts[2 * block * p.head_size + own];
   sum = reduce_lanes<false>({sum}, 32).sum;
@@ -172,7 +193,7 @@ void launch_groups(const RopeGradParams& p, Context& context) {
   unsigned blocks = 0;
   bool has_sums = false;
   for (int i = 0, first_head = 0; i < 3; first_head += heads[i++]) {
-    const unsigned own = std::min(ceil_div(int64_t{p.tokens} * heads[i], threads.y),
+    const unsigned own = std::min(ceil_div(p.tokens * ceil_div(heads[i], kTeamHeads<T, kPacked>), threads.y),
                                   std::max<int64_t>(resident * heads[i] / p.all_heads, 1));
     work.groups[i] = {first_head, heads[i], blocks, own, gradients[i]};
     blocks += own;
@@ -190,8 +211,8 @@ void launch_groups(const RopeGradParams& p, Context& context) {
 
 void rope_grad_cuda(const RopeGradParams& p, Context& context) {
   dispatch_float(p.dtype, [&]<typename T>() {
-    aligned_to_16(p.x, p.dy, p.y, p.cos, p.sin, p.q.weight, p.k.weight) ? launch_groups<T, true>(p, context)
-                                                                        : launch_groups<T, false>(p, context);
+    fits_packs(p) && aligned_to_16(p.dy) ? launch_groups<T, true>(p, context)
+                                         : launch_groups<T, false>(p, context);
   });
 }
 
