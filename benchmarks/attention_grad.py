@@ -22,12 +22,16 @@ def _torch(
     with sdpa_kernel(backend):
         heads_first = (x.transpose(1, 2) for x in (q, k, v))
         return F.scaled_dot_product_attention(
-            *heads_first, bias, options["dropout"], options["causal"]
+            *heads_first, bias, options["dropout"], options["causal"], enable_gqa=k.shape != q.shape
         ).transpose(1, 2)
 
 
-def _row(batch: int, length: int, heads: int, size: int, kind: str = "", dtype: Any = torch.float16) -> Row:
-    inputs = cases.attention_inputs(batch, length, length, heads, size, dtype, device="cuda")
+def _row(
+    batch: int, length: int, heads: int, size: int, kind: str = "", dtype: Any = torch.float16, group: int = 1
+) -> Row:
+    inputs = cases.attention_inputs(
+        batch, length, length, heads, size, dtype, kv_heads=heads // group, device="cuda"
+    )
     if kind == "bias":
         inputs["bias"] = torch.randn(1, heads, length, length, device="cuda").to(dtype)
     options = {"causal": kind == "causal", "dropout": 0.1 if kind == "dropout" else 0.0}
@@ -43,14 +47,15 @@ def _row(batch: int, length: int, heads: int, size: int, kind: str = "", dtype: 
         "AttentionGrad", fed | {"y": y, "lse": lse, "dy": dy}, named, options | {"bias_grad": kind == "bias"}
     )
 
-    count = 4 if length <= 4096 else 1
+    count = max(group, 4 if length <= 4096 else 1)
     for first in range(0, heads, count):  # the scores of all heads would not fit in float64
 
         def part(tensors: dict[str, Tensor], first: int = first) -> dict[str, Tensor]:
-            return {
-                n: x if n == "seed" else x.narrow(1 if n == "bias" else 2, first, count).to(dtype)
-                for n, x in tensors.items()
-            }
+            def own(name: str, x: Tensor) -> Tensor:
+                shared = group if name in "kv" else 1
+                return x.narrow(1 if name == "bias" else 2, first // shared, count // shared).to(dtype)
+
+            return {name: x if name == "seed" else own(name, x) for name, x in tensors.items()}
 
         gradient_cases.assert_gradients(
             "attention",
@@ -65,9 +70,10 @@ def _row(batch: int, length: int, heads: int, size: int, kind: str = "", dtype: 
     peers = {
         name: torch_backward(functools.partial(_torch, BACKENDS[name], options), inputs, dy)
         for name in names
-        if size <= 128 or name != "torch cuDNN"
+        if (size <= 128 or name != "torch cuDNN") and (group == 1 or name != "torch efficient")
     }
-    return Row(f"B{batch} S{length} H{heads} D{size} {arrays.dtype_name(dtype)} {kind}".strip(), ours, peers)
+    counts = f"{heads}/{heads // group}" if group > 1 else heads
+    return Row(f"B{batch} S{length} H{counts} D{size} {arrays.dtype_name(dtype)} {kind}".strip(), ours, peers)
 
 
 def rows() -> Iterator[Row]:
@@ -79,5 +85,7 @@ def rows() -> Iterator[Row]:
     yield _row(32, 128, 16, 64)
     for size in (32, 96, 256):
         yield _row(8, 2048, 16, size, "causal")
+    for batch, length, heads, group in [(1, 8192, 32, 4), (1, 2048, 32, 4), (1, 4096, 16, 8)]:
+        yield _row(batch, length, heads, 128, "causal", group=group)
     for length in (128, 256, 512, 1024, 2048, 8192, 16384):  # of 16384 tokens
         yield _row(16384 // length, length, 16, 128, "causal")

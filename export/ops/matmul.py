@@ -102,7 +102,10 @@ def matmul(
     `tf32` lets a GPU round fp32 operands to 10 mantissa bits, for its tensor cores. `residual` is added to
     the result of a matmul that is one GEMM.
     """
-    y: Tensor = MATMUL.overload(*autocast.lowered(a, b, residual), trans_a, trans_b, tf32)
+    a, b = autocast.lowered(a, b)
+    if residual is not None and autocast.is_on(a) and residual.dtype != a.dtype:  # the sum promotes
+        return matmul(a, b, trans_a=trans_a, trans_b=trans_b, tf32=tf32) + residual
+    y: Tensor = MATMUL.overload(a, b, residual, trans_a, trans_b, tf32)
     return y
 
 

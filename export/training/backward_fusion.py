@@ -32,9 +32,10 @@ _ADDENDS = {
 
 def rewrite(graph: Graph) -> None:
     for node in list(graph.nodes):
+        # Autograd's own aliases would hide a value's users. An output that is an input needs its alias.
         if is_op(node, aten.detach.default, aten.alias.default):
-            node.replace_all_uses_with(node.args[0])  # autograd's own aliases, which would count as users
-            graph.erase_node(node)
+            node.replace_all_uses_with(node.args[0], delete_user_cb=lambda user: user.op != "output")
+    graph.eliminate_dead_code()
     for node in graph.find_nodes(op="call_function", target=aten.add.Tensor):
         _fold_sum(node)
     for node in graph.find_nodes(op="call_function", target=ACTIVATION_GRAD.overload):

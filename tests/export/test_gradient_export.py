@@ -103,6 +103,13 @@ def test_tied_frozen_and_unused_parameters(tmp_path):
     assert_like_autograd(results, module, {"x": X})
 
 
+def test_an_input_or_a_parameter_may_be_a_result(tmp_path):
+    module = Function(lambda x, layer: (square(layer(x)), x, layer.bias), layer=nn.Linear(16, 4))
+    report = export_gradients(module, X, tmp_path / "model.onnx", verbose=False)
+    _, x, bias, *_ = open_session(report.path, "cpu").run(None, {"x": X})
+    torch.testing.assert_close([x, bias], [X, module.layers["layer"].bias])
+
+
 TARGETS = torch.tensor([[1, -100, 4, 4, 0]] * 3)
 STANDARD_OPS = {
     "cross_entropy": lambda x: F.cross_entropy(x.flatten(0, 1), TARGETS.flatten(), label_smoothing=0.1),

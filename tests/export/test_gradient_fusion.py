@@ -16,12 +16,12 @@ from ortops.runtime import session as sessions
 from tests.support.gradient_graphs import Function, assert_like_autograd, run_by_name, square
 from tests.support.harness import PROVIDERS, attributes_of, each_device, open_session
 from tests.support.models import DECODER
-from tests.support.rotary_models import NEAR_MISSES, SPELLINGS, Rotary, halves
+from tests.support.rotary_models import NEAR_MISSES, SPELLINGS, Rotary, halves, in_pairs
 
 X = torch.randn(3, 7, 32)
 AXES = {0: "batch", 1: "sequence"}
 FUSED_SPELLINGS = ["halves", "narrow tables", "adjacent", "partial halves", "partial and adjacent"]
-FUSED_SPELLINGS += ["RMSNorm first", "LayerNorm first"]
+FUSED_SPELLINGS += ["RMSNorm first", "LayerNorm first", "in pairs"]
 
 
 def exported(folder, module, example, axes=None, **options):
@@ -36,7 +36,7 @@ def rotary(arguments, trains_tables=False):
 
 @pytest.mark.parametrize("name", FUSED_SPELLINGS)
 def test_rope_and_its_norm_have_one_backward_node(tmp_path, name):
-    arguments, *settings = SPELLINGS[name]
+    arguments, *settings = (SPELLINGS | {"in pairs": ([in_pairs], 16, 1)})[name]
     report = exported(tmp_path, rotary(arguments), X, (AXES,), loss=square)
     assert attributes_of(report.path, "QKNormRoPEGrad", "rotary_dim", "interleaved") == [settings] * 2
     assert not any("Norm" in op and "RoPE" not in op for op in report.fused)

@@ -63,10 +63,18 @@ def test_blocks_take_many_tiles_and_repeat_bit_for_bit(dtype, size, queries, key
         torch.testing.assert_close(others, [first] * 3, rtol=0, atol=0)
 
 
+@each_size
+@pytest.mark.parametrize(("batch", "heads", "kv_heads"), [(2, 12, 1), (5, 24, 4), (40, 6, 2)])
+def test_groups_of_heads_in_several_parts_or_one(size, batch, heads, kv_heads):
+    inputs = attention_inputs(batch, 150, 520, heads, size - 8, torch.bfloat16, kv_heads=kv_heads)
+    inputs["key_lengths"] = torch.arange(batch) * 520 // (batch - 1)
+    GradientRunner("eager-cuda", "attention", inputs, causal=True).check(inputs)
+
+
 @pytest.mark.parametrize("causal", [False, True])
 @each_size
 def test_a_sum_over_more_tiles_than_run_at_once(causal, size):
-    inputs = attention_inputs(1, 200, 20000, 2, size, torch.float16, kv_heads=1)
+    inputs = attention_inputs(1, 200, 20000, 2, size, torch.float16)
     GradientRunner("eager-cuda", "attention", inputs, causal=causal).check(inputs)
 
 

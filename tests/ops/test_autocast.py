@@ -24,6 +24,7 @@ PAIRS = {
         lambda x, w, r: F.gelu(F.linear(x, w, w[0])),
     ),
     "matmul": (lambda x, w, r: ops.matmul(x, w), lambda x, w, r: x @ w),
+    "matmul_residual": (lambda x, w, r: ops.matmul(x, w, residual=r), lambda x, w, r: x @ w + r),
     "attention": (lambda x, w, r: ops.attention(*[x.unflatten(2, (2, 8))] * 3, bias=w[:5, :5]), _sdpa),
     "softmax": (lambda x, w, r: ops.softmax(x), lambda x, w, r: x.softmax(-1)),
     "layer_norm": (

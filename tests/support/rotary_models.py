@@ -40,6 +40,12 @@ def adjacent(x, _norm, cos, sin):
     return x * cos + torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2) * sin
 
 
+def in_pairs(x, _norm, cos, sin):
+    pairs, both = x.reshape(*x.shape[:-1], -1, 2), torch.stack([cos[:, :8], sin[:, :8]], -1)
+    first = pairs[..., 0] * both[..., 0] - pairs[..., 1] * both[..., 1]
+    return torch.stack([first, pairs[..., 1] * both[..., 0] + pairs[..., 0] * both[..., 1]], -1).flatten(3)
+
+
 def complex_numbers(x, _norm, cos, sin):
     pairs = torch.view_as_complex(x.unflatten(-1, (-1, 2)))
     return torch.view_as_real(pairs * torch.complex(cos[:, :8], sin[:, :8])).flatten(3)

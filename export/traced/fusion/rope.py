@@ -46,6 +46,14 @@ class _NoRotationError(Exception):
     pass
 
 
+def _first_twin(table: Node) -> Node:
+    """For a view such as tables[..., 0], which may be written once for each use."""
+    if not views.is_view(table):
+        return table
+    same = (table.target, table.args, table.kwargs)
+    return min(x for x in table.all_input_nodes[0].users if (x.target, x.args, x.kwargs) == same)
+
+
 class _Sums:
     """Values as sums: each is a tensor of places in `terms`, with size 1 for batch, token and head."""
 
@@ -111,6 +119,7 @@ class _Sums:
             is_table = is_tensor(table) and table not in self._trained
             is_first = not any(term.table for terms in sums for term in terms)
             if is_table and is_first and same_sizes(value(table).shape[-1:], [len(sums)]):
+                table = _first_twin(table)
                 return [[t._replace(table=table, entry=i) for t in ts] for i, ts in enumerate(sums)]
         raise _NoRotationError
 

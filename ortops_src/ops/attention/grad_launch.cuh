@@ -10,7 +10,7 @@ namespace ortops::cuda {
 template <typename ByQuery, typename ByKey, bool kPlain>
 void launch_grad(const AttentionGradParams& p, Context& context) {
   static_assert(ByQuery::kRows % ByKey::kCols == 0, "both read one packed mask");
-  const GradWork work = prepare_grad(p, kPlain, ByQuery::kRows, ByKey::kRows, context);
+  const GradWork work = prepare_grad(p, kPlain, ByQuery::kRows, ByKey::kRows, p.kv_heads, context);
   const cudaStream_t stream = stream_of(context);
   if (const int64_t blocks = work.query_schedule.blocks())
     launch(attention_query_grad_kernel<ByQuery, kPlain>, blocks, ByQuery::kThreads, stream, work,

@@ -27,9 +27,9 @@ struct GradWork : AttentionGradParams {
   Schedule key_schedule;
 };
 
-// Unless the scores are plain, this also starts the kernel for kExcess.
+// Unless the scores are plain, this also starts the kernel for kExcess. by_key gets `key_heads` heads.
 GradWork prepare_grad(const AttentionGradParams& p, bool plain, int tile_queries, int tile_keys,
-                      Context& context);
+                      int key_heads, Context& context);
 
 // After all facts have been written.
 void launch_bias_grad(const GradWork& work, Context& context);

@@ -27,11 +27,15 @@ template <int kDim, typename T>
 __device__ __forceinline__ void fill_rows(const Tokens& to, const AttentionParams& p, const QueryTile& tile,
                                           int tile_rows, int thread, int threads) {
   constexpr int kWidth = 16 / sizeof(T), kLanes = kDim / kWidth;  // to a row
-  const int rows = min(tile.sequence.queries - tile.first, tile_rows), col = thread % kLanes * kWidth;
+  const int rows = min(tile.sequence.queries - tile.first, tile_rows);
   const uint32_t word = tile.faulty ? ~0u : 0;
-  T* const first = head_at<T>(to, p, tile.sequence, tile.sequence.first_query + tile.first, tile.head) + col;
-  for (int row = thread / kLanes; col < p.head_size && row < rows; row += threads / kLanes)
-    __stwb(reinterpret_cast<uint4*>(first + row * to.token_stride), {word, word, word, word});
+  T* const first = head_at<T>(to, p, tile.sequence, tile.sequence.first_query + tile.first, tile.head);
+  for (unsigned pack = thread; pack < rows * kLanes; pack += threads) {
+    const int col = pack % kLanes * kWidth;
+    if (col < p.head_size)
+      __stwb(reinterpret_cast<uint4*>(first + pack / kLanes * to.token_stride + col),
+             {word, word, word, word});
+  }
 }
 
 // How many heads can each keep so many bytes there. At least 1.

@@ -5,6 +5,7 @@
 #include "ops/attention/sm90.h"
 #include "ops/attention/sm90_grad_adder.cuh"
 #include "ops/attention/sm90_grad_consumer.cuh"
+#include "ops/attention/sm90_grad_parts.cuh"
 #include "ops/attention/sm90_grad_producer.cuh"
 #include "ops/attention/sm90_launch.cuh"
 
@@ -77,20 +78,23 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
 
 // With as many as L2 holds, a tile of keys starts about two steps after the one before it, and seldom waits
 // for its sums. Causal tiles are shorter, and end evenly only in large groups. Chosen by timing on an H200.
-static int64_t key_heads_at_once(const AttentionParams& p, int64_t queries, int64_t head_bytes) {
-  int64_t least = heads_in_l2(head_bytes * (p.heads / p.kv_heads));
+static int64_t key_heads_at_once(const GradWork& p, int64_t queries, int64_t head_bytes) {
+  int64_t least = heads_in_l2(head_bytes * (p.heads / p.by_key.heads));
   if (p.causal) least = std::max<int64_t>(least * std::clamp<int64_t>(queries / 512, 1, 4), 16);
-  const int64_t all = (p.query_starts.data ? 1 : int64_t{p.batch}) * p.kv_heads;
+  const int64_t all = (p.query_starts.data ? 1 : int64_t{p.batch}) * p.by_key.heads;
   return ceil_div(all, std::max<int64_t>(all / least, 1));  // so that the last group is no smaller
 }
 
 template <typename Tile>
 void launch_grad(const AttentionGradParams& p, Context& context) {
   static_assert(sizeof(GradShared<Tile>) <= 227 << 10);
-  GradPipeline work{prepare_grad(p, Tile::kPlain, Tile::kQueries, Tile::kKeys, context)};
+  const int parts = parts_of_group(p, Tile::kKeys);
+  GradPipeline work{prepare_grad(p, Tile::kPlain, Tile::kQueries, Tile::kKeys, p.kv_heads * parts, context)};
+  work.parts = parts;
+  if (parts > 1) work.dk_parts = room_for_parts(work, context), work.dv_parts = room_for_parts(work, context);
   const int64_t queries = p.query_starts.data ? p.queries / std::max(p.batch, 1) : p.queries;
   const int64_t head_bytes = queries * Tile::kDim * 8;  // of q, dy and the sums
-  work.key_schedule.group_heads(key_heads_at_once(p, queries, head_bytes));
+  work.key_schedule.group_heads(key_heads_at_once(work, queries, head_bytes));
   work.query_schedule.group_heads(heads_in_l2(head_bytes));
   const int64_t spans = work.query_schedule.blocks(), blocks = persistent_blocks(work.key_schedule);
   work.spans = static_cast<KeySpan*>(
@@ -110,6 +114,9 @@ void launch_grad(const AttentionGradParams& p, Context& context) {
   launch(attention_spans_kernel<Tile>, spans, 2 * Tile::kQueries, stream, work, 0, Start::kEarly);
   launch(attention_grad_sm90_kernel<Tile>, blocks, Tile::kThreads, stream, work, sizeof(GradShared<Tile>),
          Start::kEarly);
+  if (parts > 1)
+    launch(add_key_parts_kernel<typename Tile::T>, ceil_div(key_packs(p), kPartThreads), kPartThreads, stream,
+           work, 0, Start::kEarly);
   launch_bias_grad(work, context);
 }
 

@@ -316,14 +316,24 @@ class GradConsumer {
     const Sequence& keys = task.tile.sequence;
     const int row = task.tile.first + 16 * slice(), col = kWide ? kWidth * group : 0;
     Panel<T, 16>& staging = shared.scores[0].slice(warp);
-    const auto write = [&](const Tokens& to, Fragment<kWidth>& sums, float factor) {
+    const int token = keys.first_query + row, rows = keys.queries - row, cols = p.head_size - col;
+    const auto write = [&](const Tokens& to, const Tokens& parts, Fragment<kWidth>& sums, float factor) {
       sums.for_all([&](float& sum, int, int, int) { sum *= factor; });
-      store_fragment(sums, staging, head_at<T>(to, p, keys, keys.first_query + row, task.tile.head) + col,
-                     to.token_stride, keys.queries - row, p.head_size - col);
+      if (p.parts == 1)
+        return store_fragment(sums, staging, head_at<T>(to, p, keys, token, task.tile.head) + col,
+                              to.token_stride, rows, cols);
+      unrolled<2>([&](int half) {
+        float* const mine =
+            head_at<float>(parts, p, keys, token + fragment_row(half), task.tile.head) + col + fragment_col();
+        unrolled<sums.kEights>([&](int i) {
+          if (fragment_row(half) < rows && 8 * i < cols)
+            *reinterpret_cast<float2*>(mine + 8 * i) = {sums.at(half, i, 0), sums.at(half, i, 1)};
+        });
+      });
     };
     wait_for_scores_buffer();
-    write(p.dk, dk, p.scale);
-    write(p.dv, dv, p.keep_scale);
+    write(p.dk, p.dk_parts, dk, p.scale);
+    write(p.dv, p.dv_parts, dv, p.keep_scale);
     kWide ? wait_at(kMeeting) : __syncwarp();  // before scores overwrite the staging
   }
 

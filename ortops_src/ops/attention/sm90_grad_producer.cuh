@@ -29,7 +29,8 @@ class GradProducer {
       if (tile.first >= tile.sequence.queries) continue;
       // The record stands in for registers, of which this warp has few.
       Task& task = shared.task(tasks);
-      if (is_first_lane()) task = {tile, tile.faulty ? Sequence{} : sequence_at(p, tile.sequence.index)};
+      if (is_first_lane())
+        task = {tile, tile.faulty ? Sequence{} : sequence_at(p, tile.sequence.index), tile.head / p.parts};
       __syncwarp();
       produce(task);
       __syncwarp();
@@ -48,7 +49,7 @@ class GradProducer {
   }
 
  private:
-  __device__ __forceinline__ int group() const { return p.heads / p.kv_heads; }
+  __device__ __forceinline__ int group() const { return p.heads / p.by_key.heads; }
   __device__ __forceinline__ int batch_of(const Task& task) const {
     return p.query_starts.data ? 0 : task.sequence.index;
   }
@@ -71,10 +72,7 @@ class GradProducer {
 
     int count = 0;
     for (int first = 0; first < pairs; first += 32) count += __popc(visits(span_of(first + lane)));
-    if (!count) {
-      fill_rows<Tile::kDim, T>(p.dk, p, task.tile, kKeys, lane, 32);
-      return fill_rows<Tile::kDim, T>(p.dv, p, task.tile, kKeys, lane, 32);
-    }
+    if (!count) return p.parts == 1 ? fill<T>(task, p.dk, p.dv) : fill<float>(task, p.dk_parts, p.dv_parts);
     const Bits seen = keys_seen(task, walk.some);
     const bool masks_all = !seen.all() || p.tile_mask.any.head_stride;
     if (is_first_lane()) {
@@ -108,6 +106,12 @@ class GradProducer {
       }
     }
     ++tasks;
+  }
+
+  template <typename Element>
+  __device__ __forceinline__ void fill(const Task& task, const Tokens& dk, const Tokens& dv) const {
+    fill_rows<Tile::kDim, Element>(dk, p, task.tile, kKeys, threadIdx.x % 32, 32);
+    fill_rows<Tile::kDim, Element>(dv, p, task.tile, kKeys, threadIdx.x % 32, 32);
   }
 
   // The keys that any of these queries sees, in any head. The others may hold NaN.
@@ -144,7 +148,7 @@ class GradProducer {
     const int token = task.sequence.first_key + task.tile.first;
     unrolled<Tile::kPanels>([&](int i) {
       for (const TensorMap* map : {&p.k_map, &p.v_map})
-        prefetch_box(*map, i * kPanelCols, token, task.tile.head, batch_of(task));
+        prefetch_box(*map, i * kPanelCols, token, task.kv_head, batch_of(task));
     });
   }
 
@@ -161,10 +165,10 @@ class GradProducer {
     shared.keys.wait_for_room(tasks);
     shared.keys.full_of(tasks).arrive_and_expect(sizeof(shared.k[0]));
     start_tile(task, p.k_map, shared.keys.full_of(tasks), shared.k[tasks % Tile::kKeyStages], token,
-               task.tile.head);
+               task.kv_head);
     shared.values.wait_for_room(tasks);
     shared.values.full_of(tasks).arrive_and_expect(sizeof(shared.v));
-    start_tile(task, p.v_map, shared.values.full_of(tasks), shared.v, token, task.tile.head);
+    start_tile(task, p.v_map, shared.values.full_of(tasks), shared.v, token, task.kv_head);
   }
 
   __device__ __forceinline__ void start_step(const Task& task, const GradStep& step) {

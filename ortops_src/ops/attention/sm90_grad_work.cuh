@@ -12,11 +12,13 @@ struct alignas(8) KeySpan {
 };
 
 struct GradPipeline : GradWork {
-  KeySpan* spans;     // by Schedule::index_of
-  int* turns;         // [span, unit]: the tile of keys that may add next
-  unsigned* tickets;  // the next tile of keys to take
-  float* tile_facts;  // [span, kRowFacts, query], so that TMA can load them; kMean is negated
-  float* dq_sums;     // [panel, rows, kPanelCols], as in SumChunk
+  KeySpan* spans;             // by Schedule::index_of
+  int* turns;                 // [span, unit]: the tile of keys that may add next
+  unsigned* tickets;          // the next tile of keys to take
+  float* tile_facts;          // [span, kRowFacts, query], so that TMA can load them; kMean is negated
+  float* dq_sums;             // [panel, rows, kPanelCols], as in SumChunk
+  int parts;                  // of each group of heads; by_key has a head for each
+  Tokens dk_parts, dv_parts;  // in fp32, if there are several
   TensorMap q_map, k_map, v_map, dy_map;  // [batch, head, token, column]
 };
 
@@ -53,6 +55,7 @@ template <int kKeys>
 struct GradTask {
   QueryTile tile;  // of by_key, so its queries are the keys
   Sequence sequence;
+  int kv_head;
   Bits<kKeys> seen;
   int steps;  // 0 ends the kernel
 };
