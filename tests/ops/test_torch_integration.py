@@ -13,7 +13,19 @@ from torch import nn
 import ortops
 from ortops import _C
 from ortops.export import functional, reference, to_onnx
-from ortops.export.ops import activation, alibi, attention, eagle, matmul, norm, softmax, tokens
+from ortops.export.ops import (
+    activation,
+    alibi,
+    attention,
+    cross_entropy,
+    eagle,
+    embedding,
+    matmul,
+    norm,
+    rope,
+    softmax,
+    tokens,
+)
 from tests.support import cases
 from tests.support.harness import each_device, node_model, open_session, run_stock
 
@@ -234,14 +246,21 @@ def test_fake_outputs_agree_with_the_kernels(device):
         (norm.RMS_NORM, (x, w, None, None, 1e-5, False)),
         (norm.LAYER_NORM, (x, w, w, x.clone(), None, 1e-5, True)),
         (norm.RMS_NORM_QUANT, (x, w, torch.int8, None, None, None, 1e-5, -1.0, 1.0, True)),
-        (matmul.MATMUL, (x, matrix, False, True, False)),
+        (matmul.MATMUL, (x, matrix, None, False, True, False)),
         (matmul.LINEAR, (x, matrix, None, None, "swiglu", False)),
         (matmul.LINEAR, (x, matrix, None, tree[0, 1, 1:], "none", False)),
         (tokens.PACK_TOKENS, (x[0] > 0,)),
         (tokens.TAKE_ROWS, (x, tree)),
         (tokens.EMBED_LAYER_NORM, (matrix, tree.long(), w, *[None] * 5, tree[0], 1e-5)),
-        (activation.ACTIVATION, (x, "swiglu")),
-        (activation.ACTIVATION_GRAD, (x, x[..., :4].clone(), "swiglu")),
+        (activation.ACTIVATION, (x, None, "swiglu")),
+        (activation.ACTIVATION_GRAD, (x, x[..., :4].clone(), None, "swiglu", False)),
+        (activation.ACTIVATION_GRAD, (x, x.clone(), x.clone(), "swiglu", True)),
+        (cross_entropy.CROSS_ENTROPY, (x, x.argmax(-1), -100, 0.1)),
+        (embedding.EMBEDDING_GRAD, (x, x.argmax(-1), 8, None, -1)),
+        (
+            rope.QK_NORM_ROPE_GRAD,
+            (x, None, None, x.clone(), w, None, 8, 1, 0, 0, False, "layer", 1e-5, False, True),
+        ),
         (norm.RMS_NORM_GRAD, (x, w, x.clone(), None, 1e-5, False, False)),
         (norm.LAYER_NORM_GRAD, (x, w, x.clone(), x.clone(), 1e-5, True, True)),
         (softmax.SOFTMAX_GRAD, (x, x.clone(), None, 0.5, False)),
