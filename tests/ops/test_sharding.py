@@ -9,7 +9,7 @@ import onnx
 import pytest
 
 from tests.support import gradient_cases
-from tests.support.harness import each_device
+from tests.support.harness import both_gpu_paths, each_device
 from tests.support.ranks.launch import RANK_DEVICES, run_ranks, started, torchrun
 
 
@@ -62,6 +62,7 @@ def run_mesh_cases(folder, device, layouts, names):
 
 
 @each_device
+@both_gpu_paths
 @pytest.mark.parametrize("part", PARTS)
 def test_required(tmp_path, device, part):
     """A part's meshes share its unsharded results, through the folder."""

@@ -19,10 +19,8 @@ class GradConsumer {
   static constexpr int kWidth = kWide ? 128 : Tile::kDim;  // of its dk and dv
   using Scores = GradScores<T, kCols, Tile::kOptions>;
   using Squares = typename Scores::Squares;
-  enum NamedBarrier {
-    kMeeting = 2,
-    kScoresWritten
-  };  // after those of the turns; the last has one for each group
+  // After those of the turns. The last has one for each warpgroup.
+  enum NamedBarrier { kMeeting = 2, kScoresWritten };
 
  public:
   __device__ GradConsumer(const GradPipeline& p, GradShared<Tile>& shared, int warp)
