@@ -29,6 +29,10 @@ from ortops.formats.saving import staged
 from ortops.optimizer.nodes import is_used
 from ortops.progress import step
 from ortops.report import Report
+from ortops.verify.parity import Kind
+
+_NOISE_SHARE = 1e-4  # of the usual gradients, below which an example's are only what fp32 sums leave of zero
+_FP16_ADVICE = "if the gradients are small enough to underflow in fp16, scale the loss up or use bf16"
 
 
 def export_gradients(
@@ -118,14 +122,16 @@ def export_gradients(
             with step("checking against eager torch", verbose):
                 run = functools.partial(_run_eager, module, forward, inputs, objective)
                 run_file = parity.open_file(stage.model, program, report, input_names)
+                dtypes = tracing.dtypes_in(program)
+                advice = _FP16_ADVICE if torch.float16 in dtypes else ""
                 parity.check(
-                    parity.checker_for(report, tracing.dtypes_in(program), tolerance, quantised=False),
+                    parity.checker_for(report, dtypes, tolerance, quantised=False, advice=advice),
                     lambda example: run_file(flat(example)),
                     run,
                     forward,
                     variations,
                     names,
-                    floors=_floors,
+                    floors=_Floors(),
                 )
     if verbose:
         print(report, file=sys.stderr)
@@ -171,15 +177,24 @@ def _store_parameters(graph: ir.Graph, parameters: Mapping[str, Tensor], all_of_
             graph.register_initializer(value)
 
 
-def _floors(results: Mapping[str, Tensor]) -> dict[str, float]:
+class _Floors:
     """What is zero in theory, as the gradient of attention's key bias is, is rounding noise on both sides.
 
     So a gradient counts as at least a tenth of the root mean square of all, and the loss as at least 0.1.
+    All may be zero, as q's and k's are for a lone token. Those of the user's example then give the scale.
     """
-    gradients = {name: x for name, x in results.items() if name.endswith(GRADIENT_SUFFIX)}
-    norm = math.hypot(*(float(x.float().nan_to_num(0, 0, 0).norm()) for x in gradients.values()))
-    count = sum(x.numel() for x in gradients.values())
-    return {"loss": 0.1} | dict.fromkeys(gradients, 0.1 * norm / math.sqrt(max(count, 1)))
+
+    def __init__(self) -> None:
+        self._first_size = 0.0
+
+    def __call__(self, results: Mapping[str, Tensor], kind: Kind) -> dict[str, float]:
+        gradients = {name: x for name, x in results.items() if name.endswith(GRADIENT_SUFFIX)}
+        norm = math.hypot(*(float(x.float().nan_to_num(0, 0, 0).norm()) for x in gradients.values()))
+        size = norm / math.sqrt(max(sum(x.numel() for x in gradients.values()), 1))
+        self._first_size = self._first_size or size
+        if kind == "least" and size < _NOISE_SHARE * self._first_size:
+            size = self._first_size
+        return {"loss": 0.1} | dict.fromkeys(gradients, 0.1 * size)
 
 
 def _run_eager(

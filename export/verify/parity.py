@@ -135,14 +135,14 @@ def check(
     variations: Variations,
     output_names: Sequence[str],
     *,
-    floors: Callable[[Mapping[str, torch.Tensor]], Mapping[str, float]] = lambda _: {},
+    floors: Callable[[Mapping[str, torch.Tensor], Kind], Mapping[str, float]] = lambda *_: {},
     without_padding: Clear | None = None,
     without_blind: Clear | None = None,
 ) -> None:
     """Holds the file to its source, on the user's examples and on made-up ones.
 
-    `floors` takes the source's results by name, and gives the checker's. Padding does not count in a packed
-    file, and in another only if no query is left without a key.
+    `floors` takes the source's results by name and the example's kind, and gives the checker's. Padding does
+    not count in a packed file, and in another only if no query is left without a key.
     """
 
     def compare(example: Example, eager: Any, kind: Kind, clear: Clear | None = without_padding) -> None:
@@ -153,7 +153,7 @@ def check(
                     f"they are outside its range, which is {' and '.join(checker.report.ranges)}"
                 )
             results = [run_file(example), tensors_in(eager)]
-        least = floors(dict(zip(output_names, results[1], strict=False)))
+        least = floors(dict(zip(output_names, results[1], strict=False)), kind)
         named = (dict(zip(output_names, map(as_array, x), strict=False)) for x in results)
         actual, expected = (clear(outputs, example) if clear else outputs for outputs in named)
         length = variations.longest_axis(example)

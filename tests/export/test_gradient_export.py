@@ -11,6 +11,7 @@ from torch.nn import functional as F
 import ortops
 from ortops.export import ParityError, export_gradients, functional, sharding
 from ortops.export.ops import matmul
+from ortops.export.verify import parity
 from tests.support.gradient_graphs import Function, assert_like_autograd, run_by_name, square
 from tests.support.harness import PROVIDERS, each_device, op_types, open_session
 from tests.support.models import initialised
@@ -225,6 +226,48 @@ def test_the_check_finds_a_wrong_gradient(tmp_path, monkeypatch):
     with pytest.raises(ParityError, match=r"bias\.grad differs from eager torch's"):
         export_gradients(nn.Linear(16, 4), X, tmp_path / "model.onnx", loss=square, verbose=False)
     assert not list(tmp_path.iterdir())
+
+
+def self_attention(x, q, k, v):
+    heads = (layer(x).unflatten(-1, (2, 8)).transpose(1, 2) for layer in (q, k, v))
+    return F.scaled_dot_product_attention(*heads, is_causal=True)
+
+
+def with_frozen_values():
+    layers = {name: nn.Linear(16, 16).requires_grad_(name != "v") for name in "qkv"}
+    return Function(self_attention, **layers)
+
+
+@each_device
+def test_gradients_that_are_all_zero_for_a_lone_token(tmp_path, device):
+    module, path = with_frozen_values(), tmp_path / "model.onnx"
+    export_gradients(module, X, path, ({0: "batch", 1: "sequence"},), loss=square, verbose=False)
+    session, feed = open_session(path, device), {"x": torch.randn(2, 7, 16)}
+    assert_like_autograd(run_by_name(session, feed), module, feed, square)
+    assert run_by_name(session, {"x": X[:, :1].clone()})["layers.q.weight.grad"].abs().max() < 1e-6
+
+
+def test_the_check_finds_a_gradient_that_should_be_zero(tmp_path, monkeypatch):
+    open_file = parity.open_file
+
+    def wrong_for_a_lone_token(*arguments):
+        def run(example):
+            *others, last = run_file(example)
+            return [*others, last + 1e-4 * (example.leaves()[0].shape[1] == 1)]
+
+        run_file = open_file(*arguments)
+        return run
+
+    monkeypatch.setattr(parity, "open_file", wrong_for_a_lone_token)
+    with pytest.raises(ParityError, match=r"grad differs .* shapes \[\[\d, 1, 16\]\]"):
+        export_gradients(with_frozen_values(), X, tmp_path / "model.onnx", ({1: "sequence"},), loss=square)
+
+
+def test_a_refusal_in_fp16_names_underflow(tmp_path):
+    arguments = with_frozen_values().half(), X.half(), tmp_path / "model.onnx"
+    with pytest.raises(ParityError, match="scale the loss up"):
+        export_gradients(*arguments, loss=lambda y: 1e-3 * square(y))
+    assert max(export_gradients(*arguments, loss=lambda y: 1e3 * square(y)).errors.values()) < 1e-2
 
 
 class Clipped(torch.autograd.Function):
