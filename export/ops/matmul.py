@@ -1,7 +1,6 @@
 """MatMul, Linear and FusedLinear."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -130,26 +129,12 @@ def linear(
     return y
 
 
-def _normalised(
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    norm: str,
-    eps: float,
-    zero_centered: bool,
-    rms: Callable[..., Tensor],
-    layer: Callable[..., Tensor],
-) -> Tensor:
-    """FusedLinear's first step, by these two functions."""
+def _check_norm(norm: str, weight: Tensor | None, bias: Tensor | None) -> None:
+    """For the forms of FusedLinear that the library does not see."""
     if norm not in ("rms", "layer"):
         raise ValueError(f"FusedLinear: norm is {norm!r}, expected rms or layer")
     if bias is not None and (weight is None or norm == "rms"):
         raise ValueError("FusedLinear: norm_bias needs norm_weight, and the norm layer")
-    if weight is None:
-        return x
-    if norm == "rms":
-        return rms(x, weight, eps, zero_centered=zero_centered)
-    return layer(x, weight, bias, eps, zero_centered=zero_centered)
 
 
 def fused_linear(
@@ -171,7 +156,11 @@ def fused_linear(
     With `norm_weight`, x goes through `rms_norm`, or through `layer_norm` if `norm` is "layer".
     """
     if autocast.is_on(x):  # each step has its own dtype
-        x = _normalised(x, norm_weight, norm_bias, norm, eps, zero_centered, rms_norm, layer_norm)
+        _check_norm(norm, norm_weight, norm_bias)
+        if norm_weight is not None and norm == "rms":
+            x = rms_norm(x, norm_weight, eps, zero_centered=zero_centered)
+        elif norm_weight is not None:
+            x = layer_norm(x, norm_weight, norm_bias, eps, zero_centered=zero_centered)
         result = linear(x, weight, bias, activation=activation, tf32=tf32)
         return result if residual is None else result + residual
     inputs = x, weight, bias, norm_weight, norm_bias, residual
@@ -221,8 +210,10 @@ def fused_linear_reference(
     activation: str | None = None,
     tf32: bool = False,
 ) -> Tensor:
-    x = _normalised(
-        x, norm_weight, norm_bias, norm, eps, zero_centered, rms_norm_reference, layer_norm_reference
-    )
+    _check_norm(norm, norm_weight, norm_bias)
+    if norm_weight is not None and norm == "rms":
+        x = rms_norm_reference(x, norm_weight, eps, zero_centered=zero_centered)
+    elif norm_weight is not None:
+        x = layer_norm_reference(x, norm_weight, norm_bias, eps, zero_centered=zero_centered)
     y = linear_reference(widen(x), weight, bias, activation=activation)
     return (y if residual is None else y + widen(residual)).to(x.dtype)

@@ -36,6 +36,18 @@ def ints(values):
 
 
 # Each family of calls shares an export. All sizes that may change depend on n.
+ALL_ROPE_OPTIONS = {
+    "head_size": 32,
+    "num_heads": 1,
+    "num_kv_heads": 1,
+    "rotary_dim": 16,
+    "interleaved": True,
+    "norm": "layer",
+    "eps": 0.1,
+    "zero_centered": True,
+}
+
+
 def training_calls(n):
     shape, size = (n, 8 * n), 8 * n
     fp32_weights = {"residual": True, "weight_dtype": F32}
@@ -94,14 +106,7 @@ def training_calls(n):
             "qk_norm_rope",
             rope_inputs((n, n + 1), n, 32, F16, "tables q_weight k_weight q_bias k_bias", weight_dtype=F32),
             frozen=["cos", "sin"],
-            head_size=32,
-            num_heads=1,
-            num_kv_heads=1,
-            rotary_dim=16,
-            interleaved=True,
-            norm="layer",
-            eps=0.1,
-            zero_centered=True,
+            **ALL_ROPE_OPTIONS,
         ),
     }
 
@@ -164,14 +169,7 @@ def inference_calls(n):
                 (n, n + 1), n, 32, F16, "tables q_weight k_weight q_bias k_bias places", table_dtype=F32
             )
             | {"places": torch.randperm(n * (n + 1)).view(n, n + 1).int()},
-            head_size=32,
-            num_heads=1,
-            num_kv_heads=1,
-            rotary_dim=16,
-            interleaved=True,
-            norm="layer",
-            eps=0.1,
-            zero_centered=True,
+            **ALL_ROPE_OPTIONS,
         ),
         "alibi_bias": call("alibi_bias", {"slopes": torch.rand(n)}, key_length=7),
     }

@@ -58,8 +58,8 @@ template <unsigned kStages>
 struct Ring {
   Barrier full[kStages], empty[kStages];
 
-  __device__ void init(int releases, int fillers = 1) {
-    for (int i = 0; i < kStages; ++i) full[i].init(fillers), empty[i].init(releases);
+  __device__ void init(int releases) {
+    for (int i = 0; i < kStages; ++i) full[i].init(1), empty[i].init(releases);
   }
 
   __device__ __forceinline__ Barrier& full_of(unsigned item) { return full[item % kStages]; }
