@@ -44,6 +44,11 @@ def pytest_configure(config):
     gc.set_threshold(20_000)  # imports and traces make millions of objects
 
 
+def pytest_collectstart():
+    """A module's constants and parameters are drawn when it is imported, before any fixture runs."""
+    torch.manual_seed(0)
+
+
 def pytest_collection_finish():
     gc.freeze()  # or each full collection walks all of torch and transformers
 
