@@ -35,7 +35,6 @@ def ints(values):
     return torch.tensor(values, dtype=torch.int32)
 
 
-# Each family of calls shares an export. All sizes that may change depend on n.
 ALL_ROPE_OPTIONS = {
     "head_size": 32,
     "num_heads": 1,
@@ -48,6 +47,7 @@ ALL_ROPE_OPTIONS = {
 }
 
 
+# Each family of calls shares an export. All sizes that may change depend on n.
 def training_calls(n):
     shape, size = (n, 8 * n), 8 * n
     fp32_weights = {"residual": True, "weight_dtype": F32}
