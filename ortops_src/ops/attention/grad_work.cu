@@ -46,7 +46,7 @@ __global__ void __launch_bounds__(Pair::Tile::kThreads) attention_excess_kernel(
 GradWork prepare_grad(const AttentionGradParams& p, bool plain, int tile_queries, int tile_keys,
                       int key_heads, Context& context) {
   const int bytes = float_bytes(p.dtype), facts = plain ? kRowFacts<true> : kRowFacts<false>;
-  const int64_t rows = (p.query_starts.data ? 1 : int64_t{p.batch}) * p.heads * p.queries;
+  const int64_t rows = stored_batch(p) * p.heads * p.queries;
   AttentionParams by_key = mirrored(p);
   by_key.heads = key_heads;
   const GradWork work{p,

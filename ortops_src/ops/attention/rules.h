@@ -74,6 +74,9 @@ inline AttentionParams mirrored(AttentionParams p) {
   return p;
 }
 
+// The size of the tensors' batch axis. Packed sequences share one entry.
+ORTOPS_ANY_DEVICE int64_t stored_batch(const AttentionParams& p) { return p.query_starts.data ? 1 : p.batch; }
+
 // Of a head's first element at a token.
 ORTOPS_ANY_DEVICE int64_t offset_in(const Tokens& tokens, const AttentionParams& p, int batch, int token,
                                     int head) {

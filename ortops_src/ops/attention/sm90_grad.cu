@@ -81,7 +81,7 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
 static int64_t key_heads_at_once(const GradWork& p, int64_t queries, int64_t head_bytes) {
   int64_t least = heads_in_l2(head_bytes * (p.heads / p.by_key.heads));
   if (p.causal) least = std::max<int64_t>(least * std::clamp<int64_t>(queries / 512, 1, 4), 16);
-  const int64_t all = (p.query_starts.data ? 1 : int64_t{p.batch}) * p.by_key.heads;
+  const int64_t all = stored_batch(p) * p.by_key.heads;
   return ceil_div(all, std::max<int64_t>(all / least, 1));  // so that the last group is no smaller
 }
 

@@ -8,8 +8,7 @@ namespace ortops::cuda::sm90 {
 
 // The fewest that give each multiprocessor a few tiles, as causal ones differ in their work.
 inline int parts_of_group(const AttentionParams& p, int tile_keys) {
-  const int64_t tiles =
-      (p.query_starts.data ? 1 : int64_t{p.batch}) * p.kv_heads * ceil_div(p.keys, tile_keys);
+  const int64_t tiles = stored_batch(p) * p.kv_heads * ceil_div(p.keys, tile_keys);
   const int group = p.heads / p.kv_heads, wanted = 5 * device_attribute(cudaDevAttrMultiProcessorCount) / 2;
   int parts = std::min<int64_t>(ceil_div(wanted, tiles), group);
   while (group % parts) ++parts;
@@ -18,16 +17,15 @@ inline int parts_of_group(const AttentionParams& p, int tile_keys) {
 
 inline Tokens room_for_parts(const GradPipeline& p, Context& context) {
   const int64_t token_stride = int64_t{p.by_key.heads} * p.head_size, batch_stride = p.keys * token_stride;
-  const bool packed = p.query_starts.data;
-  return {context.scratch((packed ? 1 : p.batch) * batch_stride * sizeof(float)), packed ? 0 : batch_stride,
-          token_stride};
+  void* const parts = context.scratch(stored_batch(p) * batch_stride * sizeof(float));
+  return {parts, p.query_starts.data ? 0 : batch_stride, token_stride};
 }
 
 constexpr int kPartThreads = 256;
 
 // Of dk, or of dv. A thread takes one of each.
 inline __host__ __device__ int64_t key_packs(const AttentionParams& p) {
-  return (p.query_starts.data ? 1 : int64_t{p.batch}) * p.keys * p.kv_heads * (p.head_size / 8);
+  return stored_batch(p) * p.keys * p.kv_heads * (p.head_size / 8);
 }
 
 template <typename T>

@@ -10,10 +10,9 @@ namespace ortops::cuda::sm90 {
 
 // [batch, head, token, column], in boxes of `rows` tokens.
 inline TensorMap token_map(const AttentionParams& p, const Tokens& tokens, int length, int heads, int rows) {
-  return tensor_map(tokens.data, p.head_size,
-                    {{length, tokens.token_stride, rows},
-                     {heads, p.head_size},
-                     {p.query_starts.data ? 1 : p.batch, tokens.batch_stride}});
+  return tensor_map(
+      tokens.data, p.head_size,
+      {{length, tokens.token_stride, rows}, {heads, p.head_size}, {stored_batch(p), tokens.batch_stride}});
 }
 
 // One for each multiprocessor that has work.
