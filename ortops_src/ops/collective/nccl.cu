@@ -47,7 +47,8 @@ class NcclGroup final : public Group {
   NcclGroup(const Membership& place, int gpu, double timeout) : Group(place), gpu_(gpu), timeout_(timeout) {
     // Never freed: a CUDA graph may still write to it.
     check(cudaHostAlloc(&progress_, sizeof(Progress), cudaHostAllocMapped), "allocating a group's counters");
-    progress_->marks = 0, progress_->aborted = false;
+    progress_->marks = 0;
+    progress_->aborted = false;
   }
 
   void join(const NcclId& id) {

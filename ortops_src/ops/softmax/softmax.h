@@ -48,7 +48,7 @@ struct SoftmaxParams : SoftmaxRows {
   const uint8_t* mask;  // or null
   MaskRuns mask_runs;
   bool mask_has_cols;  // else one value holds for a whole row
-  int rows_ahead;      // the CUDA kernel's prefetch distance, which its launcher sets
+  int rows_ahead = 0;  // the CUDA kernel's prefetch distance, which its launcher sets
 };
 
 // dx = scale * y * (dy - sum(y * dy)). It needs no mask, as y is 0 there.
