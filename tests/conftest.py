@@ -1,6 +1,8 @@
+import contextlib
 import fcntl
 import gc
 import os
+from pathlib import Path
 
 import onnxruntime as ort
 import pytest
@@ -75,19 +77,30 @@ def pytest_runtest_setup(item):
         pytest.skip(problems[0])
 
 
-@pytest.fixture(autouse=True)
-def turn_on_the_gpu(request, tmp_path_factory):
-    if "PYTEST_XDIST_WORKER" not in os.environ or not request.node.get_closest_marker("gpu"):
+@contextlib.contextmanager
+def turn_on_the_gpu(config, is_alone):
+    if "PYTEST_XDIST_WORKER" not in os.environ:
         yield
         return
-    is_alone = request.node.get_closest_marker("whole_gpu")
-    if is_alone:
-        torch.cuda.empty_cache()
-    with (tmp_path_factory.getbasetemp().parent / "gpu.lock").open("w") as lock:
+    with (Path(config.option.basetemp).parent / "gpu.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX if is_alone else fcntl.LOCK_SH)
         yield
-        if is_alone:
-            torch.cuda.empty_cache()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Shared fixtures use the GPU too, and so does an export's check in a test without the marker."""
+    if gpu_problems():
+        return (yield)
+    is_alone = item.get_closest_marker("gpu") and item.get_closest_marker("whole_gpu")
+    with turn_on_the_gpu(item.config, is_alone):
+        if not is_alone:
+            return (yield)
+        gc.collect()  # or an earlier test's session could be freed while this one measures
+        torch.cuda.empty_cache()
+        result = yield
+        torch.cuda.empty_cache()
+        return result
 
 
 @pytest.hookimpl(tryfirst=True)
