@@ -3,6 +3,7 @@
 import itertools
 import os
 import re
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -42,14 +43,23 @@ def test_wrong_calls(op, device):
     assert outcomes == {False, True}
 
 
+def kernel_names():
+    sources = "".join(path.read_text() for path in (Path(__file__).parents[2] / "ortops_src").rglob("*.cu*"))
+    names = re.findall(r"__global__[^;{]*?(\w+_kernel)\(", sources)
+    assert len(names) == sources.count("__global__")
+    return names
+
+
+def test_each_kernel_has_its_own_name():
+    """Profiles and the next test tell them apart by it."""
+    assert not [name for name, count in Counter(kernel_names()).items() if count > 1]
+
+
 @pytest.mark.gpu
 def test_the_sanitizers_examples_launch_every_kernel(monkeypatch):
     if not has_sm90_kernels():
         pytest.skip("needs the Hopper kernels")
     register_lone_group("cuda")
-    sources = "".join(path.read_text() for path in (Path(__file__).parents[2] / "ortops_src").rglob("*.cu*"))
-    written = set(re.findall(r"__global__[^;{]*?(\w+_kernel)\(", sources))
-    assert len(written) == sources.count("__global__")
 
     def run_all():
         for op, seed in itertools.product(OPS, range(SWEPT_SEEDS)):
@@ -58,7 +68,7 @@ def test_the_sanitizers_examples_launch_every_kernel(monkeypatch):
                 monkeypatch.setenv("ORTOPS_GENERIC_KERNELS", generic)
                 run_raw(node, "cuda", None, unaligned=seed % 4 == 3)
 
-    assert not written - set(re.findall(r"\w+_kernel", " ".join(set(kernels_of(run_all)))))
+    assert not set(kernel_names()) - set(re.findall(r"\w+_kernel", " ".join(set(kernels_of(run_all)))))
 
 
 def _is_well_formed(node):

@@ -37,7 +37,7 @@ __global__ void __launch_bounds__(kThreads) list_tokens_kernel(const Work p) {
   if (token < p.tokens) p.sorted_rows[token] = p.row_of(token), p.sorted_tokens[token] = token;
 }
 
-__global__ void __launch_bounds__(kThreads) find_runs_kernel(const Work p) {
+__global__ void __launch_bounds__(kThreads) bound_runs_kernel(const Work p) {
   const int place = blockIdx.x * kThreads + threadIdx.x;
   if (place >= p.tokens) return;
   const unsigned row = p.sorted_rows[place];
@@ -104,7 +104,7 @@ void sort_tokens(Work& p, Context& context) {
   launch_on_lists(list_tokens_kernel);
   sort(nullptr);
   sort(context.scratch(bytes));
-  launch_on_lists(find_runs_kernel);
+  launch_on_lists(bound_runs_kernel);
 }
 
 template <typename T, int kWidth>
