@@ -13,7 +13,7 @@ from ortops.export.built.families.llama import llama_layer
 from ortops.export.built.families.modules import linear, norm
 from ortops.export.built.families.rotary import depends_on_length, rotary_length
 from ortops.export.built.heads import EagleHead
-from ortops.export.built.layers import Layers
+from ortops.export.built.layers import Layers, step_inputs
 from ortops.export.built.linears import Hidden, Linears, NamedNorm
 from ortops.generation.trees import MAX_NODES
 
@@ -52,13 +52,10 @@ class DraftGraph:
     def __init__(self, head: EagleHead, model: Any, max_length: int, dtype: torch.dtype) -> None:
         self._head, self._op = head, Builder(dtype)
         self.linears = Linears(self._op)
-        op, size, tokens = self._op, head.config.hidden_size, ["batch", "tokens"]
-        ids, positions, hidden_rows = (
-            op.input(name, torch.int32, tokens) for name in ("input_ids", "positions", "hidden_rows")
-        )
-        lengths = op.input("cache_lengths", torch.int32, ["batch"])
+        op, size = self._op, head.config.hidden_size
+        ids, hidden_rows = (op.input(name, torch.int32, ["tokens"]) for name in ("input_ids", "hidden_rows"))
+        step = step_inputs(op, has_trees=True)
         rows = op.input("logit_rows", torch.int32, ["rows"])
-        ancestors = op.input("ancestors", torch.bool, [*tokens, "tree"])
         (features,) = op.ours(
             "TakeRows", x=op.input("features", dtype, ["features", size]), indices=hidden_rows
         )
@@ -66,9 +63,8 @@ class DraftGraph:
 
         # A tree may reach past the model's last position.
         cos, sin = head.rotary(torch.arange(max_length + MAX_NODES))
-        placing = {"positions": positions, "cache_lengths": lengths, "ancestors": ancestors}
         rotary = {"cos": op.fp32("rotary_cos", cos), "sin": op.fp32("rotary_sin", sin)}
-        self._layers = Layers(op, self.linears, Mesh(tp=1, rank=0), placing | rotary)
+        self._layers = Layers(op, self.linears, Mesh(tp=1, rank=0), step, rotary)
         hidden = (self._eagle3 if head.version == 3 else self._eagle)(embedded, features)
 
         (x,) = op.ours("TakeRows", x=hidden.x, indices=rows)

@@ -146,15 +146,13 @@ class BuiltExport:
                 self._write_draft(self._source.draft, self._decoder.max_length)
 
     def _write_decoder(self) -> None:
-        settings = self.settings
-        logit_bias = bool(settings.suppress_tokens or settings.begin_suppress_tokens or settings.language_ids)
         for rank, stage in enumerate(self._ranks):
             mesh = Mesh(tp=self._options.tp, rank=rank)
-            graph = DecoderGraph(self._decoder.shard(mesh), self._source.dtype, mesh, logit_bias)
+            graph = DecoderGraph(self._decoder.shard(mesh), self._source.dtype, mesh)
             proto = stage.save(graph.model, external_data=True, inline=not self._options.fused)
             if rank == 0:
                 self.report.count_nodes(proto)
-        self.settings = replace(settings, weight_bytes=graph.linears.weight_bytes)
+        self.settings = replace(self.settings, weight_bytes=graph.linears.weight_bytes)
 
     def _write_draft(self, head: EagleHead, max_length: int) -> None:
         graph = DraftGraph(head, self._source.model, max_length, self._source.dtype)

@@ -9,11 +9,21 @@ from ortops.distributed.mesh import Mesh
 from ortops.export.built.builder import Builder
 from ortops.export.built.description import Layer, Linear, Norm, SelfAttention
 from ortops.export.built.linears import Hidden, Linears, NamedNorm
-from ortops.formats.generation import NEW_PREFIX
+from ortops.formats.generation import CROSS, NEW_PREFIX, TABLE_PREFIX, cache_axes, group_of, table_axes
 
 
 def cross_name(layer: int) -> str:
     return f"cross.{layer}"
+
+
+def step_inputs(op: Builder, has_trees: bool) -> dict[str, ir.Value]:
+    """Those that lay out a step's tokens, under PagedAttention's names."""
+    axes = {"positions": "tokens", "query_starts": "bounds", "cache_lengths": "sequences"}
+    step = {name: op.input(name, torch.int32, [axis]) for name, axis in axes.items()}
+    step |= {name: op.input(name, torch.int64, [1]) for name in ("max_queries", "balance")}
+    if has_trees:
+        step["ancestors"] = op.input("ancestors", torch.bool, ["tokens", "tree"])
+    return step
 
 
 class Layers:
@@ -22,18 +32,21 @@ class Layers:
         op: Builder,
         linears: Linears,
         mesh: Mesh,
-        placing: Mapping[str, ir.Value | None],
+        step: Mapping[str, ir.Value],
+        position_tables: Mapping[str, ir.Value | None],
         residual_is_normalised: bool = False,
     ) -> None:
-        """`placing` has the inputs that all CachedAttention nodes share."""
-        self._op, self._linears, self._mesh, self._placing = op, linears, mesh, placing
+        """`step` and `position_tables` have the inputs that all self-attention nodes share."""
+        self._op, self._linears, self._mesh = op, linears, mesh
+        self._step, self._position_tables = step, position_tables
+        self._block_tables: dict[str, ir.Value] = {}
         self._residual_is_normalised = residual_is_normalised
         self._source_lengths: ir.Value | None = None
 
     def write(self, index: int, layer: Layer, hidden: Hidden) -> Hidden:
         name = f"layers.{index}"
         if layer.cross and self._source_lengths is None:
-            self._source_lengths = self._op.input("source_lengths", torch.int32, ["batch"])
+            self._source_lengths = self._op.input("source_lengths", torch.int32, ["sequences"])
         qkv, residual = self._in_projection(
             f"{name}.attention_norm", layer.attention_norm, f"{name}.qkv", layer.attention.qkv, hidden
         )
@@ -84,17 +97,24 @@ class Layers:
             (x,) = self._linears.norm(NamedNorm(f"{name}_norm", output_norm), Hidden(x))
         return Hidden(*self._op.promoted(x, residual))
 
+    def _block_table(self, group: str) -> ir.Value:
+        if group not in self._block_tables:
+            self._block_tables[group] = self._op.input(TABLE_PREFIX + group, torch.int32, table_axes(group))
+        return self._block_tables[group]
+
     def _self_attention(self, index: int, attention: SelfAttention, qkv: ir.Value) -> ir.Value:
-        op, name = self._op, f"layers.{index}"
-        axes: list[int | str] = ["batch", "slots", attention.kv_heads, attention.head_size]
+        op, name, group = self._op, f"layers.{index}", group_of(attention.window)
+        table, axes = self._block_table(group), cache_axes(group, attention.kv_heads, attention.head_size)
         caches = {kind: op.input(f"{kind}.{index}", op.dtype, axes) for kind in ("key_cache", "value_cache")}
         q_norm, k_norm = attention.qk_norms or (None, None)
         y, *written = op.ours(
-            "CachedAttention",
+            "PagedAttention",
             3,
             qkv=op.cast(qkv, op.dtype),
             **caches,
-            **self._placing,
+            **self._step,
+            **self._position_tables,
+            block_table=table,
             q_norm=q_norm and op.weight(f"{name}.q_norm", q_norm.weight),
             k_norm=k_norm and op.weight(f"{name}.k_norm", k_norm.weight),
             eps=q_norm and q_norm.eps,
@@ -108,9 +128,15 @@ class Layers:
         return y
 
     def _cross_attention(self, index: int, like: SelfAttention, q: ir.Value) -> ir.Value:
-        op = self._op
-        kv = op.input(cross_name(index), op.dtype, ["batch", "source", 2 * like.heads * like.head_size])
-        q = op.cast(q, op.dtype)
+        op, table = self._op, self._block_table(CROSS)
+        # A slot has the keys of all heads, and then their values.
+        kv = op.input(cross_name(index), op.dtype, cache_axes(CROSS, 2 * like.heads, like.head_size))
         return op.ours(
-            "Attention", q=q, k=kv, key_lengths=self._source_lengths, num_heads=like.heads, scale=like.scale
+            "PagedAttention",
+            qkv=op.cast(q, op.dtype),
+            **{**self._step, "cache_lengths": self._source_lengths, "ancestors": None},
+            block_table=table,
+            key_cache=kv,
+            num_heads=like.heads,
+            scale=like.scale,
         )[0]

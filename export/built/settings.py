@@ -1,15 +1,17 @@
 """What `ortops.Generator` needs to know beside the graphs."""
 
 import dataclasses
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ortops.export.built.description import Decoder
-from ortops.formats.generation import MEL_FILTERS_FILE, Settings
+from ortops.formats.generation import MEL_FILTERS_FILE, SAMPLING_TYPES, Settings, invalid_default
 from ortops.frontend.speech import UNKNOWN_LANGUAGE, language_code, task_tokens
 
+APPLIED_DEFAULTS = ("repetition_penalty", "no_repeat_ngram_size", "bad_words_ids", "min_new_tokens")
 # Whisper's other settings act on audio past 30 s, or on sampling again at a higher temperature.
 _REFUSED_FOR_WHISPER = {
     "return_timestamps": "predict timestamps",
@@ -38,6 +40,7 @@ def settings_of(model: Any, decoder: Decoder, tp: int) -> Settings:
         suppress_tokens=tokens("suppress_tokens"),
         begin_suppress_tokens=tokens("begin_suppress_tokens"),
     )
+    settings = _with_saved_defaults(settings, model.generation_config)
     if not model.config.is_encoder_decoder:
         return settings
     # T5 starts from its padding token.
@@ -45,6 +48,30 @@ def settings_of(model: Any, decoder: Decoder, tp: int) -> Settings:
         raise ValueError(f"{type(model).__name__} has no decoder_start_token_id within its vocabulary")
     settings = dataclasses.replace(settings, decoder_start_token_id=starts[0])
     return _with_whisper_settings(settings, model) if model.main_input_name == "input_features" else settings
+
+
+def _plain(value: Any) -> Any:
+    """As JSON would give it back, from tuples, numpy's types and tensors."""
+    if isinstance(value, list | tuple):
+        return [_plain(entry) for entry in value]
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _with_saved_defaults(settings: Settings, config: Any) -> Settings:
+    def saved(names: Iterable[str]) -> dict[str, Any]:
+        return {name: _plain(value) for name in names if (value := getattr(config, name, None)) is not None}
+
+    settings = dataclasses.replace(
+        settings, **saved(APPLIED_DEFAULTS), sampling=saved(SAMPLING_TYPES) or None
+    )
+    if cause := invalid_default(settings):
+        raise ValueError(f"the generation config's {cause}: correct it, or remove it")
+    ends = [[token] for token in settings.eos_token_ids]  # transformers never bans these
+    return dataclasses.replace(
+        settings,
+        repetition_penalty=float(settings.repetition_penalty),
+        bad_words_ids=[word for word in settings.bad_words_ids or () if word not in ends] or None,
+    )
 
 
 def _with_whisper_settings(settings: Settings, model: Any) -> Settings:

@@ -2,11 +2,13 @@
 
 from typing import Any
 
+from ortops.export.built.settings import APPLIED_DEFAULTS
 from ortops.export.pretrained.checkpoint import Checkpoint
 
 _APPLIED = {
     *("eos_token_id", "bos_token_id", "pad_token_id", "decoder_start_token_id"),
     *("suppress_tokens", "begin_suppress_tokens"),
+    *APPLIED_DEFAULTS,
 }
 # They change the speed, or what is returned beside the tokens.
 _HARMLESS = {
@@ -18,19 +20,19 @@ _HARMLESS = {
     *("num_assistant_tokens", "num_assistant_tokens_schedule", "assistant_confidence_threshold"),
     *("assistant_early_exit", "assistant_lookbehind", "target_lookbehind", "assistant_ensemble_weight"),
 }
-# A caller's choice in each call: sampling, penalties, beams, lengths and banned words.
+# Sampling and lengths are a caller's choice in each call. ortops.Generator lacks the other strategies.
 _UNAPPLIED = {
     *("do_sample", "temperature", "top_k", "top_p", "min_p", "top_h", "typical_p"),
     *("epsilon_cutoff", "eta_cutoff", "num_return_sequences"),
-    *("repetition_penalty", "encoder_repetition_penalty", "length_penalty", "penalty_alpha"),
-    *("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "exponential_decay_length_penalty"),
+    *("encoder_repetition_penalty", "length_penalty", "penalty_alpha"),
+    *("encoder_no_repeat_ngram_size", "exponential_decay_length_penalty"),
     *("num_beams", "num_beam_groups", "diversity_penalty", "early_stopping"),
-    *("max_length", "max_new_tokens", "min_length", "min_new_tokens", "max_time", "bad_words_ids"),
+    *("max_length", "max_new_tokens", "min_length", "max_time"),
 }
 # These do nothing at 1, and all others at 0 or when empty.
 _OFF_AT_ONE = {
     *("temperature", "top_p", "typical_p", "num_return_sequences", "num_beams", "num_beam_groups"),
-    *("repetition_penalty", "encoder_repetition_penalty", "length_penalty", "guidance_scale"),
+    *("encoder_repetition_penalty", "length_penalty", "guidance_scale"),
 }
 _WHISPER_FEATURES = {"sampling_rate": 16000, "n_fft": 400, "hop_length": 160, "padding_value": 0, "dither": 0}
 

@@ -5,7 +5,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
-VERSION = 1
+VERSION = 2
 VERSION_KEY = "ortops.format_version"  # in an ONNX file's metadata
 
 GRADIENT_SUFFIX = ".grad"  # after an input's name, for the output that is its gradient

@@ -1,6 +1,7 @@
 """What a generation folder holds. docs/generation.md describes the format."""
 
 import dataclasses
+import math
 import types
 import typing
 from pathlib import Path
@@ -15,6 +16,26 @@ MEL_FILTERS_FILE = "mel_filters.npy"
 TEMPLATE_FILE = "chat_template.jinja"
 TOOL_TEMPLATE_FILE = "chat_template.tool_use.jinja"  # some tokenizers have another for chats with tools
 NEW_PREFIX = "new_"  # before a KV cache's name, for the output that is its new state
+
+# Layers that keep the same slots form a group, with one block table. A window's group is its size, as "4096".
+FULL = "full"
+CROSS = "cross"
+TABLE_PREFIX = "block_table."  # before a group, for its input
+BLOCKS_PREFIX = "blocks."  # before a group, for the first axis of its caches
+
+SAMPLING_TYPES = {"do_sample": bool, "temperature": float, "top_k": int, "top_p": float, "min_p": float}
+
+
+def group_of(window: int | None) -> str:
+    return str(window) if window else FULL
+
+
+def table_axes(group: str) -> list[int | str]:
+    return ["sequences", f"width.{group}"]
+
+
+def cache_axes(group: str, heads: int, head_size: int) -> list[int | str]:
+    return [BLOCKS_PREFIX + group, "block_size", heads, head_size]
 
 
 def decoder_file(rank: int, ranks: int) -> str:
@@ -47,6 +68,12 @@ class Settings:
     )
     # With a draft head.
     draft_weight_bytes: int | None = None  # that the head reads for one layer of a tree
+    # The checkpoint's saved defaults for each call. Format 1 has none.
+    repetition_penalty: float = 1.0
+    no_repeat_ngram_size: int = 0
+    bad_words_ids: list[list[int]] | None = None
+    min_new_tokens: int = 0
+    sampling: dict[str, Any] | None = None  # some of SAMPLING_TYPES: for a server to read, and not applied
 
 
 def is_a(value: object, kind: Any) -> bool:
@@ -54,9 +81,30 @@ def is_a(value: object, kind: Any) -> bool:
     if container in (types.UnionType, typing.Union):
         return any(is_a(value, part) for part in parts)
     if container is None:
-        return type(value) is kind
+        return kind is Any or type(value) is kind or (kind is float and type(value) is int)
     entries: Any = value.values() if isinstance(value, dict) else value
     return type(value) is container and all(is_a(entry, parts[-1]) for entry in entries)
+
+
+def invalid_default(settings: Settings) -> str | None:
+    """What is wrong with the saved defaults, which may be of any type."""
+    penalty, words = settings.repetition_penalty, settings.bad_words_ids
+    if not (is_a(penalty, float) and 0 < penalty < math.inf):
+        return f"repetition_penalty is {penalty!r}, expected a number above 0"
+    for name in ("no_repeat_ngram_size", "min_new_tokens"):
+        if not (is_a(count := getattr(settings, name), int) and 0 <= count < 2**31):
+            return f"{name} is {count!r}, expected an integer from 0 to {2**31 - 1}"
+    if words is not None and not isinstance(words, list):
+        return f"bad_words_ids is {words!r}, expected a list of lists of token ids"
+    for word in words or ():
+        if not (is_a(word, list[int]) and word and all(0 <= token < settings.vocab_size for token in word)):
+            return f"bad_words_ids has {word!r}, expected a list of token ids below {settings.vocab_size}"
+    for name, value in (settings.sampling or {}).items():
+        if name not in SAMPLING_TYPES:
+            return f"sampling has {name!r}, expected some of {', '.join(SAMPLING_TYPES)}"
+        if not (is_a(value, kind := SAMPLING_TYPES[name]) and math.isfinite(value)):
+            return f"{name} is {value!r}, expected {'a finite ' * (kind is float)}{kind.__name__}"
+    return None
 
 
 def damaged(path: Path, cause: object) -> ValueError:
@@ -99,8 +147,12 @@ def read_settings(folder: Path) -> Settings:
         raise damaged(path, "it lacks its settings")
     fields = dataclasses.fields(Settings)
     for field in fields:
-        absent = field.name not in given and field.default is dataclasses.MISSING
-        if absent or not is_a(given.get(field.name), field.type):
-            raise damaged(path, f"{field.name} is {'missing' if absent else repr(given.get(field.name))}")
+        if field.name not in given and field.default is dataclasses.MISSING:
+            raise damaged(path, f"{field.name} is missing")
+        if field.name in given and not is_a(given[field.name], field.type):
+            raise damaged(path, f"{field.name} is {given[field.name]!r}")
+    settings = Settings(**{field.name: given[field.name] for field in fields if field.name in given})
+    if cause := invalid_default(settings):
+        raise damaged(path, cause)
     check_files(folder, manifest.get("files"), manifest.get("data_bytes"))
-    return Settings(**{field.name: given[field.name] for field in fields if field.name in given})
+    return settings

@@ -68,7 +68,7 @@ class Stage(NamedTuple):
             ir.external_data.load_to_model(model)
         proto = attach_bodies(ir.to_proto(model))
         if inline and any(function.domain == _C.DOMAIN for function in proto.functions):
-            proto = ir.to_proto(_inlined(ir.from_proto(proto)))
+            proto = inlined(proto)
         if inline and (left := {n.op_type for n in walk_nodes(proto.graph.node) if n.domain == _C.DOMAIN}):
             task = (
                 "sum over ranks"
@@ -85,11 +85,12 @@ class Stage(NamedTuple):
         return next(name for name in names if not self.destination.with_name(name).exists())
 
 
-def _inlined(model: ir.Model) -> ir.Model:
+def inlined(model: onnx.ModelProto) -> onnx.ModelProto:
+    """With each function's nodes in place of its calls."""
     steps = ir.passes.Sequential(
         passes.InlinePass(), passes.RemoveUnusedNodesPass(), passes.RemoveUnusedOpsetsPass()
     )
-    return steps(model).model
+    return ir.to_proto(steps(ir.from_proto(model)).model)
 
 
 def data_files_of(model: Path) -> list[Path]:
