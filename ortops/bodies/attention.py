@@ -29,24 +29,26 @@ def _heads_apart(op: Body, token_axes: int) -> list[str]:
     return found
 
 
-class _Packing:
+class Packing:
     """Moves packed tokens into a padded batch, and back."""
 
     def __init__(self, op: Body, cumulative: str) -> None:
         self._op = op
         self._bounds = op.int64(cumulative)
         self._starts = op.slice(self._bounds, 0, 0, -1)
-        lengths = op("Sub", op.slice(self._bounds, 0, 1, 2**62), self._starts)
-        self.lengths = op.unsqueeze(lengths, 1, 2, 3)
-        self.longest = op.reduce("ReduceMax", op("Concat", lengths, op.ints(1), axis=0), 0)
+        self.spans = op("Sub", op.slice(self._bounds, 0, 1, 2**62), self._starts)
+        self.lengths = op.unsqueeze(self.spans, 1, 2, 3)
+        self.longest = op.reduce("ReduceMax", op("Concat", self.spans, op.ints(1), axis=0), 0)
 
     def _pick(self, tokens: str, indices: str, filler: float) -> str:
-        """From [T,H,D]. An index past the end gives the filler."""
+        """From [T,...]. An index past the end gives the filler."""
         op = self._op
         filling = op("Expand", filler, op("Concat", op.ints(1), op("Shape", tokens, start=1), axis=0))
-        return op("Gather", op("Concat", tokens, filling, axis=0), op("Min", indices, op.size(tokens, 0)))
+        extended = op("Concat", tokens, op("CastLike", filling, tokens), axis=0)
+        return op("Gather", extended, op("Min", indices, op.size(tokens, 0)))
 
     def pad(self, tokens: str) -> str:
+        """[B, longest, ...]. A shorter sequence is followed by the next one's tokens."""
         op = self._op
         return self._pick(tokens, op("Add", op.unsqueeze(self._starts, 1), op.count_to(self.longest)), 0)
 
@@ -74,7 +76,7 @@ def scaled_scores(op: Body, qk: str, heads: str) -> tuple[str, str]:
     return scores, scale
 
 
-def _attend(op: Body, q: str, k: str, v: str, packings: list[_Packing]) -> tuple[str, str]:
+def _attend(op: Body, q: str, k: str, v: str, packings: list[Packing]) -> tuple[str, str]:
     """The result, and the log-sum-exp as [B,H,Sq,1]."""
     heads, queries, keys = op.size(q, 1), op.size(q, 2), op.size(k, 2)
     shared = op("Div", op("Mul", op.count_to(heads), op.size(k, 1)), op("Max", heads, op.integer(1)))
@@ -126,8 +128,7 @@ def attention(op: Body) -> list[str] | None:
     packings = []
     if op.has("cu_seqlens_q"):
         packings = [
-            _Packing(op, name if op.has(name) else "cu_seqlens_q")
-            for name in ("cu_seqlens_q", "cu_seqlens_k")
+            Packing(op, name if op.has(name) else "cu_seqlens_q") for name in ("cu_seqlens_q", "cu_seqlens_k")
         ]
         q, k, v = packings[0].pad(q), packings[1].pad(k), packings[1].pad(v)
     inward, outward = (

@@ -7,32 +7,32 @@ from ortops.bodies.builder import Body
 from ortops.bodies.softmax import weights_and_lse
 
 
-class _Slots:
-    """Each row's run of tokens, and the slots that it takes. All but `live` [B,S] are [B,1] or [C]."""
+class Runs:
+    """Each row's run of tokens, and the slots that it takes. `first`, `count` and `start` are [B,1]."""
 
-    def __init__(self, op: Body) -> None:
+    def __init__(self, op: Body, positions: str) -> None:
         def total(values: str) -> str:
             return op.reduce_last("ReduceSum", op.int64(values))
 
-        positions, zero = op.int64("positions"), op.integer(0)
-        self.live = op("GreaterOrEqual", positions, zero)
+        self.positions, zero = op.int64(positions), op.integer(0)
+        self.live = op("GreaterOrEqual", self.positions, zero)
         self.count = total(self.live)
         self.first = total(op("Equal", op("CumSum", op.int64(self.live), op.integer(1)), zero))
-        self.tokens = op.count_to(op.size("qkv", 1))
-        self.all = op.count_to(op.size("key_cache", 1))
+        self.tokens = op.count_to(op.size(positions, 1))
         if op.has("cache_lengths"):
             self.start = op.unsqueeze(op.int64("cache_lengths"), 1)
         else:
-            self.start = total(op("Where", op("Equal", self.tokens, self.first), positions, zero))
+            self.start = total(op("Where", op("Equal", self.tokens, self.first), self.positions, zero))
+        self.slots = op("Add", op("Sub", self.tokens, self.first), self.start)  # [B,S]: each token's own
 
 
-def _prepared(op: Body, x: str, gains: str) -> str:
+def _prepared(op: Body, runs: Runs, x: str, gains: str) -> str:
     """Queries or keys [B,S,heads,D], after QK-norm and RoPE, and rounded."""
     if op.has(gains):
         variance = op.reduce_last("ReduceMean", op("Mul", x, x))
         x = op("Mul", op("Div", x, op("Sqrt", op("Add", variance, op.number("eps")))), op.fp32(gains))
     if op.has("cos"):
-        cos, sin = (op.unsqueeze(op("Gather", table, "positions"), 2) for table in ("cos", "sin"))
+        cos, sin = (op.unsqueeze(op("Gather", table, runs.positions), 2) for table in ("cos", "sin"))
         low, high = op.halves(x)
         x = op(
             "Concat",
@@ -43,12 +43,12 @@ def _prepared(op: Body, x: str, gains: str) -> str:
     return op.fp32(op("CastLike", x, "qkv"))
 
 
-def _written(op: Body, slots: _Slots, cache: str, x: str) -> str:
-    """The KV cache in fp32, with x [B,S,Hkv,D] in its slots. A spare row lets x be empty."""
-    batch, length, zero = op.size("qkv", 0), op.size("qkv", 1), op.integer(0)
-    offsets = op("Sub", slots.all, slots.start)
-    is_new = op("And", op("GreaterOrEqual", offsets, zero), op("Less", offsets, slots.count))
-    firsts = op("Add", op.unsqueeze(op("Mul", op.count_to(batch), length), 1), slots.first)
+def written(op: Body, runs: Runs, slots: str, cache: str, x: str) -> str:
+    """The KV cache in fp32, with x [B,S,Hkv,D] in it. `slots` counts to C. A spare row lets x be empty."""
+    batch, length, zero = op.size(x, 0), op.size(x, 1), op.integer(0)
+    offsets = op("Sub", slots, runs.start)
+    is_new = op("And", op("GreaterOrEqual", offsets, zero), op("Less", offsets, runs.count))
+    firsts = op("Add", op.unsqueeze(op("Mul", op.count_to(batch), length), 1), runs.first)
     rows = op.reshape(x, op("Mul", batch, length), op.size(cache, 2), op.size(cache, 3))
     spare = op("Expand", 0, op("Concat", op.ints(1), op("Shape", cache, start=2), axis=0))
     new = op(
@@ -57,19 +57,23 @@ def _written(op: Body, slots: _Slots, cache: str, x: str) -> str:
     return op("Where", op.unsqueeze(is_new, 2, 3), new, op.fp32(cache))
 
 
-def _visibility(op: Body, slots: _Slots) -> tuple[str, str]:
-    """Whether each token sees each slot, and from how far: [B,S,C]."""
+def visibility(op: Body, runs: Runs, slots: str, ancestors: str | None, spans: str) -> tuple[str, str]:
+    """Whether each token sees each slot, and from how far: [B,S,C].
+
+    A row's own tokens, a scalar or [B,1] of `spans`, have the last columns of the fp32 `ancestors`.
+    """
     zero = op.integer(0)
-    own = op.unsqueeze(op("Add", op("Sub", slots.tokens, slots.first), slots.start), 2)
-    distance = op("Sub", own, slots.all)
-    seen = op("And", op("GreaterOrEqual", distance, zero), op.unsqueeze(slots.live, 2))
-    if op.has("ancestors"):
-        width, offsets = op.size("ancestors", 2), op("Sub", slots.all, slots.start)
-        skipped = op("Where", op("Less", offsets, zero), zero, slots.first)
-        columns = op.unsqueeze(op("Add", op("Add", offsets, skipped), op("Sub", width, op.size("qkv", 1))), 1)
+    distance = op("Sub", op.unsqueeze(runs.slots, 2), slots)
+    seen = op("And", op("GreaterOrEqual", distance, zero), op.unsqueeze(runs.live, 2))
+    if ancestors:
+        width, offsets = op.size(ancestors, 2), op("Sub", slots, runs.start)
+        skipped = op("Where", op("Less", offsets, zero), zero, runs.first)
+        columns = op("Add", op("Add", offsets, skipped), op("Sub", width, spans))
+        # A row that is longer than the mask is a chain.
+        columns = op.unsqueeze(op("Where", op("Greater", spans, width), op.integer(-1), columns), 1)
         inside = op("Max", op("Min", columns, op("Sub", width, op.integer(1))), zero)
         # A last column of ones is all that a mask without columns gives.
-        mask = op("Pad", op.fp32("ancestors"), op.ints(0, 0, 0, 0, 0, 1), 1)
+        mask = op("Pad", ancestors, op.ints(0, 0, 0, 0, 0, 1), 1)
         marks = op("GatherElements", mask, op("Expand", inside, op("Shape", seen)), axis=2)
         always = op("Or", op("Less", columns, zero), op("Equal", distance, zero))
         seen = op("And", seen, op("Or", always, op("Greater", marks, 0)))
@@ -92,33 +96,43 @@ def _scores(op: Body, qk: str, distance: str) -> str:
     return scores
 
 
-def cached_attention(op: Body) -> list[str]:
-    batch, length, heads = op.size("qkv", 0), op.size("qkv", 1), op.integer(op.option("num_heads"))
-    kv_heads, size = op.size("key_cache", 2), op.size("key_cache", 3)
-    bounds = [op.integer(0), heads]
+def new_heads(op: Body, runs: Runs, qkv: str) -> tuple[str, str, str]:
+    """The queries, keys and values [B,S,heads,D] of an fp32 qkv, as the scores and the KV cache take them."""
+    bounds = [op.integer(0), op.integer(op.option("num_heads"))]
     for _ in "kv":
-        bounds.append(op("Add", bounds[-1], kv_heads))
-    joined = op.reshape(op.fp32("qkv"), batch, length, bounds[-1], size)
+        bounds.append(op("Add", bounds[-1], op.size("key_cache", 2)))
+    joined = op.reshape(qkv, op.size(qkv, 0), op.size(qkv, 1), bounds[-1], op.size("key_cache", 3))
     q, k, v = (
         op("Slice", joined, op.unsqueeze(bounds[i], 0), op.unsqueeze(bounds[i + 1], 0), op.ints(2))
         for i in range(3)
     )
-    slots = _Slots(op)
-    keys = _written(op, slots, "key_cache", _prepared(op, k, "k_norm"))
-    values = _written(op, slots, "value_cache", v)
-    seen, distance = _visibility(op, slots)
+    return _prepared(op, runs, q, "q_norm"), _prepared(op, runs, k, "k_norm"), v
+
+
+def attend(op: Body, q: str, keys: str, values: str, seen: str, distance: str) -> str:
+    """[B,S,H,D], from q of that shape, keys and values [B,C,Hkv,D], and their visibility."""
+    heads = op.size(q, 2)
+    shared = op("Div", op("Mul", op.count_to(heads), op.size(keys, 2)), heads)
 
     def by_head(cache: str, order: list[int]) -> str:
-        shared = op("Div", op("Mul", op.count_to(heads), kv_heads), heads)
         return op("Gather", op("Transpose", cache, perm=order), shared, axis=1)
 
-    q = op("Transpose", _prepared(op, q, "q_norm"), perm=[0, 2, 1, 3])
-    scores = _scores(op, op("MatMul", q, by_head(keys, [0, 2, 3, 1])), distance)
-    weights, _ = weights_and_lse(op, op("Where", op.unsqueeze(seen, 1), scores, -math.inf))
+    qk = op("MatMul", op("Transpose", q, perm=[0, 2, 1, 3]), by_head(keys, [0, 2, 3, 1]))
+    weights, _ = weights_and_lse(op, op("Where", op.unsqueeze(seen, 1), _scores(op, qk, distance), -math.inf))
     # Unused slots may hold NaN, which a weight of 0 would not remove.
     used = op("Greater", op("ReduceSum", op.fp32(op("Transpose", seen, perm=[0, 2, 1])), op.ints(2)), 0)
     y = op("MatMul", weights, by_head(op("Where", op.unsqueeze(used, 3), values, 0), [0, 2, 1, 3]))
-    y = op.reshape(op("Transpose", y, perm=[0, 2, 1, 3]), batch, length, op("Mul", heads, size))
+    return op("Transpose", y, perm=[0, 2, 1, 3])
+
+
+def cached_attention(op: Body) -> list[str]:
+    batch, length = op.size("qkv", 0), op.size("qkv", 1)
+    runs, slots = Runs(op, "positions"), op.count_to(op.size("key_cache", 1))
+    q, k, v = new_heads(op, runs, op.fp32("qkv"))
+    keys, values = written(op, runs, slots, "key_cache", k), written(op, runs, slots, "value_cache", v)
+    ancestors = op.fp32("ancestors") if op.has("ancestors") else None
+    y = attend(op, q, keys, values, *visibility(op, runs, slots, ancestors, length))
+    y = op.reshape(y, batch, length, op("Mul", op.size(q, 2), op.size(q, 3)))
     return [op("CastLike", result, "qkv") for result in (y, keys, values)]
 
 
