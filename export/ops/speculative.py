@@ -123,7 +123,10 @@ def eagle_accept(paths: Tensor, input_ids: Tensor, target_ids: Tensor, lengths: 
     return Accepted(*EAGLE_ACCEPT.overload(paths, input_ids, target_ids, lengths))
 
 
-def eagle_move(cache: Tensor, lengths: Tensor, nodes: Tensor) -> Tensor:
-    """The KV cache [...,B,slots,Hkv,D] with the slot lengths[b] + nodes[b, i] moved to lengths[b] + i."""
-    new_cache: Tensor = EAGLE_MOVE.overload(cache, lengths, nodes)
+def eagle_move(cache: Tensor, lengths: Tensor, nodes: Tensor, block_table: Tensor | None = None) -> Tensor:
+    """The KV cache [...,B,slots,Hkv,D] with the slot lengths[b] + nodes[b, i] moved to lengths[b] + i.
+
+    With a `block_table` [B,W], the cache is paged: [...,blocks,block size,Hkv,D].
+    """
+    new_cache: Tensor = EAGLE_MOVE.overload(cache, lengths, nodes, block_table)
     return new_cache

@@ -143,10 +143,16 @@ def eagle_accept(paths: Tensor, input_ids: Tensor, target_ids: Tensor, lengths: 
     return result
 
 
-def eagle_move(cache: Tensor, lengths: Tensor, nodes: Tensor) -> Tensor:
+def eagle_move(cache: Tensor, lengths: Tensor, nodes: Tensor, block_table: Tensor | None = None) -> Tensor:
+    def slot_of(tensor: Tensor, request: int, slot: int) -> Tensor:
+        if block_table is None:
+            return tensor[..., request, slot, :, :]
+        column, offset = divmod(slot, cache.shape[-3])
+        return tensor[..., int(block_table[request, column]), offset, :, :]
+
     moved = cache.clone()
     for request, (length, path) in enumerate(zip(lengths.tolist(), nodes.tolist(), strict=True)):
         for column, node in enumerate(path):
-            if min(length, node) >= 0:
-                moved[..., request, length + column, :, :] = cache[..., request, length + node, :, :]
+            if min(length, node) >= 0 and node != column:
+                slot_of(moved, request, length + column).copy_(slot_of(cache, request, length + node))
     return moved

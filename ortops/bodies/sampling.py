@@ -40,6 +40,9 @@ def _drawn(op: Body, logits: str, best: str, temperature: str) -> str:
     if op.has("top_p"):
         sums, total = running_weights(ranked, lowest)
         lowest = op("GatherElements", ranked, count(op("Less", sums, share_of(total, "top_p"))), axis=1)
+    if op.has("min_p"):
+        floor = op("Add", best, op("Mul", temperature, op("Log", _column(op, "min_p"))))
+        lowest = op("Where", op("Greater", floor, lowest), floor, lowest)
     sums, total = running_weights(logits, lowest)
     return count(op("Not", op("Greater", sums, share_of(total, "uniform"))))
 

@@ -172,16 +172,41 @@ def eagle_accept(op: Body) -> list[str]:
     )
 
 
-def eagle_move(op: Body) -> list[str]:
-    (lengths, is_live), cache = _lengths(op), op.fp32("cache")
-    batch, slots = op.size(cache, -4), op.size(cache, -3)
-    columns = op("Sub", op.count_to(slots), lengths)  # [B,slots]
+def _dense_moves(op: Body) -> tuple[str, str]:
+    """[B,slots]: whether each slot gets another, and which of all the slots, end to end."""
+    lengths, is_live = _lengths(op)
+    batch, slots = op.size("cache", -4), op.size("cache", -3)
+    columns = op("Sub", op.count_to(slots), lengths)
     is_inside = both(op, is_live, _is_set(op, columns), op("Less", columns, op.size("nodes", 1)))
     padded = with_root(op, op.integer(-1), op.int64("nodes"))
     nodes = take(op, padded, op("Add", or_padding(op, is_inside, columns), op.integer(1)))
-    moves = _is_set(op, nodes)
-    sources = op("Add", op.unsqueeze(op("Mul", op.count_to(batch), slots), 1), op("Add", lengths, nodes))
-    sizes = op("Shape", cache, end=-4), op.unsqueeze(op("Mul", batch, slots), 0), op("Shape", cache, start=-2)
+    firsts = op.unsqueeze(op("Mul", op.count_to(batch), slots), 1)
+    return _is_set(op, nodes), op("Add", firsts, op("Add", lengths, nodes))
+
+
+def _paged_moves(op: Body) -> tuple[str, str]:
+    """The same, as [blocks, block size]."""
+    (lengths, is_live), nodes = _lengths(op), op.int64("nodes")
+    blocks, size = op.size("cache", -4), op.size("cache", -3)
+    columns, spare = op.count_to(op.size(nodes, 1)), op("Mul", blocks, size)
+    moves = op("And", is_live, op("Greater", nodes, columns))
+    table = with_root(op, op.integer(-1), op.int64("block_table"))  # a column for the nodes that stay
+
+    def places(offsets: str) -> str:
+        slots = op("Add", lengths, offsets)
+        block = take(op, table, op("Add", or_padding(op, moves, op("Div", slots, size)), op.integer(1)))
+        return _flat(op, op("Where", moves, op("Add", op("Mul", block, size), op("Mod", slots, size)), spare))
+
+    unmoved = op("Expand", op.integer(-1), op.unsqueeze(op("Add", spare, op.integer(1)), 0))
+    sources = op.slice(op("ScatterElements", unmoved, places(columns), places(nodes)), 0, 0, -1)
+    sources = op.reshape(sources, blocks, size)
+    return _is_set(op, sources), sources
+
+
+def eagle_move(op: Body) -> list[str]:
+    cache = op.fp32("cache")
+    moves, sources = _paged_moves(op) if op.has("block_table") else _dense_moves(op)
+    sizes = op("Shape", cache, end=-4), op.unsqueeze(op("Size", moves), 0), op("Shape", cache, start=-2)
     end_to_end = op("Reshape", cache, op("Concat", *sizes, axis=0), allowzero=1)
     moved = op("Gather", end_to_end, op("Where", moves, sources, op.integer(0)), axis=-3)
     # The last node goes element by element, so the output may be bound to the input.

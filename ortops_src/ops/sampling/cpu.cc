@@ -30,7 +30,7 @@ int choose(const std::vector<float>& logits, const Draw& draw) {
   const auto weigh = [&, sharpness = draw.sharpness()](float logit) {
     return token_weight(logit, *best, sharpness);
   };
-  const float lowest = lowest_kept(logits, draw, weigh);
+  const float lowest = draw.after_min_p(lowest_kept(logits, draw, weigh), *best);
   std::vector<uint64_t> sums;
   uint64_t total = 0;
   for (float logit : logits) sums.push_back(total += logit >= lowest ? weigh(logit) : 0);

@@ -199,7 +199,8 @@ __global__ void __launch_bounds__(kThreads) sample_tokens_kernel(const SamplingP
 
   const float best = row.at(token_of(rank)), sharpness = draw.sharpness();
   const auto weigh = [&](float logit) { return token_weight(logit, best, sharpness); };
-  draw_token(shared, row, draw, lowest_kept(shared, row, draw, p.vocabulary, own_best, weigh), weigh, token);
+  const float lowest = lowest_kept(shared, row, draw, p.vocabulary, own_best, weigh);
+  draw_token(shared, row, draw, draw.after_min_p(lowest, best), weigh, token);
 }
 
 }  // namespace

@@ -11,7 +11,7 @@ OutputShapes infer(const Call& call) {
   call.require(logits[1] > 0 && logits[1] <= kMaxVocabulary, "logits has shape ", logits,
                ", expected a vocabulary of 1 to ", kMaxVocabulary);
   call.require_shape("uniform", {logits[0]}, "the rows of logits");
-  for (const char* name : {"temperature", "top_k", "top_p"}) {
+  for (const char* name : {"temperature", "top_k", "top_p", "min_p"}) {
     call.require(!call.input(name) || call.input("uniform"), name,
                  " needs uniform, the random numbers to sample with");
     call.require_broadcast(name, {logits[0]}, "the rows of logits");
@@ -34,6 +34,7 @@ SamplingParams params_of(const Call& call) {
           per_row(uniform, 0.0f),
           per_row(call.input("temperature"), uniform ? 1.0f : 0.0f),
           per_row(call.input("top_p"), 1.0f),
+          per_row(call.input("min_p"), 0.0f),
           per_row(call.input("top_k"), 0)};
 }
 
@@ -48,7 +49,8 @@ static Op sample_tokens_op() {
                  {"uniform", fp32, kOptional},
                  {"temperature", fp32, kOptional},
                  {"top_k", int32, kOptional},
-                 {"top_p", fp32, kOptional}},
+                 {"top_p", fp32, kOptional},
+                 {"min_p", fp32, kOptional}},
       .outputs = {{"tokens", int32}},
       .attributes = {},
       .infer = infer,

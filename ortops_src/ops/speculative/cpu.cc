@@ -52,9 +52,17 @@ int64_t checked_path_length(const MoveParams& p, int64_t request) {
     require_value(column < count ? is_movable(p, length, column ? path[column - 1] : -1, path[column])
                                  : path[column] == -1,
                   "nodes[", request, ", ", column, "] is ", path[column], ", expected ids that ascend below ",
-                  p.slots - length, " (the slots after the request's length), and then -1");
+                  p.width * p.block_size - length, " (the slots after the request's length), and then -1");
   }
   return length < 0 ? 0 : count;
+}
+
+int64_t checked_place(const MoveParams& p, int64_t request, int64_t slot) {
+  const int64_t place = place_of(p, request, slot), column = slot / p.block_size;
+  if (place >= 0) return place;
+  throw ValueError(concat("block_table[", request, ", ", column, "] is ",
+                          p.block_table[request * p.width + column], ", expected one of the cache's ",
+                          p.blocks, " blocks"));
 }
 
 }  // namespace
@@ -109,16 +117,20 @@ void eagle_accept_cpu(const AcceptParams& p, Context&) {
 }
 
 void eagle_move_cpu(const MoveParams& p, Context&) {
-  std::vector<int64_t> counts(p.batch);
-  for (int64_t request = 0; request < p.batch; ++request) counts[request] = checked_path_length(p, request);
-  char* cache = static_cast<char*>(p.cache);
-  if (p.cache != p.old_cache) std::memcpy(cache, p.old_cache, p.rows * p.slots * p.slot_bytes);
-  for (int64_t row = 0; row < p.rows; ++row) {
-    const int64_t request = row % p.batch, root = row * p.slots + p.lengths[request];
-    for (int64_t column = 0; column < counts[request]; ++column) {
-      std::memmove(cache + (root + column) * p.slot_bytes,
-                   cache + (root + p.path[request * p.depth + column]) * p.slot_bytes, p.slot_bytes);
+  std::vector<std::pair<int64_t, int64_t>> moves;  // from a place, to a place
+  for (int64_t request = 0; request < p.batch; ++request) {
+    const int64_t count = checked_path_length(p, request), length = p.lengths[request];
+    for (int64_t column = 0; column < count; ++column) {
+      if (const int node = p.path[request * p.depth + column]; node != column)
+        moves.emplace_back(checked_place(p, request, length + node),
+                           checked_place(p, request, length + column));
     }
+  }
+  if (p.cache != p.old_cache) std::memcpy(p.cache, p.old_cache, p.layers * p.layer_bytes());
+  for (int64_t layer = 0; layer < p.layers; ++layer) {
+    char* slots = static_cast<char*>(p.cache) + layer * p.layer_bytes();
+    for (const auto& [from, to] : moves)
+      std::memmove(slots + to * p.slot_bytes, slots + from * p.slot_bytes, p.slot_bytes);
   }
 }
 

@@ -59,16 +59,16 @@ template <typename Unit>
 __global__ void __launch_bounds__(kThreads) eagle_move_kernel(const MoveParams p) {
   constexpr int kAtOnce = 4;
   const int64_t units = p.slot_bytes / sizeof(Unit), index = int64_t{blockIdx.x} * kThreads + threadIdx.x;
-  const int64_t row = index / units, request = row % p.batch;
+  const int64_t row = index / units, layer = row / p.batch, request = row % p.batch;
   take_turn();
   const int length = p.lengths[request];
-  if (row >= p.rows || !is_live(length)) return;
-  Unit* root = static_cast<Unit*>(p.cache) + (row * p.slots + length) * units + index % units;
+  if (layer >= p.layers || !is_live(length)) return;
+  Unit* column = static_cast<Unit*>(p.cache) + layer * p.blocks * p.block_size * units + index % units;
   bool goes_on = true;
   int previous = -1;
   for (int64_t first = 0; goes_on; first += kAtOnce) {
     int nodes[kAtOnce];
-    bool moves[kAtOnce];
+    int64_t targets[kAtOnce];  // -1 for a node that stays
     Unit held[kAtOnce];
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i)
@@ -76,20 +76,22 @@ __global__ void __launch_bounds__(kThreads) eagle_move_kernel(const MoveParams p
 #pragma unroll
     for (int i = 0; i < kAtOnce; previous = nodes[i++]) {
       goes_on &= is_movable(p, length, previous, nodes[i]);
-      moves[i] = goes_on && nodes[i] != first + i;
-      if (moves[i]) held[i] = root[nodes[i] * units];
+      const bool moves = goes_on && nodes[i] != first + i;
+      const int64_t source = moves ? place_of(p, request, int64_t{length} + nodes[i]) : -1;
+      targets[i] = source >= 0 ? place_of(p, request, length + first + i) : -1;
+      if (targets[i] >= 0) held[i] = column[source * units];
     }
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
-      if (moves[i]) root[(first + i) * units] = held[i];
+      if (targets[i] >= 0) column[targets[i] * units] = held[i];
     }
   }
 }
 
 template <typename Unit>
 void launch_move(const MoveParams& p, cudaStream_t stream) {
-  launch(eagle_move_kernel<Unit>, ceil_div(p.rows * (p.slot_bytes / sizeof(Unit)), kThreads), kThreads,
-         stream, p, 0, Start::kEarly);
+  launch(eagle_move_kernel<Unit>, ceil_div(p.layers * p.batch * (p.slot_bytes / sizeof(Unit)), kThreads),
+         kThreads, stream, p, 0, Start::kEarly);
 }
 
 }  // namespace
@@ -114,10 +116,10 @@ void eagle_accept_cuda(const AcceptParams& p, Context& context) {
 void eagle_move_cuda(const MoveParams& p, Context& context) {
   const cudaStream_t stream = stream_of(context);
   if (p.cache != p.old_cache) {
-    check(cudaMemcpyAsync(p.cache, p.old_cache, p.rows * p.slots * p.slot_bytes, cudaMemcpyDeviceToDevice,
-                          stream),
+    check(cudaMemcpyAsync(p.cache, p.old_cache, p.layers * p.layer_bytes(), cudaMemcpyDeviceToDevice, stream),
           "copying the KV cache");
   }
+  if (!p.batch) return;
   aligned_to_16(p.cache) && p.slot_bytes % 16 == 0 ? launch_move<uint4>(p, stream)
                                                    : launch_move<uint16_t>(p, stream);
 }

@@ -110,7 +110,14 @@ ORTOPS_ANY_DEVICE void accept_request(const AcceptParams& p, int request, Verdic
 
 // Whether EagleMove takes `node` after `previous`, which is -1 at first.
 ORTOPS_ANY_DEVICE bool is_movable(const MoveParams& p, int64_t length, int previous, int node) {
-  return node > previous && length + node < p.slots;
+  return node > previous && length + node < p.width * p.block_size;
+}
+
+// A request's slot among those of a layer, or -1 if its block is not in the cache. The table has the slot.
+ORTOPS_ANY_DEVICE int64_t place_of(const MoveParams& p, int64_t request, int64_t slot) {
+  if (!p.block_table) return request * p.block_size + slot;
+  const int64_t block = p.block_table[request * p.width + slot / p.block_size];
+  return block >= 0 && block < p.blocks ? block * p.block_size + slot % p.block_size : -1;
 }
 
 }  // namespace ortops

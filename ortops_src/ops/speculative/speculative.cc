@@ -158,25 +158,32 @@ AcceptParams accept_params(const Call& call) {
 OutputShapes infer_move(const Call& call) {
   call.require_rank_at_least("cache", 4);
   const Shape& cache = call.input("cache").shape;
-  const int64_t batch = cache.without_last(3).back();
-  call.require_shape("lengths", {batch}, "the batch of cache [..., batch, slots, kv heads, head size]");
+  const bool is_paged(call.input("block_table"));
+  call.require_rank("block_table", 2, "[batch, blocks of a request]");
+  const int64_t batch = is_paged ? call.input("block_table").shape[0] : cache.without_last(3).back();
+  const char* reason =
+      is_paged ? "the batch of block_table" : "the batch of cache [..., batch, slots, kv heads, head size]";
+  call.require_shape("lengths", {batch}, reason);
   call.require_rank("nodes", 2, "[batch, depth]");
-  call.require_shape("nodes", {batch, call.input("nodes").shape[1]}, "the batch of cache");
+  call.require_shape("nodes", {batch, call.input("nodes").shape[1]}, reason);
   return {cache};
 }
 
 MoveParams move_params(const Call& call) {
-  const Tensor& cache = call.input("cache");
+  const Tensor &cache = call.input("cache"), &nodes = call.input("nodes"), &table = call.input("block_table");
   const auto size = cache.shape.rbegin();
-  return {cache.data,
-          call.output("new_cache").data,
-          read(call, "lengths"),
-          read(call, "nodes"),
-          cache.shape.without_last(3).numel(),
-          size[3],
-          size[2],
-          size[1] * size[0] * float_bytes(cache.dtype),
-          call.input("nodes").shape[1]};
+  return {.old_cache = cache.data,
+          .cache = call.output("new_cache").data,
+          .block_table = read(call, "block_table"),
+          .lengths = read(call, "lengths"),
+          .path = read(call, "nodes"),
+          .layers = cache.shape.without_last(4).numel(),
+          .blocks = size[3],
+          .block_size = size[2],
+          .slot_bytes = size[1] * size[0] * float_bytes(cache.dtype),
+          .batch = nodes.shape[0],
+          .width = table ? table.shape[1] : 1,
+          .depth = nodes.shape[1]};
 }
 
 Types int32() { return one_of({DType::kInt32}); }
@@ -257,7 +264,10 @@ static Op eagle_accept_op() {
 static Op eagle_move_op() {
   return {
       .name = "EagleMove",
-      .inputs = {{"cache", floats()}, {"lengths", int32()}, {"nodes", int32()}},
+      .inputs = {{"cache", floats()},
+                 {"lengths", int32()},
+                 {"nodes", int32()},
+                 {"block_table", int32(), kOptional}},
       .outputs = {{"new_cache", like("cache")}},
       .attributes = {},
       .infer = infer_move,

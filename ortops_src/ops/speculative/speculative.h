@@ -58,12 +58,16 @@ struct AcceptParams : Trees {
   int32_t *logit_rows, *new_lengths;                 // [batch]
 };
 
+// A cache that is not paged has one block for each request.
 struct MoveParams {
-  const void* old_cache;   // may be the cache itself
-  void* cache;             // [rows / batch, batch, slots, slot_bytes]
-  const int32_t* lengths;  // [batch]
-  const int32_t* path;     // [batch, depth]
-  int64_t rows, batch, slots, slot_bytes, depth;
+  const void* old_cache;       // may be the cache itself
+  void* cache;                 // [layers, blocks, block_size, slot_bytes]
+  const int32_t* block_table;  // [batch, width], or null
+  const int32_t* lengths;      // [batch]
+  const int32_t* path;         // [batch, depth]
+  int64_t layers, blocks, block_size, slot_bytes, batch, width, depth;
+
+  int64_t layer_bytes() const { return blocks * block_size * slot_bytes; }
 };
 
 void eagle_prepare_cpu(const PrepareParams& params, Context& context);
