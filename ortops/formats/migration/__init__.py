@@ -47,4 +47,5 @@ def current_graph(path: Path) -> Path | bytes:
         raise damaged(path, error) from error
     model.metadata_props[formats.VERSION_KEY] = str(formats.VERSION)
     proto = attach_bodies(ir.to_proto(model))
-    return (proto if is_fused else inlined(proto)).SerializeToString()
+    content: bytes = (proto if is_fused else inlined(proto)).SerializeToString()
+    return content

@@ -4,6 +4,7 @@ Only attention tells tokens apart. Every other node works on the last axis, and 
 took [batch, tokens, size].
 """
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 
 import onnx_ir as ir
@@ -85,19 +86,22 @@ class _Pager:
         axes = cache_axes(group, _size(given.get("key_cache"), 2), _size(given.get("key_cache"), 3))
         for cache in (given["key_cache"], given["value_cache"], *node.outputs[1:]):
             cache.shape = ir.Shape(axes)
-        self._replace(node, given | self._step, group, node.attributes)
+        self._replace(node, given | self._step, group, {name: x.value for name, x in node.attributes.items()})
 
     def _cross(self, node: ir.Node, given: dict[str, ir.Value]) -> None:
         # [batch, source, 2 * H * D] holds a token's keys and then its values, as a slot does.
-        heads = _size(given.get("k"), 2) // self._head_size
-        given["k"].shape = ir.Shape(cache_axes(CROSS, heads, self._head_size))
+        heads = _size(given.get("k"), 2) // (2 * self._head_size)
+        given["k"].shape = ir.Shape(cache_axes(CROSS, 2 * heads, self._head_size))
         lengths = self._input("source_lengths", ["sequences"])
         inputs = self._step | {"qkv": given["q"], "key_cache": given["k"], "cache_lengths": lengths}
-        self._replace(node, inputs, CROSS, ("num_heads", "scale"))
+        self._replace(
+            node, inputs, CROSS, {"num_heads": heads, "scale": node.attributes.get_float("scale", math.nan)}
+        )
 
-    def _replace(self, node: ir.Node, inputs: dict[str, ir.Value], group: str, kept: Iterable[str]) -> None:
+    def _replace(
+        self, node: ir.Node, inputs: dict[str, ir.Value], group: str, attributes: dict[str, float]
+    ) -> None:
         inputs["block_table"] = self._input(TABLE_PREFIX + group, table_axes(group))
-        attributes = {name: node.attributes[name].value for name in kept}
         paged = attention_node("PagedAttention", inputs, attributes, len(node.outputs))
         paged.name = node.name
         ir.convenience.replace_nodes_and_values(

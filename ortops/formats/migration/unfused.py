@@ -73,12 +73,8 @@ class _Call:
     def all(self, op: str) -> list[ir.Node]:
         return [node for node in self.nodes if node.op_type == op]
 
-    def attributes(self) -> dict[str, float]:
-        # Only the heads are counted up to a constant, and the first MatMul is q.k.
-        heads = max(map(_number, self.all("Range")), default=0)
-        if not heads:
-            raise _unknown("number of heads")
-        return {"num_heads": heads, "scale": float(_number(_reader(_first(self.nodes, "MatMul"), "Mul")))}
+    def scale(self) -> float:
+        return float(_number(_reader(_first(self.nodes, "MatMul"), "Mul")))  # the first MatMul is q.k
 
 
 def _put(graph: ir.Graph, call: _Call, node: ir.Node, results: list[ir.Value]) -> None:
@@ -95,7 +91,8 @@ def _recover_own(graph: ir.Graph, layer: str, written: list[ir.Value], order: di
     call = _Call(qkv, order)
     names = _SHARED | {f"{kind}.{layer}": kind for kind in ("key_cache", "value_cache")}
     inputs = {"qkv": qkv} | {names[name]: value for name, value in call.leaves.items() if name in names}
-    attributes = call.attributes()
+    # Only the heads are counted up to a constant.
+    attributes = {"num_heads": max(map(_number, call.all("Range")), default=0), "scale": call.scale()}
     # Every other Less compares with 0, or with a computed value.
     attributes["window"] = max(map(_number, call.all("Less")), default=0)
     for tanh in call.all("Tanh"):
@@ -116,9 +113,8 @@ def _recover_cross(graph: ir.Graph, kv: ir.Value, order: dict[ir.Node, int]) -> 
     start = order[_first(kv.consumers(), "Cast")]
     q = _input(_first(itertools.islice(order, start, None), "CastLike"), 1)  # the body's only one
     call = _Call(q, order)
-    _put(
-        graph, call, attention_node("Attention", {"q": q, "k": kv}, call.attributes(), 1), [*call.end.outputs]
-    )
+    node = attention_node("Attention", {"q": q, "k": kv}, {"scale": call.scale()}, 1)
+    _put(graph, call, node, [*call.end.outputs])
 
 
 def recover_attention(graph: ir.Graph) -> None:
