@@ -1,4 +1,6 @@
-"""Files that format version 1 wrote still give the results that they gave then."""
+"""Files that each format version wrote still give the results that they gave then."""
+
+import json
 
 import numpy as np
 import onnx
@@ -8,33 +10,60 @@ from ortops import _C
 from ortops.verify import parity
 from tests.support.harness import PROVIDERS, each_device
 from tests.support.nodes.node import register_lone_group
-from tests.support.released import FOLDER, NAMES, results_of
+from tests.support.ranks.launch import run_ranks
+from tests.support.released import DATA, STORED, kept_for, results_of
 
-NEED_THE_LIBRARY = ["nodes-without-bodies.onnx", "gradients.onnx"]
-RUNS = [(name, True) for name in NAMES] + [(name, False) for name in NAMES if name not in NEED_THE_LIBRARY]
+SHARDED = [name for name in STORED if "tp2" in name]
+NEED_THE_LIBRARY = ["format1/nodes-without-bodies.onnx", "format1/gradients.onnx"]
+RUNS = [(name, kernels) for kernels in (True, False) for name in STORED if name not in SHARDED]
+RUNS = [(name, kernels) for name, kernels in RUNS if kernels or name not in NEED_THE_LIBRARY]
 
 
-@each_device
-@pytest.mark.parametrize(("name", "kernels"), RUNS)
-def test_results(name, kernels, device):
-    if name == "nodes-without-bodies.onnx":
-        register_lone_group(device)
-    with np.load((FOLDER / name).with_suffix(".npz")) as kept:
-        feed, expected = (
-            {n.removeprefix(side): kept[n] for n in kept if n.startswith(side)} for side in ("in:", "out:")
-        )
-    found = results_of(FOLDER / name, PROVIDERS[device], feed or None, kernels)
+@pytest.fixture(autouse=True)
+def nothing_changes_on_disk():
+    def state():
+        return {path: (path.stat().st_size, path.stat().st_mtime_ns) for path in DATA.glob("format*/**/*")}
+
+    before = state()
+    yield
+    assert state() == before
+
+
+def assert_as_kept(name, found):
+    _, expected = kept_for(name)
     assert found.keys() == expected.keys()
     for output, wanted in expected.items():
         assert found[output].dtype == wanted.dtype
         if wanted.dtype.kind == "f" or wanted.dtype == np.int8:
-            is_rounded = "int8" in name or "Quant" in output  # where a near tie may flip a quantised value
+            # There a near tie may flip a rounded value.
+            is_rounded = any(kind in name for kind in ("int8", "fp8", "fp16")) or "Quant" in output
             assert parity.relative_error(found[output], wanted, 1e-4) < (1e-2 if is_rounded else 1e-4), output
         else:
             np.testing.assert_array_equal(found[output], wanted, output)
 
 
-def test_the_files_hold_the_31_ops_of_the_version():
-    models = (onnx.load(path, load_external_data=False) for path in FOLDER.rglob("*.onnx"))
-    held = {node.op_type for model in models for node in model.graph.node if node.domain == _C.DOMAIN}
+@each_device
+@pytest.mark.parametrize(("name", "kernels"), RUNS)
+def test_results(name, kernels, device):
+    if name.endswith("nodes-without-bodies.onnx"):
+        register_lone_group(device)
+    feed, _ = kept_for(name)
+    assert_as_kept(name, results_of(DATA / name, PROVIDERS[device], feed or None, kernels))
+
+
+@each_device
+@pytest.mark.parametrize("name", SHARDED)
+def test_results_on_two_ranks(name, device):
+    for printed in run_ranks(2, "released", device, DATA / name):
+        (found,) = (json.loads(line) for line in printed.splitlines() if line.startswith("{"))
+        assert_as_kept(name, {output: np.array(values, dtype) for output, (dtype, values) in found.items()})
+
+
+def ops_in(pattern):
+    models = (onnx.load(path, load_external_data=False) for path in DATA.glob(f"{pattern}/**/*.onnx"))
+    return {node.op_type for model in models for node in model.graph.node if node.domain == _C.DOMAIN}
+
+
+def test_the_files_hold_the_31_ops_of_version_1():
+    held = ops_in("format1")
     assert len(held) >= 31 and held <= _C.OPS.keys()
