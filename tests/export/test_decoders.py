@@ -29,7 +29,7 @@ def test_families(tmp_path, name, setting):
     device, dtype = setting.split("-")
     model, providers = build(name), [PROVIDERS[device]]
     report = export_pretrained(model, tmp_path, dtype, verbose=False)
-    assert (model.dtype, report.fused["CachedAttention"]) == (torch.float32, 2)
+    assert (model.dtype, report.fused["PagedAttention"]) == (torch.float32, 2)
     generator = Generator(tmp_path, providers)
     assert (list(generator.session.placement()), generator.cuda_graph) == (providers, device == "cuda")
 

@@ -233,12 +233,18 @@ def test_a_tokenizer_that_is_remote_code_is_refused(tmp_path):
 
 def test_saved_sampling_settings_are_named_in_the_report(tmp_path):
     folder = saved(tmp_path, build("llama"))
-    named = {"do_sample": True, "temperature": 0.6, "repetition_penalty": 1.1, "num_beams": 4}
-    named |= {"max_new_tokens": 9, "bad_words_ids": [[5]], "chat_format": "chatml"}
+    named = {"do_sample": True, "temperature": 0.6, "length_penalty": 1.1, "num_beams": 4}
+    named |= {"max_new_tokens": 9, "encoder_no_repeat_ngram_size": 2, "chat_format": "chatml"}
     silent = {"top_p": 1.0, "min_length": 0, "cache_implementation": "static", "suppress_tokens": [4]}
+    silent |= {
+        "repetition_penalty": 1.1,
+        "no_repeat_ngram_size": 2,
+        "bad_words_ids": [[5]],
+        "min_new_tokens": 3,
+    }
     (folder / "generation_config.json").write_text(json.dumps(named | silent))
     report = export_pretrained(folder, tmp_path / "out", **QUICK)
-    assert report.unapplied == named and "repetition_penalty=1.1" in str(report)
+    assert report.unapplied == named and "num_beams=4" in str(report)
 
 
 @pytest.mark.parametrize(
@@ -325,7 +331,7 @@ def test_harmless_changes_to_a_decoder_are_exported(tmp_path):
     block.mlp.act = nn.ReLU()
     assert_generates_as(model, tmp_path, torch.compile(model))
     model.forward = torch.compile(model.forward)
-    assert export_pretrained(model, tmp_path / "out", **QUICK).fused["CachedAttention"] == 2
+    assert export_pretrained(model, tmp_path / "out", **QUICK).fused["PagedAttention"] == 2
 
 
 def test_a_hook_in_the_traced_encoder_is_exported(tmp_path):

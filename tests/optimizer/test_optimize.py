@@ -172,7 +172,7 @@ def test_metadata_outlives_a_raised_opset(exported, tmp_path):
     written = onnx.load(optimize(tmp_path / "in.onnx", tmp_path / "out.onnx").path)
     assert {entry.key: entry.value for entry in written.metadata_props} == {
         "labels": "yes,no",
-        "ortops.format_version": "1",
+        "ortops.format_version": "2",
     }
     assert {entry.domain: entry.version for entry in written.opset_import} == {"": 18, "ai.ortops": 1}
 
