@@ -35,6 +35,43 @@ class ORTOPS_API DeviceMemory {
   std::shared_ptr<void> block_;
 };
 
+// Addresses on a GPU that take memory only where they are committed. So a buffer grows, and stays in place.
+// No queued work may use it when it goes.
+class ORTOPS_API SparseMemory {
+ public:
+  SparseMemory(int device, size_t bytes);
+  void* data() const;
+  bool commit(size_t offset, size_t bytes);  // false if the GPU is out of memory
+
+ private:
+  struct Range;
+  std::shared_ptr<Range> range_;
+};
+
+// Page-locked, so that a copy to or from it need not wait for its stream.
+class ORTOPS_API PinnedMemory {
+ public:
+  PinnedMemory(int device, size_t bytes);
+  void* data() const { return block_.get(); }
+
+ private:
+  std::shared_ptr<void> block_;
+};
+
+ORTOPS_API size_t free_memory(int device);
+
+// A place in a stream, which the host can wait for.
+class ORTOPS_API Event {
+ public:
+  explicit Event(int device);
+  void record(void* stream) const;
+  void wait() const;
+
+ private:
+  int device_;
+  std::shared_ptr<void> event_;
+};
+
 // Between any host or device addresses.
 struct Copy {
   void* to;
@@ -42,7 +79,9 @@ struct Copy {
   size_t bytes;
 };
 
-// Queues the copies on a stream of `device`, and waits for that stream.
+ORTOPS_API void start_copies(const std::vector<Copy>& copies, int device, void* stream);
+
+// The same, and waits for that stream.
 ORTOPS_API void copy_and_wait(const std::vector<Copy>& copies, int device, void* stream);
 
 // The work that a function queues on a stream, to be run again without the function.

@@ -113,6 +113,14 @@ std::vector<Copy> to_copies(const RawCopies& raw) {
   return copies;
 }
 
+template <typename Memory>
+py::class_<Memory> bind_memory(py::module_& module, const char* name) {
+  return py::class_<Memory>(module, name)
+      .def(py::init<int, size_t>())
+      .def_property_readonly("address",
+                             [](const Memory& memory) { return reinterpret_cast<uintptr_t>(memory.data()); });
+}
+
 void bind_runtime(py::module_& module) {
   const py::call_guard<py::gil_scoped_release> unlocked;
   module.def("new_stream", [](int gpu) { return reinterpret_cast<uintptr_t>(new_stream(gpu)); });
@@ -122,10 +130,20 @@ void bind_runtime(py::module_& module) {
         copy_and_wait(to_copies(copies), gpu, pointer(stream));
       },
       unlocked);
-  py::class_<DeviceMemory>(module, "DeviceMemory")
-      .def(py::init<int, size_t>())
-      .def_property_readonly(
-          "address", [](const DeviceMemory& memory) { return reinterpret_cast<uintptr_t>(memory.data()); });
+  module.def(
+      "start_copies",
+      [](const RawCopies& copies, int gpu, uintptr_t stream) {
+        start_copies(to_copies(copies), gpu, pointer(stream));
+      },
+      unlocked);
+  module.def("free_memory", free_memory);
+  bind_memory<DeviceMemory>(module, "DeviceMemory");
+  bind_memory<PinnedMemory>(module, "PinnedMemory");
+  bind_memory<SparseMemory>(module, "SparseMemory").def("commit", &SparseMemory::commit, unlocked);
+  py::class_<Event>(module, "Event")
+      .def(py::init<int>())
+      .def("record", [](const Event& event, uintptr_t stream) { event.record(pointer(stream)); })
+      .def("wait", &Event::wait, unlocked);
   py::class_<CudaGraph>(module, "CudaGraph")
       .def(py::init([](int gpu, uintptr_t stream, const py::function& queue_work) {
         return CudaGraph(gpu, pointer(stream), [&] { queue_work(); });

@@ -103,13 +103,27 @@ void* new_stream(int device) {
   return stream;
 }
 
-DeviceMemory::DeviceMemory(int device, size_t bytes) {
+Event::Event(int device) : device_(device) {
   const DeviceGuard guard(device);
-  void* address;
-  const cudaError_t status = cudaMalloc(&address, bytes);
-  if (status != cudaSuccess) cudaGetLastError();  // or a later launch would report it
-  check(status, concat("allocating ", bytes, " bytes on the GPU").c_str());
-  block_.reset(address, cudaFree);
+  cudaEvent_t event;
+  check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "making an event");
+  event_.reset(event, cudaEventDestroy);
+}
+
+void Event::record(void* stream) const {
+  const DeviceGuard guard(device_);
+  check(cudaEventRecord(static_cast<cudaEvent_t>(event_.get()), static_cast<cudaStream_t>(stream)),
+        "recording an event");
+}
+
+void Event::wait() const {
+  const DeviceGuard guard(device_);
+  check(cudaEventSynchronize(static_cast<cudaEvent_t>(event_.get())), "work on the GPU");
+}
+
+void start_copies(const std::vector<Copy>& copies, int device, void* stream) {
+  const DeviceGuard guard(device);
+  queue_copies(copies, static_cast<cudaStream_t>(stream));
 }
 
 void copy_and_wait(const std::vector<Copy>& copies, int device, void* stream) {

@@ -36,6 +36,26 @@ struct Integers {
   }
 };
 
+// Where the sequences' slots lie in a paged KV cache [blocks, block size, ...].
+struct Paging {
+  const int32_t* table;  // [batch, width]; null where a sequence's slots are adjacent
+  int width, blocks;
+  int shift;  // log2 of the block size
+
+  // Among the slots of all blocks, or -1 for a block outside the cache.
+  ORTOPS_ANY_DEVICE int place_in(int block, int slot) const {
+    return block >= 0 && block < blocks ? block << shift | (slot & ((1 << shift) - 1)) : -1;
+  }
+  ORTOPS_ANY_DEVICE const int32_t* entry_of(int sequence, int slot) const {
+    return table + int64_t{sequence} * width + (slot >> shift);
+  }
+  ORTOPS_ANY_DEVICE int place_of(int sequence, int slot) const {
+    return place_in(*entry_of(sequence, slot), slot);
+  }
+};
+
+struct Sequence;
+
 // Pointers to what does not apply are null.
 struct AttentionParams {
   Tokens q, k, v, y;
@@ -46,6 +66,11 @@ struct AttentionParams {
 
   Integers query_starts, key_starts;  // [batch + 1], for packed sequences
   int most_queries, most_keys;        // that the mask and the bias cover
+
+  // For a KV cache, on CUDA: packed sequences [batch] that need not cover the tokens. The rest of y stays as
+  // it is. With a block table, a block holds whole tiles of keys.
+  const Sequence* listed;
+  Paging paging;
 
   // Which keys a query sees.
   bool causal, has_row_offset;

@@ -18,9 +18,8 @@ void dispatch_head_size(int head_size, Body body) {
 // Two fragments a warp halve the reads of shared memory. Their blocks are twice as tall, so they need enough
 // work to fill the GPU.
 inline bool suits_tall_tiles(const AttentionParams& p) {
-  const bool packed = p.query_starts.data;
-  const int64_t blocks = (packed ? 1 : int64_t{p.batch}) * p.heads * ceil_div(p.queries, 128);
-  const int queries = packed ? p.queries / std::max(p.batch, 1) : p.queries;
+  const int64_t blocks = stored_batch(p) * p.heads * ceil_div(p.queries, 128);
+  const int queries = p.query_starts.data ? p.queries / std::max(p.batch, 1) : p.queries;
   return queries > 64 && blocks >= device_attribute(cudaDevAttrMultiProcessorCount);
 }
 

@@ -29,6 +29,13 @@ struct Bits {
     return bits;
   }
 
+  // Without those below `first`.
+  __device__ __forceinline__ Bits from(int first) const {
+    Bits bits;
+    unrolled<kWords>([&](int i) { bits.words[i] = words[i] & ~low_bits(first - 32 * i); });
+    return bits;
+  }
+
   __device__ __forceinline__ bool all() const {
     uint32_t common = ~0u;
     unrolled<kWords>([&](int i) { common &= words[i]; });

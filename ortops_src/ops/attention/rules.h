@@ -74,8 +74,17 @@ inline AttentionParams mirrored(AttentionParams p) {
   return p;
 }
 
+ORTOPS_ANY_DEVICE bool is_packed(const AttentionParams& p) { return p.query_starts.data || p.listed; }
+
 // The size of the tensors' batch axis. Packed sequences share one entry.
-ORTOPS_ANY_DEVICE int64_t stored_batch(const AttentionParams& p) { return p.query_starts.data ? 1 : p.batch; }
+ORTOPS_ANY_DEVICE int64_t stored_batch(const AttentionParams& p) { return is_packed(p) ? 1 : p.batch; }
+
+// Where a tile of keys lies, counted from the sequence's first_key. A wrong block reads as block 0.
+ORTOPS_ANY_DEVICE int stored_key(const AttentionParams& p, const Sequence& sequence, int key) {
+  if (!p.paging.table) return key;
+  const int place = p.paging.place_of(sequence.index, key);
+  return place < 0 ? 0 : place;
+}
 
 // Of a head's first element at a token.
 ORTOPS_ANY_DEVICE int64_t offset_in(const Tokens& tokens, const AttentionParams& p, int batch, int token,

@@ -41,6 +41,16 @@ __device__ __forceinline__ void fill_rows(const Tokens& to, const AttentionParam
 // How many heads can each keep so many bytes there. At least 1.
 int64_t heads_in_l2(int64_t head_bytes);
 
+// What a small launch leaves for the kernel. The tiles of listed sequences follow it.
+struct alignas(8) Prepared {
+  unsigned tickets;
+  bool faulty;
+  int count;
+
+  // Each one's sequence, and its first query.
+  __device__ int2* tiles() const { return reinterpret_cast<int2*>(const_cast<Prepared*>(this) + 1); }
+};
+
 // Causal tiles differ in their work. So heads run in groups whose keys and values stay in L2, and a group
 // starts with its longest tiles.
 class Schedule {
@@ -76,7 +86,10 @@ class Schedule {
   template <int kQueries>
   __device__ __forceinline__ Schedule trimmed(const AttentionParams& p) const {
     Schedule result = *this;
-    if (p.query_starts.data) {
+    if (list_) {
+      result.tiles_ = list_->count;
+      result.blocks_ = result.tiles_ * heads_;
+    } else if (p.query_starts.data) {
       const int tiles = int(p.query_starts[p.batch]) / kQueries + p.batch;
       result.tiles_ = is_faulty(p) ? 0 : tiles;
       result.blocks_ = result.tiles_ * heads_;
@@ -90,6 +103,11 @@ class Schedule {
     const unsigned step = block - first_head * tiles_, size = min(group_heads_, heads_ - first_head);
     const unsigned head = first_head + step % size;
     const int tile = longest_ == Longest::kLast ? tiles_ - 1 - step / size : step / size;
+    if (list_) {
+      if (!kTrimmed && tile >= list_->count) return {};
+      const int2 listed = list_->tiles()[tile];
+      return {p.listed[listed.x], int(head), listed.y, false};
+    }
     if (!p.query_starts.data)
       return {sequence_at(p, head / p.heads), int(head % p.heads), tile * kQueries, false};
 
@@ -114,6 +132,7 @@ class Schedule {
   unsigned heads_, group_heads_ = 1;
   const bool* faulty_ = nullptr;  // the verdict on more packed sequences than a warp checks for itself
   unsigned* tickets_ = nullptr;
+  const Prepared* list_ = nullptr;  // for listed sequences
 };
 
 }  // namespace ortops::cuda

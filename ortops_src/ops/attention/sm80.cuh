@@ -31,7 +31,8 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocks)
   const Sequence& sequence = tile.sequence;
   // Only what is seen: padding may hold NaN, which a weight of 0 would not remove.
   const auto fetch = [&](T* to, const T* head, const Tokens& tokens, int key, const Bits<kKeys>& seen) {
-    start_copy<Tile>(to, head + key * tokens.token_stride, tokens.token_stride, p.head_size, seen);
+    start_copy<Tile>(to, head + stored_key(p, sequence, key) * tokens.token_stride, tokens.token_stride,
+                     p.head_size, seen.from(keys.some.begin - key));
   };
   KeyWalk<kKeys> walk(keys);
   const auto fetch_ahead = [&](int key, int stage) {

@@ -45,11 +45,10 @@ __global__ void __launch_bounds__(Tile::kThreads, 1) attention_sm90_kernel(const
 template <typename Tile>
 void launch_attention(const AttentionParams& p, Context& context) {
   static_assert(sizeof(Shared<Tile>) <= 227 << 10);
-  const bool packed = p.query_starts.data;
   const int multiprocessors = device_attribute(cudaDevAttrMultiProcessorCount);
   // Equal tiles are dealt out in turn. Others go to whichever block is free, which takes a small launch more.
-  const bool uneven = packed || p.causal || p.window || p.key_lengths.data || p.mask.data;
-  const int64_t tiles = (packed ? 1 : int64_t{p.batch}) * p.heads * ceil_div(p.queries, Tile::kRows);
+  const bool uneven = is_packed(p) || p.causal || p.window || p.key_lengths.data || p.mask.data;
+  const int64_t tiles = stored_batch(p) * p.heads * ceil_div(p.queries, Tile::kRows);
   Work work{
       p, prepare_mask(p, Tile::kRows, context),
       Schedule(p, Tile::kRows, 2, context, Schedule::Longest::kLast, uneven && tiles > multiprocessors)};

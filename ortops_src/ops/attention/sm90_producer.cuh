@@ -73,17 +73,18 @@ class Producer {
     if (key >= keys.some.end) return fill_results<Tile>(p, tile, threadIdx.x % 32, 32);
 
     const Sequence& sequence = tile.sequence;
-    const int batch = p.query_starts.data ? 0 : sequence.index, kv_head = tile.head / (p.heads / p.kv_heads);
+    const int batch = is_packed(p) ? 0 : sequence.index, kv_head = tile.head / (p.heads / p.kv_heads);
     if (is_first_lane()) start_queries(tile, keys, batch);
     ++tasks;
     for (int flags = Step::kFirst; key < keys.some.end; flags = 0, ++steps) {
-      const Bits seen = walk.seen_in(key);
+      const Bits seen = walk.seen_in(key).from(keys.some.begin - key);
       const int next = walk.after(key);
       const bool alike = keys.every.begin <= key && min(key + Tile::kKeys, keys.some.end) <= keys.every.end;
       if (!alike || !seen.all()) flags |= alike ? Step::kHidesKeys : Step::kMasked;
       if (next >= keys.some.end) flags |= Step::kLast;
       if (is_first_lane()) {
-        start_keys({flags, key, seen, sequence.first_key + key, kv_head, batch}, tile);
+        start_keys({flags, key, seen, sequence.first_key + stored_key(p, sequence, key), kv_head, batch},
+                   tile);
         if (steps) start_values(steps - 1);  // they are used a step after their keys
       }
       __syncwarp();

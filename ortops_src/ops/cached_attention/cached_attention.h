@@ -1,4 +1,5 @@
-// CachedAttention: QK-norm, RoPE, the KV cache write, and causal attention over the KV cache, with GQA.
+// CachedAttention and PagedAttention: QK-norm, RoPE, the KV cache write, and causal attention over the KV
+// cache, with GQA. A row is one sequence. A dense KV cache is the case of one block for each row.
 #pragma once
 
 #include "ops/attention/attention.h"
@@ -7,12 +8,17 @@ namespace ortops {
 
 constexpr int kMaxTree = 256;  // columns of an ancestor mask
 
-// q is the joined qkv, and k and v are the new KV cache. `queries` counts a row's tokens, and `keys` its
-// slots.
+// q is the joined qkv, and k and v are the new KV cache. `queries` and `keys` are the most tokens and slots
+// of a row.
 struct CachedAttentionParams : AttentionParams {
   const void *old_keys, *old_values;  // may be k and v themselves
-  const int32_t* positions;           // [batch, queries]
+  int64_t cache_bytes;                // of each
+  int tokens;                         // of all rows
+  const int32_t* row_starts;          // [batch + 1], or null where each row has `queries` tokens
+  const int32_t* positions;           // [tokens]
   const int32_t* cache_lengths;       // [batch], or null
+  bool is_cross;                      // q has no keys or values, and a token sees all of its row's cache
+  bool balances;                      // the rows' lengths may be far apart
 
   const float *cos, *sin;       // [position_limit, head_size / 2], or null
   int64_t position_limit;       // past every int32, without a table
@@ -21,10 +27,10 @@ struct CachedAttentionParams : AttentionParams {
 
   const float* distance_bias;  // [heads, distances], or null
   int distances;
-  const uint8_t* ancestors;  // [batch, queries, tree], or null
+  const uint8_t* ancestors;  // [tokens, tree], or null
   int tree;
 
-  int64_t cache_bytes() const { return batch * k.batch_stride * float_bytes(dtype); }
+  ORTOPS_ANY_DEVICE int joined_heads() const { return is_cross ? heads : heads + 2 * kv_heads; }
 };
 
 void cached_attention_cpu(const CachedAttentionParams& params, Context& context);

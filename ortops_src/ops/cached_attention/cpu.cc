@@ -1,3 +1,5 @@
+#include <utility>
+
 #include "core/cpu_numeric.h"
 #include "ops/cached_attention/rules.h"
 
@@ -6,25 +8,64 @@ namespace {
 
 using Params = CachedAttentionParams;
 
+void check_bounds(const Params& p) {
+  require_value(p.row_starts[0] == 0, "query_starts begins at ", p.row_starts[0], ", expected 0");
+  for (int batch = 0; batch < p.batch; ++batch) {
+    const int start = p.row_starts[batch], end = p.row_starts[batch + 1];
+    require_value(start <= end && end <= p.tokens, "query_starts[", batch + 1, "] is ", end, ", expected ",
+                  start, " to ", p.tokens, " (the tokens)");
+    require_value(end - start <= p.queries, "sequence ", batch, " has ", end - start,
+                  " tokens, and max_queries is ", p.queries);
+  }
+}
+
 Run checked_run(const Params& p, int batch) {
-  const int32_t* positions = p.positions + int64_t{batch} * p.queries;
-  Run run{};
-  for (int token = 0; token < p.queries; ++token) {
-    const int position = positions[token];
+  const Span span = span_of(p, batch);
+  Run run{span, 0, 0, 0};
+  for (int token = 0; token < span.size; ++token) {
+    const int position = p.positions[span.start + token];
     if (position == -1) continue;
     const auto require = [&](bool holds, const auto&... expected) {
-      require_value(holds, "positions[", batch, ", ", token, "] is ", position, expected...);
+      if (holds) return;
+      const std::string index = p.row_starts ? concat(span.start + token) : concat(batch, ", ", token);
+      require_value(false, "positions[", index, "] is ", position, expected...);
     };
     require(position >= 0, ", expected -1 for padding");
     require(position < p.position_limit, ", and the rotary table has ", p.position_limit,
             " rows (RoPE's cos and sin)");
-    if (!run.count) run = {token, 0, p.cache_lengths ? p.cache_lengths[batch] : position};
+    if (!run.count) run = {span, token, 0, p.cache_lengths ? p.cache_lengths[batch] : position};
     require(token == run.first + run.count, ", and follows padding that follows other tokens");
     ++run.count;
   }
-  require_value(run.slot >= 0 && run.slot <= p.keys - run.count, "row ", batch, " writes ", run.count,
-                " slots from ", run.slot, " on, and the cache has ", p.keys);
+  const int written = p.is_cross ? 0 : run.count;
+  require_value(run.slot >= 0 && run.slot <= p.keys - written, p.row_starts ? "sequence " : "row ", batch,
+                " writes ", written, " slots from ", run.slot, " on, and the ",
+                p.row_starts ? "block table" : "cache", " has ", p.keys);
   return run;
+}
+
+// The slots that a token sees, by distance.
+std::vector<int> seen_slots(const Params& p, const Run& run, int token) {
+  std::vector<int> slots;
+  for (int key = run.end_seen(p, token) - 1; key >= 0; --key) {
+    if (key < run.tree_start(p) || run.is_ancestor(p, token, key)) slots.push_back(key);
+    if (p.window && std::ssize(slots) == p.window) break;
+  }
+  return slots;
+}
+
+void check_blocks(const Params& p, const Run& run, int batch) {
+  const auto require = [&](int slot) {
+    require_value(place_of(p, batch, slot) >= 0, "block_table[", batch, ", ", slot >> p.paging.shift, "] is ",
+                  *p.paging.entry_of(batch, slot), ", and the cache has ", p.paging.blocks, " blocks");
+  };
+  if (run.is_tree(p)) {
+    for (int token = run.first; run.has(token); ++token)
+      std::ranges::for_each(seen_slots(p, run, token), require);
+  } else if (run.count) {
+    const int end = run.end_seen(p, run.first + run.count - 1), size = 1 << p.paging.shift;
+    for (int slot = run.first_seen(p, run.first) & -size; slot < end; slot += size) require(slot);
+  }
 }
 
 void normalise(const Params& p, std::span<float> head, const void* weight) {
@@ -44,35 +85,31 @@ void rotate(const Params& p, std::span<float> head, int64_t position) {
 }
 
 // Writes a token's queries to `q`, which is laid out as y, and its keys and values to the KV cache.
-void place_token(const Params& p, int batch, int token, int slot, void* q) {
+void place_token(const Params& p, const Run& run, int batch, int token, void* q) {
   float values[kMaxHeadSize];
   const std::span<float> head(values, p.head_size);
-  for (int index = 0; index < p.heads + 2 * p.kv_heads; ++index) {
+  for (int index = 0; index < p.joined_heads(); ++index) {
     const bool is_query = index < p.heads, is_value = index >= p.heads + p.kv_heads;
-    cpu::load_floats(p.q.data, p.dtype, offset_in(p.q, p, batch, token, index), p.head_size, values);
+    cpu::load_floats(p.q.data, p.dtype, offset_in(p.q, p, 0, run.start + token, index), p.head_size, values);
     if (p.q_norm && !is_value) normalise(p, head, is_query ? p.q_norm : p.k_norm);
-    if (p.cos && !is_value) rotate(p, head, p.positions[int64_t{batch} * p.queries + token]);
-    const int64_t offset = is_query ? offset_in(p.y, p, batch, token, index)
-                                    : offset_in(p.k, p, batch, slot, (index - p.heads) % p.kv_heads);
+    if (p.cos && !is_value) rotate(p, head, p.positions[run.start + token]);
+    const int64_t offset = is_query ? offset_in(p.y, p, 0, run.start + token, index)
+                                    : offset_in(p.k, p, 0, place_of(p, batch, run.slot_of(token)),
+                                                (index - p.heads) % p.kv_heads);
     cpu::store_floats(values, p.head_size, is_query ? q : is_value ? p.v.data : p.k.data, p.dtype, offset);
   }
 }
 
-// One head of one token. Padding sees no key, and gives zeros.
+// One head of one token.
 void attend(const Params& p, const Run& run, int batch, int token, int head, const void* q) {
-  std::vector<int> slots;  // by distance
-  for (int key = run.has(token) ? run.slot_of(token) : -1; key >= 0; --key) {
-    if (!p.ancestors || key < run.tree_start(p) || run.is_ancestor(p, batch, token, key))
-      slots.push_back(key);
-    if (p.window && std::ssize(slots) == p.window) break;
-  }
-  const int64_t own = offset_in(p.y, p, batch, token, head);
+  const std::vector<int> slots = seen_slots(p, run, token);
+  const int64_t own = offset_in(p.y, p, 0, run.start + token, head);
   std::vector<float> query(p.head_size), row(p.head_size), weights(slots.size());
   const auto read = [&](const Tokens& cache, int slot) {
-    const int64_t offset = offset_in(cache, p, batch, slot, head / (p.heads / p.kv_heads));
+    const int64_t offset = offset_in(cache, p, 0, place_of(p, batch, slot), head / (p.heads / p.kv_heads));
     cpu::load_floats(cache.data, p.dtype, offset, p.head_size, row.data());
   };
-  if (run.has(token)) cpu::load_floats(q, p.dtype, own, p.head_size, query.data());
+  cpu::load_floats(q, p.dtype, own, p.head_size, query.data());
   for (size_t distance = 0; distance < slots.size(); ++distance) {
     read(p.k, slots[distance]);
     weights[distance] = score_of(p, head, cpu::dot(query, row), distance);
@@ -87,31 +124,63 @@ void attend(const Params& p, const Run& run, int batch, int token, int head, con
   cpu::store_floats(row.data(), p.head_size, p.y.data, p.dtype, own);
 }
 
+// A whole run through Attention's kernel, on a copy of the slots that it sees.
+void prefill(const Params& cached, const Run& run, int batch, void* q, Context& context) {
+  const int first = run.first_seen(cached, run.first), end = run.end_seen(cached, run.first + run.count - 1);
+  const int64_t element = float_bytes(cached.dtype), width = int64_t{cached.kv_heads} * cached.head_size;
+  const int64_t skipped = (run.start + run.first) * cached.y.token_stride * element;
+  AttentionParams p = cached;
+  p.batch = 1, p.queries = run.count, p.keys = end - first, p.paging = {};
+  p.q = {static_cast<char*>(q) + skipped, 0, p.y.token_stride};
+  p.y.data = static_cast<char*>(p.y.data) + skipped;
+  std::vector<char> copies(2 * p.keys * width * element);
+  char* to = copies.data();
+  for (Tokens* cache : {&p.k, &p.v}) {
+    const Tokens from = std::exchange(*cache, {to, 0, width});
+    for (int slot = first; slot < end; ++slot) {
+      const int64_t offset = place_of(cached, batch, slot) * from.token_stride * element;
+      to = std::copy_n(static_cast<const char*>(from.data) + offset, width * element, to);
+    }
+  }
+  attention_cpu(p, context);
+}
+
 }  // namespace
 
 void cached_attention_cpu(const Params& p, Context& context) {
-  const PackedRows rows(p, context);
-  for (int batch = 0; batch < p.batch; ++batch) rows.record(p, batch, checked_run(p, batch));
+  if (p.row_starts) check_bounds(p);
+  std::vector<Run> runs;
+  std::vector<std::pair<int, int>> placed, decoded;  // a row, and its token
+  for (int batch = 0; batch < p.batch; ++batch) {
+    const Run& run = runs.emplace_back(checked_run(p, batch));
+    if (p.paging.table) check_blocks(p, run, batch);
+    for (int token = run.first; run.has(token); ++token) {
+      placed.emplace_back(batch, token);
+      if (!is_prefill(p, run.size)) decoded.emplace_back(batch, token);
+    }
+  }
   if (p.k.data != p.old_keys)
-    std::copy_n(static_cast<const char*>(p.old_keys), p.cache_bytes(), static_cast<char*>(p.k.data));
+    std::copy_n(static_cast<const char*>(p.old_keys), p.cache_bytes, static_cast<char*>(p.k.data));
   if (p.v.data != p.old_values)
-    std::copy_n(static_cast<const char*>(p.old_values), p.cache_bytes(), static_cast<char*>(p.v.data));
+    std::copy_n(static_cast<const char*>(p.old_values), p.cache_bytes, static_cast<char*>(p.v.data));
 
-  const int64_t tokens = int64_t{p.batch} * p.queries;
-  context.parallel_for(tokens, p.q.token_stride, [&](int64_t begin, int64_t end) {
-    for (int64_t index = begin; index < end; ++index) {
-      const int batch = index / p.queries, token = index % p.queries;
-      if (const Run& run = rows.runs[batch]; run.has(token))
-        place_token(p, batch, token, run.slot_of(token), rows.q);
-    }
+  const int64_t y_bytes = p.tokens * p.y.token_stride * float_bytes(p.dtype);
+  std::fill_n(static_cast<char*>(p.y.data), y_bytes, 0);  // for padding
+  void* q = context.scratch(y_bytes);
+  context.parallel_for(placed.size(), p.q.token_stride, [&](int64_t begin, int64_t end) {
+    for (const auto& [batch, token] : std::span(placed).subspan(begin, end - begin))
+      place_token(p, runs[batch], batch, token, q);
   });
-  if (is_prefill(p)) return attention_cpu(rows.attention(p), context);
-  context.parallel_for(tokens * p.heads, int64_t{p.keys} * p.head_size, [&](int64_t begin, int64_t end) {
-    for (int64_t index = begin; index < end; ++index) {
-      const int batch = index / p.heads / p.queries;
-      attend(p, rows.runs[batch], batch, index / p.heads % p.queries, index % p.heads, rows.q);
-    }
-  });
+  for (int batch = 0; batch < p.batch; ++batch) {
+    if (runs[batch].count && is_prefill(p, runs[batch].size)) prefill(p, runs[batch], batch, q, context);
+  }
+  context.parallel_for(decoded.size() * p.heads, int64_t{p.keys} * p.head_size,
+                       [&](int64_t begin, int64_t end) {
+                         for (int64_t index = begin; index < end; ++index) {
+                           const auto [batch, token] = decoded[index / p.heads];
+                           attend(p, runs[batch], batch, token, index % p.heads, q);
+                         }
+                       });
 }
 
 }  // namespace ortops

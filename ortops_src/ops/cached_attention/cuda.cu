@@ -1,4 +1,4 @@
-// Puts the tensors where the kernels can read them, and chooses between decode and prefill.
+// Puts the tensors where the kernels can read them, and shares the rows between decode and prefill.
 #include "ops/attention/dispatch.cuh"
 #include "ops/cached_attention/decode.cuh"
 #include "ops/cached_attention/prefill.cuh"
@@ -22,24 +22,42 @@ void align(T*& data, int64_t bytes, Context& context) {
   data = static_cast<T*>(aligned);
 }
 
+// The longest row that the decode kernel takes. Beside prefill, it keeps the trees and what fits one tile.
+int most_decoded_tokens(const CachedAttentionParams& p) {
+  constexpr int kLargestKeyTile = 128;
+  const bool has_whole_tiles = !p.paging.table || (1 << p.paging.shift >= kLargestKeyTile && p.paging.blocks);
+  if (!is_prefill(p, p.queries) || !has_whole_tiles) return std::min(p.queries, p.tokens);
+  return p.row_starts ? std::max({p.tree, 16 * p.kv_heads / p.heads, 1}) : 0;
+}
+
 }  // namespace
 
 void cached_attention_cuda(const CachedAttentionParams& given, Context& context) {
   CachedAttentionParams p = given;
+  if (p.is_cross) {
+    align(p.k.data, p.cache_bytes, context);
+    p.old_keys = p.k.data, p.old_values = p.v.data = cross_values(p);
+  }
   require_value(aligned_to_16(p.y.data, p.k.data, p.v.data), "the outputs must start on 16-byte boundaries");
-  copy(p.k.data, p.old_keys, p.cache_bytes(), context);
-  copy(p.v.data, p.old_values, p.cache_bytes(), context);
-  if (!p.queries) return;
+  copy(p.k.data, p.old_keys, p.cache_bytes, context);
+  copy(p.v.data, p.old_values, p.cache_bytes, context);
+  if (!p.tokens) return;
 
   const int64_t element = float_bytes(p.dtype);
-  align(p.q.data, p.batch * p.q.batch_stride * element, context);
+  if (!p.batch || !p.queries) {
+    return check(cudaMemsetAsync(p.y.data, 0, p.tokens * p.y.token_stride * element, stream_of(context)),
+                 "clearing the result");
+  }
+  align(p.q.data, p.tokens * p.q.token_stride * element, context);
   for (const void** weight : {&p.q_norm, &p.k_norm}) align(*weight, p.head_size * element, context);
   for (const float** table : {&p.cos, &p.sin}) {
     if (*table) align(*table, p.position_limit * p.head_size / 2 * sizeof(float), context);
   }
   dispatch_float(p.dtype, [&]<typename T>() {
     dispatch_head_size<64, 128, kMaxHeadSize>(p.head_size, [&]<int kDim>() {
-      is_prefill(p) ? launch_prefill<T, kDim>(p, context) : launch_decode<T, kDim>(p, context);
+      const int most_tokens = most_decoded_tokens(p);
+      if (most_tokens < p.queries) launch_prefill<T, kDim>(p, most_tokens + 1, context);
+      if (most_tokens) launch_decode<T, kDim>(p, most_tokens, context);
     });
   });
 }

@@ -29,23 +29,24 @@ inline void choose_splits(DecodeWork& work, int64_t unsplit_blocks, int64_t slot
 // their lines leave first. The largest stream fastest if that holds for a part of their lines, not all or
 // none.
 inline void choose_use_of_l2(DecodeWork& work, int64_t blocks) {
-  const int64_t bytes = work.cache_bytes();
-  if (bytes <= 4 << 20) work.prefetch_bytes = ceil_div(bytes, blocks * 128) * 128;
+  const int64_t bytes = int64_t{work.batch} * work.keys * work.k.token_stride * float_bytes(work.dtype);
+  if (bytes <= 4 << 20 && !work.balance.shares && !work.is_cross)
+    work.prefetch_bytes = ceil_div(bytes, blocks * 128) * 128;
   work.evicted_first = work.prefetch_bytes ? 0 : bytes <= 128 << 20 ? 1 : 0.25f;
 }
 
 template <typename T, int kDim>
-void launch_decode(const CachedAttentionParams& p, Context& context) {
+void launch_decode(const CachedAttentionParams& p, int most_tokens, Context& context) {
   using Tile = DecodeTiling<T, kDim>;
   const bool needs_distances = p.alibi_slopes || p.distance_bias || (p.window && p.window < p.tree);
   const auto kernel = p.softcap || needs_distances ? decode_attention_kernel<T, kDim, Scores::kOfAny>
                       : p.ancestors                ? decode_attention_kernel<T, kDim, Scores::kOfTree>
                                                    : decode_attention_kernel<T, kDim, Scores::kOfChain>;
-  DecodeWork work{p, p.heads / p.kv_heads};
-  const int64_t group_rows = int64_t{p.queries} * work.group;
+  DecodeWork work{p, most_tokens, p.heads / p.kv_heads};
+  const int64_t group_rows = int64_t{most_tokens} * work.group;
   work.row_tiles = ceil_div(group_rows, Tile::kRows);
   const int64_t unsplit_blocks = int64_t{p.batch} * p.kv_heads * work.row_tiles;
-  const int64_t slots = p.window ? std::min(p.keys, p.window + p.queries + p.tree) : p.keys;
+  const int64_t slots = p.window ? std::min(p.keys, p.window + most_tokens + p.tree) : p.keys;
   const int64_t rounds = std::max<int64_t>(ceil_div(slots, Tile::kRound), 1);
 
   const int received = Tile::received_shares(std::min<int64_t>(Tile::kRows, group_rows));
@@ -53,24 +54,36 @@ void launch_decode(const CachedAttentionParams& p, Context& context) {
   const int most_stages =
       Tile::shared_bytes(Tile::kMostStages, received) <= half_of_memory ? Tile::kMostStages : 2;
   const int cluster = largest_cluster(kernel, Tile::kThreads, Tile::shared_bytes(most_stages, received));
-  choose_splits(work, unsplit_blocks, slots, rounds, cluster);
+  choose_splits(work, unsplit_blocks, p.row_starts ? std::min<int64_t>(slots, kShortSlots) : slots, rounds,
+                cluster);
   Splits& splits = work.splits;
+  if (p.row_starts) {
+    work.long_shift = work.short_shift;
+    // Rows of any sizes have only the balance's kernel to merge them.
+    if (p.balances || (splits.count > 1 && !work.in_cluster)) {
+      splits.count = 1, work.short_shift = work.long_shift = 0, work.in_cluster = false;
+      work.balance = balance_shares(p, most_tokens, p.kv_heads * work.row_tiles, context);
+    }
+  }
   work.stages = std::min<int64_t>(most_stages, ceil_div(rounds, splits.count));
-  const int64_t blocks = unsplit_blocks * splits.count;
+  const int64_t blocks =
+      work.balance.shares ? unsplit_blocks / p.batch * work.balance.count : unsplit_blocks * splits.count;
   choose_use_of_l2(work, blocks);
 
-  const int64_t rows = int64_t{p.batch} * p.queries * p.heads, packs = p.head_size / 4;
+  const int64_t rows = int64_t{p.tokens} * p.heads, packs = p.head_size / 4;
   const bool merges = splits.count > 1 && !work.in_cluster;
-  if (const int64_t shares = rows * splits.count; merges) {
+  if (const int64_t shares =
+          merges ? rows * splits.count : int64_t{work.balance.count} * most_tokens * p.heads) {
     splits.values = static_cast<float4*>(context.scratch(shares * (packs * sizeof(float4) + sizeof(float2))));
     splits.levels_and_sums = reinterpret_cast<float2*>(splits.values + shares * packs);
   }
-  if (p.ancestors) work.placed = place_tree<T, kDim>(p, context);
+  if (p.ancestors) work.placed = place_tree<T, kDim>(p, most_tokens, context);
   prefer_shared_memory_to_l1(kernel);
   launch(kernel, blocks, Tile::kThreads, stream_of(context), work,
          Tile::shared_bytes(work.stages, work.in_cluster ? received : 0), Start::kEarly,
          work.in_cluster ? splits.count : 1);
   if (merges) launch_merge<T>(splits, p.y.data, rows, packs, stream_of(context));
+  if (work.balance.shares) launch_merge_shares<T>(p, most_tokens, work.balance, splits, stream_of(context));
 }
 
 }  // namespace ortops::cuda

@@ -8,6 +8,7 @@
 #include "core/cuda/shared_memory.cuh"
 #include "ops/attention/scores.cuh"
 #include "ops/attention/sm80_mma.cuh"
+#include "ops/cached_attention/balance.cuh"
 #include "ops/cached_attention/heads.cuh"
 #include "ops/cached_attention/partial.cuh"
 #include "ops/cached_attention/visibility.cuh"
@@ -15,13 +16,15 @@
 namespace ortops::cuda {
 
 struct DecodeWork : CachedAttentionParams {
-  int group;      // GQA: query heads to a kv head
-  int row_tiles;  // of a kv head
-  int stages;     // of a warp
+  int most_tokens;  // of a sequence; prefill takes the longer ones
+  int group;        // GQA: query heads to a kv head
+  int row_tiles;    // of a kv head
+  int stages;       // of a warp
   Splits splits;
+  Balance balance;              // in place of splits.count, where it has shares
   int short_shift, long_shift;  // log2 of the splits that have keys: up to kShortSlots in use, and beyond
   bool in_cluster;              // the splits are one cluster, which adds them up itself
-  int prefetch_bytes;           // of each cache, for each block
+  int prefetch_bytes;           // of each cache, for each block; with a block table, any but 0
   float evicted_first;          // from L2, as a share of what it has read
   PlacedTree placed;            // with ancestors
 };
@@ -78,26 +81,19 @@ class DecodeBlock {
     split = index % p.splits.count, index /= p.splits.count;
     kv_head = index % p.kv_heads, index /= p.kv_heads;
     first_row = index % p.row_tiles * kRows, batch = index / p.row_tiles;
-    rows = pinned(min(kRows, p.queries * p.group - first_row));
+    rows = pinned(min(kRows, p.most_tokens * p.group - first_row));
     batch = pinned(batch), kv_head = pinned(kv_head), split = pinned(split);
-    keys = pinned(slot_in<T>(p.k, p, batch, 0, kv_head)),
-    values = pinned(slot_in<T>(p.v, p, batch, 0, kv_head));
+    keys = pinned(static_cast<T*>(p.k.data) + kv_head * p.head_size);
+    values = pinned(static_cast<T*>(p.v.data) + kv_head * p.head_size);
   }
 
-  // What needs no input. A prefetch to L2 does no harm, whatever the earlier kernel writes.
+  // What needs no input.
   __device__ __forceinline__ void prepare() const {
     if (threadIdx.x < kRows) {
       shared.tokens[threadIdx.x] = (first_row + threadIdx.x) / p.group;
       shared.heads[threadIdx.x] = kv_head * p.group + (first_row + threadIdx.x) % p.group;
     }
-    const int64_t start = int64_t{p.prefetch_bytes} * blockIdx.x;
-    const int bytes = min(int64_t{p.prefetch_bytes}, p.batch * p.k.batch_stride * int64_t{sizeof(T)} - start);
-#if __CUDA_ARCH__ >= 900
-    if (threadIdx.x < 2 && bytes > 0)
-      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(
-                       static_cast<char*>((threadIdx.x ? p.v : p.k).data) + start),
-                   "r"(bytes));
-#endif
+    if (p.prefetch_bytes) prefetch_caches();
     for (int at = rows * Warp::kPitch + threadIdx.x * kFullPack<T>; at < kRows * Warp::kPitch;
          at += Tile::kThreads * kFullPack<T>)
       store(shared.q[0] + at, Pack<T, kFullPack<T>>{});
@@ -106,12 +102,17 @@ class DecodeBlock {
   }
 
   __device__ __forceinline__ void compute() {
+    const int unowned = p.row_starts ? p.row_starts[p.batch] : p.tokens;
+    if (p.balance.shares) {
+      const Share share = p.balance.shares[batch];
+      item = batch, batch = share.row, split = share.split, share_count = share.count;
+      if (!share_count) return clear_tokens_from(unowned);
+    }
+    if (p.paging.table) prefetch_indices();
+    run = find_run(p, batch, 0, p.most_tokens);
     if (has_tree()) {
-      run = p.placed.runs[batch];
-      shared.tree.read(p.placed.bits + int64_t{batch} * p.queries * kTreeWords, shared.tokens, rows);
+      shared.tree.read(p.placed.bits + int64_t{run.start} * kTreeWords, run.size, shared.tokens, rows);
       __syncthreads();
-    } else {
-      run = find_run(p, batch);
     }
     choose_slots();
 #pragma unroll 1
@@ -122,9 +123,53 @@ class DecodeBlock {
     __syncthreads();
     combine_warps();
     if (p.in_cluster) combine_cluster();
+    clear_tokens_from(unowned);
   }
 
  private:
+  // A prefetch to L2 does no harm, whatever the earlier kernel writes. So the lengths and the block table
+  // that steer it may be stale.
+  __device__ __forceinline__ void prefetch_caches() const {
+    const auto prefetch = [&](int64_t start, int bytes) {
+#if __CUDA_ARCH__ >= 900
+      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(
+                       static_cast<char*>((threadIdx.x % 2 ? p.v : p.k).data) + start),
+                   "r"(bytes));
+#endif
+    };
+    if (!p.paging.table) {
+      const int64_t start = int64_t{p.prefetch_bytes} * blockIdx.x;
+      const int bytes = min(int64_t{p.prefetch_bytes}, p.cache_bytes - start);
+      if (threadIdx.x < 2 && bytes > 0) prefetch(start, bytes);
+      return;
+    }
+    const int peers = gridDim.x / p.batch, slot_bytes = p.k.token_stride * sizeof(T);
+    const int slot = (blockIdx.x - batch * peers + threadIdx.x / 2 * peers) * kKeys;
+    if (threadIdx.x >= 32 || slot >= p.keys) return;
+    const int place = p.paging.place_in(__ldcg(p.paging.entry_of(batch, slot)), slot);
+    if ((slot < __ldcg(p.cache_lengths + batch)) & (place >= 0))
+      prefetch(int64_t{place} * slot_bytes, kKeys * slot_bytes);
+  }
+
+  // Or their latencies would follow that of the row's bounds. Rows of equal sizes have their positions here.
+  __device__ __forceinline__ void prefetch_indices() const {
+    const int32_t* entries =
+        p.paging.entry_of(batch, 0) + min(int(threadIdx.x % 32), max(p.paging.width - 1, 0));
+    const int32_t* positions = p.positions + min(int64_t{batch} * p.most_tokens, int64_t{p.tokens - 1});
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(entries));
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(positions));
+  }
+
+  // The tokens after the last row give zeros. All blocks share them.
+  __device__ __forceinline__ void clear_tokens_from(int first) const {
+    constexpr int kWidth = kFullPack<T>;
+    const int64_t thread = int64_t{blockIdx.x} * Tile::kThreads + threadIdx.x;
+#pragma unroll 1
+    for (int64_t at = max(first, 0) * p.y.token_stride + thread * kWidth; at < p.tokens * p.y.token_stride;
+         at += int64_t{gridDim.x} * Tile::kThreads * kWidth)
+      store(static_cast<T*>(p.y.data) + at, Pack<T, kWidth>{});
+  }
+
   __device__ __forceinline__ auto& stage_of(int of_warp, int stage) const {
     return reinterpret_cast<typename Tile::Stage*>(&shared + 1)[stage * Tile::kWarps + of_warp];
   }
@@ -135,7 +180,7 @@ class DecodeBlock {
     return reinterpret_cast<float2*>(received_values() + Tile::received_shares(rows));
   }
   __device__ __forceinline__ int64_t y_row(int row) const {
-    return (int64_t{batch} * p.queries + token_of(row)) * p.heads + head_of(row);
+    return int64_t{run.start + token_of(row)} * p.heads + head_of(row);
   }
   __device__ __forceinline__ T* y_at(int row, int pack) const {
     return static_cast<T*>(p.y.data) + y_row(row) * p.head_size + 4 * pack;
@@ -151,13 +196,11 @@ class DecodeBlock {
   __device__ __forceinline__ void choose_slots() {
     const int first = max(token_of(0), run.first), last = min(token_of(kRows - 1), run.first + run.count - 1);
     if (first > last) return;
-    const int all_end = run.slot_of(last) + 1;
-    const int all_begin =
-        p.window ? max((has_tree() ? run.tree_start(p) : run.slot_of(first)) + 1 - p.window, 0) : 0;
-    const int last_round = unsigned(all_end - all_begin - 1) / Tile::kRound;
-    const int span =
-        ((last_round >> (all_end - all_begin <= kShortSlots ? p.short_shift : p.long_shift)) + 1) *
-        Tile::kRound;
+    first_seen = run.first_seen(p, first);
+    const int all_begin = first_seen & -kKeys, all_end = run.end_seen(p, last);  // a tile is in one block
+    const unsigned last_round = unsigned(all_end - all_begin - 1) / Tile::kRound;
+    const int shift = all_end - all_begin <= kShortSlots ? p.short_shift : p.long_shift;
+    const int span = ((share_count > 1 ? last_round / share_count : last_round >> shift) + 1) * Tile::kRound;
     begin = all_begin + split * span, end = min(begin + span, all_end);
   }
 
@@ -167,7 +210,8 @@ class DecodeBlock {
     for (unsigned index = threadIdx.x; index < rows * kRowPacks; index += Tile::kThreads) {
       const int row = index / kRowPacks, col = index % kRowPacks * kWidth;
       const T* from = static_cast<const T*>(p.placed.q) + y_row(row) * p.head_size + col;
-      store(shared.q[row] + col, col < p.head_size ? load<kWidth>(from) : Pack<T, kWidth>{});
+      const bool exists = col < p.head_size && token_of(row) < run.size;
+      store(shared.q[row] + col, exists ? load<kWidth>(from) : Pack<T, kWidth>{});
     }
   }
 
@@ -180,8 +224,8 @@ class DecodeBlock {
       const int mine = done + threadIdx.x / Part::kLanes, is_value = (mine - rows) % 2;
       const int slot = first_new + (mine - rows) / 2;
       const bool is_query = mine < rows;
-      const Part part(p, is_query ? run.has(token_of(mine)) : mine < parts, batch,
-                      is_query ? token_of(mine) : run.first + slot - run.slot,
+      const Part part(p, is_query ? run.has(token_of(mine)) : mine < parts,
+                      run.start + (is_query ? token_of(mine) : run.first + slot - run.slot),
                       is_query ? head_of(mine) : p.heads + is_value * p.kv_heads + kv_head);
       if (done == 0 && parts > rows && first_new - begin < p.stages * Tile::kRound) {
         asm volatile("cp.async.wait_all;" ::: "memory");
@@ -189,7 +233,8 @@ class DecodeBlock {
       }
       if (is_query) part.store_padded(shared.q[mine]);
       if (is_query || mine >= parts) continue;
-      part.store_to((is_value ? values : keys) + slot * p.k.token_stride);
+      if (const int stored = place_of(p, batch, slot); stored >= 0)
+        part.store_to((is_value ? values : keys) + stored * p.k.token_stride);
       const int place = slot - begin;
       if (place >= p.stages * Tile::kRound) continue;
       auto& tiles = stage_of(place / kKeys % Tile::kWarps, place / Tile::kRound);
@@ -212,10 +257,12 @@ class DecodeBlock {
       if (const int mine = key + threadIdx.x % 32; has_tree())
         wanted.words[0] =
             __ballot_sync(~0u, mine < end && shared.tree.any_row_sees(mine - run.tree_start(p)));
+      const int place = place_of(p, batch, key);
+      wanted = wanted.from(place < 0 ? kKeys : first_seen - key);
       auto& tiles = stage_of(warp, stage);
       const RowCover<Warp, 32> cover;
       const uint32_t to = shared_address(tiles.k[cover.row] + cover.col);
-      const int64_t from = (key + cover.row) * p.k.token_stride + cover.col;
+      const int64_t from = (max(place, 0) + cover.row) * p.k.token_stride + cover.col;
       uint64_t policy;
       if (p.evicted_first > 0) {
         asm("createpolicy.fractional.L2::evict_first.b64 %0, %1;" : "=l"(policy) : "f"(p.evicted_first));
@@ -242,7 +289,7 @@ class DecodeBlock {
   __device__ __forceinline__ RowView view_of(int row) const {
     const int slot = run.slot_of(token_of(row));
     return {row, head_of(row), run.has(token_of(row)) ? min(slot, end - 1) : -1,
-            has_tree() ? run.tree_start(p) - 1 + shared.tree.depth(row) : slot};
+            has_tree() && run.is_tree(p) ? run.tree_start(p) - 1 + shared.tree.depth(row) : slot};
   }
 
   // Leaves the warp's share in the memory of its stages.
@@ -308,12 +355,14 @@ class DecodeBlock {
         const unsigned owner = index & (p.splits.count - 1), place = index - owner + split;
         shared.inbox.send(owner, received_values() + place, total.values);
         shared.inbox.send(owner, received_levels_and_sums() + place, float2{total.level, total.sum});
-      } else if (pack >= packs) {
+      } else if (pack >= packs || token_of(row) >= run.size) {
         continue;
-      } else if (p.splits.count == 1) {
+      } else if (p.splits.count == 1 && share_count == 1) {
         total.finish(y_at(row, pack));
       } else {
-        const int64_t share = y_row(row) * p.splits.count + split;
+        const int64_t share = share_count > 1
+                                  ? (int64_t{item} * p.most_tokens + token_of(row)) * p.heads + head_of(row)
+                                  : y_row(row) * p.splits.count + split;
         p.splits.values[share * packs + pack] = total.values;
         if (pack == 0) p.splits.levels_and_sums[share] = {total.level, total.sum};
       }
@@ -326,7 +375,7 @@ class DecodeBlock {
     const unsigned sender = threadIdx.x & (p.splits.count - 1);
     for (unsigned place = threadIdx.x; place - threadIdx.x % 32 < rows * kPacks; place += Tile::kThreads) {
       const unsigned index = place - sender + split, row = index / kPacks, pack = index % kPacks;
-      const bool exists = row < rows && pack < p.head_size / 4;
+      const bool exists = row < rows && pack < p.head_size / 4 && token_of(row) < run.size;
       Partial total;
       if (exists) {
         const float2 level_and_sum = received_levels_and_sums()[place];
@@ -341,8 +390,10 @@ class DecodeBlock {
   typename Tile::Shared& shared;
   const int warp = threadIdx.x / 32;
   int batch, kv_head, first_row, rows, split;
-  T *keys, *values;  // of the kv head's first slot
+  int item = 0, share_count = 1;  // with a balance: the block's share, and how many its sequence has
+  T *keys, *values;               // of the kv head, in the cache's first slot
   Run run;
+  int first_seen = 0;
   int begin = 0, end = 0;  // of the block's slots
 };
 

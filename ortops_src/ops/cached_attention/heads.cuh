@@ -7,28 +7,40 @@
 namespace ortops::cuda {
 
 // A whole warp calls this. The run ends before the first token that is padding, or that has no slot or no row
-// in the RoPE table.
-__device__ __forceinline__ Run find_run(const CachedAttentionParams& p, int batch) {
-  const int32_t* positions = p.positions + int64_t{batch} * p.queries;
+// in the RoPE table. A row whose size is outside the limits is another kernel's, and has no tokens here.
+__device__ __forceinline__ Run find_run(const CachedAttentionParams& p, int batch, int least_tokens,
+                                        int most_tokens) {
   const int length = p.cache_lengths ? p.cache_lengths[batch] : 0;
-  const int lane = threadIdx.x % 32, leading = lane < p.queries ? positions[lane] : -1;
+  const Span span = span_of(p, batch);
+  if (span.size < least_tokens || span.size > most_tokens) return {};
+  const int32_t* positions = p.positions + span.start;
+  const int lane = threadIdx.x % 32, leading = lane < span.size ? positions[lane] : -1;
   const auto first_where = [&](auto holds) {
-    int found = holds(lane, leading) ? min(lane, p.queries) : p.queries;
-    if (__builtin_expect(p.queries > 32, false)) {
+    int found = holds(lane, leading) ? min(lane, span.size) : span.size;
+    if (__builtin_expect(span.size > 32, false)) {
 #pragma unroll 8
-      for (int token = 32 + lane; token < p.queries; token += 32)
-        found = min(found, holds(token, positions[token]) ? token : p.queries);
+      for (int token = 32 + lane; token < span.size; token += 32)
+        found = min(found, holds(token, positions[token]) ? token : span.size);
     }
     return __reduce_min_sync(~0u, found);
   };
   const int first = first_where([](int, int position) { return position >= 0; });
-  if (first == p.queries) return {};
+  if (first == span.size) return {span};
   const int end = first_where([&](int token, int position) {
     return token >= first && (position < 0 || position >= p.position_limit);
   });
   const int slot = p.cache_lengths ? length : positions[first];
-  if (slot < 0 || slot >= p.keys || end == first) return {};
-  return {first, min(end - first, p.keys - slot), slot};
+  if (p.is_cross) return slot > 0 && slot <= p.keys ? Run{span, first, end - first, slot} : Run{span};
+  if (slot < 0 || slot >= p.keys || end == first) return {span};
+  return {span, first, min(end - first, p.keys - slot), slot};
+}
+
+// A whole warp calls this. It is the last row that starts at or before the token.
+__device__ __forceinline__ int row_of(const CachedAttentionParams& p, unsigned token) {
+  if (!p.row_starts) return token / unsigned(p.queries);
+  int count = 0;
+  for (int row = 1 + threadIdx.x % 32; row < p.batch; row += 32) count += p.row_starts[row] <= int(token);
+  return __reduce_add_sync(~0u, count);
 }
 
 // A thread's part of one head of qkv: four columns, and the four that they rotate with.
@@ -37,17 +49,17 @@ class HeadPart {
  public:
   static constexpr int kLanes = kDim / 8;  // to a head
 
-  // `index` counts the heads of q, then k, then v. A whole warp calls this. Unless `wanted`, all is zero.
-  __device__ __forceinline__ HeadPart(const CachedAttentionParams& p, bool wanted, int batch, int token,
-                                      int index)
+  // `token` counts those of all rows, and `index` the heads of q, then k, then v. A whole warp calls this.
+  // Unless `wanted`, all is zero.
+  __device__ __forceinline__ HeadPart(const CachedAttentionParams& p, bool wanted, int token, int index)
       : half_(p.head_size / 2) {
     const bool reads = wanted && inside(), is_value = index >= p.heads + p.kv_heads;
     Floats<4> cos{{1, 1, 1, 1}}, sin{};
     if (reads) {
-      const T* head = static_cast<const T*>(p.q.data) + offset_in(p.q, p, batch, token, index);
+      const T* head = static_cast<const T*>(p.q.data) + offset_in(p.q, p, 0, token, index);
       low_ = to_floats(load<4>(head + col_)), high_ = to_floats(load<4>(head + half_ + col_));
       if (p.cos && !is_value) {
-        const int64_t at = int64_t{p.positions[int64_t{batch} * p.queries + token]} * half_ + col_;
+        const int64_t at = int64_t{p.positions[token]} * half_ + col_;
         cos = to_floats(load<4>(p.cos + at)), sin = to_floats(load<4>(p.sin + at));
       }
     }
@@ -88,25 +100,19 @@ class HeadPart {
   Floats<4> low_{}, high_{};
 };
 
-template <typename T>
-__device__ __forceinline__ T* slot_in(const Tokens& cache, const AttentionParams& p, int batch, int slot,
-                                      int kv_head) {
-  return static_cast<T*>(cache.data) + offset_in(cache, p, batch, slot, kv_head);
-}
-
 // A whole warp calls this. A query goes to `q`, which is laid out as y, and a key or a value to its cache.
 template <typename T, int kDim>
 __device__ __forceinline__ void place_head(const CachedAttentionParams& p, bool exists, const Run& run,
                                            int batch, int token, int index, void* q) {
-  const HeadPart<T, kDim> part(p, exists && run.has(token), batch, token, index);
-  if (!exists) return;
-  if (index < p.heads) {
-    part.store_to(static_cast<T*>(q) + offset_in(p.y, p, batch, token, index));
-  } else if (run.has(token)) {
+  const bool is_stored = exists && index >= p.heads && run.has(token);
+  const int place = is_stored ? place_of(p, batch, run.slot_of(token)) : -1;
+  const HeadPart<T, kDim> part(p, exists && run.has(token), run.start + token, index);
+  if (exists && index < p.heads) {
+    part.store_to(static_cast<T*>(q) + offset_in(p.y, p, 0, run.start + token, index));
+  } else if (place >= 0) {
     const bool is_key = index < p.heads + p.kv_heads;
     const int kv_head = index - p.heads - (is_key ? 0 : p.kv_heads);
-    part.store_to(static_cast<T*>(is_key ? p.k.data : p.v.data) +
-                  offset_in(p.k, p, batch, run.slot_of(token), kv_head));
+    part.store_to(static_cast<T*>(is_key ? p.k.data : p.v.data) + offset_in(p.k, p, 0, place, kv_head));
   }
 }
 

@@ -8,38 +8,61 @@
 namespace ortops::cuda {
 
 struct PrefillWork : CachedAttentionParams {
-  PackedRows rows;
+  int least_tokens;     // of a row; decode takes the shorter ones
+  unsigned warps_each;  // of a token
+  Run* runs;            // [batch]
+  Sequence* sequences;  // [batch]
+  void* placed_q;       // [tokens, heads, head_size], as the scores take it
 };
 
 constexpr int kPlaceThreads = 256;
 
 // A warp for each row.
 static __global__ void __launch_bounds__(32) find_runs_kernel(const PrefillWork p) {
+  const int batch = blockIdx.x;
   take_turn();
-  const Run run = find_run(p, blockIdx.x);
-  if (threadIdx.x == 0) p.rows.record(p, blockIdx.x, run);
+  const Run run = find_run(p, batch, p.least_tokens, INT_MAX);
+  if (threadIdx.x) return;
+  p.runs[batch] = run;
+  p.sequences[batch] = {batch,
+                        run.start + run.first,
+                        p.paging.table ? 0 : batch * p.keys,
+                        run.count,
+                        run.end_seen(p, run.first + run.count - 1),
+                        run.slot};
 }
 
 template <typename T, int kDim>
 __global__ void __launch_bounds__(kPlaceThreads) place_heads_kernel(const PrefillWork p) {
   using Part = HeadPart<T, kDim>;
+  const unsigned warp = blockIdx.x * (kPlaceThreads / 32) + threadIdx.x / 32, among_all = warp / p.warps_each;
+  const int index = (warp % p.warps_each * 32 + threadIdx.x % 32) / Part::kLanes;
   take_turn();
-  const unsigned heads = p.heads + 2 * p.kv_heads;
-  const unsigned mine = blockIdx.x * (kPlaceThreads / Part::kLanes) + threadIdx.x / Part::kLanes;
-  const int index = mine % heads, token = mine / heads % p.queries, batch = mine / heads / p.queries;
-  const Run run = batch < p.batch ? p.rows.runs[batch] : Run{};
-  place_head<T, kDim>(p, batch < p.batch, run, batch, token, index, p.rows.q);
+  if (among_all >= p.tokens) return;
+  const int batch = row_of(p, among_all);
+  const Run run = p.runs[batch];
+  const int token = among_all - run.start;
+  if (token < 0 || token >= run.size) return;
+  // The zeros of a padded query are its result.
+  place_head<T, kDim>(p, index < p.joined_heads(), run, batch, token, index,
+                      run.has(token) ? p.placed_q : p.y.data);
 }
 
 template <typename T, int kDim>
-void launch_prefill(const CachedAttentionParams& p, Context& context) {
-  const PrefillWork work{p, PackedRows(p, context)};
-  const int64_t threads =
-      int64_t{p.batch} * p.queries * (p.heads + 2 * p.kv_heads) * HeadPart<T, kDim>::kLanes;
+void launch_prefill(const CachedAttentionParams& p, int least_tokens, Context& context) {
+  PrefillWork work{p, least_tokens, unsigned(ceil_div(p.joined_heads() * HeadPart<T, kDim>::kLanes, 32))};
+  work.runs = static_cast<Run*>(context.scratch(p.batch * (sizeof(Run) + sizeof(Sequence))));
+  work.sequences = reinterpret_cast<Sequence*>(work.runs + p.batch);
+  work.placed_q = context.scratch(p.tokens * p.y.token_stride * sizeof(T));
   launch(find_runs_kernel, p.batch, 32, stream_of(context), work, 0, Start::kEarly);
-  launch(place_heads_kernel<T, kDim>, ceil_div(threads, kPlaceThreads), kPlaceThreads, stream_of(context),
-         work, 0, Start::kEarly);
-  attention_cuda(work.rows.attention(p), context);
+  launch(place_heads_kernel<T, kDim>, ceil_div(int64_t{p.tokens} * work.warps_each, kPlaceThreads / 32),
+         kPlaceThreads, stream_of(context), work, 0, Start::kEarly);
+
+  AttentionParams whole = p;
+  whole.q = {work.placed_q, 0, p.y.token_stride};
+  whole.listed = work.sequences;
+  whole.queries = p.tokens, whole.keys = p.cache_bytes / sizeof(T) / p.k.token_stride;
+  attention_cuda(whole, context);
 }
 
 }  // namespace ortops::cuda

@@ -6,23 +6,54 @@
 
 namespace ortops {
 
-// A row's tokens between its padding: `count` from the token `first` on, which take the slots from `slot` on.
-struct Run {
+// A row's `size` tokens, from the token `start` of all rows on.
+struct Span {
+  int start, size;
+};
+
+// Wrong bounds are clamped.
+ORTOPS_ANY_DEVICE Span span_of(const CachedAttentionParams& p, int batch) {
+  if (!p.row_starts) return {batch * p.queries, p.queries};
+  const auto clamp = [](int value, int least, int most) {
+    return value < least ? least : value > most ? most : value;
+  };
+  const int start = clamp(p.row_starts[batch], 0, p.tokens);
+  return {start, clamp(clamp(p.row_starts[batch + 1], start, p.tokens) - start, 0, p.queries)};
+}
+
+// A row's slot among those of the whole cache, or -1 if its block is not one of the cache's.
+ORTOPS_ANY_DEVICE int place_of(const CachedAttentionParams& p, int batch, int slot) {
+  return p.paging.table ? p.paging.place_of(batch, slot) : batch * p.keys + slot;
+}
+
+// A row's tokens between its padding: `count` from its token `first` on, which take the slots from `slot` on.
+struct Run : Span {
   int first, count, slot;
 
   ORTOPS_ANY_DEVICE bool has(int token) const { return token >= first && token < first + count; }
   ORTOPS_ANY_DEVICE int slot_of(int token) const { return slot + token - first; }
+  ORTOPS_ANY_DEVICE bool is_tree(const CachedAttentionParams& p) const { return size <= p.tree; }
 
-  // The first slot that the ancestor mask speaks of. It is negative where the cache is shorter than the mask.
+  // The first slot that the ancestor mask speaks of. It is negative where the cache is shorter than the mask,
+  // and past every slot for a row that is no tree.
   ORTOPS_ANY_DEVICE int tree_start(const CachedAttentionParams& p) const {
-    return slot - (p.tree - p.queries);
+    return is_tree(p) ? slot - (p.tree - size) : 1 << 29;
   }
 
   // For a slot from tree_start on.
-  ORTOPS_ANY_DEVICE bool is_ancestor(const CachedAttentionParams& p, int batch, int token, int key) const {
+  ORTOPS_ANY_DEVICE bool is_ancestor(const CachedAttentionParams& p, int token, int key) const {
     if (key < 0 || key >= slot_of(token)) return key == slot_of(token);
     const int column = key - tree_start(p) + (key >= slot ? first : 0);
-    return p.ancestors[(int64_t{batch} * p.queries + token) * p.tree + column];
+    return p.ancestors[int64_t{start + token} * p.tree + column];
+  }
+
+  // The bounds of the slots that a token may see.
+  ORTOPS_ANY_DEVICE int first_seen(const CachedAttentionParams& p, int token) const {
+    const int after = (is_tree(p) ? tree_start(p) : slot_of(token)) + 1;
+    return p.window && after > p.window ? after - p.window : 0;
+  }
+  ORTOPS_ANY_DEVICE int end_seen(const CachedAttentionParams& p, int token) const {
+    return p.is_cross ? slot : slot_of(token) + 1;
   }
 };
 
@@ -36,46 +67,15 @@ ORTOPS_ANY_DEVICE float score_of(const CachedAttentionParams& p, int head, float
   return score;
 }
 
-// Prefill runs on Attention's kernels, which know neither trees nor a bias by distance.
-inline bool is_prefill(const CachedAttentionParams& p) {
-  return p.queries >= 64 && p.keys && !p.ancestors && !p.distance_bias;
+// For a row of so many tokens. Prefill runs on Attention's kernels, which know neither trees nor a bias by
+// distance.
+inline bool is_prefill(const CachedAttentionParams& p, int tokens) {
+  return tokens >= 64 && tokens > p.tree && p.keys && !p.distance_bias;
 }
 
-// The rows as Attention's packed sequences, two for each. The first has no keys, and takes the padding and
-// the unused slots since the row before. The second is the run, over the slots in use.
-struct PackedRows {
-  Run* runs;                           // [batch]
-  int32_t *query_starts, *key_starts;  // [2 * batch + 1]
-  int32_t* key_lengths;                // [2 * batch]
-  void* q;                             // [batch * queries, heads, head_size], as the scores take it
-
-  PackedRows(const CachedAttentionParams& p, Context& context) {
-    const int64_t bounds = 2 * p.batch + 1;
-    runs = static_cast<Run*>(context.scratch(p.batch * sizeof(Run) + 3 * bounds * sizeof(int32_t)));
-    query_starts = reinterpret_cast<int32_t*>(runs + p.batch);
-    key_starts = query_starts + bounds, key_lengths = key_starts + bounds;
-    q = context.scratch(p.batch * p.y.batch_stride * float_bytes(p.dtype));
-  }
-
-  ORTOPS_ANY_DEVICE void record(const CachedAttentionParams& p, int batch, const Run& run) const {
-    runs[batch] = run;
-    if (batch == 0) query_starts[0] = key_starts[0] = 0;
-    const int own = 2 * batch + 1, query = batch * p.queries + run.first, key = batch * p.keys;
-    query_starts[own] = query, query_starts[own + 1] = query + run.count;
-    key_starts[own] = key, key_starts[own + 1] = key + run.slot + run.count;
-    key_lengths[own - 1] = 0, key_lengths[own] = run.slot + run.count;
-  }
-
-  AttentionParams attention(const CachedAttentionParams& cached) const {
-    AttentionParams p = cached;
-    p.q = {q, 0, p.y.token_stride};
-    p.k.batch_stride = p.v.batch_stride = p.y.batch_stride = 0;
-    p.most_queries = p.queries *= p.batch, p.most_keys = p.keys *= p.batch;
-    p.batch *= 2;
-    p.query_starts = {query_starts, false}, p.key_starts = {key_starts, false};
-    p.key_lengths = {key_lengths, false};
-    return p;
-  }
-};
+// In cross attention a slot holds its keys, and then its values.
+inline void* cross_values(const CachedAttentionParams& p) {
+  return static_cast<char*>(p.k.data) + p.k.token_stride / 2 * float_bytes(p.dtype);
+}
 
 }  // namespace ortops

@@ -10,13 +10,13 @@ namespace ortops::cuda {
 constexpr int kTreeWords = kMaxTree / 32;
 
 struct PlacedTree {
-  void* q;         // [batch * queries, heads, head_size], as the scores take it
-  uint32_t* bits;  // [batch * queries, kTreeWords]: bit i is for the slot tree_start + i
-  Run* runs;       // [batch]
+  void* q;         // [tokens, heads, head_size], as the scores take it
+  uint32_t* bits;  // [tokens, kTreeWords]: bit i is for the slot tree_start + i
 };
 
 struct TreeWork : CachedAttentionParams {
   PlacedTree placed;
+  int most_tokens;       // of a row
   unsigned blocks_each;  // of a token: those for its heads, and then one for its mask
 };
 
@@ -24,28 +24,26 @@ template <typename T, int kDim>
 __global__ void __launch_bounds__(kMaxTree) place_tree_kernel(const TreeWork p) {
   constexpr int kLanes = HeadPart<T, kDim>::kLanes;
   const unsigned block = blockIdx.x % p.blocks_each, row = blockIdx.x / p.blocks_each;
-  const int batch = row / unsigned(p.queries), token = row % unsigned(p.queries);
   take_turn();
-  const Run run = find_run(p, batch);
+  const int batch = row_of(p, row);
+  const Run run = find_run(p, batch, 0, p.most_tokens);
+  const int token = row - run.start;
+  if (token < 0 || token >= run.size) return;
   if (block + 1 < p.blocks_each) {
     const int index = block * (kMaxTree / kLanes) + threadIdx.x / kLanes;
-    return place_head<T, kDim>(p, index < p.heads + 2 * p.kv_heads, run, batch, token, index, p.placed.q);
+    return place_head<T, kDim>(p, index < p.joined_heads(), run, batch, token, index, p.placed.q);
   }
-  const bool is_seen = run.has(token) && run.is_ancestor(p, batch, token, run.tree_start(p) + threadIdx.x);
+  const bool is_seen = run.has(token) && run.is_ancestor(p, token, run.tree_start(p) + threadIdx.x);
   const uint32_t bits = __ballot_sync(~0u, is_seen);
   if (threadIdx.x % 32 == 0) p.placed.bits[int64_t{row} * kTreeWords + threadIdx.x / 32] = bits;
-  if (threadIdx.x == 0 && token == 0) p.placed.runs[batch] = run;
 }
 
 template <typename T, int kDim>
-PlacedTree place_tree(const CachedAttentionParams& p, Context& context) {
-  const int64_t tokens = int64_t{p.batch} * p.queries, elements = p.batch * p.y.batch_stride;
-  TreeWork work{p};
-  T* q = static_cast<T*>(
-      context.scratch(elements * sizeof(T) + tokens * kTreeWords * sizeof(uint32_t) + p.batch * sizeof(Run)));
-  uint32_t* bits = reinterpret_cast<uint32_t*>(q + elements);
-  work.placed = {q, bits, reinterpret_cast<Run*>(bits + tokens * kTreeWords)};
-  work.blocks_each = ceil_div((p.heads + 2 * p.kv_heads) * HeadPart<T, kDim>::kLanes, kMaxTree) + 1;
+PlacedTree place_tree(const CachedAttentionParams& p, int most_tokens, Context& context) {
+  const int64_t tokens = p.tokens, elements = tokens * p.y.token_stride;
+  T* q = static_cast<T*>(context.scratch(elements * sizeof(T) + tokens * kTreeWords * sizeof(uint32_t)));
+  TreeWork work{p, {q, reinterpret_cast<uint32_t*>(q + elements)}, most_tokens};
+  work.blocks_each = ceil_div(p.joined_heads() * HeadPart<T, kDim>::kLanes, kMaxTree) + 1;
   prefer_shared_memory_to_l1(place_tree_kernel<T, kDim>);
   launch(place_tree_kernel<T, kDim>, tokens * work.blocks_each, kMaxTree, stream_of(context), work, 0,
          Start::kEarly);

@@ -11,11 +11,12 @@ struct TreeBits {
   uint32_t rows[kRows][kWords];
   uint32_t any[kWords];
 
-  // The whole block calls this. `tokens` has those of its first `count` rows, and `bits` is the batch row's.
-  __device__ __forceinline__ void read(const uint32_t* bits, const int* tokens, int count) {
+  // The whole block calls this. `tokens` has those of its first `count` rows, and `bits` has `size` tokens.
+  __device__ __forceinline__ void read(const uint32_t* bits, int size, const int* tokens, int count) {
     const int row = threadIdx.x % kRows;
     for (int word = threadIdx.x / kRows; word < kWords; word += blockDim.x / kRows) {
-      uint32_t all = rows[row][word] = row < count ? bits[tokens[row] * kWords + word] : 0;
+      uint32_t all = rows[row][word] =
+          row < count && tokens[row] < size ? bits[tokens[row] * kWords + word] : 0;
       unrolled<4>([&](int step) { all |= __shfl_xor_sync(~0u, all, 1 << step); });
       if (row == 0) any[word] = all;
     }
