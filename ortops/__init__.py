@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from ortops.bodies import attach_bodies
     from ortops.distributed.mesh import Mesh
     from ortops.encoder import Encoder
-    from ortops.generation.trees import DynamicTree, StaticTree
+    from ortops.engine.speculative.trees import DynamicTree, StaticTree
     from ortops.generator import Generator
     from ortops.optimizer import optimize
     from ortops.runtime.session import InferenceSession
@@ -44,7 +44,7 @@ __all__ = [
 
 # Loaded on first use, so that `ortops info` works where onnxruntime or onnx does not import.
 _LAZY = {
-    **dict.fromkeys(["DynamicTree", "StaticTree"], "ortops.generation.trees"),
+    **dict.fromkeys(["DynamicTree", "StaticTree"], "ortops.engine.speculative.trees"),
     "Encoder": "ortops.encoder",
     "Generator": "ortops.generator",
     "InferenceSession": "ortops.runtime.session",

@@ -1,11 +1,10 @@
-"""`ortops.Generator`: the generation loop."""
+"""`ortops.Generator`: text and tokens in and out of the engine."""
 
-import logging
 import os
+import random
 import secrets
-import sys
-import time
-from collections.abc import Callable, Iterator, Sequence
+import weakref
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
@@ -13,26 +12,32 @@ from typing import Any, Self
 import numpy as np
 
 from ortops import formats
+from ortops.arguments import require_integer
+from ortops.calls.call import Call
+from ortops.calls.requests import RequestMaker, sources_of
 from ortops.distributed.mesh import Mesh
+from ortops.engine import kv_cache
+from ortops.engine.core import Setup
+from ortops.engine.device import Device
+from ortops.engine.encoder_session import EncoderSession
+from ortops.engine.engine import Engine
+from ortops.engine.model import Model
+from ortops.engine.request import Source
+from ortops.engine.scoring import Scorer
+from ortops.engine.sharded import ShardedEngine
+from ortops.engine.single_ops import SingleOps
+from ortops.engine.speculative.drafter import Drafter
+from ortops.engine.statistics import Statistics
 from ortops.formats.generation import ENCODER_FILE, TEMPLATE_FILE, damaged, decoder_file, read_settings
-from ortops.frontend.completion import Completion, Piece
-from ortops.frontend.limits import MOST_TOKENS
+from ortops.frontend.completion import Piece
 from ortops.frontend.options import Options
 from ortops.frontend.prompts import Batch, PromptReader
 from ortops.frontend.speech import UNKNOWN_LANGUAGE
 from ortops.frontend.text import Text
-from ortops.generation.batch_state import BatchState, BatchStatePool, Model
-from ortops.generation.device import Device
-from ortops.generation.drafter import Drafter
-from ortops.generation.encoder_session import EncoderSession
-from ortops.generation.sampling import Sampler, require_integer
-from ortops.generation.speculation import Speculation, SpeculativeBatchState
-from ortops.generation.statistics import Statistics, Traffic
-from ortops.generation.trees import Trees, plan_trees, usual_nodes
 from ortops.runtime.environment import CUDA
 from ortops.runtime.session import Provider, choose_providers
 
-_USUAL_NEW_TOKENS = 64
+_MOST_STEP_TOKENS = 2**20
 
 
 def _mesh_for(folder: Path, ranks: int, providers: Sequence[Provider] | None) -> Mesh:
@@ -52,11 +57,13 @@ def _mesh_for(folder: Path, ranks: int, providers: Sequence[Provider] | None) ->
 
 
 class Generator:
-    """Generates from a folder that `export_pretrained` wrote.
+    """Generates from a folder that `export_pretrained` wrote. Calls from any thread join one running batch.
 
     `providers` is as for `InferenceSession`. On a GPU a step is a CUDA graph, unless `cuda_graph=False`.
-    `max_length` limits the tokens in a prompt's KV cache; by default the model's positions do. Prefill takes
-    `chunk_tokens` at a time, counted over the batch. With `kernels=False` stock ONNX Runtime runs the bodies.
+    `max_length` limits the tokens in a prompt's KV cache; by default the model's positions do. A step has up
+    to `chunk_tokens` tokens, of up to `max_batch` prompts. The KV cache grows on demand, up to `cache_bytes`,
+    and prefixes in it are reused, unless `reuse_prefixes=False`.
+    With `kernels=False` stock ONNX Runtime runs the bodies.
     A folder's draft head is used, unless `draft=False`; `draft=True` insists on one.
     A sharded folder runs under torchrun, and every rank must make the same calls.
     """
@@ -69,12 +76,17 @@ class Generator:
         *,
         max_length: int | None = None,
         chunk_tokens: int = 2048,
+        max_batch: int = 256,
+        cache_bytes: int | None = None,
+        reuse_prefixes: bool = True,
         kernels: bool = True,
         draft: bool | None = None,
     ) -> None:
         folder = formats.whole_export(Path(folder))
         self._settings = settings = read_settings(folder)
         self.chunk_tokens = require_integer("chunk_tokens", chunk_tokens, 1)
+        max_batch = require_integer("max_batch", max_batch, 1, 2**16)
+        cap = None if cache_bytes is None else require_integer("cache_bytes", cache_bytes, 1)
         self.max_length = settings.max_length
         if max_length is not None:
             self.max_length = require_integer("max_length", max_length, 1)
@@ -87,35 +99,54 @@ class Generator:
         self.draft = settings.draft_weight_bytes is not None and (draft is None or bool(draft))
         if draft and not self.draft:
             raise ValueError(f"{folder} has no draft head: export the model with one (--draft)")
-        self._mesh = _mesh_for(folder, settings.tp, providers) if settings.tp > 1 else None
-        providers = self._mesh.providers if self._mesh and providers is None else providers
+        mesh = _mesh_for(folder, settings.tp, providers) if settings.tp > 1 else None
 
-        device = Device(providers, bool(cuda_graph))
-        path = folder / decoder_file(self._mesh.tp_rank if self._mesh else 0, settings.tp)
+        device = Device(mesh.providers if mesh and providers is None else providers, bool(cuda_graph))
+        path = folder / decoder_file(mesh.tp_rank if mesh else 0, settings.tp)
         model = Model(device, path, cuda_graph, kernels)
         if model.outputs["logits"].axes[1] != settings.vocab_size:
             raise damaged(folder, f"{path.name} is of another model")
-        self._states, self.session, self.cuda_graph = BatchStatePool(model), model.session, model.cuda_graph
-        self._drafter = Drafter(model, folder, self.max_length) if self.draft else None
+        self.session, self.cuda_graph = model.session, model.cuda_graph
+        drafter = Drafter(model, folder, self.max_length) if self.draft else None
         has_encoder = settings.decoder_start_token_id is not None
-        self._encoder = EncoderSession(device, folder / ENCODER_FILE, kernels) if has_encoder else None
-        features = self._encoder.features if self._encoder else None
-        self._text = Text(folder)
-        self._reader = PromptReader(folder, settings, self._text, features, self.max_length)
-        self.has_tokenizer, self.has_chat_template = (
-            self._text.has_tokenizer,
-            (folder / TEMPLATE_FILE).exists(),
-        )
+        encoder = EncoderSession(device, folder / ENCODER_FILE, kernels) if has_encoder else None
+        features, text = encoder.features if encoder else None, Text(folder)
+        self._reader = PromptReader(folder, settings, text, features, self.max_length)
+        self.has_tokenizer, self.has_chat_template = text.has_tokenizer, (folder / TEMPLATE_FILE).exists()
         self.takes_audio = features is not None
+
+        limit = cap or kv_cache.usual_cache_bytes(device.gpu)
+        if mesh:  # the ranks must plan and draw alike
+            limit, entropy = mesh.from_first((limit, secrets.randbits(128)))
+        setup = Setup(
+            settings,
+            model,
+            drafter,
+            encoder,
+            SingleOps(device, kernels),
+            kv_cache.BLOCK_SIZE,
+            cache_bytes=limit,
+            fills_cache=cap is not None,
+            reuses_prefixes=bool(reuse_prefixes),
+            token_budget=min(self.chunk_tokens, _MOST_STEP_TOKENS),
+            max_batch=max_batch,
+        )
+        self._engine = ShardedEngine(setup, mesh) if mesh else Engine(setup)
+        weakref.finalize(self, self._engine.stop)
+        seeds = random.Random(entropy) if mesh else random.SystemRandom()
+        self._requests = RequestMaker(self._engine, text, self.max_length, lambda: seeds.getrandbits(64))
+        self._calls: set[Call] = set()  # that are open
         self.statistics = Statistics()  # of the latest call
 
     def generate(
-        self, prompts: Any, max_new_tokens: int | None = None, temperature: float = 0.0, **options: Any
+        self, prompts: Any, max_new_tokens: Any = None, temperature: Any = 0.0, **options: Any
     ) -> Any:
         """What follows each prompt: a text for a text, and ids for ids. The options are those of `stream`."""
-        batch, pieces = self._start(prompts, max_new_tokens, temperature, Options.of("generate", options))
+        if options.get("logprobs") is not None:
+            raise ValueError("logprobs come with the pieces of stream() and astream(): use one of those")
+        batch, call = self._call("generate", prompts, max_new_tokens, temperature, options)
         found: list[list[Piece]] = [[] for _ in batch.prompts]
-        for piece in pieces:
+        for piece in call.pieces(streams=False):
             found[piece.prompt].append(piece)
         results = [
             "".join(piece.text for piece in row) if batch.wants_text else [piece.token for piece in row]
@@ -124,18 +155,30 @@ class Generator:
         return results[0] if batch.is_lone else results
 
     def stream(
-        self, prompts: Any, max_new_tokens: int | None = None, temperature: float = 0.0, **options: Any
+        self, prompts: Any, max_new_tokens: Any = None, temperature: Any = 0.0, **options: Any
     ) -> Iterator[Piece]:
         """Each new token of each prompt, as it comes. A prompt is a text, a list of messages, or token ids.
 
         `max_new_tokens` is 64 by default, and for Whisper all that its positions hold.
-        Options: `top_k`, `top_p` and `seed` for a temperature above 0; `stop`, a string or several;
-        `eos_token_ids` in place of the model's; `chat=True` to send texts through the chat template,
-        which gets `tools` and the variables in `chat_template_kwargs`.
-        Encoder-decoders take `decoder_prompts`, and Whisper `language` and `task`.
+        For a temperature above 0: `top_k`, `top_p`, `min_p` and `seed`. At any: `repetition_penalty`,
+        `presence_penalty`, `frequency_penalty`, `no_repeat_ngram_size`, `min_new_tokens` and `logit_bias`.
+        With `logprobs=N` a piece has its log-probability, and those of the N likeliest tokens.
+        Each of those is one value, or a list with one for each prompt.
+
+        For the whole call: `stop`, a string or several; `bad_words_ids`; `eos_token_ids` in place of the
+        model's; `chat=True` to send texts through the chat template, which gets `tools` and the variables in
+        `chat_template_kwargs`. Encoder-decoders take `decoder_prompts`, and Whisper `language` and `task`.
         With a draft head, `tree` is a DynamicTree, a StaticTree, paths, or paths for each prompt.
+
+        Closing the stream ends its requests.
         """
-        return self._start(prompts, max_new_tokens, temperature, Options.of("stream", options))[1]
+        return self._call("stream", prompts, max_new_tokens, temperature, options)[1].pieces(streams=True)
+
+    def astream(
+        self, prompts: Any, max_new_tokens: Any = None, temperature: Any = 0.0, **options: Any
+    ) -> AsyncIterator[Piece]:
+        """`stream`, for asyncio. Closing it, or cancelling the task that waits for it, ends its requests."""
+        return self._call("astream", prompts, max_new_tokens, temperature, options)[1].async_pieces()
 
     def logits(
         self,
@@ -150,16 +193,13 @@ class Generator:
         options = Options(
             chat=chat, tools=tools, chat_template_kwargs=chat_template_kwargs, decoder_prompts=decoder_prompts
         )
+        self._require_own_process()
         batch = self._reader.read(prompts, options)
-        if not batch.prompts:
-            return []
-        with self._states.lend(len(batch.prompts), max(map(len, batch.prompts)), batch.source) as state:
-            self._read_source(batch, state)
-            return state.of_every_token("logits", batch.prompts, self.chunk_tokens)
+        return list(map(self._logits_of, batch.prompts, sources_of(batch)))
 
     def close(self) -> None:
-        """Frees the KV cache and the CUDA graphs that are kept for the next call."""
-        self._states.release()
+        """Frees the KV cache and the CUDA graphs, once no request runs. A later call starts afresh."""
+        self._engine.release()
 
     def __enter__(self) -> Self:
         return self
@@ -167,137 +207,37 @@ class Generator:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _start(
-        self, prompts: Any, max_new_tokens: int | None, temperature: float, options: Options
-    ) -> tuple[Batch, Iterator[Piece]]:
-        """Checks everything at once, and leaves the work to the iterator."""
-        if max_new_tokens is not None:
-            max_new_tokens = require_integer("max_new_tokens", max_new_tokens, 0)
-            if not self.max_length and max_new_tokens > MOST_TOKENS:
-                raise ValueError(
-                    f"max_new_tokens is {max_new_tokens}, and the limit is {MOST_TOKENS} for a model without "
-                    "a last position: lower it, or set max_length"
-                )
-        batch, seed = self._reader.read(prompts, options), options.seed
-        if seed is None:
-            seed = self._mesh.from_first(secrets.randbits(64)) if self._mesh else secrets.randbits(64)
-        sampler = Sampler(len(batch.prompts), temperature, options.top_k, options.top_p, seed)
-        counts = [self._usual_count(p) if max_new_tokens is None else max_new_tokens for p in batch.prompts]
-        rows = self._completions(batch, counts, options)
-        trees = self._plan_trees(options.tree, len(batch.prompts))
-        if not any(counts):
-            return batch, iter(())
-        # The last token needs no slot.
-        slots = min(max(map(len, batch.prompts)) + max(counts) - 1, self.max_length or sys.maxsize)
-        return batch, self._pieces(batch, slots, rows, sampler, trees)
-
-    def _usual_count(self, prompt: list[int]) -> int:
-        if self.takes_audio and self._settings.max_length:
-            return max(self._settings.max_length - len(prompt), 1)
-        return _USUAL_NEW_TOKENS
-
-    def _completions(self, batch: Batch, counts: list[int], options: Options) -> list[Completion]:
-        stops, given, text = options.stops(), options.eos_token_ids, self._text
-        ends = self._settings.eos_token_ids if given is None else np.ravel(given).tolist()
-        eos = {require_integer("an entry of eos_token_ids", token, 0) for token in ends}
-        decode = text.decode if (batch.wants_text or stops) and text.tokenizer else None
-        stop_tokens, room = text.special_tokens_in(stops), self.max_length or sys.maxsize
-        return [
-            Completion(
-                index,
-                len(prompt),
-                {"length": counts[index], "cache": room - len(prompt) + 1},
-                eos,
-                stops,
-                decode,
-                before=prompt if batch.continues[index] else (),
-                cleans_spaces=decode is not None and text.cleans_spaces,
-                stop_tokens=stop_tokens,
-            )
-            for index, prompt in enumerate(batch.prompts)
-        ]
-
-    def _plan_trees(self, tree: Any, batch: int) -> Trees | None:
-        if self._drafter:
-            nodes = usual_nodes(batch, self._settings.weight_bytes, self._states.model.device.gpu is not None)
-            return plan_trees(tree, batch, self._drafter.vocabulary, nodes)
-        if tree is not None:
-            raise ValueError("`tree` needs a draft head: export with --draft, and leave out draft=False")
-        return None
+    def _call(
+        self, method: str, prompts: Any, max_new_tokens: Any, temperature: Any, given: dict[str, Any]
+    ) -> tuple[Batch, Call]:
+        """Checks everything at once. The work starts when the call's first piece is asked for."""
+        self._require_own_process()
+        options = Options.of(method, max_new_tokens=max_new_tokens, temperature=temperature, **given)
+        batch = self._reader.read(prompts, options)
+        statistics = Statistics(sum(batch.source_lengths) or sum(map(len, batch.prompts)))
+        call = Call(self._engine, statistics, self._running)
+        self._requests.fill(call, batch, options)
+        return batch, call
 
     @contextmanager
-    def _batch_state(self, batch: int, slots: int, source: int, trees: Trees | None) -> Iterator[BatchState]:
-        kind: Callable[..., BatchState] = BatchState
-        if self._drafter and trees:
-            kind, slots = Speculation(self._drafter, trees.shape), slots + trees.shape.spare_slots
-        with self._states.lend(batch, slots, source, kind) as state:
-            if trees and isinstance(state, SpeculativeBatchState):
-                state.step.use_paths(trees.paths)
-            yield state
+    def _running(self, call: Call) -> Iterator[None]:
+        self._require_own_process()
+        self.statistics = call.statistics
+        self._calls.add(call)
+        try:
+            yield
+        finally:
+            self._calls.discard(call)
 
-    def _pieces(
-        self, batch: Batch, slots: int, rows: list[Completion], sampler: Sampler, trees: Trees | None
-    ) -> Iterator[Piece]:
-        self.statistics = statistics = Statistics(sum(batch.source_lengths) or sum(map(len, batch.prompts)))
-        with self._batch_state(len(rows), slots, batch.source, trees) as state:
-            started = time.perf_counter()
-            tokens = [[token] for token in self._prefill(batch, state, sampler)]
-            statistics.prefill_seconds = time.perf_counter() - started
+    def _require_own_process(self) -> None:
+        self._engine.require_own_process(lambda: any(call.unfinished for call in self._calls))
 
-            depth = trees.shape.depth if trees else 0
-            started, traffic = time.perf_counter(), Traffic(self._settings, state, depth)
-            step, controls, live = state.step, state.step.controls, rows
-            uniform = controls["uniform"].reshape(len(rows), depth + 1)
-            while True:
-                controls["input_ids"][:] = controls["positions"][:] = -1
-                for row in live:
-                    row.add(*tokens[row.prompt])
-                    if not row.end:
-                        controls["input_ids"][row.prompt] = row.ids[-1]
-                        controls["positions"][row.prompt] = row.length - 1
-                        if sampler.draws:
-                            uniform[row.prompt] = sampler.uniform(row.prompt, len(row.ids), depth + 1)
-                if not all(row.end for row in live):
-                    step.start()  # the GPU goes on while the host makes text
-
-                for row in live:
-                    for piece in row.pieces():
-                        statistics.decoded_tokens += statistics.rounds > 0
-                        yield self._noted(piece)
-                if not (live := [row for row in live if not row.end]):
-                    return
-                statistics.decode_bytes += traffic.of_step([row.length for row in live])
-                tokens = step.finish()
-                statistics.rounds += len(live)
-                statistics.decode_seconds = time.perf_counter() - started
-
-    def _prefill(self, batch: Batch, state: BatchState, sampler: Sampler) -> list[int]:
-        """Gives each prompt's first new token, and leaves the batch state ready for its steps."""
-        self._read_source(batch, state)
-        state.suppress(self._settings.suppress_tokens + self._settings.begin_suppress_tokens)
-        firsts = [sampler.uniform(row, 0, 1)[0] for row in range(len(batch.prompts))] if sampler.draws else 0
-        tokens = state.prefill(batch.prompts, self.chunk_tokens, {**sampler.settings, "uniform": firsts})
-        state.suppress(self._settings.suppress_tokens)
-        for name, value in sampler.settings.items():
-            state.step.controls[name][:] = value
-        return tokens
-
-    def _noted(self, piece: Piece) -> Piece:
-        if piece.end == "cache":
-            logging.getLogger("ortops").warning(
-                "ortops: prompt %d ends early, as its KV cache of %s tokens is full",
-                piece.prompt + 1,
-                self.max_length,
-            )
-        return piece
-
-    def _read_source(self, batch: Batch, state: BatchState) -> None:
-        """Puts the encoder's results in place, and completes the decoder's prompts."""
-        if self._encoder:
-            self._encoder.run(batch.encoder_inputs, batch.source_lengths, state)
-        if UNKNOWN_LANGUAGE in batch.prompts[0]:
-            languages = set((self._settings.language_ids or {}).values())
-            state.suppress([token for token in range(self._settings.vocab_size) if token not in languages])
-            found = state.prefill([prompt[:1] for prompt in batch.prompts], self.chunk_tokens, {})
-            for prompt, language in zip(batch.prompts, found, strict=True):
-                prompt[1] = language
+    def _logits_of(self, prompt: list[int], source: Source | None) -> Any:
+        setup = self._engine.setup
+        if UNKNOWN_LANGUAGE in prompt:
+            languages = sorted((self._settings.language_ids or {}).values())
+            prompt[1] = languages[self._logits_of(prompt[:1], source)[0, languages].argmax()]
+        scorer = Scorer(setup.model, [prompt], [source.length] if source else ())
+        if setup.encoder and source:
+            setup.encoder.run([source], scorer.source_table.tolist(), scorer.caches)
+        return np.concatenate(list(scorer.logits(self.chunk_tokens)))

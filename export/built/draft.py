@@ -7,6 +7,7 @@ import onnx_ir as ir
 import torch
 
 from ortops.distributed.mesh import Mesh
+from ortops.engine.speculative.trees import MAX_NODES
 from ortops.export.built.builder import Builder
 from ortops.export.built.description import Decoder, Linear, Taps
 from ortops.export.built.families.llama import llama_layer
@@ -15,7 +16,6 @@ from ortops.export.built.families.rotary import depends_on_length, rotary_length
 from ortops.export.built.heads import EagleHead
 from ortops.export.built.layers import Layers, step_inputs
 from ortops.export.built.linears import Hidden, Linears, NamedNorm
-from ortops.generation.trees import MAX_NODES
 
 
 def with_taps(decoder: Decoder, head: EagleHead, model: Any) -> Decoder:

@@ -12,6 +12,9 @@ import torch
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
+from ortops.engine.device import Device
+from ortops.engine.model import Model
+from ortops.engine.scoring import Scorer
 from ortops.export.built.description import Decoder
 from ortops.export.built.layers import cross_name
 from ortops.export.quantization.samples import Inputs
@@ -21,8 +24,6 @@ from ortops.export.verify import parity, thresholds
 from ortops.export.verify.draft import DraftCase
 from ortops.export.verify.examples import Tokens, example_inputs
 from ortops.export.verify.ranks import all_ranks_in_one
-from ortops.generation.batch_state import BatchState, Model, Step
-from ortops.generation.device import Device
 from ortops.progress import track
 from ortops.report import Report
 from ortops.runtime import environment
@@ -81,7 +82,7 @@ def _loss(logits: torch.Tensor, prompt: list[int]) -> float:
 class Case:
     """A batch. It keeps eager torch's results and not the model, which can then go before the files open.
 
-    Eager torch reads each prompt, and its source, alone and whole. The files read them padded and in chunks.
+    Eager torch reads each prompt, and its source, alone and whole. The files read them all in chunks.
     """
 
     def __init__(
@@ -89,7 +90,8 @@ class Case:
     ) -> None:
         self.prompts, self.has_loss, self._sources = prompts, has_loss, sources
         self.kind: Kind = "usual" if has_loss or max(map(len, prompts)) <= max(_PROMPTS) else "long"
-        self._state: dict[str, Any] = {}
+        self._crosses: dict[str, Any] = {}
+        self._source_lengths: list[int] = []
         self._kept = [_kept_rows(len(prompt), model.config.vocab_size) for prompt in prompts]
         self._computed = [list(range(len(prompt))) for prompt in prompts] if has_loss else self._kept
         self.description = f"prompts of {[len(prompt) for prompt in prompts]} tokens"
@@ -129,32 +131,28 @@ class Case:
         inputs = {name: x.to(dtype) if x.is_floating_point() else x for name, x in inputs.items()}
         with checker.running(self.description):
             crosses = run_encoder(Example((), inputs))
-        self._state = {cross_name(index): parity.as_array(kv) for index, kv in enumerate(crosses)}
+        self._crosses = {cross_name(index): parity.as_array(kv) for index, kv in enumerate(crosses)}
         counts = inputs.get("attention_mask", torch.ones(crosses[0].shape[:2])).sum(1).int().tolist()
-        self._state["source_lengths"] = counts
+        self._source_lengths = counts
         self.description += f", and sources of {counts}"
 
     def run(self, model: Model) -> tuple[Any, float]:
         """What the files make of `expected` and `loss`. The last step has one token."""
         longest = max(map(len, self.prompts))
-        source = self._state[cross_name(0)].shape[1] if self._state else 0
-        state = BatchState(model, {"batch": len(self.prompts), "slots": longest, "source": source})
-        for name, values in self._state.items():
-            state.write(name, values)
+        scorer = Scorer(model, self.prompts, self._source_lengths)
+        for name, values in self._crosses.items():
+            cache, table = scorer.caches[name], scorer.source_table
+            slots = (table[..., None] * cache.shape[1] + np.arange(cache.shape[1])).reshape(len(table), -1)
+            paged = np.zeros((slots.size, values.shape[2]), values.dtype)
+            paged[slots[:, : values.shape[1]]] = values
+            model.device.write(cache.part(0, paged.shape), paged)
         chunk = _SHORT_CHUNK if longest <= max(_PROMPTS) else _CHUNK
         found: list[list[torch.Tensor]] = [[] for _ in self.prompts]
         for first, end in itertools.pairwise([*range(0, longest - 1, chunk), longest - 1, longest]):
-            wanted = [[at - first for at in rows if first <= at < end] for rows in self._computed]
-            rows = [row * (end - first) + at for row, places in enumerate(wanted) for at in places]
-            sizes = {**state.sizes, "tokens": end - first, "rows": max(len(rows), 1)}
-            step = Step(model, state.buffers, sizes, ["tokens", "logits"])
-            step.controls["logit_rows"][: len(rows)] = rows
-            for row, part in enumerate(prompt[first:end] for prompt in self.prompts):
-                step.controls["input_ids"][row, : len(part)] = part
-                step.controls["positions"][row, : len(part)] = np.arange(first, first + len(part))
-            step.run()
-            logits = torch.from_numpy(model.device.read(step.results["logits"]).astype(np.float32))
-            for parts, own in zip(found, logits[: len(rows)].split(list(map(len, wanted))), strict=True):
+            wanted = [[at for at in rows if first <= at < end] for rows in self._computed]
+            counts = list(map(len, wanted))
+            logits = torch.from_numpy(scorer.step(first, end, wanted, ["logits"])[0])
+            for parts, own in zip(found, logits[: sum(counts)].split(counts), strict=True):
                 parts.append(own)
         return self._summed_up([torch.cat(parts) for parts in found])
 
@@ -182,7 +180,7 @@ def _long_case(model: Any, decoder: Decoder, report: Report, make: Callable[[int
 
 
 def made_up_cases(model: Any, decoder: Decoder, tokens: Tokens, report: Report) -> list[Case]:
-    """A padded batch of short prompts, and a long prompt."""
+    """A batch of short prompts, and a long prompt."""
 
     def source(row: int, length: int) -> Inputs:
         if model.main_input_name != "input_ids":  # the seed is the length

@@ -6,12 +6,11 @@ from typing import Any
 
 import torch
 
+from ortops.engine.model import Model
+from ortops.engine.scoring import Scorer
 from ortops.export.built.heads import EagleHead
 from ortops.export.traced.tracing import Example
 from ortops.export.verify import parity
-from ortops.generation.batch_state import BatchState, Model
-from ortops.generation.runs import Graph
-from ortops.runtime import arrays
 
 _TOKENS = 24
 
@@ -37,19 +36,9 @@ class DraftCase:
         )
 
     def run(self, model: Model) -> dict[str, Any]:
-        count, head = len(self._prompt), Graph(model.device, self._file, kernels=True)
-        sizes = {"batch": 1, "slots": count, "tokens": count, "rows": count, "features": count, "tree": 0}
-        (features,) = BatchState(model, sizes).of_every_token("features", [self._prompt], count)
-
-        feed = {}
-        for name, declared in head.inputs.items():
-            shape, kind = declared.layout(sizes)
-            feed[name] = torch.zeros(tuple(shape), dtype=getattr(torch, arrays.NUMPY_DTYPES[kind].name))
-        feed["features"][:], feed["input_ids"][:] = (
-            torch.from_numpy(self.expected["features"]),
-            torch.tensor(self._prompt).roll(-1),
-        )
-        for name in ("positions", "hidden_rows", "logit_rows"):
-            feed[name][:] = torch.arange(count)
-        hidden, logits = head.session.run(["hidden", "logits"], feed)
-        return self._named(torch.from_numpy(features), hidden, logits)
+        prompt, everything = self._prompt, range(len(self._prompt))
+        _, features = Scorer(model, [prompt]).step(0, len(prompt), [[]], ["logits", "features"])
+        head = Scorer(Model(model.device, self._file, False, True), [prompt[1:] + prompt[:1]])
+        inputs = {"features": self.expected["features"], "hidden_rows": everything}
+        hidden, logits = head.step(0, len(prompt), [everything], ["hidden", "logits"], **inputs)
+        return self._named(*map(torch.from_numpy, (features, hidden, logits)))

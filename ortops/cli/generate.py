@@ -8,9 +8,9 @@ from typing import Any
 
 from ortops.cli.devices import providers_for
 from ortops.distributed.mesh import Mesh
+from ortops.engine.speculative.trees import DynamicTree, StaticTree
+from ortops.engine.statistics import Statistics
 from ortops.frontend.completion import Piece
-from ortops.generation.statistics import Statistics
-from ortops.generation.trees import DynamicTree, StaticTree
 from ortops.generator import Generator
 
 _USUAL_NEW_TOKENS = 256

@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -23,6 +23,8 @@ try:
     from torch import distributed
 except ModuleNotFoundError as missing:
     raise ImportError("ranks find each other through torch.distributed: install torch") from missing
+
+Value = TypeVar("Value")
 
 _NCCL_ID_BYTES = 128
 _SumCallback = ctypes.CFUNCTYPE(
@@ -153,8 +155,8 @@ class Connection:
             "OrtopsRegisterNcclGroup", name.encode(), group.size(), group.rank(), address, self.gpu, timeout
         )
 
-    def from_first(self, number: int) -> int:
-        shared = [number]
+    def from_first(self, value: Value) -> Value:
+        shared = [value]
         with self._waiting_for("answer"):
             distributed.broadcast_object_list(shared, group=self._groups["tp"], group_src=0)
         return shared[0]

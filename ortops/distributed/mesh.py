@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from ortops.distributed.connection import Connection
 
 Array = TypeVar("Array")
+Value = TypeVar("Value")
 
 GROUPS = ("dp", "tp", "all")
 
@@ -126,11 +127,11 @@ class Mesh:
         atexit.register(self._close, together=False)
         return self
 
-    def from_first(self, number: int) -> int:
-        """The number that the first rank of this tensor-parallel group passes. All of them must call."""
+    def from_first(self, value: Value) -> Value:
+        """The value that the first rank of this tensor-parallel group passes. All of them must call."""
         if not self._connection:
             raise RuntimeError(f"{self} is not connected: call connect()")
-        return self._connection.from_first(number) if self.tp > 1 else number
+        return self._connection.from_first(value) if self.tp > 1 else value
 
     def close(self) -> None:
         """Waits for the other ranks, and releases the groups."""

@@ -21,6 +21,25 @@ class Piece(NamedTuple):
     end: End | None  # why this is the prompt's last
 
 
+class ScoredPiece(NamedTuple):
+    """A `Piece` with the model's own log-probabilities, before any temperature, penalty or bias."""
+
+    prompt: int
+    token: int
+    text: str
+    end: End | None
+    logprob: float
+    top_logprobs: dict[int, float]  # of the likeliest tokens, best first
+
+
+def require_finite(token: int, prompt: int) -> None:
+    if token < 0:
+        raise FloatingPointError(
+            f"the logits of prompt {prompt + 1} are not finite: if the export is in fp16, use bf16; "
+            "if it has bans, they may leave no token"
+        )
+
+
 class Completion:
     def __init__(
         self,
@@ -51,13 +70,10 @@ class Completion:
         self._held, self._given = "", 0
 
     def add(self, *tokens: int) -> None:
-        """Only what the next step must know. `pieces` follows, while that step runs."""
-        if tokens[0] < 0:
-            raise FloatingPointError(
-                f"the logits of prompt {self.prompt + 1} are not finite: if the export is in fp16, use bf16"
-            )
+        """Up to an end, or to a -1."""
+        require_finite(tokens[0], self.prompt)
         for token in tokens:
-            if self.end or token < 0:  # the next step meets the latter again, once these are out
+            if self.end or token < 0:
                 return
             self.ids.append(token)
             self.length += 1

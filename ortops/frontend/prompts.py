@@ -14,17 +14,14 @@ from ortops.frontend.options import Options
 from ortops.frontend.text import Text
 from ortops.runtime import arrays
 
-_SOURCE_STEP = 32  # an encoder's texts are padded to a multiple of this, so that similar calls share a graph
-
 
 class Batch(NamedTuple):
     prompts: list[list[int]]  # the decoder's
     continues: list[bool]  # whether each result's text goes on from its prompt's, as a chat's answer does not
     is_lone: bool  # one prompt stood in place of the list
     wants_text: bool
-    encoder_inputs: dict[str, Any]
+    encoder_inputs: list[dict[str, Any]]  # for each prompt, with an encoder
     source_lengths: list[int]  # of the encoder's results
-    source: int  # and their padded length
 
 
 def _on_host(value: Any) -> Any:
@@ -59,11 +56,10 @@ class PromptReader:
         if (options.tools or options.chat_template_kwargs) and not all(is_chat):
             raise ValueError("tools and chat_template_kwargs need lists of messages, or texts with chat=True")
 
-        inputs: dict[str, Any] = {}
         if self._features:
             features = [speech.features_of(*entry, self._folder, self._features) for entry in labelled]
-            source, wants_text = self._features[1] // 2, self._text.has_tokenizer
-            lengths, inputs["input_features"] = [source] * len(given), np.array(features)
+            lengths, wants_text = [self._features[1] // 2] * len(given), self._text.has_tokenizer
+            inputs = [{"input_features": np.array(values)} for values in features]
         else:
             ids = [self._ids_of(*entry, options) for entry in labelled]
             kinds = {isinstance(prompt, str) or is_conversation(prompt) for prompt in given}
@@ -74,14 +70,12 @@ class PromptReader:
                 if options.decoder_prompts is not None:
                     raise ValueError("decoder_prompts needs an encoder-decoder model: leave it out")
                 continues = [not chat for chat in is_chat]
-                return Batch(self._fitting(ids), continues, is_lone, wants_text, {}, [], 0)
+                return Batch(self._fitting(ids), continues, is_lone, wants_text, [], [])
             lengths = self._source_lengths(ids)
-            source = -(-max(lengths, default=0) // _SOURCE_STEP) * _SOURCE_STEP
-            inputs["input_ids"] = np.array([row + [0] * (source - len(row)) for row in ids])
-            inputs["attention_mask"] = np.arange(source) < np.array(lengths)[:, None]
+            inputs = [{"input_ids": np.array(row), "attention_mask": np.ones(len(row), bool)} for row in ids]
         starts = self._fitting(self._starts(len(given), options.decoder_prompts, tasks))
         continues = [options.decoder_prompts is not None] * len(given)
-        return Batch(starts, continues, is_lone, wants_text, inputs, lengths, source)
+        return Batch(starts, continues, is_lone, wants_text, inputs, lengths)
 
     def _listed(self, prompts: Any) -> tuple[list[Any], bool]:
         """The prompts, and whether one stood alone."""

@@ -14,7 +14,7 @@ from ortops import _C, DynamicTree, Generator, StaticTree
 from ortops.cli import main
 from ortops.export import EagleHead, export_pretrained
 from ortops.frontend.completion import Completion
-from ortops.generation.trees import plan_trees, usual_nodes
+from ortops.engine.speculative.trees import plan_trees, usual_nodes
 from ortops.runtime.environment import CPU, CUDA
 from tests.support.decoders import MODELS, build, byte_tokenizer, eager_logits, eager_tokens
 from tests.support.harness import PROVIDERS, each_device, kernels_of

@@ -1,14 +1,14 @@
-"""Single ops on fixed buffers, between the runs of the model and of its draft head."""
+"""Single ops on fixed buffers, around the runs of the model and of its draft head."""
 
 import itertools
 from collections.abc import Mapping, Sequence
 
-from onnx import helper
+from onnx import TensorProto, helper
 
 from ortops import _C
 from ortops.bodies import attach_bodies
-from ortops.generation.device import Device
-from ortops.generation.runs import Graph, Queued, Run
+from ortops.engine.device import Device
+from ortops.engine.runs import Graph, Queued, Run
 from ortops.runtime.arrays import Buffer
 
 
@@ -47,22 +47,21 @@ class _Launch:
             for arg, plan in zip(op.outputs, op.check(self._raw, self._attributes), strict=True)
             if plan
         }
-        # The outputs, and then the scratch memory that the first run asks for.
         self._memory = [self.outputs.get(arg.name) for arg in op.outputs]
 
     def queue(self) -> None:
         turns = itertools.count()
 
         def allocate(kind: int, shape: Sequence[int]) -> int:
-            if (turn := next(turns)) == len(self._memory):
-                self._memory.append(self._device.empty(shape, kind))
+            if (turn := next(turns)) >= len(self._memory):
+                return self._device.scratch(("kernel", turn), shape, kind).address
             return buffer.address if (buffer := self._memory[turn]) else 0
 
         with self._device.lock:
             self._op.run(self._raw, self._attributes, allocate, self._device.gpu, self._device.stream)
 
 
-class TreeOps:
+class SingleOps:
     """Without `kernels`, an op's body runs in a session."""
 
     def __init__(self, device: Device, kernels: bool) -> None:
@@ -87,3 +86,11 @@ class TreeOps:
             model = _one_node(_C.OPS[name], types[0], types[1], **attributes)
             self._bodies[key] = Graph(self._device, model, kernels=False)
         return Run(self._bodies[key], inputs, launch.outputs)
+
+    def take(self, values: Buffer, indices: Buffer, into: Buffer) -> Queued:
+        """into[i] = values[indices[i]], for int32. TakeRows keeps the bits of its floats; -1 gives 0."""
+        x, y = (
+            each.part(0, [each.nbytes // 4, 1])._replace(onnx_type=TensorProto.FLOAT)
+            for each in (values, into)
+        )
+        return self("TakeRows", {"x": x, "indices": indices}, {"y": y})

@@ -5,30 +5,22 @@ from pathlib import Path
 import numpy as np
 from onnx import TensorProto
 
+from ortops.engine.model import Model
 from ortops.formats.generation import DRAFT_FILE, DRAFT_TOKENS_FILE, damaged
-from ortops.generation.batch_state import Model, require_inputs_and_outputs
-from ortops.generation.runs import Graph
-from ortops.generation.tree_ops import TreeOps
 from ortops.runtime.arrays import Buffer
-
-# The draft head's inputs with four bytes an entry.
-HEAD_CONTROLS = ("input_ids", "positions", "cache_lengths", "hidden_rows", "logit_rows")
 
 
 class Drafter:
     def __init__(self, target: Model, folder: Path, max_length: int | None) -> None:
         self._device, self.max_length = target.device, max_length
-        self.head = head = Graph(target.device, folder / DRAFT_FILE, target.kernels)
-        require_inputs_and_outputs(
-            head, folder / DRAFT_FILE, [*HEAD_CONTROLS, "ancestors", "features"], ["hidden", "logits"]
-        )
-        require_inputs_and_outputs(target, folder, ["ancestors"], ["features"])
+        self.head = head = Model(target.device, folder / DRAFT_FILE, target.cuda_graph, target.kernels)
+        head.require(["hidden_rows", "ancestors", "features"], ["hidden"])
+        target.require(["ancestors"], ["features"])
         given, taken = target.outputs["features"], head.inputs["features"]
         if (given.axes[-1], given.onnx_type) != (taken.axes[-1], taken.onnx_type):
             raise damaged(folder, f"{DRAFT_FILE} is of another model")
         self.vocabulary = int(head.outputs["logits"].axes[1])
         self.token_map = self._read_token_map(folder, int(target.outputs["logits"].axes[1]))
-        self.ops = TreeOps(target.device, target.kernels)
 
     def _read_token_map(self, folder: Path, target_vocabulary: int) -> dict[str, Buffer]:
         """As an input of the tree ops, if the draft head has a vocabulary of its own."""

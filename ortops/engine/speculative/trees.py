@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ortops.generation.device import Device
-from ortops.generation.sampling import require_integer
-from ortops.generation.tree_ops import TreeOps
+from ortops.arguments import require_integer
+from ortops.engine.device import Device
+from ortops.engine.single_ops import SingleOps
 from ortops.runtime.arrays import Buffer
 from ortops.runtime.environment import CPU
 
@@ -57,13 +57,13 @@ class Shape(NamedTuple):
 
     @property
     def spare_slots(self) -> int:
-        """What a round may write past the last token of a KV cache."""
-        return max(self.nodes, self.depth * (self.width + 1))
+        """What a round may write, from its root's slot on."""
+        return max(self.nodes, self.depth * (self.width + 1) + 1)
 
 
-class Trees(NamedTuple):
+class Tree(NamedTuple):
     shape: Shape
-    paths: Any  # int32 [batch, nodes, depth + 1]; all padding for a dynamic tree
+    paths: Any  # int32 [nodes, depth + 1]; all padding for a dynamic tree
 
 
 def _likeliest_paths(nodes: int, depth: int, vocabulary: int) -> Paths:
@@ -108,14 +108,14 @@ def _require_sound(paths: Any) -> None:
     """The CPU kernels name a tree's fault, where the GPU's cannot."""
     ids, lengths = paths[..., 0], np.zeros(len(paths), np.int32)
     given = {"paths": paths, "input_ids": ids, "target_ids": ids, "lengths": lengths}
-    ops = TreeOps(Device([CPU]), kernels=True)
+    ops = SingleOps(Device([CPU]), kernels=True)
     try:
         ops("EagleAccept", {name: Buffer.of(values) for name, values in given.items()}).queue()
     except ValueError as error:
         raise ValueError(f"tree is malformed: {str(error).removeprefix('EagleAccept: ')}") from None
 
 
-def _fixed(given: Any, batch: int, vocabulary: int) -> Trees:
+def _fixed(given: Any, batch: int, vocabulary: int) -> list[Tree]:
     given = given.tolist() if hasattr(given, "tolist") else given
     is_shared = _is_nested(given, 2)
     if not is_shared and not _is_nested(given, 3):
@@ -140,7 +140,7 @@ def _fixed(given: Any, batch: int, vocabulary: int) -> Trees:
                 )
             width = max(width, int(np.count_nonzero(children)))
     shape = Shape(paths.shape[1], depth, width, is_dynamic=False)
-    return Trees(shape, np.broadcast_to(paths[..., : depth + 1], (batch, shape.nodes, depth + 1)))
+    return [Tree(shape, tree[:, : depth + 1]) for tree in paths] * (batch if is_shared else 1)
 
 
 def usual_nodes(batch: int, weight_bytes: int, on_gpu: bool) -> int:
@@ -149,20 +149,20 @@ def usual_nodes(batch: int, weight_bytes: int, on_gpu: bool) -> int:
     return min(max(4 * most // max(batch, 1), _LEAST_NODES), most)
 
 
-def plan_trees(tree: Any, batch: int, vocabulary: int, default_nodes: int) -> Trees:
+def plan_trees(tree: Any, batch: int, vocabulary: int, default_nodes: int) -> list[Tree]:
     tree = DynamicTree() if tree is None else tree
     if isinstance(tree, _Size):
         nodes = int(tree.nodes or max(default_nodes, (tree.depth or 0) + 1))
         depth = int(min(tree.depth or min(_DEPTH, nodes.bit_length()), nodes - 1))
     if isinstance(tree, DynamicTree):
         width = int(min(tree.width or min(_WIDTH, max(nodes // 4, 2)), vocabulary))
-        trees = Trees(Shape(nodes, depth, width, True), np.full((batch, nodes, depth + 1), -1))
+        trees = [Tree(Shape(nodes, depth, width, True), np.full((nodes, depth + 1), -1))] * batch
     else:
         paths = _likeliest_paths(nodes, depth, vocabulary) if isinstance(tree, StaticTree) else tree
         trees = _fixed(paths, batch, vocabulary)
-    if (trees.shape.depth - 1) * trees.shape.width > MAX_NODES:
+    if trees and ((shape := trees[0].shape).depth - 1) * shape.width > MAX_NODES:
         raise ValueError(
-            f"tree is too large: the draft head would read {trees.shape.width} nodes in each of "
-            f"{trees.shape.depth - 1} layers, and it can read {MAX_NODES} in all"
+            f"tree is too large: the draft head would read {shape.width} nodes in each of "
+            f"{shape.depth - 1} layers, and it can read {MAX_NODES} in all"
         )
     return trees

@@ -1,0 +1,180 @@
+"""One call's requests while they run, and the pieces that wait for its reader."""
+
+import asyncio
+import contextlib
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import AsyncGenerator, Callable, Generator
+from typing import Any
+
+from ortops.engine.engine import Engine
+from ortops.engine.request import LogProbs, Request
+from ortops.engine.statistics import Statistics, Traffic
+from ortops.frontend.completion import Completion, ScoredPiece, require_finite
+
+
+class Call:
+    """The engine's thread adds pieces, and one reader takes them."""
+
+    def __init__(self, engine: Engine, statistics: Statistics, scope: Callable[["Call"], Any]) -> None:
+        """`scope` gives a context, which lasts while the call is read."""
+        self.engine, self.statistics = engine, statistics
+        self._scope: Any = scope
+        self.requests: list[Request] = []
+        self.unfinished = 0
+        self.started = self.first_token_time = 0.0
+        self._pieces: deque[Any] = deque()
+        self._error: BaseException | None = None
+        self._wake: Callable[[], object] | None = None
+        self._streams = True
+
+    def add(self, pieces: list[Any], has_ended: bool) -> None:
+        self._pieces += pieces
+        self.unfinished -= has_ended
+        if self._streams or not self.unfinished:
+            self._notify()
+
+    def follow_with(self, request: Request) -> None:
+        """In the engine's thread, in place of a request that ends. Cancelling the call covers it too."""
+        self.requests.append(request)
+        self.engine.submit([request])
+
+    def fail(self, error: BaseException) -> None:
+        self._error = self._error or error
+        self._notify()
+
+    def _notify(self) -> None:
+        if wake := self._wake:
+            self._wake = None
+            wake()
+
+    def _is_ready(self) -> bool:
+        return (self._streams and bool(self._pieces)) or not self.unfinished or self._error is not None
+
+    def _has_more(self) -> bool:
+        """An error comes after the pieces that were made before it."""
+        error, unfinished = self._error, self.unfinished
+        if error and not self._pieces:
+            raise error
+        return bool(self._pieces or unfinished)
+
+    @contextlib.contextmanager
+    def _running(self) -> Generator[None, None, None]:
+        scope, self._scope = self._scope, None  # the engine holds this call, and must not hold its Generator
+        with scope(self):
+            self.started, self.unfinished = time.perf_counter(), len(self.requests)
+            try:
+                if self.requests:
+                    self.engine.submit(self.requests)
+                yield
+            finally:
+                self._wake = None
+                if self.unfinished:
+                    self.engine.cancel(self.requests)
+                else:
+                    self.requests = []  # they refer to this call, and only a full collection would free them
+
+    def _must_wait(self, wake: Callable[[], object]) -> bool:
+        self._wake = wake
+        if self._is_ready():
+            return False
+        self.engine.require_own_process(lambda: True)
+        return True
+
+    def pieces(self, streams: bool) -> Generator[Any, None, None]:
+        """Unless it `streams`, the reader sleeps until the end."""
+        self._streams, woken = streams, threading.Event()
+        with self._running():
+            while self._has_more():
+                while self._must_wait(woken.set):
+                    woken.wait() if self.engine.has_thread else self.engine.advance(self._is_ready)
+                    woken.clear()
+                while self._pieces:
+                    yield self._pieces.popleft()
+
+    async def async_pieces(self) -> AsyncGenerator[Any, None]:
+        loop, woken = asyncio.get_running_loop(), asyncio.Event()
+
+        def wake() -> None:
+            with contextlib.suppress(RuntimeError):  # the loop has closed, and its streams will
+                loop.call_soon_threadsafe(woken.set)
+
+        with self._running():
+            while self._has_more():
+                while self._must_wait(wake):
+                    await (
+                        woken.wait()
+                        if self.engine.has_thread
+                        else asyncio.to_thread(self.engine.advance, self._is_ready)
+                    )
+                    woken.clear()
+                while self._pieces:
+                    yield self._pieces.popleft()
+
+
+class Answer:
+    """One request's listener."""
+
+    def __init__(self, call: Call, completion: Completion, traffic: Traffic, cache_tokens: int) -> None:
+        self._call, self._completion, self._traffic, self._cache_tokens = (
+            call,
+            completion,
+            traffic,
+            cache_tokens,
+        )
+
+    def on_tokens(
+        self, request: Request, tokens: list[int], logprobs: list[LogProbs] | None, weight_bytes: int
+    ) -> bool:
+        call, completion, now = self._call, self._completion, time.perf_counter()
+        statistics, is_first, length = call.statistics, not completion.ids, completion.length
+        completion.add(*tokens)
+        pieces: list[Any] = list(completion.pieces())
+        if logprobs:
+            pieces = [ScoredPiece(*piece, *scores) for piece, scores in zip(pieces, logprobs, strict=False)]
+        if is_first:
+            statistics.cached_tokens += request.cached_tokens or 0
+            statistics.prefill_seconds, call.first_token_time = (
+                now - call.started,
+                call.first_token_time or now,
+            )
+        else:
+            statistics.rounds += 1
+            statistics.decoded_tokens += len(pieces)
+            statistics.decode_seconds = now - call.first_token_time
+            statistics.decode_bytes += weight_bytes + self._traffic.of(
+                length, request.source.length if request.source else 0
+            )
+        if completion.end == "cache":
+            logging.getLogger("ortops").warning(
+                "ortops: prompt %d ends early, as its KV cache of %s tokens is full",
+                completion.prompt + 1,
+                self._cache_tokens,
+            )
+        call.add(pieces, completion.end is not None)
+        if not completion.end:  # only now, as a round's tokens before the last are sound
+            require_finite(tokens[-1], completion.prompt)
+        return completion.end is not None
+
+    def on_error(self, error: BaseException) -> None:
+        self._call.fail(error)
+
+
+class LanguageDetection:
+    """Listens for the one token that completes the prompt of Whisper's real request, and submits that."""
+
+    def __init__(self, call: Call, real: Request, prompt: int) -> None:
+        self._call, self._real, self._prompt = call, real, prompt
+
+    def on_tokens(
+        self, request: Request, tokens: list[int], logprobs: list[LogProbs] | None, weight_bytes: int
+    ) -> bool:
+        require_finite(tokens[0], self._prompt)
+        self._real.tokens[1], self._real.cached_tokens = tokens[0], request.cached_tokens
+        self._call.follow_with(self._real)
+        return True
+
+    def on_error(self, error: BaseException) -> None:
+        self._call.fail(error)

@@ -1,0 +1,106 @@
+"""The memory behind the block pools."""
+
+import math
+import os
+from collections.abc import Sequence
+
+from ortops import _C
+from ortops.engine.model import Model
+from ortops.formats.generation import CROSS
+from ortops.runtime.arrays import NUMPY_DTYPES, Buffer
+
+BLOCK_SIZE = 128  # the Hopper kernel's tile of keys, which TMA loads in one piece
+_MOST_SLOTS = 2**28  # that PagedAttention addresses
+_HEADROOM = 2**29  # of a GPU's memory, which growth leaves for a step's activations
+
+
+def usual_cache_bytes(gpu: int | None) -> int:
+    if gpu is None:
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+    free = _C.free_memory(gpu)
+    return free - max(free // 10, min(free // 2, 2**31))
+
+
+class Storage:
+    """One graph's caches of one group: [caches, blocks, block size, heads, head size].
+
+    For the GPU's kernels all addresses are reserved at once, since CUDA graphs hold them, and memory is
+    committed as blocks are needed. Otherwise a larger array replaces this one.
+    """
+
+    def __init__(self, model: Model, group: str, block_size: int) -> None:
+        self._model, self.names = model, model.caches[group]
+        axes, self._type = model.inputs[self.names[0]]
+        self._block = (block_size, *map(int, axes[2:]))
+        self.block_bytes = math.prod(self._block) * NUMPY_DTYPES[self._type].itemsize  # of one cache
+        self.all: Buffer | None = None
+        self._blocks = 0
+
+    def grow(self, blocks: int, capacity: int) -> bool:
+        device, caches = self._model.device, range(len(self.names))
+        if blocks <= self._blocks:
+            return True
+        if device.gpu is not None and self._blocks:
+            added = (blocks - self._blocks * self._model.is_fused_on_gpu) * len(caches) * self.block_bytes
+            if added + _HEADROOM > _C.free_memory(device.gpu):
+                return False
+        if device.gpu is not None and self._model.is_fused_on_gpu:
+            stride, shape = capacity * self.block_bytes, (len(caches), capacity, *self._block)
+            if self.all is None:
+                memory = _C.SparseMemory(device.gpu, len(caches) * stride)
+                self.all = Buffer(memory, memory.address, len(caches) * stride, self._type, shape, device.gpu)
+            if not all(self.all.owner.commit(index * stride, blocks * self.block_bytes) for index in caches):
+                return False
+        else:
+            larger, used = (
+                device.empty([len(caches), blocks, *self._block], self._type),
+                self._blocks * self.block_bytes,
+            )
+            if smaller := self.all:
+                stride = blocks * self.block_bytes
+                device.start_copies(
+                    [(larger.address + i * stride, smaller.address + i * used, used) for i in caches]
+                )
+                device.wait()
+            self.all = larger
+        self._blocks = blocks
+        return True
+
+    def buffers(self) -> dict[str, Buffer]:
+        assert self.all
+        shape = self.all.shape[1:]
+        return {name: self.all.part(index * math.prod(shape), shape) for index, name in enumerate(self.names)}
+
+
+class KVCache:
+    """A model's and its draft head's. Layers with the same window share block numbers, and a block table."""
+
+    def __init__(self, models: Sequence[Model], block_size: int) -> None:
+        self.block_size = block_size
+        self.storages = {
+            model: {group: Storage(model, group, block_size) for group in model.caches} for model in models
+        }
+        self.groups = list(
+            dict.fromkeys(group for model in models for group in model.caches if group != CROSS)
+        )
+        everything = [storage for storages in self.storages.values() for storage in storages.values()]
+        self.block_bytes = sum(
+            len(storage.names) * storage.block_bytes for storage in everything
+        )  # one of each group
+        self.capacity = 0  # the most blocks of each group
+        self.moves = 0  # counts the changes of address
+
+    def limit_to(self, blocks: int) -> None:
+        self.capacity = min(blocks, _MOST_SLOTS // self.block_size)
+
+    def grow(self, group: str, blocks: int) -> bool:
+        for storage in (storages[group] for storages in self.storages.values() if group in storages):
+            before = storage.all
+            has_grown = storage.grow(blocks, self.capacity)
+            self.moves += storage.all is not before
+            if not has_grown:
+                return False
+        return True
+
+    def buffers(self, model: Model) -> dict[str, Buffer]:
+        return {name: x for storage in self.storages[model].values() for name, x in storage.buffers().items()}

@@ -1,0 +1,1 @@
+"""Speculative decoding. docs/speculative.md describes a round."""
