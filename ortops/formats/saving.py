@@ -90,7 +90,12 @@ def inlined(model: onnx.ModelProto) -> onnx.ModelProto:
     steps = ir.passes.Sequential(
         passes.InlinePass(), passes.RemoveUnusedNodesPass(), passes.RemoveUnusedOpsetsPass()
     )
-    return ir.to_proto(steps(ir.from_proto(model)).model)
+    parsed = ir.from_proto(model)
+    # The inliner's time is quadratic in the nodes that share a name, as all nameless ones do.
+    for function in parsed.functions.values():
+        for index, node in enumerate(function):
+            node.name = node.name or f"{function.name}.{index}"
+    return ir.to_proto(steps(parsed).model)
 
 
 def data_files_of(model: Path) -> list[Path]:
