@@ -67,3 +67,7 @@ def ops_in(pattern):
 def test_the_files_hold_the_31_ops_of_version_1():
     held = ops_in("format1")
     assert len(held) >= 31 and held <= _C.OPS.keys()
+
+
+def test_the_files_hold_the_ops_that_version_2_added():
+    assert {"PagedAttention", "AdjustLogits", "TokenLogProbs"} <= ops_in("format2") <= _C.OPS.keys()

@@ -25,7 +25,7 @@ NAMES = {
         *("qwen2-fp16", "mistral-fp8", "llama-eagle3-tp2"),
         *("qwen3-unfused", "gemma2-eagle3-unfused", "t5-unfused"),
     ],
-    2: [],
+    2: ["nodes.onnx"],
 }
 STORED = [f"format{version}/{name}" for version, names in NAMES.items() for name in names]
 FOLDERS_THAT_GENERATE = [name for name in STORED if not name.endswith(".onnx") and "bert" not in name]
@@ -74,16 +74,13 @@ def results_of(path, provider, feed, kernels=True):
 
 
 def _write_nodes(path, ops):
-    """For each op, the small fp32 node with the most inputs."""
-
-    def is_plain(node):
-        numbers = [arrays.onnx_type(x.dtype) for x in node.inputs.values()]
-        has_body = not node.attributes.get("dropout") and node.attributes.get("top_k_sampling", True)
-        return has_body and onnx.TensorProto.FLOAT8E4M3FN not in numbers and "row_count" not in node.inputs
-
+    """For each op, the small fp32 node with the most inputs. PagedAttention's cross form has fewer."""
+    examples = {op: [example(op, seed, small=True) for seed in range(0, 90, 3)] for op in ops}
+    examples["PagedAttention.cross"] = [
+        n for n in examples["PagedAttention"] if "value_cache" not in n.inputs
+    ]
     graph, feed = helper.make_graph([], path.stem, [], []), {}
-    for op in ops:
-        nodes = filter(is_plain, (example(op, seed, small=True) for seed in range(0, 90, 3)))
+    for op, nodes in examples.items():
         node = max(nodes, key=lambda node: len(node.inputs))
         graph.node.append(node.proto(f"{op}."))
         for name, x in node.inputs.items():
