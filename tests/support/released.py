@@ -25,7 +25,7 @@ NAMES = {
         *("qwen2-fp16", "mistral-fp8", "llama-eagle3-tp2"),
         *("qwen3-unfused", "gemma2-eagle3-unfused", "t5-unfused"),
     ],
-    2: ["nodes.onnx"],
+    2: ["nodes.onnx", "qwen3-eagle3-penalties", "t5", "gemma2-unfused"],
 }
 STORED = [f"format{version}/{name}" for version, names in NAMES.items() for name in names]
 FOLDERS_THAT_GENERATE = [name for name in STORED if not name.endswith(".onnx") and "bert" not in name]
