@@ -1,5 +1,8 @@
 // The CPU kernels report wrong values, and then do what the CUDA kernels do.
 #include "ops/eagle/cpu.h"
+
+#include <map>
+
 #include "core/cpu_numeric.h"
 #include "ops/speculative/growth.h"
 #include "ops/speculative/requests.h"
@@ -57,12 +60,19 @@ int64_t checked_path_length(const MoveParams& p, int64_t request) {
   return length < 0 ? 0 : count;
 }
 
-int64_t checked_place(const MoveParams& p, int64_t request, int64_t slot) {
+// `owners` has the table entry of each block that a move has touched so far.
+int64_t checked_place(const MoveParams& p, int64_t request, int64_t slot, std::map<int, int64_t>& owners) {
   const int64_t place = place_of(p, request, slot), column = slot / p.block_size;
-  if (place >= 0) return place;
-  throw ValueError(concat("block_table[", request, ", ", column, "] is ",
-                          p.block_table[request * p.width + column], ", expected one of the cache's ",
-                          p.blocks, " blocks"));
+  if (!p.block_table) return place;
+  const int64_t entry = request * p.width + column;
+  const int block = p.block_table[entry];
+  const auto require = [&](bool holds, const auto&... expected) {
+    require_value(holds, "block_table[", request, ", ", column, "] is ", block, expected...);
+  };
+  require(place >= 0, ", expected one of the cache's ", p.blocks, " blocks");
+  require(owners.emplace(block, entry).first->second == entry,
+          ", and slots move in that block for another entry too");
+  return place;
 }
 
 }  // namespace
@@ -118,12 +128,13 @@ void eagle_accept_cpu(const AcceptParams& p, Context&) {
 
 void eagle_move_cpu(const MoveParams& p, Context&) {
   std::vector<std::pair<int64_t, int64_t>> moves;  // from a place, to a place
+  std::map<int, int64_t> owners;
   for (int64_t request = 0; request < p.batch; ++request) {
     const int64_t count = checked_path_length(p, request), length = p.lengths[request];
     for (int64_t column = 0; column < count; ++column) {
       if (const int node = p.path[request * p.depth + column]; node != column)
-        moves.emplace_back(checked_place(p, request, length + node),
-                           checked_place(p, request, length + column));
+        moves.emplace_back(checked_place(p, request, length + node, owners),
+                           checked_place(p, request, length + column, owners));
     }
   }
   if (p.cache != p.old_cache) std::memcpy(p.cache, p.old_cache, p.layers * p.layer_bytes());
