@@ -5,8 +5,10 @@ from ortops.export.ops.attention import attention, cross_attention, self_attenti
 from ortops.export.ops.cached_attention import cached_attention
 from ortops.export.ops.cross_entropy import cross_entropy
 from ortops.export.ops.eagle import eagle_draft
+from ortops.export.ops.logits import adjust_logits, token_log_probs
 from ortops.export.ops.matmul import fused_linear, linear, matmul
 from ortops.export.ops.norm import adaptive_norm, layer_norm, layer_norm_quant, rms_norm, rms_norm_quant
+from ortops.export.ops.paged_attention import paged_attention
 from ortops.export.ops.quant_linear import fused_quant_linear, quant_linear
 from ortops.export.ops.quantize import quantize
 from ortops.export.ops.rope import qk_norm_rope
@@ -17,6 +19,7 @@ from ortops.export.ops.tokens import embed_layer_norm, pack_tokens, take_rows
 
 __all__ = [
     "adaptive_norm",
+    "adjust_logits",
     "alibi_bias",
     "alibi_slopes",
     "attention",
@@ -37,6 +40,7 @@ __all__ = [
     "linear",
     "matmul",
     "pack_tokens",
+    "paged_attention",
     "qk_norm_rope",
     "quant_linear",
     "quantize",
@@ -46,4 +50,5 @@ __all__ = [
     "self_attention",
     "softmax",
     "take_rows",
+    "token_log_probs",
 ]

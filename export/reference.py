@@ -8,6 +8,8 @@ from ortops.export.ops.attention_reference import attention, cross_attention, se
 from ortops.export.ops.cached_attention import cached_attention_reference as cached_attention
 from ortops.export.ops.cross_entropy import cross_entropy_reference as cross_entropy
 from ortops.export.ops.eagle import eagle_draft_reference as eagle_draft
+from ortops.export.ops.logits import adjust_logits_reference as adjust_logits
+from ortops.export.ops.logits import token_log_probs_reference as token_log_probs
 from ortops.export.ops.matmul import fused_linear_reference as fused_linear
 from ortops.export.ops.matmul import linear_reference as linear
 from ortops.export.ops.matmul import matmul_reference as matmul
@@ -16,6 +18,7 @@ from ortops.export.ops.norm import layer_norm_quant_reference as layer_norm_quan
 from ortops.export.ops.norm import layer_norm_reference as layer_norm
 from ortops.export.ops.norm import rms_norm_quant_reference as rms_norm_quant
 from ortops.export.ops.norm import rms_norm_reference as rms_norm
+from ortops.export.ops.paged_attention import paged_attention_reference as paged_attention
 from ortops.export.ops.quant_linear import fused_quant_linear_reference as fused_quant_linear
 from ortops.export.ops.quant_linear import quant_linear_reference as quant_linear
 from ortops.export.ops.quantize import quantize_reference as quantize

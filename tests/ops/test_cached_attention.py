@@ -16,6 +16,7 @@ from tests.support.harness import (
     kernels_of,
     unaligned,
 )
+from tests.support.paged_cases import random_tree
 from tests.support.runners import OpRunner
 
 # The tokens and slots of a call, and each row's (slots in use, first token, count).
@@ -89,14 +90,6 @@ def test_head_sizes_and_gqa(backend, dtype, size):
 def test_long_caches_and_large_batches(backend, batch, slots):
     runs = [(slots - 1 - row, 0, 1) for row in range(batch)]
     check(node(backend, num_heads=4), cache_inputs(runs, 1, slots, torch.float16, size=64))
-
-
-def random_tree(nodes):
-    """Each node's ancestors, itself included."""
-    mask = torch.eye(nodes, dtype=torch.bool)
-    for child in range(1, nodes):
-        mask[child] |= mask[torch.randint(child, ())]
-    return mask
 
 
 @each_backend

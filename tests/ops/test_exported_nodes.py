@@ -18,8 +18,10 @@ from tests.support.adaptive_cases import adaptive_inputs
 from tests.support.cache_cases import cache_inputs, rotary_inputs
 from tests.support.harness import DEVICES, each_device, has_fp8_gemms, on_gpu, open_session, run_stock
 from tests.support.linear_cases import fused_linear_inputs
+from tests.support.logits_cases import adjust_inputs
 from tests.support.op_exports import exported_gradient_model, exported_model
 from tests.support.op_models import OpCall, direct_gradient_model, direct_model, upstream_feed
+from tests.support.paged_cases import paged_inputs, with_trees
 from tests.support.quant_cases import fused_inputs, producer_inputs, quant_linear_inputs
 from tests.support.rope_cases import rope_inputs
 from tests.support.sampling_cases import draw_inputs
@@ -259,10 +261,39 @@ def token_calls(n):
             eps=0.1,
         ),
         "sample_tokens": call("sample_tokens", {"logits": logits.half()}),
-        "sample_tokens_all": call("sample_tokens", draw_inputs(logits, [(0.7, 5, 0.9)] * n)),
-        "sample_tokens_by_numbers": call(
-            "sample_tokens", {"logits": logits, "uniform": torch.rand(n)}, temperature=2.0, top_k=3, top_p=0.5
+        "sample_tokens_all": call(
+            "sample_tokens", draw_inputs(logits, [(0.7, 5, 0.9)] * n) | {"min_p": torch.rand(n)}
         ),
+        "sample_tokens_by_numbers": call(
+            "sample_tokens",
+            {"logits": logits, "uniform": torch.rand(n)},
+            temperature=2.0,
+            top_k=3,
+            top_p=0.5,
+            min_p=0.1,
+        ),
+    }
+
+
+def engine_calls(n):
+    def paged(dtype, **options):
+        return paged_inputs([(8 * n + row, 2) for row in range(n)], dtype, **options)
+
+    extras = rotary_inputs(10 * n, 16) | {name: torch.randn(16).half() for name in ("q_norm", "k_norm")}
+    extras |= {"alibi_slopes": torch.rand(4), "distance_bias": torch.randn(4, n)}
+    options = {"scale": 0.3, "window": 2, "softcap": 2.0, "eps": 0.1, "max_queries": 2, "balance": 0}
+    adjusted = adjust_inputs([n] * n, 2, 10 * n, F16, rules=4 * n)
+    scored = {"logits": torch.randn(n, 10 * n), "tokens": torch.arange(n).int()}
+    return {
+        "paged_attention": call("paged_attention", paged(BF16), num_heads=4),
+        "paged_attention_all": call(
+            "paged_attention", with_trees(paged(F16), n) | extras, num_heads=4, **options
+        ),
+        "paged_attention_cross": call("paged_attention", paged(F32, cross=True), num_heads=4),
+        "adjust_logits": call("adjust_logits", dict(list(adjusted.items())[:5])),
+        "adjust_logits_all": call("adjust_logits", adjusted),
+        "token_log_probs": call("token_log_probs", scored),
+        "token_log_probs_all": call("token_log_probs", scored, top=3),
     }
 
 
@@ -277,6 +308,7 @@ def speculative_calls(n):
     )
     rooted = tree | lengths | {"roots": torch.randint(n, (n,)).int()}
     verdict = {name: torch.randint(2, (n, n + 2)).int() for name in ("input_ids", "target_ids")}
+    moves = {"cache": torch.randn(n, 3 * n, 2, 8), "nodes": ints([[0, 2]] * n)} | lengths
     return {
         "eagle_draft": call("eagle_draft", drafts, layer=0),
         "eagle_prepare": call("eagle_prepare", tree | lengths, layer=1, width=2),
@@ -289,9 +321,8 @@ def speculative_calls(n):
             "eagle_flatten", rooted | token_map | {"uniform": torch.rand(n, 3)}, max_length=3
         ),
         "eagle_accept": call("eagle_accept", paths | verdict | lengths),
-        "eagle_move": call(
-            "eagle_move", {"cache": torch.randn(n, 3 * n, 2, 8), "nodes": ints([[0, 2]] * n)} | lengths
-        ),
+        "eagle_move": call("eagle_move", moves),
+        "eagle_move_paged": call("eagle_move", moves | {"block_table": torch.randperm(n).int()[:, None]}),
     }
 
 
@@ -346,6 +377,7 @@ WITH_BODIES = [
     inference_calls,
     quantisation_calls,
     token_calls,
+    engine_calls,
     speculative_calls,
 ]
 WITH_GRADIENTS = [training_calls, attention_calls, dropout_calls]

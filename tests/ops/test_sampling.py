@@ -37,6 +37,17 @@ def test_draws(backend, dtype):
         assert_drawn(inputs, op(inputs)[0])
 
 
+@each_backend
+@each_float
+def test_min_p(backend, dtype):
+    op = node(backend)
+    inputs = draw_inputs((4 * torch.randn(len(SETTINGS), 2999) - 3).to(dtype), SETTINGS)
+    inputs["logits"][::2, 1::3] = -math.inf
+    assert torch.equal(op(inputs | {"min_p": torch.zeros(1)})[0], op(inputs)[0])
+    inputs["min_p"] = torch.tensor([0.3, 1, 0.02, 0, 1e-30]).repeat(8)[: len(SETTINGS)]
+    assert_drawn(inputs, op(inputs)[0])
+
+
 @each_eager
 def test_the_ends_of_the_ranges(backend):
     logits = torch.randn(6, 128256).half()
@@ -52,13 +63,14 @@ def test_the_ends_of_the_ranges(backend):
 
 
 @each_backend
-def test_draws_follow_the_distribution_of_hugging_faces_filters(backend):
+@pytest.mark.parametrize("min_p", [0, 0.4])
+def test_draws_follow_the_distribution_of_hugging_faces_filters(backend, min_p):
     logits, count = 2 * torch.randn(1, 30), 4000
     filters = [hf.TemperatureLogitsWarper(1.3), hf.TopKLogitsWarper(12), hf.TopPLogitsWarper(0.8)]
-    expected = hf.LogitsProcessorList(filters)(None, logits).softmax(1)[0]
+    expected = hf.LogitsProcessorList([*filters, hf.MinPLogitsWarper(min_p)])(None, logits).softmax(1)[0]
     inputs = draw_inputs(logits.repeat(count, 1), [(1.3, 12, 0.8)])
     inputs["uniform"] = (torch.arange(count) + 0.5) / count
-    (tokens,) = node(backend)(inputs)
+    (tokens,) = node(backend)(inputs | {"min_p": torch.tensor(min_p).float()})
     assert ((tokens.bincount(minlength=30) - count * expected).abs() <= 1).all()
 
 
@@ -80,10 +92,19 @@ def test_no_rows(backend):
 @each_eager
 @pytest.mark.parametrize(
     ("name", "value"),
-    [("uniform", 1), ("uniform", math.nan), ("temperature", -1), ("top_k", -1), ("top_p", 0), ("top_p", 2)],
+    [
+        ("uniform", 1),
+        ("uniform", math.nan),
+        ("temperature", -1),
+        ("top_k", -1),
+        ("top_p", 0),
+        ("top_p", 2),
+        ("min_p", -0.1),
+        ("min_p", 1.5),
+    ],
 )
 def test_wrong_settings(backend, name, value):
-    inputs = draw_inputs(torch.eye(2, 9), [(1, 1, 1)] * 2)
+    inputs = draw_inputs(torch.eye(2, 9), [(1, 1, 1)] * 2) | {"min_p": torch.zeros(2)}
     inputs[name][1] = value
     if backend == "eager-cpu":
         with pytest.raises(ValueError, match=rf"SampleTokens: {name} is .* \(in row 1\)"):
@@ -98,6 +119,7 @@ def test_wrong_settings(backend, name, value):
         ({"logits": torch.ones(9)}, r"logits has shape \[9\], expected \[rows, vocabulary\]"),
         ({"logits": torch.ones(2, 0)}, "expected a vocabulary of 1 to"),
         ({"temperature": 1.0}, "temperature needs uniform"),
+        ({"min_p": 0.1}, "min_p needs uniform"),
         ({"uniform": torch.zeros(1)}, r"uniform has shape \[1\], expected \[2\]"),
         ({"uniform": torch.zeros(2), "top_p": torch.ones(3)}, "top_p has shape"),
     ],

@@ -186,6 +186,44 @@ def test_speculative_move(backend, dtype):
         checked(backend, "eagle_move", inputs)
 
 
+@each_backend
+@each_float
+def test_speculative_move_through_a_block_table(backend, dtype):
+    nodes = ints([[0, 1, 3, 4, 5, 9, 20, 21, 29], [1, 2, *[-1] * 7], [0, 5, 6, *[-1] * 6], [0, 1, *[-1] * 7]])
+    for layers, block_size, head in [
+        ((), 16, (2, 16)),
+        ((2, 3), 5, (1, 3)),
+        ((2,), 128, (2, 64)),
+        ((), 1, (1, 8)),
+    ]:
+        lengths, width = ints([2 * block_size - 2, 0, -1, 7]), 2 + 30 // block_size + 1
+        table = torch.randperm(4 * width).view(4, width).int()
+        table[2:] = table[0, : lengths[0] // block_size] = -1  # nothing moves in these
+        cache = torch.randn(*layers, 4 * width, block_size, *head).to(dtype)
+        inputs = {"cache": cache, "lengths": lengths, "nodes": nodes, "block_table": table}
+        (moved,) = checked(backend, "eagle_move", inputs)
+        assert (moved != cache).any(-1).any(-1).sum() == 9 * math.prod(layers)
+    checked(backend, "eagle_move", {name: x if x is cache else x[:0] for name, x in inputs.items()})
+
+
+@each_device
+@pytest.mark.parametrize("block", [-1, 4, 2**31 - 1])
+def test_speculative_move_skips_a_block_outside_the_cache(device, block):
+    inputs = torch.randn(4, 2, 1, 8), ints([0, 0]), ints([[0, 2], [0, 3]]), ints([[0, 1], [2, block]])
+    if device == "cpu":
+        with pytest.raises(ValueError, match=rf"EagleMove: block_table\[1, 1\] is {block}, expected one of"):
+            functional.eagle_move(*inputs)
+    else:
+        moved = functional.eagle_move(*(x.to(device) for x in inputs))
+        assert torch.equal(moved.cpu(), reference.eagle_move(inputs[0], *(x[:1] for x in inputs[1:])))
+
+
+def test_speculative_moves_may_not_share_a_block():
+    inputs = torch.randn(4, 2, 1, 8), ints([0, 0]), ints([[0, 2], [0, 3]]), ints([[0, 1], [2, 1]])
+    with pytest.raises(ValueError, match=r"block_table\[1, 1\] is 1, and slots move in that block"):
+        functional.eagle_move(*inputs)
+
+
 @each_device
 def test_speculative_move_of_an_unaligned_cache(device):
     inputs = unaligned(torch.randn(2, 9, 2, 8, device=device).half()), ints([1, 2]), ints([[0, 3], [2, 4]])

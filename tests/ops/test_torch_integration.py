@@ -94,7 +94,19 @@ class EveryOp(nn.Module):
             lse,
             *drafts,
             *self.speculate(x, drafts[0]),
+            *self.step(x, y),
         )
+
+    def step(self, x, y):
+        """One sequence of one token."""
+        ops, zero, bounds = self.ops, self.tree[:, 0, 0], self.tree[0, 0]
+        qkv, cache = torch.cat([y[:1, 0], x[:1, 0]], 1), self.down[None, :, None, :8]
+        paged = ops.paged_attention(
+            qkv, zero, bounds, zero + 3, zero[None], cache, cache, num_heads=2, balance=0
+        )
+        penalty = self.gain[:1].abs()
+        logits = ops.adjust_logits(paged[0], zero[None], bounds + 2, bounds, zero, repetition_penalty=penalty)
+        return *paged, logits, *ops.token_log_probs(logits, zero, top=2)
 
     def speculate(self, x, draft_ids):
         ops, paths, lengths = self.ops, self.tree, self.tree[:, 0, 0]

@@ -112,6 +112,57 @@ def _cached_attention(d):
     return given
 
 
+def _paged_attention(d):
+    size, kv_heads, block_size, is_cross = (
+        _head_size(d),
+        d.size(1, 2),
+        d.size(16, 16, 128, 128, 128),
+        d.flip(0.2),
+    )
+    heads, batch = kv_heads * d.size(2, 1, 4), d.size(2, 3, 1, 6)
+    kinds = d.size([3, 1], [1], [1], [20, 0, 1, 5], [150, 1, 5, 70, 0], [70, 1, 64])
+    spans = np.resize(kinds, batch)
+    used = d.ints(0, d.size(3, 20, 300, 1500), batch)
+    used[-1] = d.size(*[used[-1]] * 4, *[9000] * int(spans.max() < 64 and size <= 128))
+    needed = -(-(used + spans) // block_size)
+    table = np.full((batch, needed.max() + 1), -1, np.int32)
+    table[np.arange(table.shape[1]) < needed[:, None]] = d.rng.permutation(needed.sum())
+    padding = d.ints(0, 2, batch) * d.flip(0.3)
+    runs = [
+        np.where(np.arange(n) < pad, -1, first + np.arange(n))
+        for first, n, pad in np.c_[used, spans, padding]
+    ]
+    positions = np.concatenate([*runs, [-1] * d.pick(0, 2)]).astype(np.int32)
+    given = {
+        "qkv": d.floats(len(positions), (heads + 2 * kv_heads * (not is_cross)) * size),
+        "positions": positions,
+        "query_starts": np.cumsum([0, *spans], dtype=np.int32),
+        "cache_lengths": used,
+        "block_table": table,
+        "key_cache": d.floats(needed.sum() + 1, block_size, kv_heads * (1 + is_cross), size),
+        "max_queries": d.maybe(np.int64(spans.max()), 0.7),
+        "balance": d.pick(None, np.int64(0), np.int64(1)),
+        "num_heads": heads,
+        "scale": d.maybe(0.2),
+        "softcap": d.maybe(5.0, 0.15),
+    }
+    if is_cross:
+        return given
+    given |= {
+        "value_cache": d.floats(*given["key_cache"].shape),
+        "window": d.maybe(d.size(2, 3, 100), 0.2),
+        "alibi_slopes": d.maybe(d.factors(heads) / 16, 0.15),
+        "distance_bias": d.maybe(d.factors(heads, 4), 0.15),
+        "ancestors": d.maybe(d.mask(len(positions), d.size(3, 5, 24, 80)), 0.3),
+    }
+    if d.flip(0.7):
+        angles = d.factors((used + spans).max(), size // 2, low=0, high=6)
+        given |= {"cos": np.cos(angles), "sin": np.sin(angles)}
+    if d.flip(0.3):
+        given |= {"q_norm": d.floats(size), "k_norm": d.floats(size)}
+    return given
+
+
 def _qk_norm_rope(d):
     batch, length, size = d.size(2, 1, 3), d.size(3, 5, 1, 40, 900), _head_size(d)
     heads, kv_heads, norm = d.size(2, 1, 5, 8), d.size(1, 0, 2, 5), d.pick("rms", "layer")
@@ -154,6 +205,7 @@ MAKERS = {
     "Attention": _attention,
     "AttentionGrad": _attention_grad,
     "CachedAttention": _cached_attention,
+    "PagedAttention": _paged_attention,
     "QKNormRoPE": _qk_norm_rope,
     "QKNormRoPEGrad": _qk_norm_rope_grad,
     "AlibiBias": lambda d: {

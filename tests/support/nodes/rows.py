@@ -236,6 +236,43 @@ def _sample_tokens(d):
         "temperature": d.maybe(d.factors(*d.broadcast_of(rows), high=1)),
         "top_k": d.maybe(d.ints(0, 50, *d.broadcast_of(rows))),
         "top_p": d.maybe(d.factors(*d.broadcast_of(rows), high=1)),
+        "min_p": d.maybe(d.factors(*d.broadcast_of(rows), low=0, high=0.5)),
+    }
+
+
+def _adjust_logits(d):
+    batch, nodes, vocabulary = d.size(2, 3, 1, 9), d.size(1, 3, 1, 20), d.size(11, 16, 1, 4096, 9001)
+    starts = np.cumsum([0, *d.ints(0, d.size(6, 9, 1500), batch)], dtype=np.int32)
+    step = max(vocabulary // 3, 1)  # few ids, so that words and n-grams match
+    given = {
+        "logits": d.floats(batch * nodes, vocabulary, scale=5),
+        "input_ids": np.maximum(d.ints(-1, 3, batch, nodes) * step, -1),
+        "history": d.ints(0, 4, starts[-1] + 1) * step,
+        "history_starts": starts,
+        "prompt_lengths": d.ints(0, 5, batch),
+        "ancestors": d.maybe(d.mask(batch, nodes, nodes)),
+        "repetition_penalty": d.maybe(d.factors(batch), 0.7),
+        "presence_penalty": d.maybe(d.factors(batch, low=-1)),
+        "frequency_penalty": d.maybe(d.factors(batch, low=-1) / 16),
+        "no_repeat_ngram_size": d.maybe(d.ints(0, 4, batch)),
+    }
+    if d.flip(0.3):
+        return given
+    rules = d.size(4, 7, 0, 1200)
+    return given | {
+        "rule_tokens": np.maximum(d.ints(-1, 3, rules, d.size(1, 2, 4)) * step, -1),
+        "rule_bias": d.factors(rules, low=-1, high=1),
+        "rule_until": d.ints(0, 900, rules),
+        "rule_spans": np.sort(d.ints(0, rules, batch, 2)),
+    }
+
+
+def _token_log_probs(d):
+    rows, vocabulary = d.size(2, 3, 1, 9), d.size(11, 16, 1, 1000, 32000, 50257)
+    return {
+        "logits": d.floats(rows, vocabulary, scale=5),
+        "tokens": d.ints(-1, vocabulary - 1, rows),
+        "top": min(d.size(0, 3, 32), vocabulary),
     }
 
 
@@ -292,6 +329,8 @@ MAKERS = {
     "QuantLinear": _quant_linear,
     "FusedQuantLinear": _fused_quant_linear,
     "SampleTokens": _sample_tokens,
+    "AdjustLogits": _adjust_logits,
+    "TokenLogProbs": _token_log_probs,
     "PackTokens": _pack_tokens,
     "TakeRows": _take_rows,
     "EmbedLayerNorm": _embed_layer_norm,

@@ -82,7 +82,13 @@ def _move(d):
     trees = _Trees(d)
     cache = d.floats(*d.pick((), (2,)), trees.batch, trees.nodes + 4, d.size(1, 2), d.size(3, 8, 64))
     deepest = trees.paths[np.arange(trees.batch), trees.depths.argmax(1)]
-    return {"cache": cache, "lengths": d.ints(-1, 4, trees.batch), "nodes": deepest}
+    given = {"cache": cache, "lengths": d.ints(-1, 4, trees.batch), "nodes": deepest}
+    if d.flip():
+        block_size = d.size(3, 4, 16, 128)
+        width = -(-(trees.nodes + 4) // block_size)
+        given["block_table"] = d.rng.permutation(trees.batch * width).astype(np.int32).reshape(-1, width)
+        given["cache"] = d.floats(*cache.shape[:-4], trees.batch * width + 1, block_size, *cache.shape[-2:])
+    return given
 
 
 MAKERS = {

@@ -1,0 +1,124 @@
+"""AdjustLogits and TokenLogProbs: what comes before and after a draw."""
+
+import collections
+import itertools
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ortops.export.ops import widen
+from ortops.export.ops.torch_op import Output, TorchOp
+
+
+def _adjusted(logits: Tensor, **_: Any) -> list[Output]:
+    return [(torch.float32, logits.shape)]
+
+
+def _log_probs(logits: Tensor, top: int, **_: Any) -> list[Output]:
+    rows = logits.shape[0]
+    return [(torch.float32, (rows,)), (torch.int32, (rows, top)), (torch.float32, (rows, top))]
+
+
+ADJUST_LOGITS = TorchOp("adjust_logits", "AdjustLogits", _adjusted)
+TOKEN_LOG_PROBS = TorchOp("token_log_probs", "TokenLogProbs", _log_probs)
+
+
+def adjust_logits(
+    logits: Tensor,
+    input_ids: Tensor,
+    history: Tensor,
+    history_starts: Tensor,
+    prompt_lengths: Tensor,
+    *,
+    ancestors: Tensor | None = None,
+    repetition_penalty: Tensor | None = None,
+    presence_penalty: Tensor | None = None,
+    frequency_penalty: Tensor | None = None,
+    no_repeat_ngram_size: Tensor | None = None,
+    rule_tokens: Tensor | None = None,
+    rule_bias: Tensor | None = None,
+    rule_until: Tensor | None = None,
+    rule_spans: Tensor | None = None,
+) -> Tensor:
+    """The logits [B*N,V] in fp32, after each request's biases, penalties and bans.
+
+    A row's sequence is its request's history, and then the tokens of `input_ids` [B,N] that lead to it.
+    """
+    sequences = (input_ids, history, history_starts, prompt_lengths, ancestors)
+    settings = (repetition_penalty, presence_penalty, frequency_penalty, no_repeat_ngram_size)
+    rules = (rule_tokens, rule_bias, rule_until, rule_spans)
+    adjusted: Tensor = ADJUST_LOGITS.overload(logits, *sequences, *settings, *rules)
+    return adjusted
+
+
+def token_log_probs(logits: Tensor, tokens: Tensor, top: int = 0) -> tuple[Tensor, Tensor, Tensor]:
+    """Each row's log-probability of its token, and the ids and log-probabilities of its `top` best."""
+    logprobs, top_ids, top_logprobs = TOKEN_LOG_PROBS.overload(logits, tokens, top)
+    return logprobs, top_ids, top_logprobs
+
+
+def _ends_with(sequence: list[int], end: list[int]) -> bool:
+    return not end or sequence[-len(end) :] == end
+
+
+def _penalise(row: Tensor, sequence: list[int], prompt: int, settings: list[Any]) -> None:
+    repetition, presence, frequency, ngram_size = settings
+    vocabulary = range(len(row))
+    seen = [token for token in set(sequence) if token in vocabulary]
+    row[seen] = torch.where(row[seen] < 0, row[seen] * repetition, row[seen] / repetition)
+    counts = collections.Counter(token for token in sequence[prompt:] if token in vocabulary)
+    row[list(counts)] -= frequency * row.new_tensor(list(counts.values())) + presence
+    if ngram_size:
+        ngrams = (sequence[first : first + ngram_size] for first in range(len(sequence) - ngram_size + 1))
+        row[
+            [last for *start, last in ngrams if last in vocabulary and _ends_with(sequence, start)]
+        ] = -math.inf
+
+
+def adjust_logits_reference(
+    logits: Tensor,
+    input_ids: Tensor,
+    history: Tensor,
+    history_starts: Tensor,
+    prompt_lengths: Tensor,
+    *,
+    ancestors: Tensor | None = None,
+    repetition_penalty: Tensor | None = None,
+    presence_penalty: Tensor | None = None,
+    frequency_penalty: Tensor | None = None,
+    no_repeat_ngram_size: Tensor | None = None,
+    rule_tokens: Tensor | None = None,
+    rule_bias: Tensor | None = None,
+    rule_until: Tensor | None = None,
+    rule_spans: Tensor | None = None,
+) -> Tensor:
+    adjusted, (batch, nodes) = widen(logits).clone(), input_ids.shape
+    columns = (rule_tokens, rule_bias, rule_until)
+    rules = list(zip(*(column.tolist() for column in columns if column is not None), strict=True))
+    given = (repetition_penalty, 1), (presence_penalty, 0), (frequency_penalty, 0), (no_repeat_ngram_size, 0)
+    for request, node in itertools.product(range(batch), range(nodes)):
+        row, path = adjusted[request * nodes + node], input_ids[request, : node + 1]
+        if ancestors is not None:
+            path = path[ancestors[request, node, : node + 1]]
+        known = history[int(history_starts[request]) : int(history_starts[request + 1])]
+        sequence, prompt = known.tolist() + path[path != -1].tolist(), int(prompt_lengths[request])
+
+        first, last = (0, 0) if rule_spans is None else rule_spans[request].tolist()
+        for (*start, token), bias, until in rules[first:last]:
+            while -1 in start:
+                start.pop(0)
+            if token in range(len(row)) and _ends_with(sequence, start) and len(sequence[prompt:]) < until:
+                row[token] += bias
+        settings = [neutral if values is None else values[request].item() for values, neutral in given]
+        _penalise(row, sequence, prompt, settings)
+    return adjusted
+
+
+def token_log_probs_reference(logits: Tensor, tokens: Tensor, top: int = 0) -> tuple[Tensor, Tensor, Tensor]:
+    logits = widen(logits)
+    logprobs, is_token = logits.log_softmax(1), (tokens >= 0) & (tokens < logits.shape[1])
+    chosen = logprobs.gather(1, tokens.where(is_token, 0).long()[:, None])[:, 0].where(is_token, math.nan)
+    best = (-logits).argsort(dim=1, stable=True)[:, :top]  # NaN comes last
+    return chosen, best.int(), logprobs.gather(1, best)
