@@ -29,7 +29,8 @@ def test_families(tmp_path, name, setting):
     device, dtype = setting.split("-")
     model, providers = build(name), [PROVIDERS[device]]
     report = export_pretrained(model, tmp_path, dtype, verbose=False)
-    assert (model.dtype, report.fused["PagedAttention"]) == (torch.float32, 2)
+    attentions = 4 if model.config.is_encoder_decoder else 2  # with cross attention
+    assert (model.dtype, report.fused["PagedAttention"]) == (torch.float32, attentions)
     generator = Generator(tmp_path, providers)
     assert (list(generator.session.placement()), generator.cuda_graph) == (providers, device == "cuda")
 
