@@ -4,6 +4,7 @@
 
 #include <cub/block/block_scan.cuh>
 
+#include "ops/cached_attention/heads.cuh"
 #include "ops/cached_attention/partial.cuh"
 
 namespace ortops::cuda {
@@ -30,13 +31,14 @@ constexpr int kBalanceThreads = 256, kLeastShareSlots = 256;
 static __global__ void __launch_bounds__(kBalanceThreads) balance_shares_kernel(const BalanceWork p) {
   using Scan = cub::BlockScan<int64_t, kBalanceThreads, cub::BLOCK_SCAN_WARP_SCANS>;
   __shared__ Scan::TempStorage scan;
+  take_turn();
+  const int most_tokens = has_sound_bounds(p) ? p.most_tokens : 0;
   const auto slots_of = [&](int row) -> int64_t {
     if (row >= p.batch) return 0;
     const int length = max(min(p.cache_lengths[row], p.window ? min(p.window, p.keys) : p.keys), 0);
     const int size = span_of(p, row).size;
-    return size && size <= p.most_tokens ? length + size : 0;
+    return size && size <= most_tokens ? length + size : 0;
   };
-  take_turn();
   int64_t own = 0, earlier, total;
   for (int row = threadIdx.x; row < p.batch; row += kBalanceThreads) own += slots_of(row);
   Scan(scan).ExclusiveSum(own, earlier, total);

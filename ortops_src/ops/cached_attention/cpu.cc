@@ -1,3 +1,5 @@
+#include <set>
+#include <unordered_map>
 #include <utility>
 
 #include "core/cpu_numeric.h"
@@ -54,17 +56,29 @@ std::vector<int> seen_slots(const Params& p, const Run& run, int token) {
   return slots;
 }
 
-void check_blocks(const Params& p, const Run& run, int batch) {
-  const auto require = [&](int slot) {
-    require_value(place_of(p, batch, slot) >= 0, "block_table[", batch, ", ", slot >> p.paging.shift, "] is ",
-                  *p.paging.entry_of(batch, slot), ", and the cache has ", p.paging.blocks, " blocks");
-  };
+// Whether each block in use is written.
+using BlockUses = std::unordered_map<int, bool>;
+
+void check_blocks(const Params& p, const Run& run, int batch, BlockUses& uses) {
+  if (!run.count || !run.end_seen(p, run.first)) return;
+  const int shift = p.paging.shift, last = (run.end_seen(p, run.first + run.count - 1) - 1) >> shift;
+  std::set<int> entries;
   if (run.is_tree(p)) {
-    for (int token = run.first; run.has(token); ++token)
-      std::ranges::for_each(seen_slots(p, run, token), require);
-  } else if (run.count) {
-    const int end = run.end_seen(p, run.first + run.count - 1), size = 1 << p.paging.shift;
-    for (int slot = run.first_seen(p, run.first) & -size; slot < end; slot += size) require(slot);
+    for (int token = run.first; run.has(token); ++token) {
+      for (int slot : seen_slots(p, run, token)) entries.insert(slot >> shift);
+    }
+  } else {
+    for (int entry = run.first_seen(p, run.first) >> shift; entry <= last; ++entry) entries.insert(entry);
+  }
+  for (int entry : entries) {
+    const int block = *p.paging.entry_of(batch, entry << shift);
+    const auto require = [&](bool holds, const auto&... cause) {
+      require_value(holds, "block_table[", batch, ", ", entry, "] is ", block, cause...);
+    };
+    require(block >= 0 && block < p.paging.blocks, ", and the cache has ", p.paging.blocks, " blocks");
+    const bool writes = !p.is_cross && entry >= run.slot >> shift;
+    const auto [use, is_first] = uses.emplace(block, writes);
+    require(is_first || !(writes || use->second), ", which is written while it is shared");
   }
 }
 
@@ -150,10 +164,11 @@ void prefill(const Params& cached, const Run& run, int batch, void* q, Context& 
 void cached_attention_cpu(const Params& p, Context& context) {
   if (p.row_starts) check_bounds(p);
   std::vector<Run> runs;
+  BlockUses uses;
   std::vector<std::pair<int, int>> placed, decoded;  // a row, and its token
   for (int batch = 0; batch < p.batch; ++batch) {
     const Run& run = runs.emplace_back(checked_run(p, batch));
-    if (p.paging.table) check_blocks(p, run, batch);
+    if (p.paging.table) check_blocks(p, run, batch, uses);
     for (int token = run.first; run.has(token); ++token) {
       placed.emplace_back(batch, token);
       if (!is_prefill(p, run.size)) decoded.emplace_back(batch, token);

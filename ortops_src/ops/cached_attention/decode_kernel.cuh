@@ -102,14 +102,15 @@ class DecodeBlock {
   }
 
   __device__ __forceinline__ void compute() {
-    const int unowned = p.row_starts ? p.row_starts[p.batch] : p.tokens;
     if (p.balance.shares) {
       const Share share = p.balance.shares[batch];
       item = batch, batch = share.row, split = share.split, share_count = share.count;
-      if (!share_count) return clear_tokens_from(unowned);
     }
     if (p.paging.table) prefetch_indices();
-    run = find_run(p, batch, 0, p.most_tokens);
+    const bool is_sound = has_sound_bounds(p);
+    if (p.row_starts) fill_tokens_from(is_sound ? p.row_starts[p.batch] : 0, is_sound ? 0 : ~0u);
+    if (!share_count) return;
+    run = find_run(p, batch, 0, is_sound ? p.most_tokens : 0);
     if (has_tree()) {
       shared.tree.read(p.placed.bits + int64_t{run.start} * kTreeWords, run.size, shared.tokens, rows);
       __syncthreads();
@@ -123,7 +124,6 @@ class DecodeBlock {
     __syncthreads();
     combine_warps();
     if (p.in_cluster) combine_cluster();
-    clear_tokens_from(unowned);
   }
 
  private:
@@ -158,16 +158,17 @@ class DecodeBlock {
     const int32_t* positions = p.positions + min(int64_t{batch} * p.most_tokens, int64_t{p.tokens - 1});
     asm volatile("prefetch.global.L1 [%0];" ::"l"(entries));
     asm volatile("prefetch.global.L1 [%0];" ::"l"(positions));
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(p.cache_lengths + batch));
   }
 
-  // The tokens after the last row give zeros. All blocks share them.
-  __device__ __forceinline__ void clear_tokens_from(int first) const {
+  // For the tokens that no row has. All blocks share them.
+  __device__ __forceinline__ void fill_tokens_from(int first, uint32_t word) const {
     constexpr int kWidth = kFullPack<T>;
     const int64_t thread = int64_t{blockIdx.x} * Tile::kThreads + threadIdx.x;
 #pragma unroll 1
-    for (int64_t at = max(first, 0) * p.y.token_stride + thread * kWidth; at < p.tokens * p.y.token_stride;
+    for (int64_t at = first * p.y.token_stride + thread * kWidth; at < p.tokens * p.y.token_stride;
          at += int64_t{gridDim.x} * Tile::kThreads * kWidth)
-      store(static_cast<T*>(p.y.data) + at, Pack<T, kWidth>{});
+      *reinterpret_cast<uint4*>(static_cast<T*>(p.y.data) + at) = {word, word, word, word};
   }
 
   __device__ __forceinline__ auto& stage_of(int of_warp, int stage) const {

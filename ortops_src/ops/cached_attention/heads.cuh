@@ -6,6 +6,18 @@
 
 namespace ortops::cuda {
 
+// A whole warp calls this. Where the rows' bounds are wrong, no row has tokens and all of y is NaN.
+__device__ __forceinline__ bool has_sound_bounds(const CachedAttentionParams& p) {
+  if (!p.row_starts) return true;
+  bool is_wrong = false;
+#pragma unroll 4
+  for (int row = threadIdx.x % 32; row < p.batch; row += 32) {
+    const int64_t start = p.row_starts[row], end = p.row_starts[row + 1];
+    is_wrong |= (row == 0 && start) | (end < start) | (end > p.tokens) | (end - start > p.queries);
+  }
+  return !__any_sync(~0u, is_wrong);
+}
+
 // A whole warp calls this. The run ends before the first token that is padding, or that has no slot or no row
 // in the RoPE table. A row whose size is outside the limits is another kernel's, and has no tokens here.
 __device__ __forceinline__ Run find_run(const CachedAttentionParams& p, int batch, int least_tokens,

@@ -67,7 +67,7 @@ CachedAttentionParams params_of(const Call& call) {
   const Tensor& table = call.input("block_table");
   CachedAttentionParams p = shared_params(call);
   require_value(p.is_cross || (call.output("new_key_cache") && call.output("new_value_cache")),
-                "with value_cache, the node needs the outputs new_key_cache and new_value_cache");
+                "the output new_key_cache or new_value_cache is missing, and value_cache needs both");
   p.batch = table.shape[0], p.keys = table.shape[1] * cache[1];
   p.queries = std::min(call.host_integer("max_queries").value_or(p.tokens), kMaxCount);
   p.row_starts = static_cast<const int32_t*>(call.input("query_starts").data);

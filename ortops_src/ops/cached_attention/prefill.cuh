@@ -21,7 +21,7 @@ constexpr int kPlaceThreads = 256;
 static __global__ void __launch_bounds__(32) find_runs_kernel(const PrefillWork p) {
   const int batch = blockIdx.x;
   take_turn();
-  const Run run = find_run(p, batch, p.least_tokens, INT_MAX);
+  const Run run = find_run(p, batch, p.least_tokens, has_sound_bounds(p) ? INT_MAX : 0);
   if (threadIdx.x) return;
   p.runs[batch] = run;
   p.sequences[batch] = {batch,

@@ -26,7 +26,7 @@ __global__ void __launch_bounds__(kMaxTree) place_tree_kernel(const TreeWork p) 
   const unsigned block = blockIdx.x % p.blocks_each, row = blockIdx.x / p.blocks_each;
   take_turn();
   const int batch = row_of(p, row);
-  const Run run = find_run(p, batch, 0, p.most_tokens);
+  const Run run = find_run(p, batch, 0, has_sound_bounds(p) ? p.most_tokens : 0);
   const int token = row - run.start;
   if (token < 0 || token >= run.size) return;
   if (block + 1 < p.blocks_each) {

@@ -70,6 +70,11 @@ def as_cuda_reads_it(node):
     return node.with_inputs(**{name: np.array(x) for name, x in mended.items()})
 
 
+def writes_a_shared_block(node):
+    """Its sequences then race on CUDA."""
+    return "while it is shared" in str(refusal(node, lambda: run_raw(node, "cpu"))[1])
+
+
 def check_raw(node, device, unaligned=False, fills=(0xFF, 0)):
     """Gives the outputs, or None for an error. They may not depend on what their memory held before."""
     _, error = refusal(node, node.plan)
@@ -79,6 +84,8 @@ def check_raw(node, device, unaligned=False, fills=(0xFF, 0)):
     if error:
         assert device == "cpu" or node.op == "AllReduce", f"{error} for {node}"
         return None
+    if device == "cuda" and node.op == "PagedAttention" and writes_a_shared_block(node):
+        return found
     for fill in fills[1:]:
         assert_same(node, found, run_raw(node, device, fill, unaligned))
     if device == "cuda" and is_tame(node):
