@@ -63,7 +63,11 @@ class Engine:
                 self._thread.start()
 
     def cancel(self, requests: Sequence[Request]) -> None:
-        self._inbox.put(lambda: [self.core.scheduler.end(request) for request in requests])
+        def end() -> None:
+            for request in requests:
+                self.core.scheduler.end(request)
+
+        self._inbox.put(end)
 
     def advance(self, is_ready: Callable[[], bool]) -> None:
         """Runs a step, where the engine has no thread."""

@@ -36,7 +36,7 @@ def test_1000_steps_repeat_with_dependent_launch_on_and_off(folder, monkeypatch,
     prompts, runs = token_lists(*lengths), []
     for switch, cuda_graph in [("0", True), ("1", True), ("1", False)]:
         monkeypatch.setenv("ORTOPS_DEPENDENT_LAUNCH", switch)
-        generator = Generator(folder, [CUDA], cuda_graph)
+        generator = Generator(folder, [CUDA], cuda_graph, reuse_prefixes=False)
         runs += [generator.generate(prompts, 1001, 1.0, seed=7, eos_token_ids=[]) for _ in range(3)]
     assert len(runs[0][0]) == 1001 and len(set(runs[0][0])) > 500
     assert all(run == runs[0] for run in runs)
@@ -47,15 +47,21 @@ def test_1000_steps_repeat_with_dependent_launch_on_and_off(folder, monkeypatch,
 def test_a_layer_is_five_kernels_on_hopper(folder, batch):
     if not has_sm90_kernels():
         pytest.skip("needs the Hopper kernels")
-    pieces = Generator(folder, [CUDA]).stream(token_lists(*[1000] * batch), 3, eos_token_ids=[])
-    next(pieces)  # the prefill, and the start of the next one
-    torch.cuda.synchronize()
-    names = [name for name in kernels_of(lambda: list(pieces)) if "Memcpy" not in name]
-    kinds = Counter(
-        next((kind for kind in ("few_rows", "decode_attention") if kind in name), None) for name in names
+    generator, prompts = (
+        Generator(folder, [CUDA], chunk_tokens=8192, reuse_prefixes=False),
+        token_lists(*[1000] * batch),
     )
-    # The others are the embedding, the rows for the LM head, and the choice of a token.
-    assert kinds == {"few_rows": 4 * LAYERS + 1, "decode_attention": LAYERS, None: 3}
+    generator.generate(prompts, 3, eos_token_ids=[])
+    shorter, longer = (
+        Counter(
+            next((kind for kind in ("few_rows", "decode_attention") if kind in name), None)
+            for name in kernels_of(lambda n=count: generator.generate(prompts, n, eos_token_ids=[]))
+            if "Memcpy" not in name
+        )
+        for count in (2, 3)
+    )
+    # The others are the step's ids, the embedding, the rows for the LM head, and the choice of a token.
+    assert longer - shorter == {"few_rows": 4 * LAYERS + 1, "decode_attention": LAYERS, None: 4}
 
 
 @pytest.mark.gpu

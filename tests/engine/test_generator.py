@@ -189,24 +189,16 @@ def test_streams_may_interleave_or_be_dropped_and_threads_may_share(folder, devi
 
 
 @pytest.mark.gpu
-def test_a_step_is_one_replay_between_two_small_copies(folder, monkeypatch):
-    generator = Generator(folder)
-    stream = generator.stream(token_lists(5), 9, eos_token_ids=[])
-    next(stream)
-    monkeypatch.setattr(generator.session, "run_with_iobinding", None)
-    events = kernels_of(lambda: list(stream))
-    assert sum("DtoH" in name for name in events) == 8
-    assert sum("HtoD" in name for name in events) == 7
-    assert not any("DtoD" in name for name in events)  # the KV caches stay in place
-
-
-@pytest.mark.gpu
-def test_a_whole_chunk_is_a_replay_from_its_second_use_on(model, folder, monkeypatch):
-    generator = Generator(folder, chunk_tokens=64)
-    generator.generate(token_lists(128), 2, 1.0)
+def test_a_step_is_one_replay_between_small_copies_from_its_second_use_on(model, folder, monkeypatch):
+    generator, found = Generator(folder, chunk_tokens=64), []
+    generator.generate(token_lists(128), 3, 1.0, eos_token_ids=[])
     monkeypatch.setattr(generator.session, "run_with_iobinding", None)
     (prompt,) = token_lists(192)
-    assert generator.generate([prompt], 5) == [eager_tokens(model, prompt, 5)]
+    events = kernels_of(lambda: found.extend(generator.generate([prompt], 6, eos_token_ids=[])))
+    assert found == [eager_tokens(model, prompt, 6, eos_token_id=None)]
+    assert sum("DtoH" in name for name in events) == 3 + 5
+    assert sum("HtoD" in name for name in events) == 2 * (3 + 5)
+    assert not any("DtoD" in name for name in events)  # the KV caches stay in place
 
 
 def test_generation_needs_no_torch(model, folder, tmp_path):
@@ -238,6 +230,15 @@ def test_generation_needs_no_torch(model, folder, tmp_path):
         ("a", {"temperature": -1}, ValueError, "temperature is -1"),
         ("a", {"top_k": 0.5}, ValueError, "top_k is 0.5"),
         ("a", {"top_p": 0}, ValueError, "top_p is 0"),
+        ("a", {"min_p": 2}, ValueError, "min_p is 2"),
+        ("a", {"repetition_penalty": 0}, ValueError, "repetition_penalty is 0"),
+        ("a", {"presence_penalty": float("nan")}, ValueError, "presence_penalty is nan"),
+        ("a", {"logprobs": 33}, ValueError, "logprobs is 33, expected at most 32"),
+        ("a", {"logit_bias": {259: 1}}, ValueError, "a token in logit_bias is 259"),
+        ("a", {"logit_bias": {5: float("inf")}}, ValueError, "logit_bias for the token 5 is inf"),
+        ("a", {"bad_words_ids": [5]}, ValueError, "expected lists of token ids"),
+        (["a", "b"], {"top_k": [1]}, ValueError, "top_k has 1 values, expected one, or one for each of 2"),
+        (["a", "b"], {"temperature": [1, -1]}, ValueError, "temperature of prompt 2 is -1"),
         ("a", {"seed": -1}, ValueError, "seed is -1"),
         ("a", {"stop": [""]}, ValueError, "stop is"),
         ("a", {"stop": 5}, ValueError, "stop is 5"),

@@ -12,9 +12,12 @@ import torch
 
 from ortops import _C, DynamicTree, Generator, StaticTree
 from ortops.cli import main
+from ortops.engine import kv_cache
+from ortops.engine.speculative.payoff import Payoff
+from ortops.engine.speculative.round import Round
+from ortops.engine.speculative.trees import plan_trees, usual_nodes
 from ortops.export import EagleHead, export_pretrained
 from ortops.frontend.completion import Completion
-from ortops.engine.speculative.trees import plan_trees, usual_nodes
 from ortops.runtime.environment import CPU, CUDA
 from tests.support.decoders import MODELS, build, byte_tokenizer, eager_logits, eager_tokens
 from tests.support.harness import PROVIDERS, each_device, kernels_of
@@ -75,7 +78,7 @@ def test_speculative_greedy_output_is_the_models_for_every_tree(model, folder, d
 @pytest.mark.parametrize("layout", [*LAYOUTS, *VARIANTS])
 def test_speculative_rounds_accept_what_the_checkpoint_drafts(model, tmp_path, device, layout):
     """The tokens are right with any drafts. Only the count of rounds shows that the head ran as it should."""
-    head, prompts = Checkpoint(model, layout), prompts_of(1, 17, 9)
+    head, prompts = Checkpoint(model, layout), prompts_of(30, 1, 9)  # whose prefills end in one step
     generator, plain = pair(exported(model, layout, tmp_path), device, chunk_tokens=24)
     answers = plain.generate(prompts, 30, 3.0, seed=0)
     for tree in ([BUSHY, [[0, 1], [0, 2, 3]], CHAIN], DynamicTree(20, 3, 4)):
@@ -197,9 +200,9 @@ def test_speculative_tokens_after_an_end_or_a_stop_are_dropped():
 @pytest.mark.gpu
 @pytest.mark.parametrize("tree", [DynamicTree(), BUSHY], ids=["dynamic", "fixed"])
 def test_speculative_round_is_two_graphs_and_one_wait(folder, tree, monkeypatch):
-    generator = Generator(folder, [CUDA])
-    pieces, calls = generator.stream([[1, 2, 3]], 60, tree=tree), Counter()
-    next(pieces)
+    generator, calls = Generator(folder, [CUDA]), Counter()
+    for _ in range(2):
+        generator.generate([[1, 2, 3]], 60, tree=tree)
 
     def count(owner, name):
         original = getattr(owner, name)
@@ -207,14 +210,70 @@ def test_speculative_round_is_two_graphs_and_one_wait(folder, tree, monkeypatch)
 
     for owner, name in (
         (_C, "copy"),
+        (_C.Event, "wait"),
         (_C.CudaGraph, "start"),
         (type(generator.session), "run_with_iobinding"),
     ):
         count(owner, name)
-    kernels = kernels_of(lambda: list(pieces))
+    kernels = kernels_of(lambda: generator.generate([[1, 2, 3]], 60, tree=tree))
     rounds = generator.statistics.rounds
-    assert calls == {"copy": rounds, "start": 2 * rounds - 1}
-    assert sum("eagle_move" in name for name in kernels) >= rounds - 1
+    # The prefill is one wait, and a graph each for the model, the draft head and the first tree.
+    assert calls == {"wait": rounds + 1, "start": 2 * rounds + 3}
+    assert sum("eagle_move" in name for name in kernels) >= rounds
+
+
+@each_device
+def test_speculative_penalties_and_logprobs_follow_each_path(folder, device):
+    generator, plain = pair(folder, device)
+    prompts = prompts_of(12, 5, 3)
+    options = {"repetition_penalty": [1.3, 1, 1], "frequency_penalty": [0, 0.2, 0], "logprobs": [2, None, 0]}
+    options |= {"no_repeat_ngram_size": [0, 4, 0], "bad_words_ids": [[1, 2, 3]], "seed": 0}
+    found, expected = (
+        sorted(each.stream(prompts, 40, [0, 1.5, 2], **options, **extra), key=lambda x: x.prompt)
+        for each, extra in ((generator, {"tree": StaticTree(60)}), (plain, {}))
+    )
+    assert generator.statistics.tokens_per_round > 1.3
+    assert [piece[:4] for piece in found] == [piece[:4] for piece in expected]
+    torch.testing.assert_close([x[4:] for x in found], [x[4:] for x in expected], atol=1e-4, rtol=0)
+
+
+@each_device
+def test_speculative_requests_join_leave_and_are_preempted(model, tmp_path, device, monkeypatch):
+    monkeypatch.setattr(kv_cache, "BLOCK_SIZE", 16)
+    windowed = build("qwen2", vocab_size=VOCABULARY, eos_token_id=None)
+    export_pretrained(windowed, tmp_path, draft=EagleHead.for_model(windowed), check=False, verbose=False)
+    _, plain = pair(tmp_path, device)
+    generator = Generator(tmp_path, [PROVIDERS[device]], chunk_tokens=32, max_batch=5, cache_bytes=170_000)
+    (shared,) = prompts_of(40)
+    prompts = [shared[: 5 * n] + own for n, own in enumerate(prompts_of(*range(1, 13)))]
+    counts = torch.randint(1, 60, (12,)).tolist()
+    expected = plain.generate(prompts, counts, 2.0, seed=0)
+    for tree in (BUSHY, DynamicTree(12, 3, 3), None):
+        assert generator.generate(prompts, counts, 2.0, seed=0, tree=tree) == expected
+        assert generator.statistics.tokens_per_round > 1 and generator.statistics.cached_tokens
+
+
+@pytest.mark.parametrize(("tokens_each", "least", "most"), [(1.1, 0.0, 0.08), (2.0, 0.99, 1.0)])
+def test_speculative_drafting_stops_where_it_does_not_pay(tokens_each, least, most):
+    payoff, rounds = Payoff(), 0
+    for _ in range(5000):
+        rounds += payoff.drafts
+        payoff.note_round(1.5, tokens_each) if payoff.drafts else payoff.note_step(1.0)
+    assert least < rounds / 5000 <= most
+    for _ in range(2200):  # and it tries again
+        payoff.note_round(1.5, 3.0) if payoff.drafts else payoff.note_step(1.0)
+    assert payoff.drafts
+
+
+def test_speculative_a_useless_head_is_left_out_of_most_steps(tmp_path, monkeypatch):
+    model = build("llama", eos_token_id=None)
+    export_pretrained(model, tmp_path, draft=EagleHead.for_model(model), check=False, verbose=False)
+    generator, plain = pair(tmp_path, "cpu")
+    rounds, verify = [], Round.verify
+    monkeypatch.setattr(Round, "verify", lambda *given: rounds.append(verify(*given)))
+    for seed in range(3):
+        assert generator.generate([[5]], 250, 2.0, seed=seed) == plain.generate([[5]], 250, 2.0, seed=seed)
+    assert 0 < len(rounds) < 250
 
 
 def test_speculative_commands(tmp_path, capsys):
@@ -270,7 +329,7 @@ def test_speculative_trees_that_are_refused(folder, tree, message):
     ],
 )
 def test_speculative_default_trees(batch, weight_bytes, on_gpu, shape):
-    assert plan_trees(None, batch, 99, usual_nodes(batch, weight_bytes, on_gpu)).shape == (*shape, True)
+    assert plan_trees(None, batch, 99, usual_nodes(batch, weight_bytes, on_gpu))[0].shape == (*shape, True)
 
 
 def test_speculative_options_that_are_refused(folder):
@@ -292,4 +351,4 @@ def test_speculative_damaged_folders(folder, tmp_path):
     (copy / "draft.onnx").unlink()
     with pytest.raises(FileNotFoundError, match=r"lacks draft\.onnx"):
         Generator(copy, [CPU])
-    assert json.loads((folder / "ortops.json").read_text())["format_version"] == 1
+    assert json.loads((folder / "ortops.json").read_text())["format_version"] == 2

@@ -105,6 +105,19 @@ def test_generators_opened_and_closed(mode):
     assert growth(mode, generate, 4, 20).max() <= 16 * MB
 
 
+@pytest.mark.parametrize("mode", ["cpu", on_gpu("cuda")])
+def test_10000_requests_leave_memory_flat(mode):
+    generator, random = ortops.Generator(FOLDER / "llama-int8", [PROVIDERS[mode]]), np.random.default_rng(0)
+
+    def generate(turn):
+        lengths = random.choice([3, 9, 20, 130], 100, p=[0.4, 0.3, 0.2, 0.1])
+        prompts = [random.integers(3, 99, length) for length in lengths]
+        pieces = generator.stream(prompts, random.integers(1, 4, 100), 1.0, repetition_penalty=1 + turn % 2)
+        assert len(list(itertools.islice(pieces, 50 if turn % 5 == 0 else None))) >= 50
+
+    assert growth(mode, generate, 60, 100).max() <= 16 * MB
+
+
 @pytest.mark.parametrize("device", ["cpu", on_gpu("cuda")])
 def test_an_output_that_no_memory_holds(device):
     node = Node("AlibiBias", {"slopes": np.ones(1, np.float32), "key_length": np.array(3)}, {})
@@ -160,7 +173,13 @@ def test_a_session_survives_a_full_gpu(block, mode, fill_gpu):
 def test_a_generator_survives_a_full_gpu(fill_gpu):
     generator = ortops.Generator(FOLDER / "llama-draft", [PROVIDERS["cuda"]], draft=False)
     expected = generator.generate([[5, 6, 7]], max_new_tokens=8)
+    prompts = torch.randint(3, 99, (6, 100)).tolist()
+    alone = ortops.Generator(FOLDER / "llama-draft", [PROVIDERS["cuda"]], draft=False).generate(
+        prompts, 100, eos_token_ids=[]
+    )
+    generator.generate(prompts[:1], 100, eos_token_ids=[])
     fill_gpu(leaving=200 * MB)
-    with pytest.raises(Exception, match=r"allocate|memory"):
-        generator.generate([[5, 6, 7]] * 8000, max_new_tokens=200)
+    assert (
+        generator.generate(prompts, 100, eos_token_ids=[]) == alone
+    )  # in turns, as the KV cache cannot grow
     assert generator.generate([[5, 6, 7]], max_new_tokens=8) == expected
