@@ -5,14 +5,14 @@ import os
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack
 from pathlib import Path
 
 import torch
 import transformers as hf
 
-from benchmarks.decode import CHUNK, CONTEXT, last_step
-from benchmarks.driver import Row, Run
+from benchmarks.bare_steps import bare_step
+from benchmarks.decode import CHUNK, CONTEXT
+from benchmarks.driver import Row
 from benchmarks.llamas import SHAPES, random_llama
 from benchmarks.stock_decoder import NBitsDecoder
 from ortops import Generator
@@ -41,37 +41,15 @@ def _generator(model: hf.PreTrainedModel, quantize: str | None, name: str) -> Ge
     return generator
 
 
-def _step(generator: Generator, prompts: list[list[int]], stack: ExitStack) -> Run:
-    generator.close()  # so that the KV cache has just the context's slots
-    tokens = generator.generate(prompts, 2, eos_token_ids=[])
-    return last_step(stack.enter_context(generator._states.lend(len(prompts), CONTEXT)), tokens)
-
-
-def _prefill(generator: Generator, prompts: list[list[int]], stack: ExitStack) -> Run:
-    """The second call captures a graph, which must repeat the first's token."""
-    state = stack.enter_context(generator._states.lend(1, CHUNK))
-    assert state.prefill(prompts, CHUNK, {}) == state.prefill(prompts, CHUNK, {})
-    return lambda: state.prefill(prompts, CHUNK, {})
-
-
 def _against_nbits(shape: str, config: hf.LlamaConfig, generator: Generator) -> Iterator[Row]:
     """A row for each of its sessions, which take long to open."""
-    with ExitStack() as stack:
-        cases = [
-            ("batch 1", _step(generator, _random_ids(config, 1, CONTEXT - 1).tolist(), stack), 1, CONTEXT),
-            (
-                f"prefill of {CHUNK}",
-                _prefill(generator, _random_ids(config, 1, CHUNK).tolist(), stack),
-                CHUNK,
-                CHUNK,
-            ),
-        ]
-        for prepacked, bits, (title, ours, *sizes) in itertools.product((False, True), (8, 4), cases):
-            peer = {"MatMulNBits": NBitsDecoder(config, bits, prepacked).step(1, *sizes)}
-            yield Row(
-                f"{shape}, {title}, against {bits} bits{' on fpA_intB' * prepacked}", ours, peer, "wall"
-            )
-            peer.clear()  # before the next one takes its memory
+    step, _ = bare_step(generator, _random_ids(config, 1, CONTEXT - 1).tolist(), decodes=True)
+    prefill, _ = bare_step(generator, _random_ids(config, 1, CHUNK).tolist(), decodes=False)
+    cases = [("batch 1", step, 1, CONTEXT), (f"prefill of {CHUNK}", prefill, CHUNK, CHUNK)]
+    for prepacked, bits, (title, ours, *sizes) in itertools.product((False, True), (8, 4), cases):
+        peer = {"MatMulNBits": NBitsDecoder(config, bits, prepacked).step(1, *sizes)}
+        yield Row(f"{shape}, {title}, against {bits} bits{' on fpA_intB' * prepacked}", ours, peer, "wall")
+        peer.clear()  # before the next one takes its memory
 
 
 def _rows_of(shape: str) -> Iterator[Row]:
@@ -81,13 +59,10 @@ def _rows_of(shape: str) -> Iterator[Row]:
     config = model.config
     del model
     torch.cuda.empty_cache()
-    cases = [(f"batch {batch}", _step, _random_ids(config, batch, CONTEXT - 1)) for batch in BATCHES]
-    for title, prepare, prompts in [*cases, (f"prefill of {CHUNK}", _prefill, _random_ids(config, 1, CHUNK))]:
-        with ExitStack() as stack:
-            runs = {
-                name: prepare(generator, prompts.tolist(), stack) for name, generator in generators.items()
-            }
-            yield Row(f"{shape}, {title}", runs.pop("ortops int8"), runs, "wall")
+    cases = [(f"batch {batch}", True, _random_ids(config, batch, CONTEXT - 1)) for batch in BATCHES]
+    for title, decodes, prompts in [*cases, (f"prefill of {CHUNK}", False, _random_ids(config, 1, CHUNK))]:
+        runs = {name: bare_step(each, prompts.tolist(), decodes)[0] for name, each in generators.items()}
+        yield Row(f"{shape}, {title}", runs.pop("ortops int8"), runs, "wall")
     if shape == "8B":
         yield from _against_nbits(shape, config, generators["ortops int8"])
 

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from benchmarks.decode import CONTEXT, assert_best, last_step
+from benchmarks.bare_steps import bare_round, bare_step
+from benchmarks.decode import CONTEXT, assert_best
 from benchmarks.driver import Row
 from benchmarks.llamas import random_llama
 from ortops import DynamicTree, Generator
@@ -30,33 +31,14 @@ def _rows_of(shape: str, root: Path) -> Iterator[Row]:
         export_pretrained(model, root / name, draft=draft, check=bool(draft))
     plain, drafted = (Generator(root / name, cuda_graph=True) for name in ("plain", "drafted"))
     prompts = torch.randint(model.config.vocab_size, (1, CONTEXT - 1)).tolist()
-    firsts = plain.generate(prompts, 2, eos_token_ids=[])
-    with plain._states.lend(1, CONTEXT) as plain_state:
-        last_step(plain_state, firsts)
-        peers = {"plain decoding": plain_state.step.start}
-        for tree in (DynamicTree(32), DynamicTree(8), DynamicTree(64)):
-            (tokens,) = drafted.generate(prompts, 16, eos_token_ids=[], tree=tree)
-            logits = model(torch.tensor([prompts[0] + tokens[:-1]], device="cuda"), logits_to_keep=16).logits
-            assert_best(logits, [tokens])
-            trees = drafted._plan_trees(tree, 1)
-            with drafted._batch_state(1, CONTEXT, 0, trees) as state:
-                step = state.step
-                step.controls["input_ids"][:], step.controls["positions"][:] = tokens[0], CONTEXT - 1
-
-                def whole_round(step: Any = step) -> list[list[int]]:
-                    step.start()
-                    return step.finish()
-
-                for _ in range(2):  # the first has no tree yet
-                    assert whole_round()[0][0] == tokens[1]
-                assert (step._device.read(step._flatten.outputs["positions"]) >= 0).all()
-                yield Row(f"{shape}, verify {tree.nodes} nodes", step.start, peers, "wall")
-                yield Row(
-                    f"{shape}, round of {tree.nodes} nodes, depth {trees.shape.depth}",
-                    whole_round,
-                    peers,
-                    "wall",
-                )
+    peers = {"plain decoding": bare_step(plain, prompts, decodes=True)[0]}
+    for tree in (DynamicTree(32), DynamicTree(8), DynamicTree(64)):
+        (tokens,) = drafted.generate(prompts, 16, eos_token_ids=[], tree=tree)
+        logits = model(torch.tensor([prompts[0] + tokens[:-1]], device="cuda"), logits_to_keep=16).logits
+        assert_best(logits, [tokens])
+        whole, verify, depth = bare_round(drafted, prompts[0], tree)
+        yield Row(f"{shape}, verify {tree.nodes} nodes", verify, peers, "wall")
+        yield Row(f"{shape}, round of {tree.nodes} nodes, depth {depth}", whole, peers, "wall")
 
 
 def rows() -> Iterator[Row]:

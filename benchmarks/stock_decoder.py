@@ -40,10 +40,10 @@ class StockDecoder:
     def _matmul(self, x: str, weight: str) -> str:
         return f"MatMul({x}, {weight})"
 
-    def _session(self, body: str, inputs: Tensors, outputs: Tensors, cuda_graph: bool) -> Run:
-        return stock_nodes(body, {**inputs, **self._weights}, outputs, cuda_graph=cuda_graph)
+    def _session(self, body: str, inputs: Tensors, outputs: Tensors) -> Run:
+        return stock_nodes(body, {**inputs, **self._weights}, outputs, cuda_graph=True)
 
-    def step(self, batch: int, tokens: int, context: int, cuda_graph: bool = True) -> Run:
+    def step(self, batch: int, tokens: int, context: int) -> Run:
         """Reads the last `tokens` of a context, and gives the last one's logits."""
         config, layers = self._config, self._config.num_hidden_layers
         heads, kv_heads, size = config.num_attention_heads, config.num_key_value_heads, config.head_dim
@@ -76,7 +76,7 @@ class StockDecoder:
                 row = Constant<value = int64[1] {{{tokens - 1}}}>()
                 kept = Gather<axis = 1>(final, row)"""
         body += f"\n logits = {self._matmul('kept' if tokens > 1 else 'final', 'lm_head')}"
-        return self._session(body, inputs, outputs, cuda_graph)
+        return self._session(body, inputs, outputs)
 
 
 class NBitsDecoder(StockDecoder):
@@ -92,7 +92,7 @@ class NBitsDecoder(StockDecoder):
         attributes = f"K = {k}, N = {n}, bits = {self._bits}, block_size = {self._block}"
         return f"com.microsoft.MatMulNBits<{attributes}>({x}, {weight}, {weight}_scales)"
 
-    def _session(self, body: str, inputs: Tensors, outputs: Tensors, cuda_graph: bool) -> Run:
+    def _session(self, body: str, inputs: Tensors, outputs: Tensors) -> Run:
         """Each weight is a constant of its own, read from the start of one file of random bytes."""
         most, constants = max(map(math.prod, self._shapes.values())), []
         for weight, (k, n) in self._shapes.items():
@@ -117,4 +117,4 @@ class NBitsDecoder(StockDecoder):
             entries["ep.cuda.fpa_intb_profile_m"] = str(
                 math.prod(inputs["x0"].shape[:2])
             )  # the rows to tune for
-            return stock_nodes(body, inputs, outputs, constants, cuda_graph=cuda_graph, entries=entries)
+            return stock_nodes(body, inputs, outputs, constants, cuda_graph=True, entries=entries)

@@ -69,12 +69,13 @@ def contest(
         lambda: _answers(drafted, prompts, batch, temperature=temperature, tree=tree),
         lambda: _answers(plain, prompts, batch, temperature=temperature),
     ]
+    for run in runs:  # which captures the graphs
+        run()
     (ours, our_speed), (theirs, plain_speed) = (run() for run in runs)
     if not temperature:
         for prompt, answer in zip(prompts, ours, strict=True):
             logits = plain.logits([prompt + answer[:-1]])[0][len(prompt) - 1 :]
             assert_best(torch.from_numpy(logits), answer)
-        plain.generate(prompts[:batch], NEW_TOKENS)  # allocates its batch state again
     same = sum(map(list.__eq__, ours, theirs))
     fours = [list(zip(answer, answer[1:], answer[2:], answer[3:], strict=False)) for answer in ours]
     repeated = 1 - sum(len(set(row)) for row in fours) / sum(map(len, fours))
@@ -87,7 +88,10 @@ def contest(
 def rows() -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as root:
         prompts = write_pair(Path(root))
-        plain, drafted = (Generator(Path(root, name), cuda_graph=True) for name in ("plain", "drafted"))
+        plain, drafted = (
+            Generator(Path(root, name), cuda_graph=True, reuse_prefixes=False)
+            for name in ("plain", "drafted")
+        )
         for case in [
             (1, 0, None),
             (1, 0, StaticTree()),
