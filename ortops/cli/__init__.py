@@ -79,7 +79,19 @@ def _parser() -> argparse.ArgumentParser:
 
     generate = commands.add_parser("generate", help="generate text from an export folder")
     generate.add_argument("folder", type=Path, help="what `ortops export` wrote")
-    generate.add_argument("prompts", nargs="+", metavar="PROMPT", help="a text, or for Whisper an audio file")
+    # With nargs="*", argparse would refuse a prompt that follows a flag.
+    generate.add_argument(
+        "prompts", nargs="+", metavar="PROMPT", help="a text, or for Whisper an audio file"
+    ).required = False
+    generate.add_argument(
+        "--input",
+        type=Path,
+        metavar="FILE.jsonl",
+        help='in place of PROMPT: on each line a JSON string, or an object with "prompt" or "messages"',
+    )
+    generate.add_argument(
+        "--output", type=Path, metavar="FILE.jsonl", help="for the answers to --input (default: stdout)"
+    )
     generate.add_argument(
         "--max-new-tokens", type=int, metavar="N", help="default: 256, and for Whisper its own limit"
     )
@@ -88,7 +100,28 @@ def _parser() -> argparse.ArgumentParser:
     generate.add_argument(
         "--top-p", type=float, default=1.0, metavar="P", help="draw among the best tokens that reach P"
     )
+    generate.add_argument(
+        "--min-p",
+        type=float,
+        metavar="P",
+        help="draw among the tokens at least P times as likely as the best",
+    )
     generate.add_argument("--seed", type=int, help="default: a new one each time")
+    generate.add_argument(
+        "--repetition-penalty", type=float, metavar="X", help="1 for no penalty (default: as saved)"
+    )
+    generate.add_argument(
+        "--presence-penalty", type=float, metavar="X", help="lower a logit by X once its token is generated"
+    )
+    generate.add_argument(
+        "--frequency-penalty", type=float, metavar="X", help="lower it by X each time its token is generated"
+    )
+    generate.add_argument(
+        "--no-repeat-ngram-size", type=int, metavar="N", help="repeat no run of N tokens (default: as saved)"
+    )
+    generate.add_argument(
+        "--min-new-tokens", type=int, metavar="N", help="ban the EOS token until then (default: as saved)"
+    )
     generate.add_argument(
         "--stop", action="append", metavar="TEXT", help="end before this text; may be repeated"
     )
@@ -100,6 +133,12 @@ def _parser() -> argparse.ArgumentParser:
     generate.add_argument("--task", help="for Whisper: transcribe or translate (default: as saved)")
     generate.add_argument(
         "--max-length", type=int, metavar="N", help="the most tokens in a prompt's KV cache"
+    )
+    generate.add_argument(
+        "--cache-bytes", type=int, metavar="N", help="the most that the KV cache of all prompts may take"
+    )
+    generate.add_argument(
+        "--max-batch", type=int, default=256, metavar="N", help="the most prompts in a step (default: 256)"
     )
     generate.add_argument("--no-draft", action="store_true", help="do not use the folder's draft head")
     generate.add_argument("--tree", choices=["dynamic", "static"], help="of the drafts (default: dynamic)")

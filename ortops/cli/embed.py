@@ -10,24 +10,11 @@ from typing import BinaryIO
 import numpy as np
 
 from ortops.cli.devices import providers_for
+from ortops.cli.lines import read_lines
 from ortops.encoder import Encoder
 from ortops.progress import counting, step
 
 _BLOCK_TEXTS, _BLOCK_CHARACTERS = 1 << 15, 1 << 25
-
-
-def _lines(path: Path) -> Iterator[str]:
-    with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
-        for number, line in enumerate(file, 1):
-            try:
-                line.encode()
-            except UnicodeEncodeError:
-                raise ValueError(f"{path}, line {number}, is not UTF-8: save the file as UTF-8") from None
-            if "\0" in line:  # UTF-16 without a mark is valid UTF-8
-                raise ValueError(
-                    f"{path}, line {number}, has a zero byte: remove it, or save UTF-16 as UTF-8"
-                )
-            yield line.removesuffix("\n").lstrip("\ufeff")  # joined files have a mark each
 
 
 def _blocks(lines: Iterator[str]) -> Iterator[list[str]]:
@@ -65,7 +52,7 @@ def main(arguments: Namespace) -> None:
     texts, output = arguments.texts, arguments.output
     _require_paths(texts, output)
     # A bad line is found before any work. A pipe can be read only once.
-    total = sum(1 for _ in _lines(texts)) if texts.is_file() else None
+    total = sum(1 for _ in read_lines(texts)) if texts.is_file() else None
     encoder = Encoder(arguments.folder, providers_for(arguments.device), batch_tokens=arguments.batch_tokens)
     prompts = {"prompt": arguments.prompt, "prompt_name": arguments.prompt_name}
     rows, width = 0, encoder.embed([], **prompts).shape[1]
@@ -75,7 +62,7 @@ def main(arguments: Namespace) -> None:
         with partial.open("wb") as file, step(f"embedding {texts}"):
             advance = counting(total, "text") if total else False
             _write_header(file, rows, width)
-            for block in _blocks(_lines(texts)):
+            for block in _blocks(read_lines(texts)):
                 try:
                     file.write(encoder.embed(block, **prompts, progress=advance).data)
                 except (ValueError, FloatingPointError) as error:
