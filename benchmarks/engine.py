@@ -140,7 +140,7 @@ def vllm_rate(shape: str, python: str) -> float:
         Path(folder, "mix.json").write_text(json.dumps([mix(2, is_warm_up=True), mix(3)]))
         script = Path(__file__).with_name("vllm_peer.py")
         printed = subprocess.run(
-            [python, script, folder], stdout=subprocess.PIPE, text=True, check=True
+            [python, "-P", script, folder], stdout=subprocess.PIPE, text=True, check=True
         ).stdout
     return sum(mix(3)["counts"]) / float(re.findall(r"^seconds: (.+)$", printed, re.MULTILINE)[-1])
 

@@ -133,7 +133,9 @@ class Answer:
         completion.add(*tokens)
         pieces: list[Any] = list(completion.pieces())
         if logprobs:
-            pieces = [ScoredPiece._make(piece + scores) for piece, scores in zip(pieces, logprobs, strict=False)]
+            pieces = [
+                ScoredPiece._make(piece + scores) for piece, scores in zip(pieces, logprobs, strict=False)
+            ]
         if is_first:
             statistics.cached_tokens += request.cached_tokens or 0
             statistics.prefill_seconds, call.first_token_time = (

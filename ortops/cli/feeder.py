@@ -3,7 +3,6 @@
 All of it happens in one thread and depends on no clock, so tensor-parallel ranks make the same calls.
 """
 
-import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -11,7 +10,7 @@ from typing import Any
 from ortops.cli.answers import Answer, Keep
 from ortops.cli.prompt_file import Line, without_index
 from ortops.engine.statistics import Statistics
-from ortops.frontend.completion import Piece
+from ortops.frontend.completion import NonFiniteLogits, Piece
 from ortops.generator import Generator
 
 _CALL_CHARACTERS = 1 << 22
@@ -104,10 +103,8 @@ class Feeder:
     def _advance(self, call: _Call, keep: Keep) -> None:
         try:
             call.read_step(keep)
-        except FloatingPointError as error:
-            if not (found := re.search(r"\bprompt (\d+)", str(error))):
-                raise
-            keep(call.unfinished.pop(int(found[1]) - 1), {"error": without_index(error)})
+        except NonFiniteLogits as error:
+            keep(call.unfinished.pop(error.prompt), {"error": without_index(error)})
             # The call's other lines ended with it. Smaller calls lose less, should many lines fail.
             self._again += call.unfinished.values()
             self._most_lines = max(self._most_lines // 2, 1)

@@ -51,6 +51,8 @@ class BlockTables:
     def attach(self, request: Request) -> None:
         """Starts with the longest prefix that every group still has. The last token is left, for logits."""
         most = (len(request.tokens) - 1) // self.block_size
+        for pool in (pool for pool in self.pools if not pool.window):  # hashing past its first miss can wait
+            most = next((i for i in range(most) if pool.find(self._digests(request, i + 1)[i]) is None), most)
         digests = self._digests(request, most)[:most]
         found = [[pool.find(digest) for digest in digests] for pool in self.pools]
         count = most

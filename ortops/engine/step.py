@@ -22,6 +22,10 @@ from ortops.runtime.arrays import Buffer
 _INT = TensorProto.INT32
 
 
+def _counting(first: int, count: int) -> "array[int]":
+    return array("i", np.arange(first, first + count, dtype=np.int32).tobytes())
+
+
 class Workspace(NamedTuple):
     """What all shapes of steps and rounds share."""
 
@@ -106,10 +110,11 @@ class Step:
                 places.append(place if start < len(request.tokens) else earlier_rows[request])
                 positions.append(start)
             else:
-                places.extend(range(place, place + size))
-                positions.extend(range(start, start + size))
+                places += _counting(place, size)
+                positions += _counting(start, size)
             if self._head_runs:
-                next_places.extend(range(place + 1, place + size))
+                if size > 1:
+                    next_places += _counting(place + 1, size - 1)
                 next_places.append(row if samples else place + size)
         ends = list(itertools.accumulate([entry.size for entry in entries]))
         columns = {

@@ -32,12 +32,18 @@ class ScoredPiece(NamedTuple):
     top_logprobs: dict[int, float]  # of the likeliest tokens, best first
 
 
+class NonFiniteLogits(FloatingPointError):
+    prompt: int  # its place in the call
+
+
 def require_finite(token: int, prompt: int) -> None:
     if token < 0:
-        raise FloatingPointError(
+        error = NonFiniteLogits(
             f"the logits of prompt {prompt + 1} are not finite: if the export is in fp16, use bf16; "
-            "if it has bans, they may leave no token"
+            "if the call has bans, they may leave no token"
         )
+        error.prompt = prompt
+        raise error
 
 
 class Completion:

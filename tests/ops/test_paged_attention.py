@@ -283,7 +283,9 @@ def test_unaligned_inputs(backend, tokens):
         ("positions", 4, -1, "positions"),
     ],
 )
-def test_wrong_values_spare_the_other_sequences(backend, tokens, name, index, value, message):
+def test_wrong_values_spare_the_other_sequences_and_wrong_bounds_give_nan(
+    backend, tokens, name, index, value, message
+):
     inputs = paged_inputs([(20, 3), (130, tokens)], torch.float16, block_size=128) | rotary_inputs(512, 16)
     op = node(backend)
     expected = op(inputs)[0]
@@ -291,6 +293,8 @@ def test_wrong_values_spare_the_other_sequences(backend, tokens, name, index, va
     if op.device == "cpu":
         with pytest.raises(ValueError, match=f"PagedAttention: .*{message}"):
             op(inputs)
+    elif name == "query_starts":
+        assert op(inputs)[0].isnan().all()
     else:
         torch.testing.assert_close(op(inputs)[0][:3], expected[:3], rtol=0, atol=2e-3)
 

@@ -37,14 +37,15 @@ __device__ __forceinline__ Run find_run(const CachedAttentionParams& p, int batc
     return __reduce_min_sync(~0u, found);
   };
   const int first = first_where([](int, int position) { return position >= 0; });
-  if (first == span.size) return {span};
+  if (first == span.size) return {span, 0, 0, 0};
   const int end = first_where([&](int token, int position) {
     return token >= first && (position < 0 || position >= p.position_limit);
   });
   const int slot = p.cache_lengths ? length : positions[first];
-  if (p.is_cross) return slot > 0 && slot <= p.keys ? Run{span, first, end - first, slot} : Run{span};
-  if (slot < 0 || slot >= p.keys || end == first) return {span};
-  return {span, first, min(end - first, p.keys - slot), slot};
+  // No `?:` between Runs here: nvcc 13.0 drops the condition if one of them leaves members to their defaults.
+  const bool has_slots = p.is_cross ? slot > 0 && slot <= p.keys : slot >= 0 && slot < p.keys;
+  if (!has_slots || end == first) return {span, 0, 0, 0};
+  return {span, first, p.is_cross ? end - first : min(end - first, p.keys - slot), slot};
 }
 
 // A whole warp calls this. It is the last row that starts at or before the token.
