@@ -46,7 +46,7 @@ def bare_round(generator: Generator, prompt: list[int], tree: Any) -> tuple[Run,
     assert core.scheduler.reserve(plan, planned.shape.spare_slots)
 
     def whole() -> int:
-        return core._runner.start_round(plan, planned)()[0][1][0]
+        return core._runner.start_round(plan, planned, 1)()[0][1][0]
 
     assert whole() == whole() == whole()
     current = core._runner._round

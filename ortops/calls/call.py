@@ -86,6 +86,8 @@ class Call:
     def pieces(self, streams: bool) -> Generator[Any, None, None]:
         """Unless it `streams`, the reader sleeps until the end."""
         self._streams, woken = streams, threading.Event()
+        if not streams:  # only the last answer's time counts, so those that may be longest start first
+            self.requests.sort(key=lambda request: request.prompt_length - request.last_length)
         with self._running():
             while self._has_more():
                 while self._must_wait(woken.set):

@@ -11,10 +11,10 @@ from ortops.engine.block_tables import BlockTables
 from ortops.engine.encoder_session import EncoderSession
 from ortops.engine.kv_cache import KVCache
 from ortops.engine.model import Model
-from ortops.engine.model_runner import Finish, ModelRunner
-from ortops.engine.request import LogProbs, Plan, Request
+from ortops.engine.model_runner import Finish, ModelRunner, Result
+from ortops.engine.request import Plan
 from ortops.engine.scheduler import Scheduler
-from ortops.engine.shapes import power_of_two, token_bucket
+from ortops.engine.shapes import power_of_two
 from ortops.engine.single_ops import SingleOps
 from ortops.engine.speculative.drafter import Drafter
 from ortops.engine.speculative.payoff import Payoff
@@ -82,6 +82,7 @@ class Core:
         self.scheduler = Scheduler(tables, setup.token_budget, setup.max_batch, pads_steps=runs_bodies)
         self.looks_ahead = model.is_fused_on_gpu
         self._started: _Started | None = None
+        self._collected: tuple[list[Result], int] = [], 0  # and each one's share of the weights' bytes
         self._payoffs: defaultdict[int, Payoff] = defaultdict(Payoff)  # by the batch size
         self._usual_trees: dict[int, Tree] = {}
         self._latest: tuple[object, float] = None, 0.0  # a step's kind, and when it finished
@@ -112,48 +113,47 @@ class Core:
 
     def advance(self, drafts: bool) -> None:
         """Where the host can look ahead, this leaves a step under way, unless all requests have ended."""
-        if drafts and self._started:  # a round starts from tokens that the host has seen
-            self._finish()
-            return
-        plan = self.scheduler.plan()
+        if self._started and (drafts or self._started.tree):  # a round's tokens pass through the host
+            self._collect()
+        plan, started = self.scheduler.plan(), None
+        try:
+            started = self._start(plan, drafts) if plan.entries else None
+        except Exception as error:
+            if self._collect():
+                self._recover(plan, error)
+        if self._collect():
+            self._started = started
+        self._hand_out()
         for request in plan.starved:
             request.listener.on_error(
                 MemoryError("the GPU has no memory left for the KV cache of one request")
             )
-        try:
-            started = self._start(plan, drafts) if plan.entries else None
-        except Exception as error:
-            if self._finish():
-                self._recover(plan, error)
-            return
-        if self._finish():
-            self._started = started
-        if self._started and (self._started.tree or not self.looks_ahead or self.scheduler.is_idle):
-            self._finish()
+        if self._started and (not self.looks_ahead or self.scheduler.is_idle):
+            self._collect()
+            self._hand_out()
 
     def _start(self, plan: Plan, drafts: bool) -> _Started:
         if drafts and self._runner.can_draft(plan):
-            tree = self._tree_for(plan)
-            is_small = len(plan.entries) * tree.shape.nodes <= _MOST_NODES
+            rows = self._runner.round_rows(plan)
+            tree = self._tree_for(plan, rows)
+            is_small = rows * tree.shape.nodes <= _MOST_NODES
             if is_small and self.scheduler.reserve(plan, tree.shape.spare_slots):
-                return _Started(plan, self._runner.start_round(plan, tree), tree)
+                return _Started(plan, self._runner.start_round(plan, tree, rows), tree)
         return _Started(plan, self._runner.start(plan), None)
 
-    def _tree_for(self, plan: Plan) -> Tree:
+    def _tree_for(self, plan: Plan, rows: int) -> Tree:
         """A round has one shape: that of the oldest request which brought a tree."""
         if given := next((entry.request.tree for entry in plan.entries if entry.request.tree), None):
             return given
         setup = self._setup
         assert setup.drafter
-        nodes = usual_nodes(
-            token_bucket(len(plan.entries)), setup.settings.weight_bytes, setup.model.device.gpu is not None
-        )
+        nodes = usual_nodes(rows, setup.settings.weight_bytes, setup.model.device.gpu is not None)
         if nodes not in self._usual_trees:
             (self._usual_trees[nodes],) = plan_trees(None, 1, setup.drafter.vocabulary, nodes)
         return self._usual_trees[nodes]
 
-    def _finish(self) -> bool:
-        """Whether the step under way, if any, went well."""
+    def _collect(self) -> bool:
+        """Waits for the step under way, if any, and says whether it went well."""
         started, self._started = self._started, None
         if not started:
             return True
@@ -163,33 +163,32 @@ class Core:
             self._recover(started.plan, error)
             return False
         settings, depth = self._setup.settings, started.tree.shape.depth if started.tree else 0
-        share = (settings.weight_bytes + depth * (settings.draft_weight_bytes or 0)) // len(
-            started.plan.entries
-        )
-        for request, tokens, logprobs in results:
+        weight_bytes = settings.weight_bytes + depth * (settings.draft_weight_bytes or 0)
+        for request, tokens, _ in results:
             if not request.is_done:
                 self.scheduler.commit(request, tokens)
-                self._hand_out(request, tokens, logprobs, share)
+        self._collected = results, weight_bytes // len(started.plan.entries)
         if self._setup.drafter:
-            self._note_time(started, sum(len(tokens) for _, tokens, _ in results))
+            self._note_time(started, sum([len(tokens) for _, tokens, _ in results]))
         return True
 
-    def _hand_out(
-        self, request: Request, tokens: list[int], logprobs: list[LogProbs] | None, share: int
-    ) -> None:
-        try:
-            has_ended = request.listener.on_tokens(request, tokens, logprobs, share)
-        except Exception as error:
-            self.scheduler.end(request)
-            return request.listener.on_error(error)
-        if has_ended:
-            self.scheduler.end(request)
+    def _hand_out(self) -> None:
+        (results, share), self._collected = self._collected, ([], 0)
+        for request, tokens, logprobs in results:
+            try:
+                if not request.is_done and request.listener.on_tokens(request, tokens, logprobs, share):
+                    self.scheduler.end(request)
+            except Exception as error:
+                self.scheduler.end(request)
+                request.listener.on_error(error)
+        if self.scheduler.is_idle:
+            self._latest = None, 0.0
 
     def _note_time(self, started: _Started, tokens: int) -> None:
         plan, now = started.plan, time.perf_counter()
         size = power_of_two(len(plan.entries))
         kind = (size, started.tree and started.tree.shape) if plan.is_decode else None
-        (earlier, then), self._latest = self._latest, (None if self.scheduler.is_idle else kind, now)
+        (earlier, then), self._latest = self._latest, (kind, now)
         if not kind or any(entry.request.tree for entry in plan.entries):
             return
         seconds = now - then if kind == earlier else None
@@ -202,6 +201,7 @@ class Core:
         """A request fails only for a step that it had alone. Ranks cannot agree on that, so there all do."""
         if self._setup.settings.tp > 1:
             raise error
+        self._hand_out()
         self._runner.forget()
         requests = [entry.request for entry in plan.entries]
         self.scheduler.restart(requests)

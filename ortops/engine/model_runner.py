@@ -23,6 +23,7 @@ from ortops.engine.step import Step, Workspace
 from ortops.runtime.arrays import Buffer
 
 _KEPT_SHAPES = 192
+_IDLE_NODES = 96
 
 Result = tuple[Request, list[int], list[LogProbs] | None]
 Finish = Callable[[], list[Result]]  # waits for a step, and gives the results of the entries that sample
@@ -36,7 +37,7 @@ class _Features(NamedTuple):
 
 
 class ModelRunner:
-    """At most two steps may be under way. A round must be finished before anything else starts."""
+    """At most two steps may be under way. A round must be finished before the next step starts."""
 
     def __init__(
         self,
@@ -113,10 +114,23 @@ class ModelRunner:
             entry.request in rows and entry.start == len(entry.request.tokens) - 1 for entry in plan.entries
         )
 
-    def start_round(self, plan: Plan, tree: Tree) -> Finish:
+    def round_rows(self, plan: Plan) -> int:
+        """A shrinking batch keeps its round while the idle rows cost little, as another drafts anew."""
+        count, current = len(plan.entries), self._round
+        if not self._model.is_fused_on_gpu:
+            return count
+        if (
+            current
+            and 4 * count > current.rows
+            and (current.rows - count) * current.shape.nodes <= _IDLE_NODES
+        ):
+            return current.rows
+        return token_bucket(count)
+
+    def start_round(self, plan: Plan, tree: Tree, row_count: int) -> Finish:
         """Requests keep their rows, and their trees, for as long as none joins and the shape stays."""
         assert self._features
-        entries, batch = plan.entries, StepShape.of(plan, self._model.is_fused_on_gpu)
+        entries, batch = plan.entries, StepShape.of(plan, self._model.is_fused_on_gpu, row_count)
         current: Round = self._kept(Round, batch, tree.shape)
         if current is not self._round:
             buffer, size = self._features.buffer, self._features.buffer.shape[1]

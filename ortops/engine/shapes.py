@@ -12,7 +12,6 @@ from ortops.engine.runs import Layout
 from ortops.formats.generation import CROSS, TABLE_PREFIX
 
 _LEAST_PREFILL = 64  # PagedAttention takes a lower max_queries for a step without prefill
-_LEAST_WIDTH = 4
 _SHORT_SLOTS = 4096  # up to which a row's equal splits stay in one cluster
 
 
@@ -28,15 +27,17 @@ def token_bucket(count: int) -> int:
 
 
 def _needs_balance(entries: Sequence[Entry]) -> bool:
-    """Its two launches pay for a long row, or for one far above the mean of a batch with few rows."""
+    """Its two launches pay where the longest row's thread blocks would end well after all the others.
+
+    With few rows, each is split 16 / rows ways. A block alone reads about a seventh as fast as the GPU reads
+    a row's heads together, and the launches take as long as 700 slots.
+    """
     lengths = [entry.start for entry in entries if entry.size == 1] or [0]
-    longest = max(lengths)
-    if entries[0].request.source and any(
-        e.request.source and e.request.source.length > _SHORT_SLOTS for e in entries
-    ):
-        return True
-    is_uneven = longest >= 1024 and len(lengths) <= 128 and 2 * longest * len(lengths) > 3 * sum(lengths)
-    return is_uneven or longest > _SHORT_SLOTS
+    if entries[0].request.source:
+        sources = [entry.request.source.length for entry in entries if entry.request.source]
+        lengths = max(lengths, sources, key=max)
+    rows, longest = len(lengths), max(lengths)
+    return (rows <= 8 and longest > _SHORT_SLOTS) or longest * min(rows, 16) / 16 > sum(lengths) / 7 + 700
 
 
 class StepShape(NamedTuple):
@@ -48,7 +49,7 @@ class StepShape(NamedTuple):
     balance: bool
 
     @staticmethod
-    def of(plan: Plan, rounds_up: bool) -> "StepShape":
+    def of(plan: Plan, rounds_up: bool, decode_rows: int | None = None) -> "StepShape":
         entries = plan.entries
         width = max([len(entry.request.tables[0]) for entry in entries])
         sources = (
@@ -58,14 +59,14 @@ class StepShape(NamedTuple):
             return StepShape(
                 plan.tokens, len(entries), max(entry.size for entry in entries), width, sources, True
             )
-        tokens, widths = (
-            token_bucket(plan.tokens),
-            (max(power_of_two(width), _LEAST_WIDTH), sources and power_of_two(sources)),
-        )
-        if plan.is_decode:
-            return StepShape(tokens, tokens, 1, *widths, _needs_balance(entries))
+        tokens = rows = decode_rows or token_bucket(plan.tokens)
+        max_queries = 1
+        if not plan.is_decode:
+            rows, max_queries = power_of_two(len(entries)), max(tokens, _LEAST_PREFILL)
+        # Only a small decode step gains from a narrow table, which tells its kernel that the cache is short.
+        width = max(power_of_two(width), 4 if plan.is_decode and rows <= 32 else 32)
         return StepShape(
-            tokens, power_of_two(len(entries)), max(tokens, _LEAST_PREFILL), *widths, _needs_balance(entries)
+            tokens, rows, max_queries, width, sources and power_of_two(sources), _needs_balance(entries)
         )
 
     def table_layouts(self, cache: KVCache) -> dict[str, Layout]:

@@ -197,7 +197,7 @@ def test_a_step_is_one_replay_between_small_copies_from_its_second_use_on(model,
     events = kernels_of(lambda: found.extend(generator.generate([prompt], 6, eos_token_ids=[])))
     assert found == [eager_tokens(model, prompt, 6, eos_token_id=None)]
     assert sum("DtoH" in name for name in events) == 3 + 5
-    assert sum("HtoD" in name for name in events) == 2 * (3 + 5)
+    assert sum("HtoD" in name for name in events) == 2 * 3 + 5  # a decode step finds its ids on the device
     assert not any("DtoD" in name for name in events)  # the KV caches stay in place
 
 

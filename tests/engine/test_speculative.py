@@ -53,7 +53,9 @@ def folder(model, tmp_path_factory):
 
 def pair(folder, device, **options):
     """With the head, and without."""
-    return [Generator(folder, [PROVIDERS[device]], draft=draft, **options) for draft in (None, False)]
+    both = [Generator(folder, [PROVIDERS[device]], draft=draft, **options) for draft in (None, False)]
+    both[0]._engine.core.looks_ahead = True  # as on a GPU
+    return both
 
 
 @each_device
@@ -244,6 +246,7 @@ def test_speculative_requests_join_leave_and_are_preempted(model, tmp_path, devi
     export_pretrained(windowed, tmp_path, draft=EagleHead.for_model(windowed), check=False, verbose=False)
     _, plain = pair(tmp_path, device)
     generator = Generator(tmp_path, [PROVIDERS[device]], chunk_tokens=32, max_batch=5, cache_bytes=170_000)
+    generator._engine.core.looks_ahead = True
     (shared,) = prompts_of(40)
     prompts = [shared[: 5 * n] + own for n, own in enumerate(prompts_of(*range(1, 13)))]
     counts = torch.randint(1, 60, (12,)).tolist()

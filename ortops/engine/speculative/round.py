@@ -41,7 +41,8 @@ class Round:
         assert workspace.drafter
         self._workspace, self._drafter, self._device = workspace, workspace.drafter, workspace.model.device
         self._batch, self.shape, self._ops = batch, shape, workspace.ops
-        rows, columns = batch.sequences, shape.depth + 1
+        self.rows = rows = batch.sequences
+        columns = shape.depth + 1
         layouts: dict[str, Layout] = {
             "roots": ([rows], _INT),
             "lengths": ([rows], _INT),

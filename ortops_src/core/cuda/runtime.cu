@@ -142,7 +142,7 @@ CudaGraph::CudaGraph(int device, void* stream, const std::function<void()>& queu
   for (cudaGraphNode_t node : nodes) {
     if (auto table = detach_from_host(node, static_cast<cudaStream_t>(stream))) tables_.push_back(table);
   }
-  copy_and_wait({}, device, stream);
+  if (!tables_.empty()) copy_and_wait({}, device, stream);
   // Only now, as a refused node is the cause of a failure after it.
   if (failure) std::rethrow_exception(failure);
 
