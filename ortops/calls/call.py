@@ -31,19 +31,18 @@ class Call:
         self._streams = True
 
     def add(self, pieces: list[Any], has_ended: bool) -> None:
+        if self._error:
+            return
         self._pieces += pieces
         self.unfinished -= has_ended
         if self._streams or not self.unfinished:
             self._notify()
 
-    def follow_with(self, request: Request) -> None:
-        """In the engine's thread, in place of a request that ends. Cancelling the call covers it too."""
-        self.requests.append(request)
-        self.engine.submit([request])
-
     def fail(self, error: BaseException) -> None:
-        self._error = self._error or error
-        self._notify()
+        if not self._error:
+            self._error = error
+            self.engine.cancel(self.requests)
+            self._notify()
 
     def _notify(self) -> None:
         if wake := self._wake:
@@ -106,14 +105,15 @@ class Call:
         with self._running():
             while self._has_more():
                 while self._must_wait(wake):
-                    await (
-                        woken.wait()
-                        if self.engine.has_thread
-                        else asyncio.to_thread(self.engine.advance, self._is_ready)
-                    )
-                    woken.clear()
+                    if self.engine.has_thread:
+                        await woken.wait()
+                        woken.clear()
+                    else:  # in this thread, so that tasks take their turns alike on every rank
+                        self.engine.advance(self._is_ready)
+                        await asyncio.sleep(0)
                 while self._pieces:
                     yield self._pieces.popleft()
+                    await asyncio.sleep(0)  # or a slow reader would keep the loop to itself
 
 
 class Answer:
@@ -167,18 +167,17 @@ class Answer:
 
 
 class LanguageDetection:
-    """Listens for the one token that completes the prompt of Whisper's real request, and submits that."""
+    """Listens for Whisper's first token. The request then goes on as `real`, and keeps its encoded source."""
 
-    def __init__(self, call: Call, real: Request, prompt: int) -> None:
-        self._call, self._real, self._prompt = call, real, prompt
+    def __init__(self, real: Request, prompt: int) -> None:
+        self._real, self._prompt = real, prompt
 
     def on_tokens(
         self, request: Request, tokens: list[int], logprobs: list[LogProbs] | None, weight_bytes: int
     ) -> bool:
         require_finite(tokens[0], self._prompt)
-        self._real.tokens[1], self._real.cached_tokens = tokens[0], request.cached_tokens
-        self._call.follow_with(self._real)
-        return True
+        request.go_on_as(self._real)
+        return False
 
     def on_error(self, error: BaseException) -> None:
-        self._call.fail(error)
+        self._real.listener.on_error(error)

@@ -74,7 +74,7 @@ class RequestMaker:
             answer = Answer(call, completion, self._traffic, self._room)
             request = Request(prompt, min(wanted, room), samplings[index], answer, source, trees[index])
             if source and UNKNOWN_LANGUAGE in prompt:
-                detection = LanguageDetection(call, request, index)
+                detection = LanguageDetection(request, index)
                 request = Request(prompt[:1], 1, Sampling(biases=self._language_biases()), detection, source)
             call.requests.append(request)
 

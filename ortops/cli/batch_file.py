@@ -134,7 +134,7 @@ def answer_file(arguments: Namespace) -> None:
         file = PromptFile(arguments.input, spool)  # most mistakes show before the model loads
         generator = open_generator(arguments, tree)
         with Mesh.connected or nullcontext() as mesh, generator, _without_cache_warnings():
-            if mesh and mesh.from_first(file.digest) != file.digest:
+            if mesh and not mesh.agrees_on(file.digest):
                 raise ValueError(f"the ranks read different lines from {file.path}: give them all one file")
             writes = not (mesh and mesh.rank)
             calls = _Calls(generator, file, call_options(arguments, generator, tree), arguments.system)

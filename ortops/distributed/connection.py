@@ -161,6 +161,12 @@ class Connection:
             distributed.broadcast_object_list(shared, group=self._groups["tp"], group_src=0)
         return shared[0]
 
+    def agrees_on(self, value: object) -> bool:
+        values: list[object] = [None] * self._groups["tp"].size()
+        with self._waiting_for("answer"):
+            distributed.all_gather_object(values, value, self._groups["tp"])
+        return all(other == value for other in values)
+
     def close(self, together: bool) -> None:
         try:
             # NCCL's ranks share memory, so none may free its own while another still sums.

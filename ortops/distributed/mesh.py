@@ -133,6 +133,12 @@ class Mesh:
             raise RuntimeError(f"{self} is not connected: call connect()")
         return self._connection.from_first(value) if self.tp > 1 else value
 
+    def agrees_on(self, value: object) -> bool:
+        """Whether all ranks of this tensor-parallel group pass equal values. All of them must call."""
+        if not self._connection:
+            raise RuntimeError(f"{self} is not connected: call connect()")
+        return self.tp == 1 or self._connection.agrees_on(value)
+
     def close(self) -> None:
         """Waits for the other ranks, and releases the groups."""
         self._close(together=True)

@@ -67,6 +67,12 @@ class Request:
         self.published = 0  # its leading blocks that have been offered for reuse
         self.digests: list[bytes] = []  # of the tokens up to each full block's end
 
+    def go_on_as(self, other: "Request") -> None:
+        """After its last token. Its tokens so far stand for the start of the other's prompt."""
+        self.tokens += other.tokens[len(self.tokens) :]
+        self.prompt_length, self.last_length = other.prompt_length, other.last_length
+        self.sampling, self.listener = other.sampling, other.listener
+
 
 class Entry(NamedTuple):
     request: Request

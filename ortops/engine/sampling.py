@@ -62,7 +62,7 @@ class Sampling:
         self.needs_history = penalises or bool(biases and biases.needs_history)
         # The new tokens for which AdjustLogits has something to do.
         self.adjusted_tokens = ALWAYS if penalises else biases.last_until if biases else 0
-        self._seed = seed
+        self.seed = seed
         self._stream: np.random.Generator | None = None
         self._drawn: list[Any] = []
 
@@ -71,6 +71,6 @@ class Sampling:
         if not self.draw.temperature:
             return [0.0] * count
         if (missing := first + count - len(self._drawn)) > 0:
-            self._stream = self._stream or np.random.default_rng(self._seed)
+            self._stream = self._stream or np.random.default_rng(self.seed)
             self._drawn += self._stream.random(missing + 63, dtype=np.float32).tolist()
         return self._drawn[first : first + count]

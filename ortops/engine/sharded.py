@@ -1,6 +1,8 @@
 """The engine of one tensor-parallel rank."""
 
+import hashlib
 import queue
+import sys
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -21,6 +23,15 @@ class _Agenda(NamedTuple):
     drafts: bool
 
 
+def _digest_of(requests: Sequence[Request]) -> bytes:
+    digest = hashlib.sha256()
+    for request in requests:
+        sampling = request.sampling
+        facts = request.prompt_length, request.last_length, sampling.draw, sampling.penalties, sampling.seed
+        digest.update(repr(facts).encode() + request.tokens.tobytes())
+    return digest.digest()
+
+
 class ShardedEngine(Engine):
     """Rank 0 decides when calls join and leave. The ranks must submit the same calls, in the same order.
 
@@ -37,6 +48,7 @@ class ShardedEngine(Engine):
         self._cancelled: deque[Sequence[Request]] = deque()
         self._calls: dict[int, Sequence[Request]] = {}  # by their place in the order
         self._admitted, self._steps_left, self._drafts = 0, 0, False
+        self._unchecked: list[Request] = []
 
     def submit(self, requests: Sequence[Request]) -> None:
         self._submitted.put(requests)
@@ -46,8 +58,15 @@ class ShardedEngine(Engine):
 
     def release(self) -> None:
         with self._lock:
-            if self.core.scheduler.is_idle:
-                self._start_afresh()
+            self._releases = True
+            # A rank that leaves on an error may be the only one here.
+            if not self.core.scheduler.is_idle and Mesh.connected is self._mesh and not sys.exception():
+                self._follow(self._mesh.from_first(self._agenda()))
+            self._release_if_idle()
+
+    def _release_if_idle(self) -> None:
+        if self._releases and self.core.scheduler.is_idle:
+            self._start_afresh()
 
     def advance(self, is_ready: Callable[[], bool]) -> None:
         with self._lock:
@@ -58,6 +77,7 @@ class ShardedEngine(Engine):
                     self._follow(self._mesh.from_first(self._agenda()))
                 self._steps_left -= 1
                 self.core.advance(self._drafts)
+                self._release_if_idle()
             except BaseException as error:
                 self._abandon(
                     error if isinstance(error, Exception) else RuntimeError("a step was interrupted")
@@ -76,12 +96,16 @@ class ShardedEngine(Engine):
     def _take_call(self) -> None:
         self._calls[self._admitted] = requests = self._submitted.get()
         self._admitted += 1
+        self._unchecked += requests
         for request in requests:
             self.core.scheduler.add(request)
 
     def _follow(self, agenda: _Agenda) -> None:
         while self._admitted < agenda.admitted:
             self._take_call()
+        admitted, self._unchecked = self._unchecked, []
+        if admitted and not self._mesh.agrees_on(_digest_of(admitted)):  # or they would sum unrelated shards
+            raise ValueError("the ranks made different calls: make the same ones, in the same order, on each")
         for number in agenda.cancelled:
             for request in self._calls[number]:
                 self.core.scheduler.end(request)

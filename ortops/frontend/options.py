@@ -89,6 +89,8 @@ class Options:
                 f"{method}() has no option {', '.join(map(repr, unknown))}; "
                 f"its options are {', '.join(names)}"
             )
+        if is_for_each_prompt(given.get("chat")):
+            raise ValueError("chat has several values, and holds for the whole call: pass lists of messages")
         return cls(**given)
 
     def _for_each(self, name: str, count: int, check: Check) -> list[Any]:

@@ -15,12 +15,16 @@ import torch
 
 from ortops import Generator
 from ortops.engine import kv_cache
+from ortops.engine.encoder_session import EncoderSession
 from ortops.engine.model_runner import ModelRunner
 from ortops.engine.scheduler import Scheduler
 from ortops.export import export_pretrained
+from ortops.frontend.options import Options
+from ortops.frontend.speech import UNKNOWN_LANGUAGE
 from ortops.runtime.environment import CPU, CUDA
 from tests.support.decoders import build, eager_tokens, prompts_for, token_lists
 from tests.support.harness import PROVIDERS, each_device
+from tests.support.released import FOLDER
 
 ENDLESS = {"eos_token_ids": []}
 
@@ -193,6 +197,22 @@ def test_a_failing_request_fails_alone(folder, device, fault, monkeypatch):
     assert held_blocks(generator) == 0
 
 
+def test_a_slow_reader_delays_neither_an_error_nor_other_tasks(folder):
+    generator, bans = Generator(folder, [CPU]), dict.fromkeys(range(99), -torch.inf)
+    pieces = generator.stream([[5], [6]], 8000, logit_bias=[None, bans], **ENDLESS)
+    with pytest.raises(FloatingPointError, match="prompt 2"):
+        for count, _ in enumerate(pieces):
+            assert count == 0
+            time.sleep(0.05)
+
+    async def read():
+        async for _ in generator.astream([[5]] * 9, 100, **ENDLESS):
+            time.sleep(0.01)
+
+    with pytest.raises(TimeoutError):
+        asyncio.run(asyncio.wait_for(read(), 0.1))
+
+
 def test_a_prompt_that_can_never_fit_is_refused_at_once(folder, caplog):
     generator = Generator(folder, [CPU], cache_bytes=2**17)  # 256 tokens
     with pytest.raises(ValueError, match=r"prompt 2 can never fit: it has 257 tokens.* holds 256"):
@@ -249,3 +269,15 @@ def test_the_thread_ends_with_its_generator_or_with_python(folder, device):
     script += "s = g.stream([[5]] * 50, 8000, eos_token_ids=[]); next(s)"
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=60)
     assert (done.returncode, done.stderr) == (0, "")
+
+
+@each_device
+def test_detecting_a_language_encodes_each_recording_once(device, monkeypatch):
+    generator = Generator(FOLDER / "whisper", [PROVIDERS[device]], max_batch=2, reuse_prefixes=False)
+    generator._engine.core.looks_ahead = True
+    recordings, encoded, run = list(torch.randn(5, 8, 40)), [], EncoderSession.run
+    expected = [generator.generate([recording], 6, **ENDLESS)[0] for recording in recordings]
+    assert UNKNOWN_LANGUAGE in generator._reader.read(recordings, Options()).prompts[0]
+    monkeypatch.setattr(EncoderSession, "run", lambda *given: (encoded.extend(given[1]), run(*given)))
+    assert generator.generate(recordings, 6, **ENDLESS) == expected
+    assert len(encoded) == 5

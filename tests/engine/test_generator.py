@@ -230,6 +230,7 @@ def test_generation_needs_no_torch(model, folder, tmp_path):
         ("a", {"temperature": -1}, ValueError, "temperature is -1"),
         ("a", {"top_k": 0.5}, ValueError, "top_k is 0.5"),
         ("a", {"top_p": 0}, ValueError, "top_p is 0"),
+        (["a", "b"], {"chat": [True, False]}, ValueError, "chat has several values"),
         ("a", {"min_p": 2}, ValueError, "min_p is 2"),
         ("a", {"repetition_penalty": 0}, ValueError, "repetition_penalty is 0"),
         ("a", {"presence_penalty": float("nan")}, ValueError, "presence_penalty is nan"),
