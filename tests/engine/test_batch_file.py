@@ -129,6 +129,7 @@ def in_readers_thread():
 
     class Alone:
         tp_rank, from_first = 0, staticmethod(lambda value: value)
+        agrees_on = staticmethod(lambda _: True)
 
     return lambda setup: ShardedEngine(setup, Alone())
 
