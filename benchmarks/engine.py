@@ -25,7 +25,7 @@ _CHECKED_ANSWERS = 8
 _KINDS = {
     "decode attention": "decode_attention|shares",
     "prefill attention": "attention_sm|place_heads|find_runs|list_tiles",
-    "GEMMs": "few_rows|gemm|nvjet|matmul|gated|cutlass|splitK",
+    "GEMMs": "few_rows|linear|gemm|nvjet|cutlass|splitK",
 }
 
 Work = dict[str, list[Any]]  # "prompts", and the "counts" of their new tokens

@@ -56,9 +56,9 @@ def opened(path, mode, **options):
 def in_use(mode):
     """The bytes on the host, and on the GPU."""
     gc.collect()
+    free, total = (0, 0) if mode == "cpu" else torch.cuda.mem_get_info()  # whose first call takes host memory
     ctypes.CDLL(None).malloc_trim(0)
     resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-    free, total = (0, 0) if mode == "cpu" else torch.cuda.mem_get_info()
     return np.array([resident, total - free])
 
 
