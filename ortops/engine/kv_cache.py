@@ -34,15 +34,17 @@ class Storage:
         self._block = (block_size, *map(int, axes[2:]))
         self.block_bytes = math.prod(self._block) * NUMPY_DTYPES[self._type].itemsize  # of one cache
         self.all: Buffer | None = None
-        self._blocks = 0
+        self._blocks = self._headroom = 0
 
     def grow(self, blocks: int, capacity: int) -> bool:
         device, caches = self._model.device, range(len(self.names))
         if blocks <= self._blocks:
             return True
-        if device.gpu is not None and self._blocks:
+        if device.gpu is not None and not self._blocks:  # a GPU that was tight from the start can spare less
+            self._headroom = min(_HEADROOM, _C.free_memory(device.gpu) // 4)
+        elif device.gpu is not None:
             added = (blocks - self._blocks * self._model.is_fused_on_gpu) * len(caches) * self.block_bytes
-            if added + _HEADROOM > _C.free_memory(device.gpu):
+            if added + self._headroom > _C.free_memory(device.gpu):
                 return False
         if device.gpu is not None and self._model.is_fused_on_gpu:
             stride, shape = capacity * self.block_bytes, (len(caches), capacity, *self._block)
