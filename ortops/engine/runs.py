@@ -127,7 +127,7 @@ class RunSequence:
         with device.lock:
             if self._replays and self._has_run and not self._graph:
                 assert device.gpu is not None
-                self._graph = capture(device.gpu, device.stream, self._queue, waits=False)
+                self._graph = capture(device.gpu, device.stream, self._queue)
             if self._graph:
                 self._graph.start(uploads, device.stream)
             else:

@@ -31,10 +31,8 @@ def close_between_captures(native_session: object) -> None:
     _sessions.add(native_session)
 
 
-def capture(gpu: int, stream: int, queue_work: Callable[[], object], waits: bool = True) -> _C.CudaGraph:
-    """Unless it `waits`, the stream's earlier work goes on meanwhile, and the graph must follow that."""
-    if waits:
-        _C.copy([], gpu, stream)
+def capture(gpu: int, stream: int, queue_work: Callable[[], object]) -> _C.CudaGraph:
+    """The stream's earlier work may go on meanwhile."""
     with _turn:
         _turn.wait_for(lambda: not _waits)
         kept_open = list(_sessions)

@@ -149,6 +149,7 @@ class CudaGraphs:
                 _C.copy([], self._gpu, self._stream)
 
     def _captured(self, session: ort.InferenceSession, binding: ort.IOBinding) -> _C.CudaGraph:
+        _C.copy([], self._gpu, self._stream)  # the graph may first start on another stream
         try:
             return capture(
                 self._gpu, self._stream, lambda: session.run_with_iobinding(binding, run_options(False))
