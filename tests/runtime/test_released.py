@@ -6,12 +6,12 @@ import numpy as np
 import onnx
 import pytest
 
-from ortops import _C
+from ortops import _C, Generator
 from ortops.verify import parity
 from tests.support.harness import PROVIDERS, each_device
 from tests.support.nodes.node import register_lone_group
 from tests.support.ranks.launch import run_ranks
-from tests.support.released import DATA, STORED, kept_for, results_of
+from tests.support.released import DATA, PROMPTS, STORED, kept_for, results_of
 
 SHARDED = [name for name in STORED if "tp2" in name]
 NEED_THE_LIBRARY = ["format1/nodes-without-bodies.onnx", "format1/gradients.onnx"]
@@ -76,3 +76,11 @@ def test_the_files_hold_the_31_ops_of_version_1():
 
 def test_the_files_hold_the_ops_that_version_2_added():
     assert {"PagedAttention", "AdjustLogits", "TokenLogProbs"} <= ops_in("format2") <= _C.OPS.keys()
+
+
+def test_a_seed_gives_the_tokens_that_it_gave_in_the_first_release():
+    generator = Generator(DATA / "format1/llama-draft", [PROVIDERS["cpu"]])
+    assert generator.generate(PROMPTS, 10, 1.5, top_k=40, top_p=0.9, seed=7, eos_token_ids=[]) == [
+        [95, 62, 72, 88, 66, 80, 90, 31, 13, 31],
+        [71, 67, 78, 15, 31, 28, 21, 18, 52, 50],
+    ]
