@@ -18,6 +18,16 @@ def _outputs(qkv: Tensor, key_cache: Tensor, num_heads: int, **_: Any) -> list[O
 CACHED_ATTENTION = TorchOp("cached_attention", "CachedAttention", _outputs)
 
 
+def attributes_of(
+    op: str, num_heads: int, scale: float | None, window: int | None, softcap: float | None, eps: float
+) -> tuple[int, float, int, float, float]:
+    """As both ops on a KV cache take them."""
+    for name, value in (("window", window), ("softcap", softcap)):
+        if value is not None and value <= 0:
+            raise ValueError(f"{op}: {name} is {value}, expected a positive number")
+    return num_heads, math.nan if scale is None else scale, window or 0, softcap or 0.0, eps
+
+
 def cached_attention(
     qkv: Tensor,
     key_cache: Tensor,
@@ -43,11 +53,8 @@ def cached_attention(
     `positions` is int32 [B,S], with -1 for padding. A row's tokens take adjacent slots, from `cache_lengths`
     on, or else from their first position. In torch the KV cache is copied; a session can update it in place.
     """
-    for name, value in (("window", window), ("softcap", softcap)):
-        if value is not None and value <= 0:
-            raise ValueError(f"CachedAttention: {name} is {value}, expected a positive number")
     tensors = (cos, sin, q_norm, k_norm, alibi_slopes, distance_bias, cache_lengths, ancestors)
-    attributes = (num_heads, math.nan if scale is None else scale, window or 0, softcap or 0.0, eps)
+    attributes = attributes_of("CachedAttention", num_heads, scale, window, softcap, eps)
     y, keys, values = CACHED_ATTENTION.overload(qkv, key_cache, value_cache, positions, *tensors, *attributes)
     return y, keys, values
 

@@ -1,14 +1,13 @@
 """PagedAttention: CachedAttention for one flat step of many sequences, over a paged KV cache."""
 
 import itertools
-import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ortops.export.ops import widen
-from ortops.export.ops.cached_attention import cached_attention_reference
+from ortops.export.ops.cached_attention import attributes_of, cached_attention_reference
 from ortops.export.ops.torch_op import Output, TorchOp
 
 
@@ -52,12 +51,9 @@ def paged_attention(
     Without `value_cache` this is cross attention: qkv holds only queries, `key_cache` holds each slot's keys
     and then its values, and only the result is returned.
     """
-    for name, value in (("window", window), ("softcap", softcap)):
-        if value is not None and value <= 0:
-            raise ValueError(f"PagedAttention: {name} is {value}, expected a positive number")
     step = (qkv, positions, query_starts, cache_lengths, block_table, key_cache, value_cache)
     tensors = (cos, sin, q_norm, k_norm, alibi_slopes, distance_bias, ancestors)
-    attributes = (num_heads, math.nan if scale is None else scale, window or 0, softcap or 0.0, eps)
+    attributes = attributes_of("PagedAttention", num_heads, scale, window, softcap, eps)
     outputs: tuple[Tensor, Tensor, Tensor] = PAGED_ATTENTION(
         *step, *tensors, max_queries, balance, *attributes
     )

@@ -76,10 +76,7 @@ class Core:
 
         pools, source_pool = list(map(pool_of, self.cache.groups)), pool_of(CROSS) if setup.encoder else None
         tables = BlockTables(pools, source_pool, setup.block_size, setup.reuses_prefixes)
-        runs_bodies = not any(
-            kind.endswith("::PagedAttention") for kinds in model.placement.values() for kind in kinds
-        )
-        self.scheduler = Scheduler(tables, setup.token_budget, setup.max_batch, pads_steps=runs_bodies)
+        self.scheduler = Scheduler(tables, setup.token_budget, setup.max_batch, pads_steps=not model.is_fused)
         self.looks_ahead = model.is_fused_on_gpu
         self._started: _Started | None = None
         self._collected: tuple[list[Result], int] = [], 0  # and each one's share of the weights' bytes

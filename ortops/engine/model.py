@@ -11,7 +11,6 @@ from ortops.engine.runs import Graph, Run
 from ortops.formats.generation import BLOCKS_PREFIX, NEW_PREFIX, TABLE_PREFIX, damaged
 from ortops.formats.migration import current_graph
 from ortops.runtime.arrays import Buffer
-from ortops.runtime.environment import CUDA
 
 STEP_INPUTS = ("input_ids", "positions", "query_starts", "cache_lengths", "logit_rows")
 
@@ -29,8 +28,9 @@ class Model(Graph):
         self.require(
             [*STEP_INPUTS, *(self.tables or [f"{TABLE_PREFIX}*"]), "max_queries", "balance"], ["logits"]
         )
+        self.is_fused = any(f"{_C.DOMAIN}::PagedAttention" in kinds for kinds in self.placement.values())
         # The GPU's kernels touch only the blocks that a step names, where a function body reads them all.
-        self.is_fused_on_gpu = self.is_all_on_gpu and f"{_C.DOMAIN}::PagedAttention" in self.placement[CUDA]
+        self.is_fused_on_gpu = self.is_fused and self.is_all_on_gpu
         if cuda_graph and not self.is_fused_on_gpu:
             raise ValueError("cuda_graph=True needs the ortops kernels, and an export that is fused")
         self.cuda_graph = self.is_fused_on_gpu if cuda_graph is None else cuda_graph

@@ -49,7 +49,7 @@ class ModelRunner:
         token_budget: int,
         max_batch: int,
     ) -> None:
-        device, rows = model.device, max(power_of_two(max_batch), token_bucket(max_batch))
+        device, rows = model.device, power_of_two(max_batch)  # no bucket has more
         ids = device.empty([2 * rows + token_budget], TensorProto.INT32)
         self._workspace = Workspace(model, drafter, cache, ops, Sampler(device, ops), ids, rows)
         self._model, self._encoder, self._cache = model, encoder, cache

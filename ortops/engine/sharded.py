@@ -86,8 +86,7 @@ class ShardedEngine(Engine):
 
     def _agenda(self) -> _Agenda:
         cancelled = [self._cancelled.popleft() for _ in range(len(self._cancelled))]
-        admitted = self._submitted.qsize()
-        for _ in range(admitted if self._mesh.tp_rank == 0 else 0):
+        for _ in range(self._submitted.qsize() if self._mesh.tp_rank == 0 else 0):
             self._take_call()
         numbers = [number for number, call in self._calls.items() if any(call is each for each in cancelled)]
         drafts = self.core.wants_round() or (bool(self.setup.drafter) and not self.core.scheduler.running)

@@ -4,7 +4,13 @@ import torch
 from ortops.export import functional, reference
 from ortops.runtime import arrays
 from ortops.runtime.binding import bind
-from tests.support.cache_cases import assert_cached_attention, cache_inputs, rotary_inputs
+from tests.support.cache_cases import (
+    OPTIONS,
+    assert_cached_attention,
+    cache_inputs,
+    extras_for,
+    rotary_inputs,
+)
 from tests.support.harness import (
     both_gpu_paths,
     each_backend,
@@ -33,28 +39,6 @@ def check(op, inputs):
     outputs = op(inputs)
     assert_cached_attention(inputs, outputs, op.slack, **op.options)
     return outputs
-
-
-def extras_for(names, dtype, slots, heads=4, size=16):
-    known = rotary_inputs(slots, size) | {
-        "q_norm": (1 + 0.2 * torch.randn(size)).to(dtype),
-        "k_norm": (1 + 0.2 * torch.randn(size)).to(dtype),
-        "alibi_slopes": functional.alibi_slopes(heads),
-        "distance_bias": torch.randn(heads, 20),
-    }
-    return {name: known[name] for name in names.split()}
-
-
-OPTIONS = {
-    "plain": ("", {}),
-    "rotary": ("cos sin", {}),
-    "qk_norm": ("cos sin q_norm k_norm", {"eps": 0.1}),
-    "window": ("cos sin", {"window": 37}),
-    "softcap": ("", {"softcap": 1.5, "scale": 0.4}),
-    "alibi": ("alibi_slopes", {}),
-    "distance_bias": ("distance_bias", {"scale": 0.1}),
-    "all": ("cos sin q_norm k_norm alibi_slopes distance_bias", {"window": 70, "softcap": 4.0}),
-}
 
 
 @each_backend

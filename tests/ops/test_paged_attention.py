@@ -4,7 +4,7 @@ import torch
 from ortops.export import functional, reference
 from ortops.runtime import arrays
 from ortops.runtime.binding import bind
-from tests.support.cache_cases import rotary_inputs
+from tests.support.cache_cases import OPTIONS, extras_for, rotary_inputs
 from tests.support.harness import (
     DEVICES,
     both_gpu_paths,
@@ -35,27 +35,6 @@ MIXED = [
 ]
 STEPS = {"decode": DECODE, "few": FEW, "mixed": MIXED}
 each_step = pytest.mark.parametrize("step", STEPS)
-
-OPTIONS = {
-    "plain": ("", {}),
-    "rotary": ("cos sin", {}),
-    "qk_norm": ("cos sin q_norm k_norm", {"eps": 0.1}),
-    "window": ("cos sin", {"window": 37}),
-    "softcap": ("", {"softcap": 1.5, "scale": 0.4}),
-    "alibi": ("alibi_slopes", {}),
-    "distance_bias": ("distance_bias", {"scale": 0.1}),
-    "all": ("cos sin q_norm k_norm alibi_slopes distance_bias", {"window": 70, "softcap": 4.0}),
-}
-
-
-def extras_for(names, dtype, heads=4, size=16, positions=512):
-    known = rotary_inputs(positions, size) | {
-        "q_norm": (1 + 0.2 * torch.randn(size)).to(dtype),
-        "k_norm": (1 + 0.2 * torch.randn(size)).to(dtype),
-        "alibi_slopes": functional.alibi_slopes(heads),
-        "distance_bias": torch.randn(heads, 20),
-    }
-    return {name: known[name] for name in names.split()}
 
 
 def has_cuda_kernels(backend):
@@ -113,7 +92,7 @@ def test_head_sizes_and_gqa(backend, dtype, size):
         sequences = [(200 - tokens, tokens), (17, 1)]
         shape = {"heads": heads, "kv_heads": kv_heads, "size": size, "block_size": 128}
         inputs = paged_inputs(sequences, dtype, **shape)
-        inputs |= extras_for("cos sin q_norm k_norm", dtype, heads, size)
+        inputs |= extras_for("cos sin q_norm k_norm", dtype, heads=heads, size=size)
         check(backend, inputs, num_heads=heads)
         check(backend, with_trees(inputs, 10), num_heads=heads)
         check(backend, paged_inputs(sequences, dtype, cross=True, **shape), num_heads=heads)
@@ -129,7 +108,7 @@ def test_prefill_chunks_of_several_tiles(size, case):
     sequences = [(700, 1), (0, 300), (517, 260, 3, 2), (640, 128), (20, 6), (1000, 65)]
     layout = {"size": size, "block_size": 128, "tail": 130, "shared": 2, "window": options.get("window")}
     inputs = paged_inputs(sequences, torch.bfloat16, **layout)
-    check("eager-cuda", inputs | extras_for(names, torch.bfloat16, size=size, positions=1100), **options)
+    check("eager-cuda", inputs | extras_for(names, torch.bfloat16, size=size, slots=1100), **options)
 
 
 @each_backend

@@ -2,11 +2,23 @@
 
 import torch
 
-from ortops.export import reference
+from ortops.export import functional, reference
 from tests.support import memo
 from tests.support.cases import assert_rounded
 
 _reference = memo.by_content(reference.cached_attention)
+
+# The further inputs and the attributes of each case.
+OPTIONS = {
+    "plain": ("", {}),
+    "rotary": ("cos sin", {}),
+    "qk_norm": ("cos sin q_norm k_norm", {"eps": 0.1}),
+    "window": ("cos sin", {"window": 37}),
+    "softcap": ("", {"softcap": 1.5, "scale": 0.4}),
+    "alibi": ("alibi_slopes", {}),
+    "distance_bias": ("distance_bias", {"scale": 0.1}),
+    "all": ("cos sin q_norm k_norm alibi_slopes distance_bias", {"window": 70, "softcap": 4.0}),
+}
 
 
 def cache_inputs(runs, tokens, slots, dtype, *, heads=4, kv_heads=2, size=16, device="cpu"):
@@ -32,25 +44,49 @@ def rotary_inputs(rows, size, device="cpu"):
     return {"cos": angles.cos(), "sin": angles.sin()}
 
 
-def assert_cached_attention(inputs, outputs, slack=1, **options):
-    qkv, (y, keys, values) = inputs["qkv"].double(), outputs
-    wanted, wanted_keys, wanted_values = _reference(**inputs | {"qkv": qkv}, **options)
-    torch.testing.assert_close(values, wanted_values, rtol=0, atol=0, equal_nan=True)
-    # fp32 arithmetic may round a rotated or normalised element the other way.
-    inexact = "cos" in inputs or "q_norm" in inputs
-    assert torch.equal(keys.isnan(), wanted_keys.isnan())
-    assert_rounded(keys.nan_to_num(), wanted_keys.nan_to_num(), roundings=2 * inexact)
+def extras_for(names, dtype, slots=512, heads=4, size=16):
+    known = rotary_inputs(slots, size) | {
+        "q_norm": (1 + 0.2 * torch.randn(size)).to(dtype),
+        "k_norm": (1 + 0.2 * torch.randn(size)).to(dtype),
+        "alibi_slopes": functional.alibi_slopes(heads),
+        "distance_bias": torch.randn(heads, 20),
+    }
+    return {name: known[name] for name in names.split()}
 
-    first_value = qkv.shape[2] - values.shape[2] * values.shape[3]
-    magnitudes = {"qkv": torch.cat([qkv[..., :first_value], qkv[..., first_value:].abs()], 2)}
-    magnitudes["value_cache"] = inputs["value_cache"].abs()
-    terms = _reference(**inputs | magnitudes, **options)[0]
+
+def _is_inexact(inputs):
+    """fp32 arithmetic may round a rotated or normalised element the other way."""
+    return "cos" in inputs or "q_norm" in inputs
+
+
+def assert_caches(found, wanted, inputs):
+    (keys, values), (wanted_keys, wanted_values) = found, wanted
+    torch.testing.assert_close(values, wanted_values, rtol=0, atol=0, equal_nan=True)
+    assert torch.equal(keys.isnan(), wanted_keys.isnan())
+    assert_rounded(keys.nan_to_num(), wanted_keys.nan_to_num(), roundings=2 * _is_inexact(inputs))
+
+
+def beyond_rounding(y, wanted, terms, inputs, slack):
+    """Where y is wrong. `terms` is the result for the values' magnitudes."""
+    inexact = _is_inexact(inputs)
     assert (y.dtype, y.shape) == (inputs["qkv"].dtype, wanted.shape)
     rounding = torch.finfo(y.dtype).eps / 2
     allowed = (
         rounding * wanted.abs() + (rounding * (1 + 2 * inexact) + slack * 1e-5) * terms + 2e-7 * (terms > 0)
     )
-    wrong = ~((y - wanted).abs() <= allowed)
+    return ~((y - wanted).abs() <= allowed)
+
+
+def assert_cached_attention(inputs, outputs, slack=1, **options):
+    qkv, (y, keys, values) = inputs["qkv"].double(), outputs
+    wanted, wanted_keys, wanted_values = _reference(**inputs | {"qkv": qkv}, **options)
+    assert_caches((keys, values), (wanted_keys, wanted_values), inputs)
+
+    first_value = qkv.shape[2] - values.shape[2] * values.shape[3]
+    magnitudes = {"qkv": torch.cat([qkv[..., :first_value], qkv[..., first_value:].abs()], 2)}
+    magnitudes["value_cache"] = inputs["value_cache"].abs()
+    terms = _reference(**inputs | magnitudes, **options)[0]
+    wrong = beyond_rounding(y, wanted, terms, inputs, slack)
     assert not wrong.any(), (
         f"{wrong.sum()} of {wrong.numel()} are wrong, from {wrong.nonzero()[0].tolist()} on"
     )

@@ -7,7 +7,8 @@ import torch
 
 from ortops.export import reference
 from tests.support import memo
-from tests.support.cases import as_list, assert_rounded
+from tests.support.cache_cases import assert_caches, beyond_rounding
+from tests.support.cases import as_list
 
 _reference = memo.by_content(lambda **given: as_list(reference.paged_attention(**given)))
 
@@ -108,12 +109,8 @@ def assert_paged_attention(inputs, outputs, slack=1, **options):
     qkv, cache, (y, *caches) = inputs["qkv"].double(), inputs["key_cache"], outputs
     wanted, *wanted_caches = _reference(**inputs | {"qkv": qkv}, **options)
     assert len(caches) == len(wanted_caches)
-    # fp32 arithmetic may round a rotated or normalised element the other way.
-    inexact = "cos" in inputs or "q_norm" in inputs
     if caches:
-        torch.testing.assert_close(caches[1], wanted_caches[1], rtol=0, atol=0, equal_nan=True)
-        assert torch.equal(caches[0].isnan(), wanted_caches[0].isnan())
-        assert_rounded(caches[0].nan_to_num(), wanted_caches[0].nan_to_num(), roundings=2 * inexact)
+        assert_caches(caches, wanted_caches, inputs)
         first_value = qkv.shape[1] - cache.shape[2] * cache.shape[3]
         magnitudes = {"qkv": torch.cat([qkv[:, :first_value], qkv[:, first_value:].abs()], 1)}
         magnitudes["value_cache"] = inputs["value_cache"].abs()
@@ -121,12 +118,7 @@ def assert_paged_attention(inputs, outputs, slack=1, **options):
         keys, values = cache.chunk(2, 2)
         magnitudes = {"qkv": qkv, "key_cache": torch.cat([keys, values.abs()], 2)}
     terms = _reference(**inputs | magnitudes, **options)[0]
-    assert (y.dtype, y.shape) == (inputs["qkv"].dtype, wanted.shape)
-    rounding = torch.finfo(y.dtype).eps / 2
-    allowed = (
-        rounding * wanted.abs() + (rounding * (1 + 2 * inexact) + slack * 1e-5) * terms + 2e-7 * (terms > 0)
-    )
-    wrong = ~((y - wanted).abs() <= allowed)
+    wrong = beyond_rounding(y, wanted, terms, inputs, slack)
     assert not wrong.any(), (
         f"{wrong.sum()} of {wrong.numel()} are wrong, in tokens {wrong.any(1).nonzero()[:20, 0].tolist()}, "
         f"with the query_starts {inputs['query_starts'][:20].tolist()}"

@@ -30,9 +30,8 @@ class _Size:
     def __post_init__(self) -> None:
         limits = {"nodes": (2, MAX_NODES), "depth": (1, MAX_NODES - 1), "width": (1, _MAX_WIDTH)}
         for name in (field.name for field in fields(self)):
-            value, (least, most) = getattr(self, name), limits[name]
-            if value is not None and require_integer(name, value, least) > most:
-                raise ValueError(f"{name} is {value}, expected at most {most}")
+            if (value := getattr(self, name)) is not None:
+                require_integer(name, value, *limits[name])
 
 
 @dataclass(frozen=True)
