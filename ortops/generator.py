@@ -145,13 +145,8 @@ class Generator:
         if options.get("logprobs") is not None:
             raise ValueError("logprobs come with the pieces of stream() and astream(): use one of those")
         batch, call = self._call("generate", prompts, max_new_tokens, temperature, options)
-        found: list[list[Piece]] = [[] for _ in batch.prompts]
-        for piece in call.pieces(streams=False):
-            found[piece.prompt].append(piece)
-        results = [
-            "".join(piece.text for piece in row) if batch.wants_text else [piece.token for piece in row]
-            for row in found
-        ]
+        answers = call.answers(len(batch.prompts))
+        results = ["".join(texts) if batch.wants_text else tokens for tokens, texts in answers]
         return results[0] if batch.is_lone else results
 
     def stream(
@@ -172,7 +167,7 @@ class Generator:
 
         Closing the stream ends its requests.
         """
-        return self._call("stream", prompts, max_new_tokens, temperature, options)[1].pieces(streams=True)
+        return self._call("stream", prompts, max_new_tokens, temperature, options)[1].pieces()
 
     def astream(
         self, prompts: Any, max_new_tokens: Any = None, temperature: Any = 0.0, **options: Any

@@ -5,7 +5,7 @@ import contextlib
 import logging
 import threading
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import AsyncGenerator, Callable, Generator
 from typing import Any
 
@@ -28,14 +28,22 @@ class Call:
         self._pieces: deque[Any] = deque()
         self._error: BaseException | None = None
         self._wake: Callable[[], object] | None = None
-        self._streams = True
+        # Of each prompt, in place of the pieces. So many of those would set off a full garbage collection,
+        # which stalls the engine for 0.3 s in a process that has imported torch.
+        self._kept: defaultdict[int, tuple[list[int], list[str]]] | None = None
 
     def add(self, pieces: list[Any], has_ended: bool) -> None:
         if self._error:
             return
-        self._pieces += pieces
+        if self._kept is None:
+            self._pieces += pieces
+        else:
+            for piece in pieces:
+                tokens, texts = self._kept[piece.prompt]
+                tokens.append(piece.token)
+                texts.append(piece.text)
         self.unfinished -= has_ended
-        if self._streams or not self.unfinished:
+        if self._kept is None or not self.unfinished:
             self._notify()
 
     def fail(self, error: BaseException) -> None:
@@ -50,7 +58,7 @@ class Call:
             wake()
 
     def _is_ready(self) -> bool:
-        return (self._streams and bool(self._pieces)) or not self.unfinished or self._error is not None
+        return bool(self._pieces) or not self.unfinished or self._error is not None
 
     def _has_more(self) -> bool:
         """An error comes after the pieces that were made before it."""
@@ -82,11 +90,16 @@ class Call:
         self.engine.require_own_process(lambda: True)
         return True
 
-    def pieces(self, streams: bool) -> Generator[Any, None, None]:
-        """Unless it `streams`, the reader sleeps until the end."""
-        self._streams, woken = streams, threading.Event()
-        if not streams:  # only the last answer's time counts, so those that may be longest start first
-            self.requests.sort(key=lambda request: request.prompt_length - request.last_length)
+    def answers(self, prompts: int) -> list[tuple[list[int], list[str]]]:
+        """Each one's new tokens, and their texts. The reader sleeps until the end."""
+        self._kept = defaultdict(lambda: ([], []))
+        # Only the last answer's time counts, so those that may be longest start first.
+        self.requests.sort(key=lambda request: request.prompt_length - request.last_length)
+        next(self.pieces(), None)
+        return [self._kept[prompt] for prompt in range(prompts)]
+
+    def pieces(self) -> Generator[Any, None, None]:
+        woken = threading.Event()
         with self._running():
             while self._has_more():
                 while self._must_wait(woken.set):

@@ -14,11 +14,13 @@ import pytest
 import torch
 
 from ortops import Generator
+from ortops.calls.call import Call
 from ortops.engine import kv_cache
 from ortops.engine.encoder_session import EncoderSession
 from ortops.engine.model_runner import ModelRunner
 from ortops.engine.scheduler import Scheduler
 from ortops.export import export_pretrained
+from ortops.frontend.completion import Piece
 from ortops.frontend.options import Options
 from ortops.frontend.speech import UNKNOWN_LANGUAGE
 from ortops.runtime.environment import CPU, CUDA
@@ -281,3 +283,14 @@ def test_detecting_a_language_encodes_each_recording_once(device, monkeypatch):
     monkeypatch.setattr(EncoderSession, "run", lambda *given: (encoded.extend(given[1]), run(*given)))
     assert generator.generate(recordings, 6, **ENDLESS) == expected
     assert len(encoded) == 5
+
+
+def test_generate_piles_up_no_objects_for_the_garbage_collector(folder, monkeypatch):
+    def pieces():
+        return sum(type(each) is Piece for each in gc.get_objects())
+
+    before, at_the_end, notify = pieces(), [], Call._notify
+    monkeypatch.setattr(Call, "_notify", lambda call: (at_the_end.append(pieces()), notify(call)))
+    answers = Generator(folder, [CPU]).generate([[5], [6], [7]], [50, 0, 40], **ENDLESS)
+    assert list(map(len, answers)) == [50, 0, 40]
+    assert at_the_end[0] - before <= 1
