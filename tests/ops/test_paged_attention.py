@@ -278,6 +278,17 @@ def test_wrong_values_spare_the_other_sequences_and_wrong_bounds_give_nan(
         torch.testing.assert_close(op(inputs)[0][:3], expected[:3], rtol=0, atol=2e-3)
 
 
+@each_eager
+@both_gpu_paths
+@pytest.mark.parametrize("sequence", [(130, 1), (250, 3, 2, 1), (5, 0), (0, 0, 4), (100, 70)], ids=str)
+def test_a_lone_sequence_in_a_step_that_is_sized_for_prefill(backend, sequence):
+    inputs = paged_inputs([sequence], torch.float16, block_size=128, tail=70) | rotary_inputs(512, 16)
+    check(backend, inputs)
+    if has_cuda_kernels(backend):
+        inputs["query_starts"][0] = 1
+        assert node(backend)(inputs)[0].isnan().all()
+
+
 def test_a_span_over_max_queries_is_reported():
     with pytest.raises(ValueError, match=r"PagedAttention: .*max_queries"):
         node("eager-cpu", max_queries=12)(paged_inputs(FEW, torch.float32))

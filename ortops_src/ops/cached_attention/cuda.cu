@@ -23,11 +23,13 @@ void align(T*& data, int64_t bytes, Context& context) {
 }
 
 // The longest row that the decode kernel takes. Beside prefill, it keeps the trees and what fits one tile.
+// A lone row does not pay for both launches.
 int most_decoded_tokens(const CachedAttentionParams& p) {
   constexpr int kLargestKeyTile = 128;
   const bool has_whole_tiles = !p.paging.table || (1 << p.paging.shift >= kLargestKeyTile && p.paging.blocks);
   if (!is_prefill(p, p.queries) || !has_whole_tiles) return std::min(p.queries, p.tokens);
-  return p.row_starts ? std::max({p.tree, 16 * p.kv_heads / p.heads, 1}) : 0;
+  const bool may_mix = p.row_starts && (p.batch > 1 || p.tree);
+  return may_mix ? std::max({p.tree, 16 * p.kv_heads / p.heads, 1}) : 0;
 }
 
 }  // namespace

@@ -26,13 +26,13 @@ inline void choose_splits(DecodeWork& work, int64_t unsplit_blocks, int64_t slot
 }
 
 // Small caches come to L2 whole, before the kernel's turn. Larger ones would only displace what is there, so
-// their lines leave first. The largest stream fastest if that holds for a part of their lines, not all or
-// none.
+// their lines leave first. The largest dense ones stream fastest if that holds for a part of their lines,
+// not all or none.
 inline void choose_use_of_l2(DecodeWork& work, int64_t blocks) {
   const int64_t bytes = int64_t{work.batch} * work.keys * work.k.token_stride * float_bytes(work.dtype);
   if (bytes <= 4 << 20 && !work.balance.shares && !work.is_cross)
     work.prefetch_bytes = ceil_div(bytes, blocks * 128) * 128;
-  work.evicted_first = work.prefetch_bytes ? 0 : bytes <= 128 << 20 ? 1 : 0.25f;
+  work.evicted_first = work.prefetch_bytes ? 0 : bytes <= 128 << 20 || work.paging.table ? 1 : 0.25f;
 }
 
 template <typename T, int kDim>
@@ -65,9 +65,14 @@ void launch_decode(const CachedAttentionParams& p, int most_tokens, Context& con
       work.balance = balance_shares(p, most_tokens, p.kv_heads * work.row_tiles, context);
     }
   }
-  work.stages = std::min<int64_t>(most_stages, ceil_div(rounds, splits.count));
   const int64_t blocks =
       work.balance.shares ? unsplit_blocks / p.batch * work.balance.count : unsplit_blocks * splits.count;
+  // Fewer stages leave room for more blocks, which hide each other's starts and ends.
+  const int64_t resident = device_attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor) /
+                           (Tile::shared_bytes(most_stages, 0) + 1024) *
+                           device_attribute(cudaDevAttrMultiProcessorCount);
+  const bool has_waves = !work.balance.shares && 2 * blocks > 3 * resident;
+  work.stages = std::min<int64_t>(has_waves ? 2 : most_stages, ceil_div(rounds, splits.count));
   choose_use_of_l2(work, blocks);
 
   const int64_t rows = int64_t{p.tokens} * p.heads, packs = p.head_size / 4;

@@ -51,6 +51,7 @@ struct DecodeTiling {
     T q[kRows][Warp::kPitch];
     float2 levels_and_sums[kWarps][kRows];
     int tokens[kRows], heads[kRows];
+    int unread[32];  // what prefetch_indices copies
     Inbox inbox;
     TreeBits tree;
   };
@@ -153,12 +154,14 @@ class DecodeBlock {
 
   // Or their latencies would follow that of the row's bounds. Rows of equal sizes have their positions here.
   __device__ __forceinline__ void prefetch_indices() const {
-    const int32_t* entries =
-        p.paging.entry_of(batch, 0) + min(int(threadIdx.x % 32), max(p.paging.width - 1, 0));
-    const int32_t* positions = p.positions + min(int64_t{batch} * p.most_tokens, int64_t{p.tokens - 1});
-    asm volatile("prefetch.global.L1 [%0];" ::"l"(entries));
-    asm volatile("prefetch.global.L1 [%0];" ::"l"(positions));
-    asm volatile("prefetch.global.L1 [%0];" ::"l"(p.cache_lengths + batch));
+    const int entry = 8 * (threadIdx.x - 2);  // one in each 32 bytes
+    const int32_t* from = p.cache_lengths + batch;
+    if (threadIdx.x == 1) from = p.positions + min(int64_t{batch} * p.most_tokens, int64_t{p.tokens - 1});
+    if (threadIdx.x > 1) from = p.paging.entry_of(batch, 0) + min(entry, p.paging.width - 1);
+    if (threadIdx.x < 32 && entry < p.paging.width + 7 && p.paging.width)
+      asm volatile(
+          "cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(shared.unread + threadIdx.x)),
+          "l"(from));
   }
 
   // For the tokens that no row has. All blocks share them.

@@ -20,6 +20,8 @@ __device__ __forceinline__ bool has_sound_bounds(const CachedAttentionParams& p)
 
 // A whole warp calls this. The run ends before the first token that is padding, or that has no slot or no row
 // in the RoPE table. A row whose size is outside the limits is another kernel's, and has no tokens here.
+// kLoads of a lane's positions are in flight at once.
+template <int kLoads = 8>
 __device__ __forceinline__ Run find_run(const CachedAttentionParams& p, int batch, int least_tokens,
                                         int most_tokens) {
   const int length = p.cache_lengths ? p.cache_lengths[batch] : 0;
@@ -28,12 +30,11 @@ __device__ __forceinline__ Run find_run(const CachedAttentionParams& p, int batc
   const int32_t* positions = p.positions + span.start;
   const int lane = threadIdx.x % 32, leading = lane < span.size ? positions[lane] : -1;
   const auto first_where = [&](auto holds) {
-    int found = holds(lane, leading) ? min(lane, span.size) : span.size;
-    if (__builtin_expect(span.size > 32, false)) {
-#pragma unroll 8
-      for (int token = 32 + lane; token < span.size; token += 32)
-        found = min(found, holds(token, positions[token]) ? token : span.size);
-    }
+    int found = __reduce_min_sync(~0u, holds(lane, leading) ? min(lane, span.size) : span.size);
+    if (__builtin_expect(found <= 32, true)) return found;
+#pragma unroll kLoads
+    for (int token = 32 + lane; token < span.size; token += 32)
+      found = min(found, holds(token, positions[token]) ? token : span.size);
     return __reduce_min_sync(~0u, found);
   };
   const int first = first_where([](int, int position) { return position >= 0; });
@@ -61,6 +62,8 @@ template <typename T, int kDim>
 class HeadPart {
  public:
   static constexpr int kLanes = kDim / 8;  // to a head
+
+  HeadPart() = default;
 
   // `token` counts those of all rows, and `index` the heads of q, then k, then v. A whole warp calls this.
   // Unless `wanted`, all is zero.
@@ -109,24 +112,31 @@ class HeadPart {
     unrolled<4>([&](int i) { low_[i] *= factor * low[i], high_[i] *= factor * high[i]; });
   }
 
-  const int col_ = threadIdx.x % kLanes * 4, half_;
+  int col_ = threadIdx.x % kLanes * 4, half_;
   Floats<4> low_{}, high_{};
 };
 
-// A whole warp calls this. A query goes to `q`, which is laid out as y, and a key or a value to its cache.
-template <typename T, int kDim>
-__device__ __forceinline__ void place_head(const CachedAttentionParams& p, bool exists, const Run& run,
-                                           int batch, int token, int index, void* q) {
-  const bool is_stored = exists && index >= p.heads && run.has(token);
-  const int place = is_stored ? place_of(p, batch, run.slot_of(token)) : -1;
-  const HeadPart<T, kDim> part(p, exists && run.has(token), run.start + token, index);
-  if (exists && index < p.heads) {
-    part.store_to(static_cast<T*>(q) + offset_in(p.y, p, 0, run.start + token, index));
-  } else if (place >= 0) {
-    const bool is_key = index < p.heads + p.kv_heads;
-    const int kv_head = index - p.heads - (is_key ? 0 : p.kv_heads);
-    part.store_to(static_cast<T*>(is_key ? p.k.data : p.v.data) + offset_in(p.k, p, 0, place, kv_head));
-  }
+// A whole warp calls this, for kCount heads of a token: `first`, and those kStep, 2 * kStep and so on after
+// it. A query goes to `q`, which is laid out as y, and a key or a value to its cache.
+template <typename T, int kDim, int kCount = 1, int kStep = 0>
+__device__ __forceinline__ void place_heads(const CachedAttentionParams& p, const Run& run, int batch,
+                                            int token, int first, void* q) {
+  const int place = run.has(token) && !p.is_cross ? place_of(p, batch, run.slot_of(token)) : -1;
+  HeadPart<T, kDim> parts[kCount];
+  unrolled<kCount>([&](int i) {
+    const int index = first + i * kStep;
+    parts[i] = {p, index < p.joined_heads() && run.has(token), run.start + token, index};
+  });
+  unrolled<kCount>([&](int i) {
+    const int index = first + i * kStep;
+    if (index < p.heads) {
+      parts[i].store_to(static_cast<T*>(q) + offset_in(p.y, p, 0, run.start + token, index));
+    } else if (index < p.joined_heads() && place >= 0) {
+      const bool is_key = index < p.heads + p.kv_heads;
+      const int kv_head = index - p.heads - (is_key ? 0 : p.kv_heads);
+      parts[i].store_to(static_cast<T*>(is_key ? p.k.data : p.v.data) + offset_in(p.k, p, 0, place, kv_head));
+    }
+  });
 }
 
 }  // namespace ortops::cuda

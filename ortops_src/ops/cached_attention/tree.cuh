@@ -31,7 +31,7 @@ __global__ void __launch_bounds__(kMaxTree) place_tree_kernel(const TreeWork p) 
   if (token < 0 || token >= run.size) return;
   if (block + 1 < p.blocks_each) {
     const int index = block * (kMaxTree / kLanes) + threadIdx.x / kLanes;
-    return place_head<T, kDim>(p, index < p.joined_heads(), run, batch, token, index, p.placed.q);
+    return place_heads<T, kDim>(p, run, batch, token, index, p.placed.q);
   }
   const bool is_seen = run.has(token) && run.is_ancestor(p, token, run.tree_start(p) + threadIdx.x);
   const uint32_t bits = __ballot_sync(~0u, is_seen);
