@@ -1,4 +1,4 @@
-"""FusedLinear, and the Hopper kernel for few rows, which Linear takes too."""
+"""FusedLinear, and the Hopper kernels for a decode step's rows, which Linear takes too."""
 
 import itertools
 
@@ -100,7 +100,48 @@ def test_eager_few_rows_with_everything(rows):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("rows", [1, 16, 32, 64])
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+@pytest.mark.parametrize("rows", [17, 33, 48, 64, 65, 81, 128, 129, 177, 192])
+def test_a_decode_batch_of_small_integers_is_exact(dtype, rows):
+    """Tiles of each width, alone, in clusters that split k, and several to a block."""
+    shapes = [(8, 8), (264, 8200), (2048, 8192), (4096, 4096), (4608, 3584), (6152, 4104), (17008, 264)]
+    for outputs, inner in [*shapes, (12288, 1024), (20000, 512), (49152, 192)]:
+        x, weight, bias, residual = (
+            torch.randint(-1, 2, shape, device="cuda").to(dtype)
+            for shape in ((rows, inner), (outputs, inner), (outputs,), (rows, outputs))
+        )
+        expected = (x.double() @ weight.double().T + bias + residual).to(dtype)
+        assert torch.equal(functional.fused_linear(x, weight, bias, residual=residual), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+@pytest.mark.parametrize("rows", [24, 40, 100, 192, 241, 384])
+def test_a_decode_batch_with_a_gate(dtype, rows):
+    shapes = [(48, 3080), (1040, 4096), (16384, 512), (19488, 448), (24592, 320), (28672, 256), (66000, 136)]
+    for (outputs, inner), activation in zip(shapes, itertools.cycle(["swiglu", "geglu", "geglu_tanh"])):
+        inputs = fused_linear_inputs((rows, inner), outputs, dtype, "bias", device="cuda")
+        assert_fused_linear(
+            inputs, functional.fused_linear(**inputs, activation=activation), activation=activation
+        )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [50, 150])
+def test_a_decode_batchs_rows_have_the_same_bits_in_any_place(rows):
+    if not has_sm90_kernels():
+        pytest.skip("needs the Hopper kernels")
+    inputs = fused_linear_inputs((1, 4096), 1024, torch.float16, "bias residual", device="cuda")
+    inputs |= {name: inputs[name].repeat(rows, 1) for name in ("x", "residual")}
+    inputs["x"][7, 5] = torch.nan
+    y = functional.fused_linear(**inputs)
+    assert y[7].isnan().all() and (y == y[0]).all(1).sum() == rows - 1
+    (name,) = kernels_of(lambda: functional.fused_linear(**inputs))
+    assert "decode_gemm" in name
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [1, 16, 32, 64, 150])
 def test_no_tma_load_replaces_a_stage_that_is_still_read(rows):
     """TMA loads are soonest from a weight just written, and a cold residual holds the stage's loads up."""
     inputs = fused_linear_inputs((rows, 4096), 4096, torch.float16, "residual", device="cuda")
@@ -147,7 +188,7 @@ def test_unaligned_views(device, dtype, name):
 
 
 @each_device
-@pytest.mark.parametrize("rows", [1, 20])
+@pytest.mark.parametrize("rows", [1, 20, 100])
 def test_constant_weights_give_the_bits_of_weights_that_are_inputs(device, rows):
     inputs = fused_linear_inputs((rows, 2048), 4096, torch.float16, EVERYTHING)
     (expected,) = node(device, norm="layer")(inputs)
@@ -163,8 +204,9 @@ def test_constant_weights_give_the_bits_of_weights_that_are_inputs(device, rows)
 
 
 @pytest.mark.gpu
-def test_weights_that_the_kernel_before_writes_are_not_read_early():
-    inputs = fused_linear_inputs((1, 4096), 8192, torch.float16, "norm_weight", device="cuda")
+@pytest.mark.parametrize("rows", [1, 100])
+def test_weights_that_the_kernel_before_writes_are_not_read_early(rows):
+    inputs = fused_linear_inputs((rows, 4096), 8192, torch.float16, "norm_weight", device="cuda")
     x, source, gain = inputs.values()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):  # so that the host is not the slower one
@@ -191,7 +233,7 @@ def test_a_few_rows_take_one_kernel_on_hopper():
 
 @pytest.mark.gpu
 def test_a_narrow_weight_with_a_long_k_goes_to_cublaslt():
-    inputs = fused_linear_inputs((64, 8192), 256, torch.float16, "bias residual", device="cuda")
+    inputs = fused_linear_inputs((32, 16384), 256, torch.float16, "bias residual", device="cuda")
     assert not any("few_rows" in name for name in kernels_of(lambda: functional.fused_linear(**inputs)))
     assert_fused_linear(inputs, functional.fused_linear(**inputs))
 

@@ -4,6 +4,7 @@
 #include <cute/arch/cluster_sm90.hpp>
 #include <cute/arch/copy_sm90.hpp>
 #include <cute/arch/mma_sm90.hpp>
+#include <numeric>
 #include <utility>
 
 #include "core/cuda/eight_bit.cuh"
@@ -64,7 +65,7 @@ __device__ __forceinline__ void prefetch_box(const TensorMap& map, Coordinates..
 template <typename T, int kCols>
 __device__ __forceinline__ void store_fragment(Fragment<kCols>& fragment, Panel<T, 16>& staging, T* to,
                                                int64_t row_stride, int rows, int cols) {
-  constexpr int kWidth = kCols < kPanelCols ? kCols : kPanelCols, kLanes = kWidth / 8, kRowStep = 32 / kLanes;
+  constexpr int kWidth = std::gcd(kCols, kPanelCols), kLanes = kWidth / 8, kRowStep = 32 / kLanes;
   const int row = threadIdx.x % 32 / kLanes, pack = threadIdx.x % kLanes;
   to += row * row_stride + 8 * pack;
   unrolled<kCols / kWidth>([&](int panel) {

@@ -105,21 +105,36 @@ bool is_short(const MatmulParams& p) {
          ceil_div(p.m, 64) * ceil_div(p.n, 128) <= device_attribute(cudaDevAttrMultiProcessorCount);
 }
 
+bool fits_wgmma(const MatmulParams& p) {
+  if (p.dtype == DType::kFloat32 || p.trans_a || !p.trans_b || !p.batches.empty()) return false;
+  if (p.k == 0 || std::max({p.m, p.n, p.k}) > 1 << 30 || !rows_are_aligned<__half>(p)) return false;
+  return p.y_cols() % kFullPack<__half> == 0 && uses_sm90_kernels();
+}
+
 // The Hopper kernel's GEMMs are about as fast as cuBLASLt's. It wins where it skips rows, or saves the
 // pass for an activation, unless k is so long that the pass hardly counts.
 bool suits_sm90(const MatmulParams& p) {
-  if (p.dtype == DType::kFloat32 || p.trans_a || !p.trans_b || p.residual || !p.batches.empty()) return false;
-  if (p.k == 0 || std::max({p.m, p.n, p.k}) > 1 << 30 || !rows_are_aligned<__half>(p)) return false;
-  if (p.y_cols() % kFullPack<__half> != 0) return false;
-  return p.row_count || is_short(p) || (!cublaslt_has_activation(p) && p.k <= 2048);
+  return fits_wgmma(p) && !p.residual &&
+         (p.row_count || is_short(p) || (!cublaslt_has_activation(p) && p.k <= 2048));
+}
+
+// Past 192 rows the MMAs set the pace, and cuBLASLt's are faster. So they are for a weight as wide as a
+// vocabulary, whose start hardly counts. A gate saves a pass, which pays while the tiles are nearly full. The
+// limits are measured on an H200.
+bool suits_decode_gemm(const MatmulParams& p) {
+  const bool suits_rows = p.gated ? p.m <= 192 || (p.m <= 384 && 8 * p.m > 7 * 128 * ceil_div(p.m, 128))
+                                  : p.m <= (p.n > 32768 ? 64 : 192);
+  if (!suits_rows || p.m <= (p.k <= 1024 ? 16 : 32) || p.row_count || !fits_wgmma(p)) return false;
+  return p.residual ? p.activation == Activation::kNone : !is_short(p);
 }
 
 }  // namespace
 
 void matmul_cuda(const MatmulParams& p, Context& context) {
   if constexpr (ORTOPS_WITH_SM90) {
+    if (suits_decode_gemm(p)) return decode_gemm_sm90(p, context);
     if (try_few_rows_sm90({p}, context)) return;
-    if (suits_sm90(p) && uses_sm90_kernels()) return linear_sm90(p, context);
+    if (suits_sm90(p)) return linear_sm90(p, context);
   }
   if (try_small_fp32(p, stream_of(context))) return;
   dispatch_float(p.dtype, [&]<typename T>() {

@@ -4,11 +4,10 @@
 #pragma once
 
 #include "core/cuda/launch.cuh"
-#include "core/cuda/sm90_tiles.cuh"
 #include "core/cuda/tile_order.cuh"
 #include "core/row_count.h"
-#include "ops/activation/for_16_bits.cuh"
 #include "ops/matmul/matmul.h"
+#include "ops/matmul/sm90_epilogue.cuh"
 
 namespace ortops::cuda::sm90_linear {
 
@@ -89,19 +88,6 @@ __device__ __forceinline__ void produce(const Work& p, Shared<Tile>& shared) {
   }
 }
 
-// activation(the first half of the columns) * the second half
-template <int kCols>
-__device__ __forceinline__ Fragment<kCols / 2> gated(Activation activation, Fragment<kCols>& sums) {
-  Fragment<kCols / 2> y;
-  y.for_all([&](float& value, int half, int eight, int odd) { value = sums.at(half, eight, odd); });
-  with_16_bit_activation(activation, [&](auto function) {
-    y.for_all([&](float& value, int, int, int) { value = function(value); });
-  });
-  y.for_all(
-      [&](float& value, int half, int eight, int odd) { value *= sums.at(half, y.kEights + eight, odd); });
-  return y;
-}
-
 template <typename Tile>
 __device__ __forceinline__ void consume(const Work& p, Shared<Tile>& shared, int warp) {
   using T = typename Tile::T;
@@ -142,20 +128,10 @@ __device__ __forceinline__ void consume(const Work& p, Shared<Tile>& shared, int
     unrolled<Tile::kSlices>([&](int slice) {
       pin(sums[slice]);
       sums[slice].for_all([&](float& sum, int, int eight, int odd) { sum += to_floats(bias[eight])[odd]; });
-      const auto write = [&](Fragment<Tile::kYCols>& y) {
-        const int mine = row + 64 * slice + warp % 4 * 16;
-        store_fragment(y, shared.staging[warp], static_cast<T*>(p.y) + int64_t{mine} * p.n + col, p.n,
-                       tiles.rows - mine, p.n - col);
-      };
-      if constexpr (Tile::kGated) {
-        Fragment<Tile::kYCols> y = gated(p.activation, sums[slice]);
-        write(y);
-      } else {
-        with_16_bit_activation(p.activation, [&](auto function) {
-          sums[slice].for_all([&](float& sum, int, int, int) { sum = function(sum); });
-        });
-        write(sums[slice]);
-      }
+      const int mine = row + 64 * slice + warp % 4 * 16;
+      store_activated<Tile::kGated>(p.activation, sums[slice], shared.staging[warp],
+                                    static_cast<T*>(p.y) + int64_t{mine} * p.n + col, p.n, tiles.rows - mine,
+                                    p.n - col);
     });
   }
   if (turn == 0 || tiles.has(turn - 1)) turns.wait();  // for the last pass

@@ -27,8 +27,10 @@ def may_use_cublaslt_in_16_bits(node, may_be_ours):
     has_few_rows = m <= 64 and k % 64 == 0 and k <= 576
     is_gated = "glu" in activation
     wants_tiles = activation in ("gelu", "quick_gelu", "silu") or (is_gated and k <= 576)
-    fits_tiles = node.op == "Linear" and k % 8 == n % (16 if is_gated else 8) == 0
-    return not (has_few_rows or (fits_tiles and (wants_tiles or "row_count" in node.inputs)))
+    is_batch = 32 < m <= 192 and (activation == "none" or "residual" not in node.inputs)
+    has_many_rows = node.op == "Linear" and (wants_tiles or "row_count" in node.inputs)
+    fits_tiles = k % 8 == n % (16 if is_gated else 8) == 0
+    return not (has_few_rows or (fits_tiles and (is_batch or has_many_rows)))
 
 
 def sweep(op, device, is_generic, arguments):
