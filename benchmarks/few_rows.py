@@ -31,7 +31,7 @@ def rows() -> Iterator[Row]:
     for config in map(config_of, SHAPES):
         width, inner = config.hidden_size, config.intermediate_size
         qkv = width + 2 * config.num_key_value_heads * config.head_dim
-        for count in map(int, os.environ.get("ROWS", "1 8 32 64").split()):
+        for count in map(int, os.environ.get("ROWS", "1 8 32 64 128").split()):
             yield _row("qkv", count, qkv, width, "norm_weight")
             yield _row("out", count, width, width, "residual")
             yield _row("gate and up", count, 2 * inner, width, "norm_weight", activation="swiglu")
