@@ -67,12 +67,11 @@ void launch_decode(const CachedAttentionParams& p, int most_tokens, Context& con
   }
   const int64_t blocks =
       work.balance.shares ? unsplit_blocks / p.batch * work.balance.count : unsplit_blocks * splits.count;
-  // Fewer stages leave room for more blocks, which hide each other's starts and ends. That is measured for
-  // paged caches only.
+  // Fewer stages leave room for more blocks, which hide each other's starts and ends.
   const int64_t resident = device_attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor) /
                            (Tile::shared_bytes(most_stages, 0) + 1024) *
                            device_attribute(cudaDevAttrMultiProcessorCount);
-  const bool has_waves = p.paging.table && !work.balance.shares && 2 * blocks > 3 * resident;
+  const bool has_waves = !work.balance.shares && 2 * blocks > 3 * resident;
   work.stages = std::min<int64_t>(has_waves ? 2 : most_stages, ceil_div(rounds, splits.count));
   choose_use_of_l2(work, blocks);
 

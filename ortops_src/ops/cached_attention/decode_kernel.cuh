@@ -152,8 +152,7 @@ class DecodeBlock {
       prefetch(int64_t{place} * slot_bytes, kKeys * slot_bytes);
   }
 
-  // To L1, or their latencies would follow that of the row's bounds. Rows of equal sizes have their positions
-  // here.
+  // Or their latencies would follow that of the row's bounds. Rows of equal sizes have their positions here.
   __device__ __forceinline__ void prefetch_indices() const {
     const int entry = 8 * (threadIdx.x - 2);  // one in each 32 bytes
     const int32_t* from = p.cache_lengths + batch;
