@@ -42,6 +42,8 @@ class Options:
     dtype: torch.dtype | None = None  # None keeps each weight's own
     cache: bool | None = None
     tp: int = 1
+    max_length: int | None = None
+    adapter: str | os.PathLike[str] | None = None
     tokenizer: Any = None
     calibration: Any = None
     draft: EagleHead | str | os.PathLike[str] | None = None
@@ -51,6 +53,13 @@ class Options:
     def __post_init__(self) -> None:
         if not isinstance(self.tp, int) or self.tp < 1:
             raise ValueError(f"tp is {self.tp!r}, expected a positive integer")
+        if self.max_length is not None and (type(self.max_length) is not int or self.max_length < 1):
+            raise ValueError(f"max_length is {self.max_length!r}, expected a positive integer")
+        if not isinstance(self.adapter, str | os.PathLike | None):
+            raise TypeError(
+                f"adapter is a {type(self.adapter).__name__}, expected a folder or a hub name: "
+                "pass a PeftModel as the model"
+            )
         if not isinstance(self.draft, EagleHead | str | os.PathLike | None):
             raise TypeError(
                 f"draft is a {type(self.draft).__name__}, expected an EagleHead, a folder or a hub name"

@@ -34,6 +34,7 @@ def export_pretrained(
     pack_tokens: bool | None = None,
     cache: bool | None = None,
     tp: int = 1,
+    max_length: int | None = None,
     calibration: Any = None,
     alpha: float | None = None,
     static_scales: bool = False,
@@ -47,6 +48,7 @@ def export_pretrained(
     `model_or_name` is a transformers model, a hub name or a local folder. `dtype=None` keeps the model's own.
     A model that generates text is written for `ortops.Generator`, and split over `tp` ranks. With
     `cache=False` it is written as any other, for one forward pass.
+    `max_length` is the most tokens of a generated sequence, with its prompt. The default is the model's own.
     `pack_tokens=None` packs a sequence classifier, or an encoder whose checkpoint declares a pooling, if its
     graph proves that its padding goes unread. `tokenizer` replaces the checkpoint's.
     With `quantize`, `calibration` is a .txt or .jsonl file, a list of texts, or a list of the model's inputs
@@ -69,6 +71,7 @@ def export_pretrained(
         pack_tokens=None if pack_tokens is None else bool(pack_tokens),
         cache=cache,
         tp=tp,
+        max_length=max_length,
         draft=draft,
         example_inputs=example_inputs,
         dynamic_shapes=dynamic_shapes,

@@ -152,6 +152,8 @@ def _require_options_fit(generates: bool, options: Options) -> None:
         )
     if not generates and options.draft is not None:
         raise ValueError("draft needs a model that generates, and this is one without a cache: leave it out")
+    if not generates and options.max_length is not None:
+        raise ValueError("max_length needs a model that generates, and this one has no cache: leave it out")
     if not generates and options.tp > 1:
         raise ValueError(f"tp is {options.tp}, and only a decoder with a cache can be split")
 
