@@ -52,7 +52,11 @@ class Report:
                 self.standard[node.op_type] += 1
                 continue
             inputs = zip(_C.OPS[node.op_type].inputs, node.input, strict=False)
-            extras = [argument.name for argument, name in inputs if name and argument.name == "residual"]
+            extras = [
+                argument.name
+                for argument, name in inputs
+                if name and argument.name in ("residual", "up_scale")
+            ]
             extras += [a.s.decode() for a in node.attribute if a.name == "activation" and a.s != b"none"]
             self.fused["+".join([node.op_type, *extras])] += 1
 

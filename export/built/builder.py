@@ -20,7 +20,7 @@ def _ir_type(dtype: torch.dtype) -> ir.DataType:
     return ir.DataType(arrays.onnx_type(dtype) or 0)
 
 
-def _joined(parts: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+def joined(parts: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
     if len(parts) == 1:
         return parts[0].detach().to("cpu", dtype).contiguous()
     whole = torch.empty(sum(part.numel() for part in parts), dtype=dtype, device="cpu")
@@ -71,7 +71,7 @@ class Builder:
         if key not in self._weights:
             rest = first.shape[first.ndim + 1 - (rank or first.ndim) :]
             shape = [sum(part.numel() for part in parts) // math.prod(rest), *rest]
-            self._weights[key] = self.computed(name, lambda: _joined(parts, dtype), shape, dtype)
+            self._weights[key] = self.computed(name, lambda: joined(parts, dtype), shape, dtype)
         return self._weights[key]
 
     def computed(

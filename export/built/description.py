@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from ortops.distributed.mesh import Mesh
 from ortops.export.quantization.activations import Activations
@@ -27,6 +28,8 @@ class Linear:
     modules: tuple[Any, ...]  # that it stands for
     activation: str = "none"
     calibrated: Calibrated | None = None  # if it is to be quantised
+    factor: float = 1.0  # of the weights and the biases
+    order: Tensor | None = None  # of the joined outputs, as they are written
 
     def columns_of(self, mesh: Mesh) -> "Linear":
         """A rank's share of each part's outputs."""
@@ -46,6 +49,9 @@ class Linear:
         )
 
 
+Change = Callable[[Linear], Linear]
+
+
 @dataclass(frozen=True)
 class Norm:
     op: str  # RMSNorm or LayerNorm
@@ -53,7 +59,25 @@ class Norm:
     bias: Tensor | None
     eps: float
     zero_centered: bool = False
-    factor: float = 1.0  # of the result
+    factor: float = 1.0  # of the result, for a norm without a bias
+
+    def gain(self) -> Tensor:
+        """What the normalised values are multiplied by, in fp32."""
+        return (self.weight.float() + self.zero_centered) * self.factor
+
+
+@dataclass(frozen=True, eq=False)
+class Rotary:
+    """RoPE on the first channels of a head, of which channel i pairs with i + len(frequencies)."""
+
+    frequencies: Tensor  # fp32
+    scale: float = 1.0
+
+    def tables(self, positions: Tensor, head_size: int) -> tuple[Tensor, Tensor]:
+        """cos and sin in fp32, [..., head size / 2]. The pairs past the frequencies stay as they are."""
+        angles = positions[..., None].float() * self.frequencies.to(positions.device)
+        rest = (0, head_size // 2 - len(self.frequencies))
+        return F.pad(angles.cos() * self.scale, rest, value=1.0), F.pad(angles.sin() * self.scale, rest)
 
 
 @dataclass(frozen=True)
@@ -65,8 +89,44 @@ class SelfAttention:
     head_size: int
     scale: float
     window: int | None = None
+    rotary: Rotary | None = None
     softcap: float | None = None
-    qk_norms: tuple[Norm, Norm] | None = None
+    qk_norms: tuple[Norm, Norm] | None = None  # of each head, or as wide as all of q and all of k
+    sinks: Tensor | None = None  # [heads]
+
+    def head_order(self) -> Tensor | None:
+        """For a partial RoPE, the order of a q or k head's channels that puts each pair half a head apart."""
+        pairs = len(self.rotary.frequencies) if self.rotary else 0
+        if 2 * pairs in (0, self.head_size):
+            return None
+        rotated, still = torch.arange(self.head_size, device="cpu").tensor_split([2 * pairs])
+        return torch.cat([rotated.view(2, -1), still.view(2, -1)], 1).flatten()
+
+    def ordered_qkv(self) -> Linear:
+        """With q and k in `head_order`, which changes no score."""
+        if (order := self.head_order()) is None:
+            return self.qkv
+        rows = torch.arange((self.heads + 2 * self.kv_heads) * self.head_size, device="cpu")
+        rotated = rows.view(-1, self.head_size)[: self.heads + self.kv_heads]
+        rotated.copy_(rotated[:, order])
+        return replace(self.qkv, order=rows)
+
+    def with_linears(self, change: Change) -> "SelfAttention":
+        return replace(self, qkv=change(self.qkv), out=change(self.out))
+
+    def shard(self, mesh: Mesh) -> "SelfAttention":
+        if mesh.tp > 1 and self.qk_norms and len(self.qk_norms[0].weight) > self.head_size:
+            raise ValueError(
+                f"tp is {mesh.tp}, and the model's QK-norm runs over all heads at once: export it with tp=1"
+            )
+        return replace(
+            self,
+            heads=mesh.share_of(self.heads, "tp", "heads"),
+            kv_heads=mesh.share_of(self.kv_heads, "tp", "key and value heads"),
+            qkv=self.qkv.columns_of(mesh),
+            out=self.out.rows_of(mesh),
+            sinks=None if self.sinks is None else mesh.shard(self.sinks, tp=0),
+        )
 
 
 @dataclass(frozen=True)
@@ -78,32 +138,83 @@ class CrossAttention:
 
 
 @dataclass(frozen=True)
-class Layer:
-    attention_norm: Norm | None  # an EAGLE head starts without one
-    attention: SelfAttention
-    mlp_norm: Norm
+class DenseMLP:
     up: Linear
     down: Linear
+
+    def with_linears(self, change: Change) -> "DenseMLP":
+        return DenseMLP(change(self.up), change(self.down))
+
+    def shard(self, mesh: Mesh) -> "DenseMLP":
+        mesh.share_of(self.down.weights[0].shape[-1], "tp", "MLP columns")
+        return DenseMLP(self.up.columns_of(mesh), self.down.rows_of(mesh))
+
+
+class Experts(NamedTuple):
+    """One projection of all experts. Its parts are [experts, outputs, inputs], and join along the outputs."""
+
+    weights: list[Tensor]
+    biases: list[Tensor] | None = None
+
+
+class SharedExpert(NamedTuple):
+    mlp: DenseMLP
+    gate: Linear  # of one output, whose sigmoid scales the result
+
+
+@dataclass(frozen=True)
+class MoE:
+    """docs/ops gives the meaning of the MoE op's attributes, from `top_k` to `limit`."""
+
+    router: Linear
+    module: Any  # that holds the experts' weights
+    up: Experts  # the gate, and what it multiplies
+    down: Experts
+    top_k: int
+    normalize: bool = True
+    activation: str = "swiglu"
+    alpha: float = 1.0
+    beta: float = 0.0
+    limit: float = 0.0
+    shared: SharedExpert | None = None
+    quantised: torch.dtype | None = None  # of the experts' weights
+
+    def with_linears(self, change: Change) -> "MoE":
+        """Neither the router nor the shared expert's gate."""
+        shared = self.shared and self.shared._replace(mlp=self.shared.mlp.with_linears(change))
+        return replace(self, shared=shared)
+
+    def shard(self, mesh: Mesh) -> "MoE":
+        """Every rank routes alike, and has a share of each expert's columns."""
+        mesh.share_of(self.down.weights[0].shape[-1], "tp", "columns of each expert")
+        weights, biases = ([mesh.shard(x, tp=1) for x in parts or ()] for parts in self.up)
+        down = [mesh.shard(x, tp=2) for x in self.down.weights]
+        return replace(
+            self,
+            up=Experts(weights, biases or None),
+            down=Experts(down, None if mesh.tp_rank else self.down.biases),
+            shared=self.shared and self.shared._replace(mlp=self.shared.mlp.shard(mesh)),
+        )
+
+
+@dataclass(frozen=True)
+class Layer:
+    attention_norm: Norm | None
+    attention: SelfAttention
+    mlp_norm: Norm | None
+    mlp: DenseMLP | MoE
     cross: CrossAttention | None = None
     output_norms: tuple[Norm, Norm] | None = None  # of attention's result and the MLP's, before the residual
+    is_parallel: bool = False  # so its dense MLP reads the layer's input, as attention does
 
-    def with_linears(self, change: Callable[[Linear], Linear]) -> "Layer":
-        """Those of the decoder's graph."""
-        attention = replace(self.attention, qkv=change(self.attention.qkv), out=change(self.attention.out))
+    def with_linears(self, change: Change) -> "Layer":
+        """Those of the decoder's graph that can be quantised."""
+        attention = self.attention.with_linears(change)
         cross = self.cross and replace(self.cross, q=change(self.cross.q), out=change(self.cross.out))
-        return replace(self, attention=attention, cross=cross, up=change(self.up), down=change(self.down))
+        return replace(self, attention=attention, cross=cross, mlp=self.mlp.with_linears(change))
 
     def shard(self, mesh: Mesh) -> "Layer":
-        whole = self.attention
-        attention = replace(
-            whole,
-            heads=mesh.share_of(whole.heads, "tp", "heads"),
-            kv_heads=mesh.share_of(whole.kv_heads, "tp", "key and value heads"),
-            qkv=whole.qkv.columns_of(mesh),
-            out=whole.out.rows_of(mesh),
-        )
-        mesh.share_of(self.down.weights[0].shape[-1], "tp", "MLP columns")
-        return replace(self, attention=attention, up=self.up.columns_of(mesh), down=self.down.rows_of(mesh))
+        return replace(self, attention=self.attention.shard(mesh), mlp=self.mlp.shard(mesh))
 
 
 class Taps(NamedTuple):
@@ -131,13 +242,12 @@ class Decoder:
     # For an export in 16 bits, the addresses of the model's weights that stay in fp32.
     fp32_weights: Mapping[torch.dtype, Collection[int]] = field(default_factory=dict)
 
-    # What tells positions apart. The last three are fp32.
+    # What tells positions apart, beside each layer's RoPE. The last two are written in fp32.
     position_table: Tensor | None = None
-    rotary: tuple[Tensor, Tensor] | None = None  # cos and sin, [max_length, head size / 2]
     alibi_slopes: Tensor | None = None  # [heads]
     distance_bias: Tensor | None = None  # [heads, distances]
 
-    def with_linears(self, change: Callable[[Linear], Linear]) -> "Decoder":
+    def with_linears(self, change: Change) -> "Decoder":
         return replace(
             self, layers=[layer.with_linears(change) for layer in self.layers], head=change(self.head)
         )

@@ -10,7 +10,7 @@ from ortops.distributed.mesh import Mesh
 from ortops.engine.speculative.trees import MAX_NODES
 from ortops.export.built.builder import Builder
 from ortops.export.built.description import Decoder, Linear, Taps
-from ortops.export.built.families.llama import llama_layer
+from ortops.export.built.families import llama
 from ortops.export.built.families.modules import linear, norm
 from ortops.export.built.families.rotary import depends_on_length, rotary_length
 from ortops.export.built.heads import EagleHead
@@ -62,9 +62,7 @@ class DraftGraph:
         (embedded,) = op.ours("TakeRows", x=op.weight("embedding", head.embedding(model)), indices=ids)
 
         # A tree may reach past the model's last position.
-        cos, sin = head.rotary(torch.arange(max_length + MAX_NODES))
-        rotary = {"cos": op.fp32("rotary_cos", cos), "sin": op.fp32("rotary_sin", sin)}
-        self._layers = Layers(op, self.linears, Mesh(tp=1, rank=0), step, rotary)
+        self._layers = Layers(op, self.linears, Mesh(tp=1, rank=0), step, max_length + MAX_NODES, {})
         hidden = (self._eagle3 if head.version == 3 else self._eagle)(embedded, features)
 
         (x,) = op.ours("TakeRows", x=hidden.x, indices=rows)
@@ -84,14 +82,14 @@ class DraftGraph:
         x = self.linears.linear("fc.embedding", of_token, embedded)
         hidden = Hidden(self.linears.linear("fc.features", of_features, features, residual=x))
         for index, block in enumerate(head.layers):
-            hidden = self._layers.write(index, llama_layer(block, head.windows[index]), hidden)
+            hidden = self._layers.write(index, llama.layer(block, head.windows[index], head.rotary), hidden)
         return hidden
 
     def _eagle3(self, embedded: ir.Value, features: ir.Value) -> Hidden:
         head, linears = self._head, self.linears
         (block,) = head.layers
-        layer = llama_layer(block, head.windows[0])
-        of_token, of_features = _halves(layer.attention.qkv)
+        layer = llama.layer(block, head.windows[0], head.rotary)
+        of_token, of_features = _halves(layer.attention.ordered_qkv())
         qkv = linears.linear(
             "qkv.embedding", of_token, embedded, NamedNorm("embedding_norm", norm(block.input_layernorm))
         )

@@ -14,7 +14,9 @@ from ortops.export.built import calibration
 from ortops.export.built.description import Decoder
 from ortops.export.built.draft import DraftGraph, with_taps
 from ortops.export.built.encoder import encoder_of
+from ortops.export.built.experts import with_quantised_experts
 from ortops.export.built.families import adapter_for
+from ortops.export.built.families.rotary import reaching
 from ortops.export.built.graph import DecoderGraph
 from ortops.export.built.heads import EagleHead
 from ortops.export.built.layers import cross_name
@@ -58,11 +60,17 @@ def _describe(model: Any, dtype: torch.dtype, tp: int) -> Decoder:
     name, decoder = type(model).__name__, adapter_for(type(model))(model)
     size = decoder.layers[0].attention.head_size
     _require_head_size(name, size, dtype)
-    if decoder.rotary and decoder.rotary[0].shape[1] != size // 2:
-        raise ValueError(f"{name} rotates a part of each head, expected all of it")
     if tp > 1 and model.config.is_encoder_decoder:
         raise ValueError(f"tp is {tp}, and {name} has an encoder: only plain decoders can be split")
     return decoder
+
+
+def _limited(decoder: Decoder, max_length: int | None) -> Decoder:
+    if max_length and max_length > (decoder.max_length or max_length):
+        raise ValueError(
+            f"max_length is {max_length}, and the model has {decoder.max_length} positions: lower it"
+        )
+    return replace(decoder, max_length=max_length or decoder.max_length)
 
 
 def _report_perplexity(cases: list[Case], loss: float, samples: Samples, report: Report) -> None:
@@ -86,9 +94,10 @@ class BuiltExport:
 
     def __init__(self, stage: Stage, source: Source, options: Options) -> None:
         """Describes the model."""
+        source = replace(source, model=reaching(source.model, options.max_length))
         self._stage, self._source, self._options = stage, source, options
         model, draft = source.model, source.draft
-        self._decoder = _describe(model, source.dtype, options.tp)
+        self._decoder = _limited(_describe(model, source.dtype, options.tp), options.max_length)
         if draft:
             draft.require_fit(model)
             _require_head_size("the draft head", draft.layers[0].self_attn.head_dim, source.dtype)
@@ -128,11 +137,18 @@ class BuiltExport:
             return
         with step("calibrating", self._options.verbose):
             self._decoder, kept = calibration.calibrate(
-                self._source.model, self._decoder, self._options.quantization, self._samples.calibration
+                self._source.model,
+                self._decoder,
+                self._options.quantization,
+                self._samples.calibration,
+                self._stage.model.parent,
             )
+        self._decoder, kept_experts = with_quantised_experts(
+            self._source.model, self._decoder, self._options.quantization
+        )
         if self._encoder:
             self._encoder.quantize()
-        self.report.left += kept
+        self.report.left += kept + kept_experts
 
     def write(self) -> None:
         if self._source.model.main_input_name == "input_features":

@@ -1,5 +1,7 @@
 """A decoder's one graph, for a flat step over paged KV caches. docs/generation.md lists its inputs."""
 
+from dataclasses import replace
+
 import onnx_ir as ir
 import torch
 
@@ -19,7 +21,13 @@ class DecoderGraph:
         rows = self._op.input("logit_rows", torch.int32, ["rows"])
 
         layers = Layers(
-            self._op, self.linears, mesh, self._step, self._tables(), decoder.residual_is_normalised
+            self._op,
+            self.linears,
+            mesh,
+            self._step,
+            decoder.max_length,
+            self._score_biases(),
+            decoder.residual_is_normalised,
         )
         states = [self._embed(ids)]
         for index, layer in enumerate(decoder.layers):
@@ -50,12 +58,9 @@ class DecoderGraph:
         places = self._look_up("position_table", decoder.position_table, self._step["positions"])
         return Hidden(*op.promoted(x, places))
 
-    def _tables(self) -> dict[str, ir.Value | None]:
+    def _score_biases(self) -> dict[str, ir.Value | None]:
         op, decoder = self._op, self._decoder
-        cos, sin = decoder.rotary or (None, None)
         return {
-            "cos": op.fp32("rotary_cos", cos),
-            "sin": op.fp32("rotary_sin", sin),
             "alibi_slopes": op.fp32("alibi_slopes", decoder.alibi_slopes),
             "distance_bias": op.fp32("distance_bias", decoder.distance_bias),
         }
@@ -82,9 +87,12 @@ class DecoderGraph:
         self._op.output(features, "features", self._op.dtype, ["tokens", size])
 
     def _head(self, hidden: Hidden, rows: ir.Value) -> ir.Value:
-        final, is_whole = NamedNorm("final_norm", self._decoder.final_norm), hidden.residual is None
+        norm, head = self._decoder.final_norm, self._decoder.head
+        if not (head.calibrated or head.biases) and norm.bias is None:  # so that a tied weight stays tied
+            norm, head = replace(norm, factor=norm.factor * head.factor), replace(head, factor=1.0)
+        final, is_whole = NamedNorm("final_norm", norm), hidden.residual is None
         (x,) = self._op.ours("TakeRows", x=hidden.x if is_whole else self._norm(*final, hidden), indices=rows)
-        return self.linears.linear("head", self._decoder.head, x, final if is_whole else None)
+        return self.linears.linear("head", head, x, final if is_whole else None)
 
     def _give_logits(self, logits: ir.Value) -> None:
         op, dtype = self._op, self._op.dtype_of(logits)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ortops import _C
-from ortops.export.built.builder import Builder
+from ortops.export.built.builder import Builder, joined
 from ortops.export.built.description import Linear, Norm
 from ortops.export.quantization.rounding import Rounding, rounding_for_logits
 
@@ -31,6 +31,18 @@ def _matrices(layer: Linear) -> list[Tensor]:
     return [part.flatten(0, -2) for part in layer.weights]
 
 
+def _ordered(rows: Tensor, layer: Linear) -> Tensor:
+    if layer.order is None:
+        return rows
+    return rows.view(torch.uint8)[layer.order].view(rows.dtype) if rows.itemsize == 1 else rows[layer.order]
+
+
+def _written(parts: list[Tensor], layer: Linear, shape: list[int], dtype: torch.dtype) -> Tensor:
+    """A layer's weights or biases, in its order and times its factor."""
+    whole = joined(parts, dtype) if layer.factor == 1 else joined(parts, torch.float32) * layer.factor
+    return _ordered(whole.view(shape).to(dtype), layer)
+
+
 class Linears:
     def __init__(self, op: Builder) -> None:
         self._op = op
@@ -39,6 +51,9 @@ class Linears:
     def norm(self, named: NamedNorm, hidden: Hidden, outputs: int = 1) -> Sequence[ir.Value]:
         arguments = self._norm_arguments(named, hidden.x)
         return self._op.ours(named.norm.op, outputs, **hidden._asdict(), **arguments)
+
+    def norm_onto(self, named: NamedNorm, x: ir.Value, addend: ir.Value) -> ir.Value:
+        return self._op.ours(named.norm.op, x=x, addend=addend, **self._norm_arguments(named, x))[0]
 
     def dtype_of(self, layer: Linear) -> torch.dtype:
         """That of its input and its result."""
@@ -120,20 +135,16 @@ class Linears:
     ) -> dict[str, Any]:
         op, (name, norm) = self._op, named
         if rounding:
-            gain, offset = rounding.folded_into(
-                (norm.weight.float() + norm.zero_centered) * norm.factor, norm.bias
-            )
+            gain, offset = rounding.folded_into(norm.gain(), norm.bias)
             return {
                 "weight": op.fp32(f"{name}.weight", gain),
                 "bias": op.fp32(f"{name}.bias", offset),
                 "eps": norm.eps,
             }
         dtype = torch.promote_types(op.dtype_of(x), op.dtype_for(norm.weight))
-        weight = (
-            op.weight(f"{name}.weight", norm.weight, dtype=dtype)
-            if norm.factor == 1
-            else op.fp32(f"{name}.weight", norm.weight.float() * norm.factor)
-        )
+        if norm.factor != 1:
+            return {"weight": op.fp32(f"{name}.weight", norm.gain()), "bias": None, "eps": norm.eps}
+        weight = op.weight(f"{name}.weight", norm.weight, dtype=dtype)
         bias = None if norm.bias is None else op.weight(f"{name}.bias", norm.bias, dtype=dtype)
         return {"weight": weight, "bias": bias, "eps": norm.eps, "zero_centered": norm.zero_centered}
 
@@ -142,16 +153,27 @@ class Linears:
         size, floats = sum(part.numel() for part in layer.weights), self.dtype_of(layer)
         self.weight_bytes += size * (1 if rounding else floats.itemsize)
         if rounding is None:
-            given["weight"] = op.weight(f"{name}.weight", *layer.weights, rank=2, dtype=floats)
+            given["weight"] = self._floats(f"{name}.weight", layer.weights, layer, layer.weights[0].shape[-1])
         else:
             scales = torch.cat([rounding.weight_scale(part) for part in _matrices(layer)])
             shape, dtype = [len(scales), size // len(scales)], rounding.dtype
             given["weight"] = op.computed(
-                f"{name}.weight", lambda: rounding.codes(torch.cat(_matrices(layer))), shape, dtype
+                f"{name}.weight",
+                lambda: _ordered(rounding.codes(torch.cat(_matrices(layer))), layer),
+                shape,
+                dtype,
             )
-            given["weight_scale"] = op.fp32(f"{name}.weight_scale", scales)
+            given["weight_scale"] = op.fp32(f"{name}.weight_scale", _ordered(scales * layer.factor, layer))
             given["scale"] = op.fp32(f"{name}.scale", rounding.static_scale)
             if rounding.shift.any():
                 shifts = torch.cat([rounding.shift_in_outputs(part) for part in _matrices(layer)])
                 biases = [shifts + (torch.cat([bias.flatten() for bias in biases]).cpu() if biases else 0)]
-        return given | {"bias": op.weight(f"{name}.bias", *biases, rank=1, dtype=floats) if biases else None}
+        return given | {"bias": self._floats(f"{name}.bias", biases, layer) if biases else None}
+
+    def _floats(self, name: str, parts: list[Tensor], layer: Linear, *inputs: int) -> ir.Value:
+        """[outputs, *inputs]."""
+        dtype = self.dtype_of(layer)
+        if layer.factor == 1 and layer.order is None:
+            return self._op.weight(name, *parts, rank=1 + len(inputs), dtype=dtype)
+        shape = [sum(part.shape[:-1].numel() for part in layer.weights), *inputs]
+        return self._op.computed(name, lambda: _written(parts, layer, shape, dtype), shape, dtype)

@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from ortops.export.deferred import DeferredTensor
+
 # They record outputs on request, or act in training only.
 _HARMLESS_HOOKS = ("output_capturing_hook", "make_inputs_require_grads", "neftune_post_forward_hook")
 # They wrap a forward pass to compile it, or to set its precision or its device.
@@ -41,6 +43,7 @@ def require_unaltered_decoder(model: Any) -> None:
 
 def alterations(model: Any, but_for: nn.Module | None = None) -> Iterator[str]:
     """Each says what was changed, and how to undo it."""
+    from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, PreTrainedModel
 
     if nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
@@ -49,6 +52,9 @@ def alterations(model: Any, but_for: nn.Module | None = None) -> Iterator[str]:
     for attention in {part.config._attn_implementation for part in parts}:
         if (function := ALL_ATTENTION_FUNCTIONS.get(attention)) and not _is_from(function, _LIBRARIES):
             yield f"the model has the attn_implementation {attention!r} of your own: set it to 'sdpa'"
+    experts = getattr(model.config, "_experts_implementation", None)
+    if (function := ALL_EXPERTS_FUNCTIONS.get(experts)) and not _is_from(function, _LIBRARIES):
+        yield f"the model has the experts_implementation {experts!r} of your own: set it to 'eager'"
     config = copy.deepcopy(model.config)
     config._attn_implementation = "eager"
     with torch.device("meta"):
@@ -73,8 +79,6 @@ def alterations(model: Any, but_for: nn.Module | None = None) -> Iterator[str]:
 
 def _changes(module: Any, twin: nn.Module) -> Iterator[str]:
     kind, expected = type(module), type(twin).__name__
-    if kind.__module__.startswith("peft."):
-        yield "has a PEFT adapter: merge it into the weights, with the PeftModel's merge_and_unload()"
     if nn.utils.parametrize.is_parametrized(module):
         yield "has a parametrization: fold it in, with torch.nn.utils.parametrize.remove_parametrizations"
     if not _can_stand_for(kind, type(twin)):
@@ -92,7 +96,7 @@ def _changes(module: Any, twin: nn.Module) -> Iterator[str]:
         yield f"has a forward that {_home(kind.forward)} put into the class {kind.__name__}: restore it"
     for name, value in vars(module).items():
         is_method = name in ("forward", "generate", *vars(kind)) and callable(getattr(kind, name, None))
-        if is_method and not _is_own_method(module, name):
+        if is_method and not is_own_method(module, name):
             yield f"has a {name} of its own: delete that attribute"
         original = vars(twin).get(name)
         is_free = name in _FREE_ATTRIBUTES or name.startswith("_") or "dropout" in name
@@ -119,14 +123,16 @@ def _tensor_changes(module: Any, twin: Any) -> Iterator[str]:
             continue
         if not hasattr(twin, name):
             yield f"has the added tensor {name}: delete it, or merge it into the weights"
-        elif type(tensor.data) is not torch.Tensor:
+        elif type(tensor.data) not in (torch.Tensor, DeferredTensor):
             yield f"has a {type(tensor.data).__name__} as its {name}: dequantise or gather it"
         elif tensor.is_meta:
             yield f"has no values in its {name}: load the model without offloading"
-    if hasattr(twin, "inv_freq"):
-        grows = module.rope_type in ("dynamic", "longrope")  # these rewrite inv_freq for a long input
-        own = (module.original_inv_freq if grows else module.inv_freq).float().cpu()
-        expected = type(twin)(twin.config).inv_freq.cpu()
+    for name in (name for name in twin._buffers if name.endswith("inv_freq") and "original" not in name):
+        prefix = name.removesuffix("inv_freq")  # names a type of layer, if they differ in RoPE
+        kind = module.rope_type[prefix[:-1]] if prefix else module.rope_type
+        grows = kind in ("dynamic", "longrope")  # these rewrite inv_freq for a long input
+        own = getattr(module, f"{prefix}original_inv_freq" if grows else name).float().cpu()
+        expected = getattr(type(twin)(twin.config), name).cpu()
         if own.shape != expected.shape or not torch.allclose(own, expected, 1e-2, 1e-7):  # 16 bits round them
             yield "has other rotary frequencies than the config gives: load it with those rope_parameters"
 
@@ -142,7 +148,7 @@ def _is_from(code: Any, prefixes: tuple[str, ...]) -> bool:
     return _home(code).startswith(prefixes)
 
 
-def _is_own_method(module: Any, name: str) -> bool:
+def is_own_method(module: Any, name: str) -> bool:
     """Whether the instance's attribute is still its class's method, at most in a harmless wrapper."""
     if type(getattr(module, "_hf_hook", None)).__name__ not in ("NoneType", "AlignDevicesHook"):
         return False

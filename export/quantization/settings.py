@@ -66,7 +66,9 @@ class Quantization:
             raise ValueError("quantize needs the ortops ops for its 8-bit GEMMs: leave out fused=False")
         if check and self.dtype != torch.int8 and not environment.cuda_problems():
             _require_fp8(_C.describe_platform().gpus[0])
-        names = [name for name, weight in module.named_parameters(remove_duplicate=False) if weight.ndim == 2]
+        names = [
+            name for name, weight in module.named_parameters(remove_duplicate=False) if weight.ndim in (2, 3)
+        ]
         for pattern in self.keep:
             if not any(_matches(name, pattern) for name in names):
                 some = ", ".join(name.removesuffix(".weight") for name in names[-4:]) or "none"
@@ -85,6 +87,6 @@ def _require_fp8(gpu: Any) -> None:
 
 
 def require_quantised(report: Report) -> None:
-    if not any("QuantLinear" in kind for kind in report.fused):
+    if not any("QuantLinear" in kind or "+up_scale" in kind for kind in report.fused):
         reasons = {left.reason for left in report.left if left.kind == "Linear"} or ["it has no linear layer"]
         raise ValueError(f"quantize found nothing to quantise in the model ({'; '.join(sorted(reasons))})")

@@ -14,19 +14,6 @@ MODEL_FILE = "model.onnx"
 MANIFEST_FILE = "ortops.json"
 EARLIER_FOLDER = ".ortops-earlier"  # holds a folder's export while another replaces it
 
-# The transformers classes that export with a KV cache, for `ortops.Generator`.
-GENERATING_ARCHITECTURES = (
-    "LlamaForCausalLM",
-    "MistralForCausalLM",
-    "Qwen2ForCausalLM",
-    "Qwen3ForCausalLM",
-    "Gemma2ForCausalLM",
-    "GPT2LMHeadModel",
-    "BloomForCausalLM",
-    "T5ForConditionalGeneration",
-    "WhisperForConditionalGeneration",
-)
-
 
 def check_version(version: object, source: object) -> None:
     if str(version) not in map(str, range(1, VERSION + 1)):

@@ -11,10 +11,11 @@ from ortops import Generator
 from ortops.export import export_pretrained
 from ortops.export.built.exporter import adapter_for
 from ortops.export.built.families import configs
+from ortops.export.built.families.registry import FAMILIES
 from ortops.export.built.families.rotary import rotary_length
 from ortops.export.traced.models import inference_copy, swap_modules
 from ortops.runtime.environment import CPU
-from tests.support.decoders import MODELS, build, eager_logits, token_lists
+from tests.support.decoders import MODELS, build, eager_logits, logit_error, token_lists
 
 LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 ORIGINAL = "original_max_position_embeddings"
@@ -73,6 +74,10 @@ def test_a_length_is_scaled_once(stated, scaling, length):
             {},
         ),
         ("qwen2", {"layer_types": ["sliding_attention", "full_attention"]}, {}),
+        ("gpt_neox", {"use_parallel_residual": False, "attention_bias": False, "rotary_pct": 1.0}, {}),
+        ("granite", {"attention_bias": True, "tie_word_embeddings": False}, {}),
+        ("qwen3_moe", {"norm_topk_prob": False, "mlp_only_layers": [], "hidden_act": "gelu"}, {}),
+        ("qwen2_moe", {"norm_topk_prob": True, "decoder_sparse_step": 2, "qkv_bias": False}, {}),
         # Keys that the class never reads.
         ("llama", {"rope_interleaved": True, "attn_logit_softcapping": 1.0, "is_causal": True}, {}),
         # transformers makes its masks from the config, at each call.
@@ -84,6 +89,35 @@ def test_settings_that_are_followed(tmp_path, name, given, later):
     model = build(name, **given)
     model.config.update(later)
     exported_like_eager(model, tmp_path, 50)
+
+
+def test_longrope_reaches_its_long_context_on_request(tmp_path):
+    scaling = {
+        "rope_type": "longrope",
+        "rope_theta": 1e4,
+        "short_factor": [1.5] * 6,
+        "long_factor": [4.0] * 6,
+    }
+    model, (prompt,) = build("phi3", rope_parameters=scaling, **{ORIGINAL: 64}), token_lists(200)
+    assert exported_like_eager(model, tmp_path, 64).max_length == 64
+    # The check reads short prompts too, for which transformers would take the short frequencies.
+    export_pretrained(model, tmp_path, max_length=200, verbose=False)
+    generator, expected = Generator(tmp_path, [CPU]), eager_logits(model, prompt)
+    for actual in generator.logits([prompt, prompt[:20]]):
+        assert logit_error(actual, expected[: len(actual)]) < 1e-5
+    assert generator.max_length == 200 and model.config.rope_parameters["short_factor"] == [1.5] * 6
+    export_pretrained(model, tmp_path, max_length=40, check=False, verbose=False)
+    generator = Generator(tmp_path, [CPU])
+    assert logit_error(*generator.logits([prompt[:40]]), eager_logits(model, prompt[:40])) < 1e-5
+    with pytest.raises(ValueError, match="max_length is 257, and the model has 256 positions"):
+        export_pretrained(model, tmp_path, max_length=257, verbose=False)
+
+
+def test_changed_frequencies_of_one_type_of_layer_are_refused(tmp_path):
+    model = build("gemma3")
+    model.model.rotary_emb.sliding_attention_inv_freq *= 2
+    with pytest.raises(ValueError, match="has other rotary frequencies than the config gives"):
+        export_pretrained(model, tmp_path, verbose=False)
 
 
 def test_whisper_never_scales_its_embedding():
@@ -104,6 +138,15 @@ def test_whisper_never_scales_its_embedding():
         ("t5", {"relative_attention_max_distance": 3}, "relative_attention_max_distance is 3"),
         ("qwen2", {"layer_types": ["full_attention", "chunked_attention"]}, "layer_types="),
         ("mistral", {"sliding_window": 0}, "sliding_window=0"),
+        ("gemma3", {"attn_logit_softcapping": 5.0}, "attn_logit_softcapping=5.0"),
+        ("gpt_oss", {"hidden_act": "gelu"}, "hidden_act='gelu'"),
+        ("mixtral", {"hidden_act": "relu"}, "the model's gate is 'relu'"),
+        ("olmo2", {"sliding_window": 9}, "sliding_window=9"),
+        (
+            "llama",
+            {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "partial_rotary_factor": 0.5}},
+            "rotates a part of each head",
+        ),
     ],
 )
 def test_settings_that_are_refused(tmp_path, name, given, message):
@@ -115,7 +158,8 @@ def test_settings_that_are_refused(tmp_path, name, given, message):
 def test_rounded_rope_frequencies_give_way_to_the_exact_ones(dtype):
     scaling = {"rope_type": "linear", "rope_theta": 1e7, "factor": 8.0}
     exact, rounded = (build("llama", rope_parameters=scaling).to(x).float() for x in (torch.float32, dtype))
-    torch.testing.assert_close(*(adapter_for(type(x))(x).rotary for x in (exact, rounded)), atol=0, rtol=0)
+    first, second = (adapter_for(type(x))(x).layers[0].attention.rotary for x in (exact, rounded))
+    assert torch.equal(first.frequencies, second.frequencies)
 
 
 def test_a_users_attention_function_is_not_replaced(monkeypatch):
@@ -130,9 +174,18 @@ def test_a_users_attention_function_is_not_replaced(monkeypatch):
 
 
 def test_a_setting_that_a_later_transformers_adds_is_refused(tmp_path, monkeypatch):
-    fields = {field.name for kind, _ in MODELS.values() for field in dataclasses.fields(kind.config_class)}
-    assert fields - configs._KNOWN == {"is_encoder_decoder"}
-    monkeypatch.setattr(configs, "_KNOWN", configs._KNOWN - {"mlp_bias"})
+    unknown = {
+        (kind.__name__, field.name)
+        for kind, _ in MODELS.values()
+        for field in dataclasses.fields(kind.config_class)
+        if field.name
+        not in {"is_encoder_decoder", *configs.SHARED_SETTINGS, *FAMILIES[kind.__name__].settings}
+    }
+    assert unknown == {("Gemma3ForCausalLM", "attn_logit_softcapping")}
+    family = FAMILIES["LlamaForCausalLM"]
+    monkeypatch.setitem(
+        FAMILIES, "LlamaForCausalLM", family._replace(settings=family.settings - {"mlp_bias"})
+    )
     export_pretrained(build("llama"), tmp_path, check=False, verbose=False)
     with pytest.raises(ValueError, match="mlp_bias=True, which ortops cannot export"):
         export_pretrained(build("llama_biased"), tmp_path, verbose=False)

@@ -1,4 +1,4 @@
-"""Each family's export against eager torch: small random models, and five with their real weights."""
+"""Each family's export against eager torch: small random models, and six with their real weights."""
 
 import wave
 
@@ -8,11 +8,21 @@ import pytest
 import torch
 import transformers as hf
 
-from ortops import Generator, formats
+from ortops import Generator
 from ortops.export import ParityError, export_pretrained
 from ortops.export.built.families import llama
+from ortops.export.built.families.registry import FAMILIES
 from ortops.runtime.environment import CPU, CUDA
-from tests.support.decoders import MODELS, build, eager_logits, eager_tokens, prompts_for, token_lists
+from tests.support.decoders import (
+    MIXTURES,
+    MODELS,
+    build,
+    eager_logits,
+    eager_tokens,
+    logit_error,
+    prompts_for,
+    token_lists,
+)
 from tests.support.harness import PROVIDERS, each_device, on_gpu
 from tests.support.hub import SMOLLM, pretrained
 
@@ -20,7 +30,7 @@ TOLERANCES = {"float32": 1e-5, "float16": 6e-3, "bfloat16": 5e-2}
 
 
 def test_the_listed_architectures_are_the_tested_ones():
-    assert {kind.__name__ for kind, _ in MODELS.values()} == set(formats.GENERATING_ARCHITECTURES)
+    assert {kind.__name__ for kind, _ in MODELS.values()} == set(FAMILIES)
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -38,10 +48,15 @@ def test_families(tmp_path, name, setting):
     prompts = prompts_for(model, 100, 3, 70)
     targets = token_lists(100, 3, 70) if model.config.is_encoder_decoder else None
     expected = [eager_logits(model, *row) for row in zip(prompts, targets or [None] * 3, strict=True)]
+    may_reroute = name in MIXTURES and dtype != "float32"
+    if may_reroute:  # the check has compared every row, with the same experts on both sides
+        assert max(report.errors.values()) < TOLERANCES[dtype]
     for generator.chunk_tokens in (2048, 3 * 66, 3):
-        for actual, wanted in zip(generator.logits(prompts, decoder_prompts=targets), expected, strict=True):
-            error = (torch.from_numpy(actual) - wanted).norm() / wanted.norm()
-            assert error < TOLERANCES[dtype]
+        found = generator.logits(prompts, decoder_prompts=targets)
+        if may_reroute:
+            assert logit_error(np.concatenate(found), torch.cat(expected), True) < TOLERANCES[dtype]
+        else:
+            assert max(map(logit_error, found, expected)) < TOLERANCES[dtype]
 
     generator.chunk_tokens = 3 * 70  # a whole chunk, which the second call replays as a graph, and a part
     tokens = generator.generate(prompts, 20)
@@ -72,8 +87,9 @@ def test_an_unfused_export_generates(tmp_path, device):
             Generator(tmp_path, [CUDA], cuda_graph=True)
 
 
-def test_tied_weights_are_stored_once(tmp_path):
-    export_pretrained(build("llama_biased"), tmp_path, check=False)
+@pytest.mark.parametrize("name", ["llama_biased", "granite"])
+def test_tied_weights_are_stored_once(tmp_path, name):
+    export_pretrained(build(name), tmp_path, check=False)
     graph = onnx.load(tmp_path / "model.onnx").graph
     onnx.checker.check_model(tmp_path / "model.onnx")
     assert [tensor.name for tensor in graph.initializer if tensor.dims[0] == 99] == ["embedding"]
@@ -100,7 +116,7 @@ def opt():
 @pytest.mark.parametrize(
     ("make", "options", "error", "message"),
     [
-        (opt, {}, ValueError, "OPTForCausalLM cannot be exported for generation.*LlamaForCausalLM, Mistral"),
+        (opt, {}, ValueError, "OPTForCausalLM cannot be exported for generation.*LlamaForCausalLM"),
         (lambda: build("llama").model, {"cache": True}, ValueError, "LlamaModel cannot be exported for"),
         (hooked, {}, ValueError, "mlp has the forward hook"),
         (adapted, {}, ValueError, "Adapted, expected a plain linear layer"),
@@ -112,12 +128,45 @@ def opt():
         (lambda: build("llama"), {"tp": 0}, ValueError, "tp is 0"),
         (lambda: build("llama"), {"tp": 2, "cache": False}, ValueError, "only a decoder with a cache"),
         (lambda: build("t5"), {"tp": 2}, ValueError, "has an encoder"),
+        (lambda: build("olmo2"), {"tp": 2}, ValueError, "QK-norm runs over all heads at once"),
+        (lambda: build("llama"), {"max_length": 257}, ValueError, "max_length is 257, and the model has 256"),
     ],
 )
 def test_refusals(tmp_path, make, options, error, message):
     with pytest.raises(error, match=message):
         export_pretrained(make(), tmp_path, **options)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [
+        ("DeepseekV3ForCausalLM", "it has latent attention"),
+        ("Qwen3NextForCausalLM", "it is a hybrid with linear attention"),
+        ("JambaForCausalLM", "it is a hybrid with linear attention"),
+        ("Gemma3ForConditionalGeneration", "it is a vision-language model"),
+    ],
+)
+def test_other_kinds_of_model_are_refused_as_what_they_are(tmp_path, name, reason):
+    getattr(hf, name).config_class(architectures=[name]).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=f"{name} cannot be exported for generation, as {reason}"):
+        export_pretrained(tmp_path, tmp_path / "out", verbose=False)
+
+
+@pytest.mark.parametrize(
+    ("name", "nodes"),
+    [
+        *((name, 5) for name in ("llama", "gemma", "phi3", "granite", "smollm3", "gpt_neox", "gpt_oss")),
+        *((name, 7) for name in ("gemma3", "olmo2")),
+    ],
+)
+def test_the_nodes_of_a_layer(tmp_path, name, nodes):
+    def count(**changes):
+        report = export_pretrained(build(name, **changes), tmp_path, "bf16", check=False, verbose=False)
+        return report.fused.total() + report.standard.total()
+
+    kinds = {"layer_types": ["full_attention"]} if "layer_types" in MODELS[name][1] else {}
+    assert count() - count(num_hidden_layers=1, **kinds) == nodes
 
 
 @pytest.mark.parametrize("tp", [1, 2])
@@ -138,6 +187,7 @@ def test_the_check_sees_a_wrong_description(tmp_path, monkeypatch, tp):
             hf.AutoModelForCausalLM,
             ["The capital of France is", "Once, in a cold land,"],
         ),
+        ("EleutherAI/pythia-70m", hf.AutoModelForCausalLM, ["The capital of France is", "def add(a, b):"]),
         (
             "google-t5/t5-small",
             hf.AutoModelForSeq2SeqLM,
@@ -150,7 +200,7 @@ def test_the_check_sees_a_wrong_description(tmp_path, monkeypatch, tp):
             ],
         ),
     ],
-    ids=["smollm2", "gpt2", "t5"],
+    ids=["smollm2", "gpt2", "pythia", "t5"],
 )
 def test_real_models_give_hugging_faces_tokens(tmp_path, name, loader, texts):
     model = pretrained(loader, name)

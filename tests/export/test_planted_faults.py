@@ -15,6 +15,7 @@ import ortops
 from ortops import ParityError
 from ortops.export import export_gradients, export_pretrained, to_onnx
 from ortops.export.built import exporter
+from ortops.export.built.description import Rotary
 from ortops.export.verify import decoder, parity
 from ortops.export.verify.examples import Tokens
 from ortops.optimizer import files
@@ -158,6 +159,11 @@ def with_attention(description, **changes):
     return replace(description, layers=layers)
 
 
+class LateScale(Rotary):
+    def tables(self, *given):
+        return [torch.cat([x[:100], 1.2 * x[100:]]) for x in super().tables(*given)]
+
+
 def with_row(table, row, value):
     table = table.clone()
     table[row] = value
@@ -192,7 +198,7 @@ DECODER_FAULTS = {
     "wrong scale past a length": (
         lambda: decoders.build("llama"),
         "fp16",
-        lambda d: replace(d, rotary=[torch.cat([x[:100], 1.2 * x[100:]]) for x in d.rotary]),
+        lambda d: with_attention(d, rotary=LateScale(d.layers[0].attention.rotary.frequencies)),
     ),
     "lost distances": (
         lambda: decoders.build(
@@ -256,7 +262,7 @@ def test_the_check_reads_text(tmp_path):
 
 @pytest.mark.gpu
 def test_a_large_decoder_is_checked_on_the_gpu_and_stays_where_it_is(tmp_path, monkeypatch):
-    monkeypatch.setattr(decoder, "_LARGE_MODEL", 0)
+    monkeypatch.setattr("ortops.export.verify.eager._LARGE_MODEL", 0)
     model = decoders.build("llama_biased").half()
     eager = decoder.eager_copy(model)
     assert (eager.device.type, eager.dtype) == ("cuda", torch.float32)

@@ -15,11 +15,13 @@ from ortops.export.quantization import settings
 from ortops.runtime import environment
 from tests.support import hub, memo, models
 from tests.support.decoders import (
+    MIXTURES,
     MODELS,
     build,
     byte_tokenizer,
     eager_logits,
     eager_tokens,
+    logit_error,
     prompts_for,
     token_lists,
 )
@@ -30,9 +32,8 @@ pytestmark = pytest.mark.usefixtures("fp8_gemms")
 # What rounding costs these small random models. A factor that is lost or misplaced costs far more.
 TOLERANCES = {"int8": 0.05, "fp8": 0.15}
 SETTINGS = ["cpu-float32-int8", "cpu-float16-fp8", on_gpu("cuda-float16-int8"), on_gpu("cuda-bfloat16-fp8")]
-FAMILIES = [
-    name for name in MODELS if not name.startswith("llama_") or name in ("llama_wide", "llama_biased")
-]
+LIKE_OTHERS = ("llama_", "ministral", "smollm3", "qwen3_moe")  # in their linear layers and norms
+FAMILIES = [*(name for name in MODELS if not name.startswith(LIKE_OTHERS)), "llama_wide", "llama_biased"]
 BATCH = ({0: "batch", 1: "sequence"},)
 
 
@@ -67,7 +68,8 @@ def assert_logits(generator, model, tolerance):
         [eager_logits(model, *row) for row in zip(prompts, targets or [None] * 3, strict=True)]
     )
     found = generator.logits(prompts, decoder_prompts=targets)
-    assert error_of(torch.cat([torch.from_numpy(rows) for rows in found]), expected) < tolerance
+    actual = torch.cat([torch.from_numpy(rows) for rows in found])
+    assert logit_error(actual, expected, hasattr(model.config, "num_experts")) < tolerance
     return prompts
 
 
@@ -83,7 +85,9 @@ def test_decoders(tmp_path, name, setting):
     report = quantised(model, tmp_path, kind, dtype)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert not any(module._forward_pre_hooks for module in model.modules())
-    assert gemms_in(report) <= {"QuantLinear", "FusedQuantLinear"} and not report.left
+    routers = {"FusedLinear"} if name in MIXTURES else set()
+    assert gemms_in(report) - routers <= {"QuantLinear", "FusedQuantLinear"} and not report.left
+    assert all("+up_scale" in kind for kind in report.fused if "MoE" in kind)
     assert report.quality["perplexity"].after == pytest.approx(report.quality["perplexity"].before, rel=0.1)
     assert ("error of the encoder" in report.quality) == model.config.is_encoder_decoder
     assert json.loads((tmp_path / "ortops.json").read_text())["quantize"] == kind

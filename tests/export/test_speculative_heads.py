@@ -128,12 +128,13 @@ def test_speculative_heads_that_do_not_fit(model, tmp_path, layout, name, change
     [
         ({"fc.weight": None}, {}, "is not an EAGLE or EAGLE-3 head"),
         ({"norm.weight": None}, {}, "lacks norm.weight"),
-        ({"midlayer.self_attn.q_norm.weight": torch.ones(16)}, {}, "q_norm.weight, which is in no layout"),
+        ({"midlayer.self_attn.q_norm.weight": torch.ones(16)}, {}, r"lacks .*k_norm\.weight"),
+        ({"midlayer.self_attn.v_norm.weight": torch.ones(16)}, {}, "v_norm.weight, which is in no layout"),
         ({}, {"intermediate_size": 41}, r"has shape \[40, 48\], and its config asks for \[41, 48\]"),
         ({}, {"hidden_size": None}, "lacks the integer hidden_size"),
         ({}, {"num_attention_heads": 5}, "the draft head's config"),
-        ({}, {"partial_rotary_factor": 0.5}, "partial_rotary_factor=0.5, and ortops exports only 1"),
-        ({}, {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor=0.5"),
+        ({}, {"partial_rotary_factor": 1.5}, "partial_rotary_factor is 1.5, expected one number"),
+        ({}, {"partial_rotary_factor": 1, "rope_parameters": {"partial_rotary_factor": 0.5}}, "is 1 and 0.5"),
         ({}, {"rope_scaling": {"type": "default", "mrope_section": [2, 3, 3]}}, "mrope_section="),
         (
             {},

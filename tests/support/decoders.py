@@ -1,5 +1,7 @@
 """Small random models of every family that generates, and what Hugging Face makes of their prompts."""
 
+import copy
+
 import tokenizers
 import torch
 import transformers as hf
@@ -12,6 +14,12 @@ WIDE = {"hidden_size": 64, "intermediate_size": 128}  # multiples of 64 take the
 SLIDING = {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}
 GPT2 = {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 256, **TEXT}
 BLOOM = {"hidden_size": 48, "n_layer": 2, "n_head": 6, **TEXT}  # no power of two, for the slopes
+EXPERTS = LLAMA | {"num_experts": 5, "num_experts_per_tok": 3}
+QWEN_EXPERTS = EXPERTS | SLIDING | {"moe_intermediate_size": 40}
+ALTERNATING = {"sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]}
+NEOX = {key: value for key, value in LLAMA.items() if key not in ("num_key_value_heads", "head_dim")}
+NEOX |= {"hidden_size": 64}
+MULTIPLIERS = {"embedding_multiplier": 3.0, "attention_multiplier": 0.1, "residual_multiplier": 0.22}
 SCALINGS = {
     "linear": {},
     "dynamic": {},
@@ -52,6 +60,45 @@ MODELS = {
             "final_logit_softcapping": 3.0,
         },
     ),
+    "gemma": (hf.GemmaForCausalLM, LLAMA),
+    "gemma3": (
+        hf.Gemma3ForCausalLM,
+        LLAMA
+        | ALTERNATING
+        | {
+            "query_pre_attn_scalar": 24,
+            "final_logit_softcapping": 3.0,
+            "rope_parameters": {
+                "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+                "full_attention": {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0},
+            },
+        },
+    ),
+    "phi3": (
+        hf.Phi3ForCausalLM,
+        LLAMA | WIDE | {"sliding_window": 9, "partial_rotary_factor": 0.75},
+    ),
+    "granite": (
+        hf.GraniteForCausalLM,
+        LLAMA | MULTIPLIERS | {"logits_scaling": 1.5, "mlp_bias": True, "tie_word_embeddings": True},
+    ),
+    "olmo2": (hf.Olmo2ForCausalLM, LLAMA),
+    "smollm3": (hf.SmolLM3ForCausalLM, LLAMA | SLIDING | {"no_rope_layer_interval": 2}),
+    "ministral": (hf.MinistralForCausalLM, LLAMA | ALTERNATING),
+    "gpt_neox": (hf.GPTNeoXForCausalLM, NEOX),
+    "mixtral": (hf.MixtralForCausalLM, EXPERTS | WIDE | {"sliding_window": 9}),
+    "qwen2_moe": (hf.Qwen2MoeForCausalLM, QWEN_EXPERTS | {"shared_expert_intermediate_size": 56}),
+    "qwen3_moe": (hf.Qwen3MoeForCausalLM, QWEN_EXPERTS | {"norm_topk_prob": True, "mlp_only_layers": [0]}),
+    "gpt_oss": (
+        hf.GptOssForCausalLM,
+        EXPERTS
+        | ALTERNATING
+        | {
+            "swiglu_limit": 1.5,  # which these weights pass
+            "rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "truncate": False}
+            | SCALINGS["yarn"],
+        },
+    ),
     "gpt2": (hf.GPT2LMHeadModel, GPT2),
     "gpt2_wide": (hf.GPT2LMHeadModel, GPT2 | {"n_embd": 64}),
     "gpt2_by_layer": (
@@ -70,6 +117,7 @@ MODELS = {
         WHISPER | {"begin_suppress_tokens": [2], "suppress_tokens": [*range(3, 40)]},
     ),
 }
+MIXTURES = [name for name, (_, settings) in MODELS.items() if "num_experts" in settings]
 TEMPLATE = "{% for m in messages %}{{ bos_token }}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
 
 
@@ -77,11 +125,8 @@ def build(name, **changes):
     """With random norm weights and biases too: ones and zeros would hide a mix-up."""
     kind, settings = MODELS[name]
     torch.manual_seed(1)
-    model = (
-        kind(kind.config_class(**settings | changes, attn_implementation="eager"))
-        .eval()
-        .requires_grad_(False)
-    )
+    config = kind.config_class(**copy.deepcopy(settings | changes), attn_implementation="eager")
+    model = kind(config).eval().requires_grad_(False)
     for parameter in model.parameters():
         parameter.add_(0.15 * torch.randn_like(parameter))
     return model
@@ -114,6 +159,14 @@ def eager_logits(model, prompt, decoder_prompt=None):
     if decoder_prompt:
         inputs["decoder_input_ids"] = torch.tensor([decoder_prompt])
     return model(**inputs).logits[0]
+
+
+def logit_error(actual, expected, may_reroute=False):
+    """Relative. Where rounding gives some tokens other experts, it is that of the better half of the rows."""
+    errors = torch.as_tensor(actual).float() - expected
+    if may_reroute:
+        return (errors.norm(dim=1) / expected.norm(dim=1)).median()
+    return errors.norm() / expected.norm()
 
 
 def eager_tokens(model, prompt, count, **options):

@@ -13,6 +13,8 @@ VARIANTS = {
     "input_norm": ("eagle3", {"norm_before_fc": True, "norm_output": True}),
     "fc_norm": ("specforge", {"fc_norm": True, "norm_output": True, "sliding_window": 3}),
     "window": ("eagle_deep", {"sliding_window": 3}),
+    "qk_norm": ("eagle3", {"model_type": "qwen3", "partial_rotary_factor": 0.25}),
+    "partial": ("eagle_deep", {"partial_rotary_factor": 0.5}),
 }
 
 
@@ -102,6 +104,8 @@ class Checkpoint:
             shapes |= (
                 {f"self_attn.{name}_proj.bias": (heads * self.size,)} if self.layout == "eagle_deep" else {}
             )
+        if self.settings.get("model_type") == "qwen3":
+            shapes |= {f"self_attn.{name}_norm.weight": (self.size,) for name in "qk"}
         shapes |= {f"mlp.{name}_proj.weight": (COLUMNS, size) for name in ("gate", "up")}
         shapes |= {"input_layernorm.weight": (size,)} if index or self.is_third else {}
         return shapes | {"mlp.down_proj.weight": (size, COLUMNS)}
@@ -127,9 +131,13 @@ class Checkpoint:
             self._linear(f"{prefix}.self_attn.{n}_proj", x).view(len(x), -1, self.size).transpose(0, 1)
             for n in "qkv"
         )
-        angles = torch.arange(len(x))[:, None] * THETA ** -(torch.arange(0, self.size, 2) / self.size)
-        turned = (torch.complex(*part.chunk(2, -1)) * torch.polar(torch.ones(()), angles) for part in (q, k))
-        q, k = (torch.cat([part.real, part.imag], -1) for part in turned)
+        if f"{prefix}.self_attn.q_norm.weight" in self.weights:
+            q, k = self._norm(f"{prefix}.self_attn.q_norm", q), self._norm(f"{prefix}.self_attn.k_norm", k)
+        width = int(self.size * self.settings.get("partial_rotary_factor", 1))
+        angles = torch.arange(len(x))[:, None] * THETA ** -(torch.arange(0, width, 2) / width)
+        for part in (q[..., :width], k[..., :width]):
+            turned = torch.complex(*part.chunk(2, -1)) * torch.polar(torch.ones(()), angles)
+            part.copy_(torch.cat([turned.real, turned.imag], -1))
         seen = torch.ones(len(x), len(x)).tril().triu(1 - self.settings.get("sliding_window", len(x)))
         y = F.scaled_dot_product_attention(q, k, v, seen.bool(), enable_gqa=True)
         return self._linear(f"{prefix}.self_attn.o_proj", y.transpose(0, 1).flatten(1))

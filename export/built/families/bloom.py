@@ -3,9 +3,15 @@
 from dataclasses import replace
 from typing import Any
 
-from ortops.export.built.description import Decoder, Layer, Linear, SelfAttention
+from ortops.export.built.description import Decoder, DenseMLP, Layer, Linear, SelfAttention
 from ortops.export.built.families.modules import joined_qkv, linear, norm
+from ortops.export.built.families.registry import family
 from ortops.export.ops.alibi import alibi_slopes
+
+_SETTINGS = """
+    hidden_size n_layer n_head layer_norm_epsilon apply_residual_connection_post_layernorm pretraining_tp
+    slow_but_exact
+"""
 
 
 def _output(owner: Any, layer: Any) -> Linear:
@@ -17,6 +23,7 @@ def _output(owner: Any, layer: Any) -> Linear:
     )
 
 
+@family("BloomForCausalLM", follows=_SETTINGS, harmless="hidden_dropout")
 def describe(model: Any) -> Decoder:
     body, heads = model.transformer, model.config.n_head
     layers = []
@@ -25,9 +32,8 @@ def describe(model: Any) -> Decoder:
         qkv, size = joined_qkv(own.query_key_value, heads), own.head_dim
         attention = SelfAttention(qkv, _output(own, own.dense), heads, heads, size, size**-0.5)
         up, down = linear(mlp.dense_h_to_4h, activation="gelu_new"), _output(mlp, mlp.dense_4h_to_h)
-        layers.append(
-            Layer(norm(block.input_layernorm), attention, norm(block.post_attention_layernorm), up, down)
-        )
+        first, second = norm(block.input_layernorm), norm(block.post_attention_layernorm)
+        layers.append(Layer(first, attention, second, DenseMLP(up, down)))
     return Decoder(
         body.word_embeddings.weight,
         layers,

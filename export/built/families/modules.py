@@ -36,6 +36,11 @@ def _activation(name: str, gated: bool) -> str:
     return found
 
 
+def gate_activation(name: str) -> str:
+    """The ops' name for a gate with this activation."""
+    return _activation(name, gated=True)
+
+
 def _weight_of(layer: Any) -> Tensor:
     """[outputs, inputs]. By exact class, as a quantised or adapted layer computes something else."""
     kind = f"{type(layer).__module__}.{type(layer).__name__}"
@@ -62,13 +67,30 @@ def linear(*layers: Any, activation: str | None = None) -> Linear:
     )
 
 
+def split_linear(layer: Any, *shares: int, activation: str | None = None) -> Linear:
+    """One layer whose outputs are several parts end to end, with sizes in these proportions."""
+    weight = _weight_of(layer)
+    sizes = [len(weight) // sum(shares) * share for share in shares]
+    biases = None if layer.bias is None else list(layer.bias.detach().split(sizes))
+    return Linear(
+        list(weight.split(sizes)), biases, (layer,), gate_activation(activation) if activation else "none"
+    )
+
+
+def router(module: Any) -> Linear:
+    bias = getattr(module, "bias", None)
+    return Linear([module.weight.detach()], None if bias is None else [bias.detach()], (module,))
+
+
 def joined_qkv(layer: Any, groups: int) -> Linear:
     """One layer whose outputs are `groups` times a part of q, of k and of v."""
 
     def parts(joined: Tensor) -> list[Tensor]:
         return [part.squeeze(0) for part in joined.unflatten(0, (groups, 3, -1)).unbind(1)]
 
-    return Linear(parts(_weight_of(layer)), parts(layer.bias.detach()), (layer,))
+    return Linear(
+        parts(_weight_of(layer)), None if layer.bias is None else parts(layer.bias.detach()), (layer,)
+    )
 
 
 def norm(module: Any, factor: float = 1.0) -> Norm:
@@ -76,4 +98,4 @@ def norm(module: Any, factor: float = 1.0) -> Norm:
     if isinstance(module, nn.LayerNorm):
         return Norm("LayerNorm", weight, module.bias.detach(), module.eps)
     eps = module.variance_epsilon if hasattr(module, "variance_epsilon") else module.eps
-    return Norm("RMSNorm", weight, None, eps, type(module).__name__ == "Gemma2RMSNorm", factor)
+    return Norm("RMSNorm", weight, None, eps, type(module).__name__.startswith("Gemma"), factor)

@@ -4,8 +4,15 @@ from typing import Any
 
 import torch
 
-from ortops.export.built.description import CrossAttention, Decoder, Layer, SelfAttention
+from ortops.export.built.description import CrossAttention, Decoder, DenseMLP, Layer, SelfAttention
 from ortops.export.built.families.modules import activation_name, linear, norm
+from ortops.export.built.families.registry import family
+
+_SETTINGS = """
+    d_model d_kv d_ff num_layers num_decoder_layers num_heads feed_forward_proj layer_norm_epsilon
+    relative_attention_num_buckets relative_attention_max_distance decoder_start_token_id
+"""
+_HARMLESS = "initializer_factor dropout_rate classifier_dropout"
 
 
 def _distance_bias(attention: Any) -> torch.Tensor:
@@ -22,6 +29,7 @@ def _distance_bias(attention: Any) -> torch.Tensor:
     return bias[0, :, 0].flip(1)
 
 
+@family("T5ForConditionalGeneration", follows=_SETTINGS, harmless=_HARMLESS)
 def describe(model: Any) -> Decoder:
     body, config = model.decoder, model.config
     heads, layers = config.num_heads, []
@@ -32,10 +40,8 @@ def describe(model: Any) -> Decoder:
             norm(second.layer_norm), linear(other.q), linear(other.k, other.v), linear(other.o)
         )
         parts = (mlp.wi,) if hasattr(mlp, "wi") else (mlp.wi_0, mlp.wi_1)
-        up = linear(*parts, activation=activation_name(mlp.act))
-        layers.append(
-            Layer(norm(first.layer_norm), attention, norm(third.layer_norm), up, linear(mlp.wo), cross)
-        )
+        dense = DenseMLP(linear(*parts, activation=activation_name(mlp.act)), linear(mlp.wo))
+        layers.append(Layer(norm(first.layer_norm), attention, norm(third.layer_norm), dense, cross))
 
     bias = _distance_bias(body.block[0].layer[0].SelfAttention)
     final = norm(body.final_layer_norm, config.d_model**-0.5 if config.scale_decoder_outputs else 1.0)

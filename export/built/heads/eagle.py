@@ -9,12 +9,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ortops.export.built.description import Rotary
 from ortops.export.built.heads import checkpoint
 from ortops.export.built.heads.settings import (
     LLAMA_SETTINGS,
     ROTARY_SETTINGS,
     SIZES,
     require_known,
+    rotated_share_of,
     windows_of,
 )
 
@@ -34,6 +36,7 @@ class EagleHead(nn.Module):
 
     def __init__(self, settings: Mapping[str, Any], version: int) -> None:
         """`settings` are those of the config.json of an EAGLE (1) or EAGLE-3 (3) head."""
+        from transformers.models.gpt_neox.modeling_gpt_neox import GPTNeoXRotaryEmbedding
         from transformers.models.llama import modeling_llama as llama
 
         super().__init__()
@@ -45,14 +48,16 @@ class EagleHead(nn.Module):
         self.settings, self.version = dict(settings), version
         known = {name: settings.get(name) for name in (*LLAMA_SETTINGS, *ROTARY_SETTINGS)}
         known = {name: value for name, value in known.items() if value is not None}
+        rotated_share = rotated_share_of(settings)
         try:
             self.config: Any = llama.LlamaConfig(**known)
+            self.config.rope_parameters |= {"partial_rotary_factor": rotated_share}
             with torch.device("cpu"):
-                rotary = llama.LlamaRotaryEmbedding(self.config)
+                rotary = GPTNeoXRotaryEmbedding(self.config)  # Llama's always rotates a whole head
         except Exception as error:  # transformers' checks share no narrower base
             raise ValueError(f"the draft head's config is not that of a Llama layer: {error}") from error
         size, count = self.config.hidden_size, 1 if version == 3 else settings.get("num_hidden_layers", 1)
-        self._frequencies, self._rotary_scale = rotary.inv_freq, rotary.attention_scaling  # never cast
+        self.rotary = Rotary(rotary.inv_freq, rotary.attention_scaling)  # never cast
         self.windows = windows_of(settings, count)
 
         self.layers: Any = nn.ModuleList(
@@ -128,12 +133,17 @@ class EagleHead(nn.Module):
 
     def _make_room_for(self, weights: Mapping[str, Tensor]) -> None:
         """The parts that a checkpoint may have, whatever its config says."""
+        from transformers.models.llama.modeling_llama import LlamaRMSNorm
+
         for name, module in self.named_modules():
             if isinstance(module, nn.Linear):
                 has_bias = f"{name}.bias" in weights
                 module.register_parameter(
                     "bias", nn.Parameter(torch.empty(module.out_features)) if has_bias else None
                 )
+        for index, own in enumerate(layer.self_attn for layer in self.layers):
+            if any(f"layers.{index}.self_attn.{kind}_norm.weight" in weights for kind in "qk"):
+                own.q_norm, own.k_norm = (LlamaRMSNorm(own.head_dim, self.config.rms_norm_eps) for _ in "qk")
         if "embed_tokens.weight" in weights:
             self.embed_tokens = nn.Embedding(len(weights["embed_tokens.weight"]), self.config.hidden_size)
         if "d2t" in weights and self.version == 3:
@@ -156,11 +166,6 @@ class EagleHead(nn.Module):
 
     def embedding(self, model: Any) -> Tensor:
         return (self.embed_tokens or model.get_input_embeddings()).weight
-
-    def rotary(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """cos and sin in fp32, [..., head size / 2]."""
-        angles = positions[..., None].float() * self._frequencies.to(positions.device)
-        return angles.cos() * self._rotary_scale, angles.sin() * self._rotary_scale
 
     def features(self, model: Any, hidden_states: Sequence[Tensor]) -> Tensor:
         """From what the model gives with `output_hidden_states=True`."""
@@ -214,10 +219,13 @@ class EagleHead(nn.Module):
             projection(x).unflatten(-1, (-1, own.head_dim)).transpose(1, 2)
             for projection in (own.q_proj, own.k_proj, own.v_proj)
         )
-        cos, sin = self.rotary(positions)
+        if hasattr(own, "q_norm"):
+            q, k = own.q_norm(q), own.k_norm(k)
+        pairs = len(self.rotary.frequencies)
+        cos, sin = self.rotary.tables(positions, 2 * pairs)
         q, k = (
-            torch.cat([low * cos - high * sin, high * cos + low * sin], -1).to(v.dtype)
-            for low, high in (q.chunk(2, -1), k.chunk(2, -1))
+            torch.cat([low * cos - high * sin, high * cos + low * sin, rest], -1).to(v.dtype)
+            for low, high, rest in (part.tensor_split([pairs, 2 * pairs], -1) for part in (q, k))
         )
         earlier = [cache[own.layer_idx]] if own.layer_idx in cache else []
         k, v = cache[own.layer_idx] = torch.cat([*earlier, torch.stack([k, v])], -2)

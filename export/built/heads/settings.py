@@ -18,7 +18,7 @@ ROTARY_SETTINGS = (
 _EAGLE3_NORMS = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
 _FOLLOWED = """
     num_hidden_layers draft_vocab_size target_hidden_size transformer_layer_config eagle_config
-    sliding_window use_sliding_window max_window_layers layer_types
+    sliding_window use_sliding_window max_window_layers layer_types partial_rotary_factor
 """
 # The checkpoint's tensors say the same, or these are for training, for serving, or about the file.
 _HARMLESS = """
@@ -34,6 +34,7 @@ _HARMLESS = """
 _ROPE_KEYS = """
     type rope_type rope_theta factor original_max_position_embeddings attention_factor beta_fast beta_slow
     mscale mscale_all_dim truncate short_factor long_factor low_freq_factor high_freq_factor
+    partial_rotary_factor
 """
 
 
@@ -52,7 +53,7 @@ def _supported_values(version: int) -> dict[str, tuple[Any, ...]]:
         "position_embedding_type": ("rope",),
         "is_causal": (True,),
         "pruned_heads": ({},),
-        **dict.fromkeys(("partial_rotary_factor", "logit_scale", "parallel_draft_step"), (1,)),
+        **dict.fromkeys(("logit_scale", "parallel_draft_step"), (1,)),
         **dict.fromkeys(off, (False,)),
         **dict.fromkeys(of_eagle3, (version == 3,)),
         **dict.fromkeys(_EAGLE3_NORMS, (False, True) if version == 3 else (False,)),
@@ -89,6 +90,19 @@ def require_known(settings: Mapping[str, Any], version: int) -> None:
             _require_among(settings[name], set(_ROPE_KEYS.split()), version)
     if settings.get("fc_norm") and settings.get("norm_before_fc"):
         raise ValueError("the draft head's config has both fc_norm and norm_before_fc, expected one of them")
+
+
+def rotated_share_of(settings: Mapping[str, Any]) -> float:
+    """The part of each head that RoPE rotates."""
+    places = (settings, settings.get("rope_parameters"), settings.get("rope_scaling"))
+    given = [place.get("partial_rotary_factor") for place in places if isinstance(place, Mapping)]
+    share, *others = [value for value in given if value is not None] or [1.0]
+    if not (isinstance(share, int | float) and 0 < share <= 1) or any(other != share for other in others):
+        raise ValueError(
+            f"the draft head's partial_rotary_factor is {' and '.join(map(repr, (share, *others)))}, "
+            "expected one number above 0, and at most 1"
+        )
+    return share
 
 
 def windows_of(settings: Mapping[str, Any], layers: int) -> list[int | None]:

@@ -1,0 +1,128 @@
+"""A mixture of experts as nodes, with its weights in floats or in 8 bits."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from torch import Tensor
+
+from ortops.export.built.builder import Builder
+from ortops.export.built.description import Decoder, Experts, MoE, SharedExpert
+from ortops.export.built.linears import Linears, NamedNorm
+from ortops.export.ops.quantize import LARGEST_QUANTISED, nearest_quantised
+from ortops.export.quantization.settings import KEPT, Quantization
+from ortops.report import Left
+
+
+def router_logits_name(layer: int) -> str:
+    return f"layers.{layer}.router_logits"
+
+
+def with_quantised_experts(
+    model: Any, decoder: Decoder, settings: Quantization
+) -> tuple[Decoder, list[Left]]:
+    """Also gives those that stay in floats. Only the weights are rounded, which needs no calibration."""
+    names, layers, left = {module: name for name, module in model.named_modules()}, [], []
+    for layer in decoder.layers:
+        if isinstance(moe := layer.mlp, MoE):
+            name = names[moe.module]
+            if settings.keeps(own for own, x in moe.module.named_parameters(name) if x.ndim == 3):
+                left.append(Left(name, "MoE", KEPT))
+            else:
+                layer = replace(layer, mlp=replace(moe, quantised=settings.dtype))
+        layers.append(layer)
+    return replace(decoder, layers=layers), left
+
+
+def _joined(parts: list[Tensor], dtype: torch.dtype) -> Tensor:
+    sizes = [part.shape[1] for part in parts]
+    whole = torch.empty(len(parts[0]), sum(sizes), *parts[0].shape[2:], dtype=dtype, device="cpu")
+    for place, part in zip(whole.split(sizes, 1), parts, strict=True):
+        place.copy_(part)
+    return whole
+
+
+def _scaled(name: str, experts: Experts, dtype: torch.dtype) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each expert's weight in fp32, and the scales of its rows."""
+    for parts in zip(*experts.weights, strict=True):
+        weight = torch.cat(parts).float()
+        scales = weight.abs().amax(1).clamp(min=1e-30) / LARGEST_QUANTISED[dtype]
+        if not scales.isfinite().all():
+            raise ValueError(f"{name} has a weight that is not finite")
+        yield weight, scales
+
+
+def _weights(
+    op: Builder, name: str, experts: Experts, floats: torch.dtype, quantised: torch.dtype | None
+) -> tuple[ir.Value, ir.Value | None, ir.Value | None]:
+    """The weight, the bias and the scale."""
+    weights, biases = experts.weights, experts.biases
+    shape = [len(weights[0]), sum(part.shape[1] for part in weights), weights[0].shape[2]]
+    bias = op.computed(f"{name}.bias", lambda: _joined(biases, floats), shape[:2], floats) if biases else None
+    if quantised is None:
+        return op.computed(f"{name}.weight", lambda: _joined(weights, floats), shape, floats), bias, None
+
+    def codes() -> Tensor:
+        whole = torch.empty(shape, dtype=quantised, device="cpu")
+        for place, (weight, scales) in zip(whole, _scaled(name, experts, quantised), strict=True):
+            place.copy_(nearest_quantised(weight / scales[:, None], quantised))
+        return whole
+
+    def scales() -> Tensor:
+        return torch.stack([own for _, own in _scaled(name, experts, quantised)]).cpu()
+
+    weight = op.computed(f"{name}.weight", codes, shape, quantised)
+    return weight, bias, op.computed(f"{name}.scale", scales, shape[:2], torch.float32)
+
+
+class Mixtures:
+    def __init__(self, op: Builder, linears: Linears) -> None:
+        self._op, self._linears = op, linears
+
+    def dtype_of(self, moe: MoE) -> torch.dtype:
+        return self._op.dtype_for(*moe.module.parameters())
+
+    def write(
+        self, index: int, moe: MoE, x: ir.Value, before: NamedNorm | None, residual: ir.Value | None
+    ) -> ir.Value:
+        """With the norm before it and the residual after it."""
+        op, name, dtype = self._op, f"layers.{index}", self.dtype_of(moe)
+        logits = self._linears.linear(f"{name}.router", moe.router, x, before)
+        if op.dtype_of(logits) != torch.float32:
+            logits = op.cast(logits, dtype)
+        logits.name = router_logits_name(index)
+        if moe.shared:
+            residual = self._shared(f"{name}.shared", moe.shared, x, before, residual)
+        given: dict[str, Any] = {}
+        for kind, experts in (("up", moe.up), ("down", moe.down)):
+            values = _weights(op, f"{name}.experts.{kind}", experts, dtype, moe.quantised)
+            given |= zip((f"{kind}_weight", f"{kind}_bias", f"{kind}_scale"), values, strict=True)
+            chosen = moe.top_k * sum(part.shape[1:].numel() for part in experts.weights)
+            self._linears.weight_bytes += chosen * (moe.quantised or dtype).itemsize
+        if before:
+            gain = op.fp32(f"{name}.experts.norm_weight", before.norm.gain())
+            given |= {"norm_weight": gain, "eps": before.norm.eps}
+        given |= {
+            key: getattr(moe, key) for key in ("top_k", "normalize", "activation", "alpha", "beta", "limit")
+        }
+        residual = residual and op.cast(residual, dtype)
+        return op.ours("MoE", x=op.cast(x, dtype), router_logits=logits, residual=residual, **given)[0]
+
+    def _shared(
+        self,
+        name: str,
+        shared: SharedExpert,
+        x: ir.Value,
+        before: NamedNorm | None,
+        residual: ir.Value | None,
+    ) -> ir.Value:
+        """The gate scales the last GEMM's input, so that the GEMM can add the residual."""
+        op, linear, mlp = self._op, self._linears.linear, shared.mlp
+        if mlp.down.biases:
+            raise ValueError(f"{name}.down has a bias, which a shared expert cannot have: remove it")
+        terms = linear(f"{name}.gate", shared.gate, x, before), linear(f"{name}.up", mlp.up, x, before)
+        gate, up = (op.cast(term, torch.float32) for term in terms)  # the CPU has no such ops in bf16
+        gated = op.standard("Mul", up, op.standard("Sigmoid", gate))
+        return linear(f"{name}.down", mlp.down, gated, residual=residual)
