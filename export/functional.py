@@ -7,6 +7,7 @@ from ortops.export.ops.cross_entropy import cross_entropy
 from ortops.export.ops.eagle import eagle_draft
 from ortops.export.ops.logits import adjust_logits, token_log_probs
 from ortops.export.ops.matmul import fused_linear, linear, matmul
+from ortops.export.ops.moe import moe
 from ortops.export.ops.norm import adaptive_norm, layer_norm, layer_norm_quant, rms_norm, rms_norm_quant
 from ortops.export.ops.paged_attention import paged_attention
 from ortops.export.ops.quant_linear import fused_quant_linear, quant_linear
@@ -39,6 +40,7 @@ __all__ = [
     "layer_norm_quant",
     "linear",
     "matmul",
+    "moe",
     "pack_tokens",
     "paged_attention",
     "qk_norm_rope",

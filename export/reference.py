@@ -13,6 +13,7 @@ from ortops.export.ops.logits import token_log_probs_reference as token_log_prob
 from ortops.export.ops.matmul import fused_linear_reference as fused_linear
 from ortops.export.ops.matmul import linear_reference as linear
 from ortops.export.ops.matmul import matmul_reference as matmul
+from ortops.export.ops.moe import moe_reference as moe
 from ortops.export.ops.norm import adaptive_norm_reference as adaptive_norm
 from ortops.export.ops.norm import layer_norm_quant_reference as layer_norm_quant
 from ortops.export.ops.norm import layer_norm_reference as layer_norm

@@ -45,6 +45,7 @@ def _with_lse(**arguments: Any) -> tuple[Tensor, Tensor]:
 
 def _gradients(kept: Named, upstream: Named, wanted: set[str]) -> Named:
     y, lse = kept.pop("y"), kept.pop("lse")
+    del kept["sinks"]  # there are none, and AttentionGrad has no such input
     if not kept.pop("return_lse"):  # in a graph that was decomposed without gradients
         lse = ATTENTION.overload(*ATTENTION.with_defaults(**kept, return_lse=True))[1]
     given = {"dy": upstream["y"], "dlse": upstream["lse"], "y": y, "lse": lse, "bias_grad": "bias" in wanted}
@@ -86,12 +87,14 @@ def attention(
     num_kv_heads: int | None = None,
     batch_first: bool = True,
     return_lse: bool = False,
+    sinks: Tensor | None = None,
 ) -> Any:
     """softmax(scale * q.k + bias) @ v, for q [B,Sq,H,D] and k, v [B,Sk,Hkv,D]. The result is [B,Sq,H,D].
 
     `mask` (True keeps) and `bias` broadcast to [B,H,Sq,Sk]. Query i stands at position i + Sk - Sq, or
     i + `row_offset`, for `causal`, `window` and `alibi_slopes`. A `window` keeps the keys that are fewer than
     that many positions away, on both sides unless `causal`. A query with no key gives zeros.
+    `sinks`, fp32 [H], has one more score for each softmax of a head, which has no value.
 
     With `cu_seqlens_q`, sequences lie end to end on one token axis. With `num_heads`, the heads share the
     last axis. With `return_lse`, the result is (y, the scores' log-sum-exp as fp32 [B,H,Sq]).
@@ -123,6 +126,7 @@ def attention(
         seed=seed,
         batch_offset=batch_offset,
         head_offset=head_offset,
+        sinks=sinks,
         causal=causal,
         bias_before_scale=bias_before_scale,
         dropout=dropout,

@@ -66,6 +66,7 @@ def attention(
     num_kv_heads: int | None = None,
     batch_first: bool = True,
     return_lse: bool = False,
+    sinks: Tensor | None = None,
 ) -> Any:
     if softcap is not None and bias_before_scale:
         raise ValueError(
@@ -103,7 +104,9 @@ def attention(
             kept = kept & (distance.abs() < window)
         scores = scores.masked_fill(~kept, -math.inf)
 
-        weights = softmax_or_zeros(scores)
+        if sinks is not None:
+            scores = torch.cat([scores, sinks[:, None, None].to(scores).expand(batch, -1, queries, 1)], -1)
+        weights = softmax_or_zeros(scores)[..., :keys]
         if dropout:
             weights = _dropped(weights, dropout, seed, index_offset[0] + first, index_offset[1])
         return (weights @ v).transpose(1, 2), scores.logsumexp(-1)
@@ -112,6 +115,7 @@ def attention(
     q, k, v = (widen(x) for x in heads_apart(q, k, v, num_heads, num_kv_heads))
     if cu_seqlens_q is not None:
         y, lse = torch.zeros_like(q), q.new_full((q.shape[1], q.shape[0]), -math.inf)
+        lse = lse if sinks is None else lse.maximum(sinks[:, None])  # for the tokens after the last sequence
         queries, keys = (
             cu_seqlens_q.tolist(),
             (cu_seqlens_q if cu_seqlens_k is None else cu_seqlens_k).tolist(),

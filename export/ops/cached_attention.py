@@ -47,13 +47,15 @@ def cached_attention(
     distance_bias: Tensor | None = None,
     cache_lengths: Tensor | None = None,
     ancestors: Tensor | None = None,
+    sinks: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The result [B,S,H*D] and the KV cache [B,slots,Hkv,D] with the keys and values of qkv [B,S,(H+2Hkv)*D].
 
     `positions` is int32 [B,S], with -1 for padding. A row's tokens take adjacent slots, from `cache_lengths`
     on, or else from their first position. In torch the KV cache is copied; a session can update it in place.
+    `q_norm` and `k_norm` are [D] for a norm over each head, or [H*D] and [Hkv*D] for one over all heads.
     """
-    tensors = (cos, sin, q_norm, k_norm, alibi_slopes, distance_bias, cache_lengths, ancestors)
+    tensors = (cos, sin, q_norm, k_norm, alibi_slopes, distance_bias, cache_lengths, ancestors, sinks)
     attributes = attributes_of("CachedAttention", num_heads, scale, window, softcap, eps)
     y, keys, values = CACHED_ATTENTION.overload(qkv, key_cache, value_cache, positions, *tensors, *attributes)
     return y, keys, values
@@ -78,6 +80,7 @@ def cached_attention_reference(
     distance_bias: Tensor | None = None,
     cache_lengths: Tensor | None = None,
     ancestors: Tensor | None = None,
+    sinks: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Queries and keys are rounded to the KV cache's dtype before they meet, as in the kernels."""
     kv_heads, size = key_cache.shape[2:]
@@ -86,7 +89,10 @@ def cached_attention_reference(
 
     def prepared(x: Tensor, gains: Tensor | None) -> Tensor:
         if gains is not None:
-            x = x * (x.square().mean(-1, keepdim=True) + eps).rsqrt() * gains
+            is_whole = q_norm is not None and len(q_norm) > size
+            x = x * (x.square().mean((2, 3) if is_whole else 3, keepdim=True) + eps).rsqrt()
+            x = x * gains.view(-1, size)
+            x = x.to(key_cache.dtype).to(x.dtype) if is_whole else x
         if cos is not None and sin is not None:
             (low, high), c, s = x.chunk(2, -1), cos[positions][:, :, None], sin[positions][:, :, None]
             x = torch.cat([low * c - high * s, high * c + low * s], -1)
@@ -123,6 +129,9 @@ def cached_attention_reference(
             scores = scores - alibi_slopes[:, None, None] * distance
         if distance_bias is not None:
             scores = scores + distance_bias[:, distance.clamp(max=distance_bias.shape[1] - 1)]
-        weights = scores.masked_fill(~seen, -math.inf).softmax(-1).unflatten(0, (kv_heads, -1))
+        scores = scores.masked_fill(~seen, -math.inf)
+        if sinks is not None:
+            scores = torch.cat([scores, sinks[:, None, None].to(scores).expand(-1, len(seen), 1)], -1)
+        weights = scores.softmax(-1)[..., :end].unflatten(0, (kv_heads, -1))
         y[row, kept] = torch.einsum("hgqk,khd->qhgd", weights, used_values).flatten(1, 2)
     return y.flatten(2).to(qkv.dtype), keys, values

@@ -92,14 +92,17 @@ def rms_norm(
     zero_centered: bool = False,
     residual: Tensor | None = None,
     row_count: Tensor | None = None,
+    addend: Tensor | None = None,
 ) -> Any:
     """y = x / sqrt(mean(x^2) + eps) * weight, or * (1 + weight) if `zero_centered`.
 
     With `residual`, x + residual is rounded to x's dtype and normalised, and the result is (y, x + residual).
-    With `row_count`, later rows of the results are unspecified.
+    `addend` is added after the norm instead. With `row_count`, later rows of the results are unspecified.
     """
-    rows, added, weight = autocast.widened("rms_norm", (x, residual), (weight,))
-    return _results(RMS_NORM.overload(rows, weight, added, row_count, eps, zero_centered), x, residual)
+    rows, before, after, weight = autocast.widened("rms_norm", (x, residual, addend), (weight,))
+    return _results(
+        RMS_NORM.overload(rows, weight, before, row_count, after, eps, zero_centered), x, residual
+    )
 
 
 def layer_norm(
@@ -224,9 +227,12 @@ def rms_norm_reference(
     zero_centered: bool = False,
     residual: Tensor | None = None,
     row_count: Tensor | None = None,
+    addend: Tensor | None = None,
 ) -> Any:
+    if residual is not None and addend is not None:
+        raise ValueError("RMSNorm: addend and residual exclude each other")
     x = x if residual is None else x + residual
-    y = _normalise(widen(x), weight, None, eps, zero_centered).to(x.dtype)
+    y = _normalise(widen(x), weight, addend, eps, zero_centered).to(x.dtype)
     return y if residual is None else (y, x)
 
 

@@ -44,6 +44,7 @@ def paged_attention(
     ancestors: Tensor | None = None,
     max_queries: int | None = None,
     balance: int | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor, Tensor]:
     """The result [T,H*D] and the KV cache [blocks,block size,Hkv,D] with the keys and values of qkv.
 
@@ -55,7 +56,7 @@ def paged_attention(
     tensors = (cos, sin, q_norm, k_norm, alibi_slopes, distance_bias, ancestors)
     attributes = attributes_of("PagedAttention", num_heads, scale, window, softcap, eps)
     outputs: tuple[Tensor, Tensor, Tensor] = PAGED_ATTENTION(
-        *step, *tensors, max_queries, balance, *attributes
+        *step, *tensors, max_queries, balance, sinks, *attributes
     )
     return outputs[0] if value_cache is None else outputs
 
@@ -95,6 +96,7 @@ def paged_attention_reference(
     ancestors: Tensor | None = None,
     max_queries: int | None = None,
     balance: int | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor, Tensor]:
     """Each sequence is a row of `cached_attention`, on a dense copy of its slots."""
     blocks, block_size, _, size = key_cache.shape
@@ -131,6 +133,7 @@ def paged_attention_reference(
             distance_bias=distance_bias,
             cache_lengths=cache_lengths[sequence, None],
             ancestors=ancestors[None, own] if ancestors is not None and is_tree else None,
+            sinks=sinks,
         )
         y[own] = result[0]
         for cache, row in zip(caches, rows, strict=True):

@@ -25,6 +25,8 @@ Named = dict[str, Any]
 LIBRARY = torch.library.Library("ortops", "DEF")
 _SCHEMA_TYPES = {bool: "bool", int: "int", float: "float", str: "str"}
 _TORCHSCRIPT_SUFFIXES = {bool: "i", int: "i", float: "f", str: "s"}
+# A call with one of these inputs has no gradient at all. Past a row_count, the rows are unspecified.
+_FOR_INFERENCE = ("row_count", "sinks", "addend")
 _TORCH_DTYPES = {number: getattr(torch, dtype.name) for number, dtype in arrays.NUMPY_DTYPES.items()}
 
 
@@ -68,7 +70,7 @@ class TorchOp:
 
     `outputs` takes them by name, and repeats the library's output shapes, as sizes may be symbolic here.
     An input of `type_inputs`, which only names a type, is a torch.dtype. A host input is an int, which may
-    be symbolic. A call with a `row_count` has no gradient, as its later rows are unspecified.
+    be symbolic.
     """
 
     by_kernel: ClassVar[dict[Any, "TorchOp"]] = {}
@@ -222,7 +224,7 @@ class TorchOp:
     def _remember(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         arguments = self._by_name(inputs)
         outputs = dict(zip(self._output_names, [output] if self._output_count == 1 else output, strict=True))
-        ctx.has_row_count = arguments.get("row_count") is not None
+        ctx.obstacle = next((name for name in _FOR_INFERENCE if arguments.get(name) is not None), None)
         kept = self._gradient.keep(arguments, outputs) if self._gradient else {}
         ctx.saved_names = [name for name, value in kept.items() if isinstance(value, torch.Tensor)]
         ctx.save_for_backward(*(kept.pop(name) for name in ctx.saved_names))
@@ -250,8 +252,8 @@ class TorchOp:
         wanted = {name for name, needed in zip(self._names, ctx.needs_input_grad, strict=False) if needed}
         found: Named = {}
         call = self._op.name
-        if self._gradient and ctx.has_row_count:
-            call += " with row_count"
+        if self._gradient and ctx.obstacle:
+            call += f" with {ctx.obstacle}"
         elif self._gradient:
             if given[0] is None:
                 upstream[self._output_names[0]] = known.new_zeros(

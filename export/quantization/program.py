@@ -1,5 +1,6 @@
-"""Calibrates a traced program, and moves its Linears onto 8 bits."""
+"""Calibrates a traced program, and moves its Linears and experts onto 8 bits."""
 
+import functools
 import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -10,11 +11,13 @@ from torch.export import ExportedProgram
 from torch.fx import Interpreter, Node
 
 from ortops.export.ops.matmul import LINEAR
+from ortops.export.ops.moe import MOE
 from ortops.export.ops.norm import LAYER_NORM, LAYER_NORM_QUANT, RMS_NORM, RMS_NORM_QUANT
 from ortops.export.ops.quant_linear import QUANT_LINEAR
 from ortops.export.ops.quantize import QUANTIZE
 from ortops.export.ops.torch_op import TorchOp
 from ortops.export.quantization.activations import Activations
+from ortops.export.quantization.experts import rounded_experts, routers_of
 from ortops.export.quantization.rounding import Rounding
 from ortops.export.quantization.settings import KEPT, Quantization
 from ortops.export.traced.fusion.graph import (
@@ -26,6 +29,7 @@ from ortops.export.traced.fusion.graph import (
     module_of,
     value,
 )
+from ortops.export.traced.fusion.routing import ROUTED_EXPERTS
 from ortops.export.traced.tracing import Example, stored_inputs, tensors_in
 from ortops.export.verify.validity import interpret
 from ortops.progress import track
@@ -72,6 +76,8 @@ class _Quantizer:
     def __init__(self, program: ExportedProgram, settings: Quantization) -> None:
         self._settings = settings
         self._stored, self.rewriter = stored_inputs(program), Rewriter(program)
+        self._mixtures = list(self.rewriter.nodes(MOE.overload, ROUTED_EXPERTS))
+        self._routers = {router for node in self._mixtures for router in routers_of(node)}
 
     def _is_constant(self, node: Node | None) -> bool:
         return node is None or all(
@@ -84,17 +90,19 @@ class _Quantizer:
     def _value_of(self, node: Node | None) -> Any:
         return node and evaluate(node, {source: stored.tensor for source, stored in self._stored.items()})
 
-    def _names_of(self, linear: Node) -> list[str]:
-        sources = sorted(ancestors(arguments(linear)["weight"]) & self._stored.keys())
+    def _names_of(self, linear: Node, weight: str = "weight") -> list[str]:
+        sources = sorted(ancestors(arguments(linear)[weight]) & self._stored.keys())
         return [self._stored[source].name.removesuffix(".weight") for source in sources] + [
             module_of(linear)[0]
         ]
 
-    def _obstacle(self, linear: Node) -> str | None:
-        weight = arguments(linear)["weight"]
+    def _obstacle(self, linear: Node, name: str = "weight") -> str | None:
+        weight = arguments(linear)[name]
+        if linear in self._routers:
+            return "it is a router, whose rounding would choose other experts, so it is not quantised"
         if not self._is_constant(weight):
             return "its weight is no constant, so it is not quantised"
-        if self._settings.keeps(self._names_of(linear)):
+        if self._settings.keeps(self._names_of(linear, name)):
             return KEPT
         return None if value(weight).numel() else "it is empty, so it is not quantised"
 
@@ -135,6 +143,8 @@ class _Quantizer:
         if not is_op(norm, LAYER_NORM.overload, RMS_NORM.overload):
             return None
         call, is_layer_norm = arguments(norm), norm.target == LAYER_NORM.overload
+        if call.get("addend") is not None:
+            return None
         has_other_users = any(user not in linears or x in user.args[1:] for user in x.users)
         if not all(self._is_constant(call.get(name)) for name in ("weight", "bias")) or (
             has_other_users and not is_layer_norm
@@ -213,9 +223,26 @@ class _Quantizer:
                 )
             self.rewriter.erase_unused(row_scale)
 
+    def quantise_experts(self) -> None:
+        @functools.cache  # layers may share their weights
+        def stored(weight: Node, name: str) -> tuple[Node | None, ...]:
+            parts = rounded_experts(name, self._value_of(weight), self._settings.dtype)
+            return tuple(self.rewriter.store(node, "experts", part) for part in parts)
+
+        for node in self._mixtures:
+            call, name = arguments(node), self._names_of(node, "up_weight")[0]
+            if call["up_scale"] is not None:
+                continue
+            if reason := self._obstacle(node, "up_weight") or self._obstacle(node, "down_weight"):
+                self.rewriter.left.append(Left(name, "MoE", reason))
+                continue
+            for layer in ("up", "down"):
+                codes, scales = stored(call[f"{layer}_weight"], name)
+                self.rewriter.update(node, **{f"{layer}_weight": codes, f"{layer}_scale": scales})
+
 
 def rewrite(program: ExportedProgram, settings: Quantization, examples: Sequence[Example]) -> list[Left]:
-    """After the other rewrites. Gives the Linears that stayed."""
+    """After the other rewrites. Gives the layers that stayed."""
     quantizer = _Quantizer(program, settings)
     groups = quantizer.groups()
     recorder = _Recorder(program, groups)
@@ -223,5 +250,6 @@ def rewrite(program: ExportedProgram, settings: Quantization, examples: Sequence
         run(recorder, program, example)
     for group in track(groups, "layer"):
         quantizer.quantise(group)
+    quantizer.quantise_experts()
     quantizer.rewriter.finish()
     return quantizer.rewriter.left

@@ -16,6 +16,7 @@ from ortops.export.quantization.samples import Samples, listed_examples
 from ortops.export.quantization.settings import Quantization, require_quantised
 from ortops.export.traced import fusion, onnx_rewrites, tracing
 from ortops.export.traced.models import inference_copy, swap_modules
+from ortops.export.traced.models.hf_experts import adapt_experts
 from ortops.export.traced.models.torch_nn import advice_for
 from ortops.export.traced.translation import translate
 from ortops.export.verify import parity, variation
@@ -131,6 +132,7 @@ class TracedExport:
         self.report = Report(stage.destination)
 
         with step(f"tracing {type(working).__name__}", options.verbose), tracing.exporting(working):
+            adapt_experts(working)  # unless fused, the op's body stands for what torch cannot export
             traced = swap_modules(working) if options.fused else working
             program = tracing.trace(traced, examples[0], dynamic_shapes)
             self._variations = variation.Variations(program, module, examples, self._reference.refill)

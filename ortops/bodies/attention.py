@@ -148,6 +148,8 @@ def attention(op: Body) -> list[str] | None:
     if packings:
         lse = packings[0].pack(op("Transpose", lse, perm=outward), op.size("q", 0), -math.inf)
         lse = op("Transpose", lse, perm=[1, 0, 2])
+        if op.has("sinks"):  # for the tokens after the last sequence
+            lse = op("Max", lse, op.unsqueeze("sinks", 1, 2))
     return [op("CastLike", y, "q"), op("Squeeze", lse, op.ints(token_axes + 1))]
 
 

@@ -1,6 +1,7 @@
 """Writes one node's function body. Values are their names."""
 
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import onnx
@@ -28,6 +29,7 @@ class Body:
         self._node = node
         self._element_types = element_types
         self._nodes: list[onnx.NodeProto] = []
+        self._names = (f"v{number}" for number in itertools.count())
         self._inputs = {
             argument.name: value for argument, value in zip(self._op.inputs, node.input, strict=False)
         }
@@ -80,7 +82,7 @@ class Body:
             value if isinstance(value, str) else self("Constant", value_float=float(value))
             for value in inputs
         ]
-        result = f"v{len(self._nodes)}"
+        result = next(self._names)
         self._nodes.append(helper.make_node(op_type, names, [result], **attributes))
         return result
 
@@ -151,6 +153,20 @@ class Body:
         values = self("TopK", value, self.unsqueeze(count, 0))
         self._nodes[-1].output.append(f"{values}_indices")
         return f"{values}_indices"
+
+    def loop(self, trips: str, start: str, step: Callable[[str, str], str]) -> str:
+        """An fp32 value after `trips` steps. `step` takes the index and the value, and reads any others."""
+        outer, self._nodes = self._nodes, []
+        index, goes_on, value = (next(self._names) for _ in range(3))
+        declare = helper.make_tensor_value_info
+
+        def carried(condition: str, state: str) -> list[onnx.ValueInfoProto]:
+            return [declare(condition, TensorProto.BOOL, []), declare(state, TensorProto.FLOAT, None)]
+
+        inputs = [declare(index, TensorProto.INT64, []), *carried(goes_on, value)]
+        outputs = carried(self("Identity", goes_on), step(index, value))
+        graph, self._nodes = helper.make_graph(self._nodes, f"{index}_step", inputs, outputs), outer
+        return self("Loop", trips, "", start, body=graph)
 
     def empty(self) -> str:
         """An fp32 output that does not apply."""

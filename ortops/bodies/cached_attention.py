@@ -26,11 +26,22 @@ class Runs:
         self.slots = op("Add", op("Sub", self.tokens, self.first), self.start)  # [B,S]: each token's own
 
 
+def _normalised(op: Body, x: str, gains: str) -> str:
+    """Of x [B,S,heads,D]: over each head, or over all of them, as wide as the gains are."""
+    width, size = op.size(gains, 0), op.size(x, 3)
+    groups = op("Div", op("Mul", op.size(x, 2), size), width)
+    rows = op.reshape(x, op.size(x, 0), op.size(x, 1), groups, width)
+    variance = op.reduce_last("ReduceMean", op("Mul", rows, rows))
+    rows = op("Mul", op("Div", rows, op("Sqrt", op("Add", variance, op.number("eps")))), op.fp32(gains))
+    is_whole = op("Greater", op.size("q_norm", 0), size)
+    rows = op("Where", is_whole, op.fp32(op("CastLike", rows, "qkv")), rows)
+    return op("Reshape", rows, op("Shape", x), allowzero=1)
+
+
 def _prepared(op: Body, runs: Runs, x: str, gains: str) -> str:
     """Queries or keys [B,S,heads,D], after QK-norm and RoPE, and rounded."""
     if op.has(gains):
-        variance = op.reduce_last("ReduceMean", op("Mul", x, x))
-        x = op("Mul", op("Div", x, op("Sqrt", op("Add", variance, op.number("eps")))), op.fp32(gains))
+        x = _normalised(op, x, gains)
     if op.has("cos"):
         cos, sin = (op.unsqueeze(op("Gather", table, runs.positions), 2) for table in ("cos", "sin"))
         low, high = op.halves(x)

@@ -34,7 +34,7 @@ def _gelu_tanh(op: Body, x: str) -> str:
     return op("Mul", op("Mul", x, 0.5), op("Add", op("Tanh", op("Mul", cubic, math.sqrt(2 / math.pi))), 1))
 
 
-_ACTIVATIONS = {
+ACTIVATIONS = {
     "none": lambda op, x: x,
     "relu": lambda op, x: op("Relu", x),
     "gelu": _gelu,
@@ -42,19 +42,19 @@ _ACTIVATIONS = {
     "silu": lambda op, x: op("Mul", x, op("Sigmoid", x)),
     "quick_gelu": lambda op, x: op("Mul", x, op("Sigmoid", op("Mul", x, 1.702))),
 }
-_GATES = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh"}
+GATES = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh"}
 
 
 def activated(op: Body, op_type: str, x: str) -> str:
     name = op.option("activation")
-    if name in _GATES:
+    if name in GATES:
         gate, up = (x, op.fp32("up")) if op.has("up") else op.halves(x)
-        y = op("Mul", _ACTIVATIONS[_GATES[name]](op, gate), up)
-    elif name in _ACTIVATIONS:
-        y = _ACTIVATIONS[name](op, x)
+        y = op("Mul", ACTIVATIONS[GATES[name]](op, gate), up)
+    elif name in ACTIVATIONS:
+        y = ACTIVATIONS[name](op, x)
     else:
         raise ValueError(
-            f"{op_type}: activation is {name!r}, expected one of {', '.join([*_ACTIVATIONS, *_GATES])}"
+            f"{op_type}: activation is {name!r}, expected one of {', '.join([*ACTIVATIONS, *GATES])}"
         )
     return y
 

@@ -43,6 +43,8 @@ def normalised_sum(op: Body, *, subtract_mean: bool, zero_centered: bool) -> tup
 
 def rms_norm(op: Body) -> list[str]:
     y, x_plus_residual = normalised_sum(op, subtract_mean=False, zero_centered=op.option("zero_centered"))
+    if op.has("addend"):
+        y = op("Add", y, op.fp32("addend"))
     return [op("CastLike", y, "x"), x_plus_residual]
 
 

@@ -10,10 +10,16 @@ _LOWEST = float(np.finfo(np.float32).min)
 
 
 def weights_and_lse(op: Body, scores: str) -> tuple[str, str]:
-    """The softmax of the last axis, with zeros for a row of -inf, and the log-sum-exp as [..., 1]."""
-    shift = op("Max", op.reduce_last("ReduceMax", scores), _LOWEST)
+    """The softmax of the last axis, with zeros for a row of -inf, and the log-sum-exp as [..., 1].
+
+    A node with `sinks` has scores [B,H,Sq,Sk], and one more score for each head.
+    """
+    sinks = [op.unsqueeze("sinks", 1, 2)] if op.has("sinks") else []
+    shift = op("Max", op.reduce_last("ReduceMax", scores), _LOWEST, *sinks)
     weights = op("Exp", op("Sub", scores, shift))
-    total = op.reduce_last("ReduceSum", weights)  # 0, or at least 1
+    total = op.reduce_last("ReduceSum", weights)  # in the end 0, or at least 1
+    for sink in sinks:
+        total = op("Add", total, op("Exp", op("Sub", sink, shift)))
     return op("Div", weights, op("Max", total, 1)), op("Add", shift, op("Log", total))
 
 

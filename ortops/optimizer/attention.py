@@ -182,6 +182,8 @@ def _with_plainer_masks(graph: Graph, given: dict[str, Any]) -> dict[str, Any]:
     # These move the diagonal, scale a bias that hides, and show a bias that changes no weight.
     if any(map(given.get, ("row_offset", "bias_before_scale", "return_lse"))):
         return given
+    if "sinks" in given and "bias" in given:  # against a sink, even a bias of one number counts
+        return given
     options = {name: x for name, x in given.items() if name not in ("mask", "bias")}
     for name in (name for name in ("mask", "bias") if name in given):
         graph.shapes.broadcast(graph.dims(given[name]), scores)  # which shows that a buffer is long enough

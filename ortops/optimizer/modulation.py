@@ -58,6 +58,8 @@ def _scaled(graph: Graph, factor: ir.Value, y: ir.Value) -> dict[str, Any]:
 
 def _rewrite(graph: Graph, norm: ir.Node) -> None:
     given, y, found = arguments(norm), norm.outputs[0], dict[str, Any]()
+    if "addend" in given:
+        return
     for branch, rest in (("x", "residual"), ("residual", "x")) if "residual" in given else ():
         if sole_user(given[branch], kind(norm)) and (gated := _gated(graph, given[branch])):
             found = gated | {"residual": given[rest]}

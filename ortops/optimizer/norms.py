@@ -162,7 +162,7 @@ def fold_sums(graph: Graph) -> None:
             add = made_by(given["x"], "Add")
             if (
                 not add
-                or given.keys() & {"residual", "row_count"}
+                or given.keys() & {"residual", "row_count", "addend"}
                 or (norm.op_type == "LayerNorm" and _embed(graph, norm))
             ):
                 continue

@@ -13,7 +13,7 @@ _NAMES |= {"float16": ir.DataType.FLOAT16, "bfloat16": ir.DataType.BFLOAT16}
 _NARROWED = {
     "Linear": ("x", "weight", "bias"),
     "LayerNorm": ("x", "residual"),
-    "RMSNorm": ("x", "residual"),
+    "RMSNorm": ("x", "residual", "addend"),
     "AdaptiveNorm": ("x", "residual", "gate", "scale", "shift"),
     "QKNormRoPE": ("x",),
     "Attention": ("q", "k", "v"),

@@ -229,7 +229,9 @@ def _after_prefix(graph: Graph, start: Place, dims: Dims, count: Expr) -> tuple[
 def _head_norm(graph: Graph, place: Place, size: Expr) -> Any:
     """The node that normalises each head."""
     node = made_by(place.value, *NORMS)
-    if not node or arguments(node).keys() & {"residual", "row_count"} or place.value is not node.outputs[0]:
+    if not node or arguments(node).keys() & {"residual", "row_count", "addend"}:
+        return None
+    if place.value is not node.outputs[0]:
         return None
     is_by_head = place.index[-1] == CHANNEL and not any(i.has(CHANNEL) for i in place.index[:-1])
     return node if is_by_head and graph.dims(place.value)[-1] == size else None

@@ -12,9 +12,9 @@ from ortops.optimizer.probing import Facts
 from ortops.optimizer.proof.algebra import Dims, equal
 from ortops.optimizer.proof.shapes import BROADCASTING
 
-_OURS = ["Linear", "FusedLinear", "LayerNorm", "RMSNorm", "AdaptiveNorm"]
+_OURS = ["Linear", "FusedLinear", "LayerNorm", "RMSNorm", "AdaptiveNorm", "MoE"]
 _OURS += ["Quantize", "QuantLinear", "LayerNormQuant", "RMSNormQuant"]
-_ROW_INPUTS = ("x", "residual", "row_scale", "row_sum")
+_ROW_INPUTS = ("x", "residual", "addend", "router_logits", "row_scale", "row_sum")
 ELEMENTWISE = (
     *BROADCASTING,
     *("Cast", "Identity", "Neg", "Abs", "Sqrt", "Reciprocal", "Exp", "Log", "Erf", "Tanh", "Sigmoid", "Clip"),

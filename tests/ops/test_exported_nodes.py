@@ -19,6 +19,7 @@ from tests.support.cache_cases import cache_inputs, rotary_inputs
 from tests.support.harness import DEVICES, each_device, has_fp8_gemms, on_gpu, open_session, run_stock
 from tests.support.linear_cases import fused_linear_inputs
 from tests.support.logits_cases import adjust_inputs
+from tests.support.moe_cases import ALL_INPUTS, GPT_OSS, moe_inputs
 from tests.support.op_exports import exported_gradient_model, exported_model
 from tests.support.op_models import OpCall, direct_gradient_model, direct_model, upstream_feed
 from tests.support.paged_cases import paged_inputs, with_trees
@@ -143,6 +144,19 @@ def inference_calls(n):
     shape, counted = (n, 16 * n), {"row_count": ints([n])}
     return {
         "rms_norm_counted": call("rms_norm", cases.norm_inputs(shape, BF16) | counted),
+        "rms_norm_addend": call("rms_norm", cases.norm_inputs(shape, F32) | {"addend": torch.randn(shape)}),
+        "attention_sinks": call(
+            "self_attention", {"qkv": torch.randn(n, n, 3, 2, 8), "sinks": torch.randn(2)}
+        ),
+        "moe": call("moe", moe_inputs(n, n, 8 * n, 4 * n, BF16), top_k=2, activation="geglu"),
+        "moe_all": call(
+            "moe",
+            moe_inputs((n, n + 1), n, 8 * n, 4 * n, F16, ALL_INPUTS, q_dtype=INT8, fp32="router_logits"),
+            top_k=2,
+            normalize=False,
+            eps=0.1,
+            **GPT_OSS,
+        ),
         "layer_norm_counted": call("layer_norm", cases.norm_inputs(shape, F32) | counted),
         "linear_counted": call("linear", cases.linear_inputs(shape, 8 * n, F32) | counted, tf32=True),
         "fused_linear": call("fused_linear", fused_linear_inputs(shape, 8 * n, BF16, "")),
@@ -240,7 +254,11 @@ def token_calls(n):
 
     norm = {name: torch.randn(8 * n) for name in ("weight", "bias")}
     cache_extras = rotary_inputs(4 * n, 16) | {name: torch.randn(16).half() for name in ("q_norm", "k_norm")}
-    cache_extras |= {"alibi_slopes": torch.rand(4), "distance_bias": torch.randn(4, n)}
+    cache_extras |= {
+        "alibi_slopes": torch.rand(4),
+        "distance_bias": torch.randn(4, n),
+        "sinks": torch.randn(4),
+    }
     cache_extras |= {"cache_lengths": torch.arange(n).int(), "ancestors": torch.ones(n, n, n).tril().bool()}
     logits = torch.randn(n, 10 * n)
     return {
@@ -280,7 +298,7 @@ def engine_calls(n):
         return paged_inputs([(8 * n + row, 2) for row in range(n)], dtype, **options)
 
     extras = rotary_inputs(10 * n, 16) | {name: torch.randn(16).half() for name in ("q_norm", "k_norm")}
-    extras |= {"alibi_slopes": torch.rand(4), "distance_bias": torch.randn(4, n)}
+    extras |= {"alibi_slopes": torch.rand(4), "distance_bias": torch.randn(4, n), "sinks": torch.randn(4)}
     options = {"scale": 0.3, "window": 2, "softcap": 2.0, "eps": 0.1, "max_queries": 2, "balance": 0}
     adjusted = adjust_inputs([n] * n, 2, 10 * n, F16, rules=4 * n)
     scored = {"logits": torch.randn(n, 10 * n), "tokens": torch.arange(n).int()}
@@ -291,7 +309,7 @@ def engine_calls(n):
         ),
         "paged_attention_cross": call("paged_attention", paged(F32, cross=True), num_heads=4),
         "adjust_logits": call("adjust_logits", dict(list(adjusted.items())[:5])),
-        "adjust_logits_all": call("adjust_logits", adjusted),
+        "adjust_logits_all": call("adjust_logits", adjusted | {"timestamp_ids": ints([[3, 7, 9]] * n)}),
         "token_log_probs": call("token_log_probs", scored),
         "token_log_probs_all": call("token_log_probs", scored, top=3),
     }

@@ -4,7 +4,7 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from ortops.export import functional, reference
 from tests.support import cases
-from tests.support.harness import each_backend, each_device, each_float, each_kernel, unaligned
+from tests.support.harness import each_backend, each_device, each_eager, each_float, each_kernel, unaligned
 from tests.support.runners import OpRunner
 
 # Few rows at each width, and then enough rows for the layouts that a full GPU gets.
@@ -169,3 +169,34 @@ def test_last_rows_past_2_to_the_31_elements(op):
     x = torch.zeros(2**19 + 2, 4096, dtype=torch.float16, device="cuda")
     x[-2:] = inputs["x"]
     cases.assert_matches(op, inputs, [output[-2:] for output in session.run(None, inputs | {"x": x})])
+
+
+@each_backend
+@each_float
+@pytest.mark.parametrize("variant", ["plain", "zero_centered_fp32_weights"])
+def test_an_addend_joins_the_result_before_it_is_rounded(backend, dtype, variant):
+    is_plain = variant == "plain"
+    model = OpRunner(backend, "rms_norm", zero_centered=not is_plain)
+    for shape in shapes_for(backend) if "cuda" in backend else [(5, 7), (9, 129), (2, 3, 64), (0, 16)]:
+        inputs = cases.norm_inputs(shape, dtype, weight_dtype=dtype if is_plain else torch.float32)
+        model.check(inputs | {"addend": torch.randn(shape).to(dtype)})
+
+
+@each_eager
+def test_an_addend_may_be_unaligned_and_have_a_row_count(backend):
+    model = OpRunner(backend, "rms_norm")
+    inputs = cases.norm_inputs((6, 256), torch.float16)
+    inputs["addend"] = unaligned(torch.randn(6, 256, device=model.device).half())
+    (y,) = model.check(inputs)
+    (counted,) = model(inputs | {"row_count": torch.tensor([4], dtype=torch.int32)})
+    assert torch.equal(counted[:4], y[:4])
+
+
+def test_an_addend_takes_no_residual_and_no_gradient():
+    x, weight = torch.randn(2, 8), torch.randn(8, requires_grad=True)
+    with pytest.raises(ValueError, match="RMSNorm: addend and residual exclude each other"):
+        functional.rms_norm(x, weight, residual=x, addend=x)
+    with pytest.raises(ValueError, match=r"RMSNorm: addend has shape \[8\]"):
+        functional.rms_norm(x, weight, addend=x[0])
+    with pytest.raises(NotImplementedError, match="RMSNorm with addend has no gradient for weight"):
+        functional.rms_norm(x, weight, addend=x).sum().backward()

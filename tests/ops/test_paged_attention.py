@@ -12,10 +12,17 @@ from tests.support.harness import (
     each_eager,
     each_float,
     each_kernel,
+    has_cuda_kernels,
     on_gpu,
     unaligned,
 )
-from tests.support.paged_cases import Sequence, assert_paged_attention, paged_inputs, with_trees
+from tests.support.paged_cases import (
+    Sequence,
+    assert_paged_attention,
+    check_with_hints,
+    paged_inputs,
+    with_trees,
+)
 from tests.support.runners import OpRunner
 
 # Each sequence's (slots in use, tokens, padding before, padding after).
@@ -37,10 +44,6 @@ STEPS = {"decode": DECODE, "few": FEW, "mixed": MIXED}
 each_step = pytest.mark.parametrize("step", STEPS)
 
 
-def has_cuda_kernels(backend):
-    return backend in ("cuda", "eager-cuda")
-
-
 def block_sizes(backend):
     """Only the CUDA kernels differ by it."""
     return (16, 128) if has_cuda_kernels(backend) else (16,)
@@ -50,19 +53,8 @@ def node(backend, num_heads=4, **options):
     return OpRunner(backend, "paged_attention", num_heads=num_heads, **options)
 
 
-def check(backend, inputs, **options):
-    """On CUDA also with each of the hints, which choose the kernels."""
-    hints = [{}]
-    if has_cuda_kernels(backend):
-        longest = max([1, *inputs["query_starts"].diff().tolist()])
-        hints += [{"balance": 0}, *({"max_queries": longest, "balance": balance} for balance in (0, 1))]
-    for hint in hints:
-        op = node(backend, **options, **hint)
-        try:
-            assert_paged_attention(inputs, op(inputs), op.slack, **op.options)
-        except AssertionError as error:
-            error.add_note(f"with {op.options} and { {name: list(x.shape) for name, x in inputs.items()} }")
-            raise
+def check(backend, inputs, num_heads=4, **options):
+    check_with_hints(backend, inputs, num_heads=num_heads, **options)
 
 
 @each_backend

@@ -71,7 +71,11 @@ class EveryOp(nn.Module):
         adapted = ops.adaptive_norm(y, residual=x, gate=self.gain, scale=x[:, 0], shift=x[:, :1])
         tables = x[..., :4].cos(), x[..., :4].sin()
         rotated = ops.qk_norm_rope(y, *tables, head_size=8, num_heads=1, q_weight=self.gain[:8])
+        experts = self.up.view(4, 8, 16), self.down.view(4, 16, 4)
         return (
+            ops.moe(x, x[..., :4], *experts, top_k=2, norm_weight=self.gain, limit=1),
+            ops.rms_norm(y, self.gain, addend=x),
+            ops.attention(heads, heads, heads, sinks=self.slopes),
             *adapted,
             rotated,
             ops.cross_entropy(y, ids, label_smoothing=0.1),
@@ -255,7 +259,7 @@ def test_fake_outputs_agree_with_the_kernels(device):
         (alibi.ALIBI_BIAS, (w, 5)),
         (attention.ATTENTION, tuple(attention.ATTENTION.with_defaults(**joined, scale=0.5, return_lse=True))),
         (eagle.EAGLE_DRAFT, (matrix, tree, tree[:, 1:, 0], tree[:, 0, 0], None, 0, True)),
-        (norm.RMS_NORM, (x, w, None, None, 1e-5, False)),
+        (norm.RMS_NORM, (x, w, None, None, None, 1e-5, False)),
         (norm.LAYER_NORM, (x, w, w, x.clone(), None, 1e-5, True)),
         (norm.RMS_NORM_QUANT, (x, w, torch.int8, None, None, None, 1e-5, -1.0, 1.0, True)),
         (matmul.MATMUL, (x, matrix, None, False, True, False)),

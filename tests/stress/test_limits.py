@@ -52,6 +52,11 @@ def in_int8(columns):
     return "QuantLinear", given | {"target_type": (HALF,), "scale": (FLOAT,)}
 
 
+def routed(tokens=1, experts=32, top_k=1, inner=1):
+    weights = {"up_weight": (HALF, experts, 2 * inner, 1), "down_weight": (HALF, experts, 1, inner)}
+    return "MoE", weights | {"x": (HALF, tokens, 1), "router_logits": (HALF, tokens, experts), "top_k": top_k}
+
+
 # Each limit, the step to the next size, and the node of a size.
 LIMITS = {
     "head size": (256, 8, lambda n: ("Attention", {"q": (HALF, 1, 4, 3, 2, n)})),
@@ -69,6 +74,10 @@ LIMITS = {
     "width": (32, 1, expand),
     "packed tokens": (2**28, 1, lambda n: ("PackTokens", {"mask": (BOOL, n, 1)})),
     "norm's columns": (2**30, 1, lambda n: ("RMSNorm", {"x": (HALF, 1, n), "weight": (HALF, n), "eps": 0.1})),
+    "experts": (1024, 1, lambda n: routed(experts=n)),
+    "chosen experts": (32, 1, lambda n: routed(experts=99, top_k=n)),
+    "routed tokens": (2**28, 1, routed),
+    "experts' rows": (2**28, 2, lambda n: routed(experts=1, inner=n // 2)),
     "int8 columns": (131071, 1, in_int8),
 }
 

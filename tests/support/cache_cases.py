@@ -63,7 +63,15 @@ def assert_caches(found, wanted, inputs):
     (keys, values), (wanted_keys, wanted_values) = found, wanted
     torch.testing.assert_close(values, wanted_values, rtol=0, atol=0, equal_nan=True)
     assert torch.equal(keys.isnan(), wanted_keys.isnan())
-    assert_rounded(keys.nan_to_num(), wanted_keys.nan_to_num(), roundings=2 * _is_inexact(inputs))
+    keys, wanted_keys = keys.nan_to_num(), wanted_keys.nan_to_num()
+    if "cos" in inputs and len(inputs.get("q_norm", ())) > keys.shape[3] and keys.dtype != torch.float32:
+        # A norm over all heads is rounded before RoPE. Where that goes the other way, both of a pair move.
+        differs, (low, high) = keys != wanted_keys, wanted_keys.double().chunk(2, 3)
+        allowed = 3 * torch.finfo(keys.dtype).eps * low.hypot(high).tile(2)
+        assert ((keys.double() - wanted_keys).abs() <= allowed).all()
+        assert differs.sum() <= 4 + 0.01 * inputs["qkv"][..., 0].numel() * keys[0, 0].numel()
+    else:
+        assert_rounded(keys, wanted_keys, roundings=2 * _is_inexact(inputs))
 
 
 def beyond_rounding(y, wanted, terms, inputs, slack):

@@ -37,7 +37,22 @@ each_eager = pytest.mark.parametrize("backend", ["eager-cpu", on_gpu("eager-cuda
 each_device = pytest.mark.parametrize("device", DEVICES)
 each_float = pytest.mark.parametrize("dtype", cases.FLOATS, ids=arrays.dtype_name)
 each_q_dtype = pytest.mark.parametrize("q_dtype", quant_cases.Q_DTYPES, ids=arrays.dtype_name)
+# A CPU takes each form in one dtype, and a GPU in all.
+each_form = pytest.mark.parametrize(
+    ("backend", "dtype"),
+    [
+        pytest.param(
+            name, dtype, marks=[pytest.mark.gpu] * ("cuda" in name), id=f"{name}-{arrays.dtype_name(dtype)}"
+        )
+        for form, on_cpu in (("", torch.float32), ("eager-", torch.bfloat16), ("body-", torch.float16))
+        for name, dtype in [(f"{form}cpu", on_cpu), *((f"{form}cuda", dtype) for dtype in cases.FLOATS)]
+    ],
+)
 both_gpu_paths = pytest.mark.usefixtures("gpu_path")
+
+
+def has_cuda_kernels(backend):
+    return backend in ("cuda", "eager-cuda")
 
 
 def kernels_of(run):

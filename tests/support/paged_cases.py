@@ -9,6 +9,8 @@ from ortops.export import reference
 from tests.support import memo
 from tests.support.cache_cases import assert_caches, beyond_rounding
 from tests.support.cases import as_list
+from tests.support.harness import has_cuda_kernels
+from tests.support.runners import OpRunner
 
 _reference = memo.by_content(lambda **given: as_list(reference.paged_attention(**given)))
 
@@ -123,3 +125,18 @@ def assert_paged_attention(inputs, outputs, slack=1, **options):
         f"{wrong.sum()} of {wrong.numel()} are wrong, in tokens {wrong.any(1).nonzero()[:20, 0].tolist()}, "
         f"with the query_starts {inputs['query_starts'][:20].tolist()}"
     )
+
+
+def check_with_hints(backend, inputs, **options):
+    """On CUDA also with each of the hints, which choose the kernels."""
+    hints = [{}]
+    if has_cuda_kernels(backend):
+        longest = max([1, *inputs["query_starts"].diff().tolist()])
+        hints += [{"balance": 0}, *({"max_queries": longest, "balance": balance} for balance in (0, 1))]
+    for hint in hints:
+        op = OpRunner(backend, "paged_attention", **options, **hint)
+        try:
+            assert_paged_attention(inputs, op(inputs), op.slack, **op.options)
+        except AssertionError as error:
+            error.add_note(f"with {op.options} and { {name: list(x.shape) for name, x in inputs.items()} }")
+            raise

@@ -8,7 +8,17 @@ before autograd and calibration. All others work on the ONNX graph, in `ortops.o
 import torch
 from torch.export import ExportedProgram
 
-from ortops.export.traced.fusion import attention, embedding, indexing, linear, loss, norm, positions, rope
+from ortops.export.traced.fusion import (
+    attention,
+    embedding,
+    indexing,
+    linear,
+    loss,
+    norm,
+    positions,
+    rope,
+    routing,
+)
 from ortops.export.traced.fusion.graph import Rewriter, without_guards
 from ortops.report import Left
 
@@ -16,7 +26,7 @@ from ortops.report import Left
 def rewrite(
     program: ExportedProgram, fused: bool, differentiable: bool = False
 ) -> tuple[ExportedProgram, list[Left]]:
-    """The rewritten program, and the layers that stayed. Unless `fused`, it gains no ortops op."""
+    """The rewritten program, and the layers that stayed. Unless `fused`, only experts become an ortops op."""
     # Rewrites move work past other nodes, which is sound only if none writes in place.
     modules = [m for m in program.graph_module.modules() if isinstance(m, torch.fx.GraphModule)]
     schemas = (getattr(node.target, "_schema", None) for module in modules for node in module.graph.nodes)
@@ -25,6 +35,7 @@ def rewrite(
 
     rewriter = Rewriter(program, differentiable)
     indexing.rewrite(rewriter)
+    routing.rewrite(rewriter)
     if fused:
         positions.rewrite(rewriter)
         norm.rewrite(rewriter)

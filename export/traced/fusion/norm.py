@@ -122,7 +122,9 @@ def _fold_residual(rewriter: Rewriter, norm: Node) -> None:
     call = arguments(norm)
     add = call["x"]
     terms = both_orders(add, aten.add.Tensor)
-    if call["residual"] is not None or not terms or any(name != "x" and call[name] is add for name in call):
+    if call["residual"] is not None or call.get("addend") is not None:
+        return
+    if not terms or any(name != "x" and call[name] is add for name in call):
         return
     if not all(is_like(term, add) for term in terms[0]):  # an add that broadcasts or promotes is no residual
         return

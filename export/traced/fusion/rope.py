@@ -196,7 +196,8 @@ def _fused(rewriter: Rewriter, attention: Node, heads: Node, trained: set[Node])
 
     source, order = _before_permutations(source, order)
     norm: Any = source.args[0] if is_op(source, operator.getitem) and source.args[1] == 0 else None
-    if is_op(norm, *_NORMS) and (call := arguments(norm))["residual"] is None and call["row_count"] is None:
+    call = arguments(norm) if is_op(norm, *_NORMS) else {}
+    if call and all(call.get(name) is None for name in ("residual", "row_count", "addend")):
         given |= {"norm": _NORMS[norm.target], "eps": call["eps"], "zero_centered": call["zero_centered"]}
         given |= {"q_weight": call["weight"], "q_bias": call.get("bias")}
         source, order = _before_permutations(call["x"], order)

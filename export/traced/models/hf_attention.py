@@ -1,4 +1,4 @@
-"""Puts Hugging Face encoders and encoder-decoders onto Attention, through transformers' own interfaces.
+"""Puts Hugging Face encoders, encoder-decoders and gpt-oss onto Attention, through transformers' interfaces.
 
 Their forward passes stay their own. Only the mask and the attention function change.
 """
@@ -20,7 +20,7 @@ _IMPLEMENTATION = "ortops"
 _HANDLED: dict[str, tuple[Any, ...]] = {
     "output_attentions": (None, False),  # the weights never reach memory
     "position_embedding_type": (None, "absolute"),
-    **dict.fromkeys(("softcap", "sliding_window", "s_aux", "head_mask"), (None,)),
+    **dict.fromkeys(("softcap", "sliding_window", "head_mask"), (None,)),
 }
 # transformers passes on a mask of rank 4 as it is.
 _NO_PADDING = torch.empty(0, 0, 0, 0)
@@ -60,10 +60,12 @@ def _attend(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, **options: 
     """Takes [B,H,S,D], and gives [B,S,H,D]."""
     from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-    _refuse_unhandled(type(module).__name__, options)
+    sinks = None if options.get("s_aux") is None else options["s_aux"].float()
+    # gpt-oss, which has the sinks, also has its window in its mask.
+    _refuse_unhandled(type(module).__name__, options if sinks is None else options | {"sliding_window": None})
     if mask is _NO_PADDING:
         mask = None
-    if not takes_heads(q.shape[-1], q.dtype):  # the graph rewrites then report it
+    if sinks is None and not takes_heads(q.shape[-1], q.dtype):  # the graph rewrites then report it
         return sdpa_attention_forward(
             module, q, k, v, mask.expanded() if isinstance(mask, _Mask) else mask, **options
         )
@@ -76,7 +78,8 @@ def _attend(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, **options: 
     elif mask.is_floating_point():
         mask, bias = None, mask if bias is None else bias + mask
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    return attention(q, k, v, scale=options.get("scaling"), causal=causal, mask=mask, bias=bias), None
+    scale = options.get("scaling")
+    return attention(q, k, v, scale=scale, causal=causal, mask=mask, bias=bias, sinks=sinks), None
 
 
 def _takes_our_masks(module: nn.Module) -> bool:
@@ -94,10 +97,11 @@ def _has_own_attention(config: Any) -> bool:
     return function is not _attend and not function.__module__.startswith("transformers.")
 
 
-def _adapt(model: Any) -> Any:
+def _adapt(model: Any, handled: str = "") -> Any:
     import transformers
 
-    _refuse_unhandled(type(model).__name__, {name: getattr(model.config, name, None) for name in _HANDLED})
+    settings = {name: getattr(model.config, name, None) for name in _HANDLED if name != handled}
+    _refuse_unhandled(type(model).__name__, settings)
     if _has_own_attention(model.config) or not all(map(_takes_our_masks, model.modules())):
         return model
     transformers.AttentionInterface.register(_IMPLEMENTATION, _attend)
@@ -107,6 +111,12 @@ def _adapt(model: Any) -> Any:
             module.config = copy.copy(module.config)  # modules outside this model may share it
             module.config._attn_implementation = _IMPLEMENTATION
     return model
+
+
+def _gpt_oss(model: Any) -> Any:
+    """With heads that the op does not take, its attention stays written out: torch's has no sinks."""
+    is_taken = takes_heads(model.config.head_dim, model.embed_tokens.weight.dtype)
+    return _adapt(model, handled="sliding_window") if is_taken else model
 
 
 def _whisper_decoder(decoder: Any) -> Any:
@@ -148,6 +158,7 @@ ADAPTERS = {
         ("roberta", "RobertaModel", _adapt),
         ("distilbert", "DistilBertModel", _adapt),
         ("vit", "ViTModel", _adapt),
+        ("gpt_oss", "GptOssModel", _gpt_oss),
         ("t5", "T5Stack", _adapt),
         ("t5", "T5Attention", _t5_attention),
         ("whisper", "WhisperEncoder", _adapt),

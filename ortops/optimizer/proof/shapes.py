@@ -35,6 +35,7 @@ _LIKE_INPUT = (
     *("SimplifiedLayerNormalization", "ms.SkipLayerNormalization", "ms.SkipSimplifiedLayerNormalization"),
     *("ms.Gelu", "ms.BiasGelu", "ms.FastGelu", "ms.QuickGelu", "ms.RotaryEmbedding"),
     *("ortops.LayerNorm", "ortops.RMSNorm", "ortops.AdaptiveNorm", "ortops.QKNormRoPE", "ortops.Softmax"),
+    "ortops.MoE",
 )
 # Or but for its last axis, which their weights and attributes fix.
 _BY_ROW = (

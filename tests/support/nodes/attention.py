@@ -73,6 +73,21 @@ def _attention(d):
     return given | {"batch_first": order == 1}
 
 
+def _attention_with_sinks(d):
+    given = _attention(d)
+    return given | {"sinks": d.maybe(d.factors(given.get("num_heads") or given["q"].shape[-2], high=5), 0.3)}
+
+
+def _with_head_options(d, given, kv_heads, size):
+    """Sinks, and QK-norm over each head or over all."""
+    heads = given["num_heads"]
+    if d.flip(0.3):
+        given |= {"q_norm": d.floats(size), "k_norm": d.floats(size)}
+    if d.seed % 5 == 2:
+        given |= {"q_norm": d.floats(heads * size), "k_norm": d.floats(kv_heads * size)}
+    return given | {"sinks": np.linspace(0, 5, heads, dtype=np.float32) if d.seed % 4 == 1 else None}
+
+
 def _attention_grad(d):
     given = {name: value for name, value in _attention(d).items() if value is not None}
     inputs = {name: value for name, value in given.items() if isinstance(value, np.ndarray)}
@@ -105,8 +120,7 @@ def _cached_attention(d):
     if d.flip(0.7):
         angles = d.factors(slots, size // 2, low=0, high=6)
         given |= {"cos": np.cos(angles), "sin": np.sin(angles)}
-    if d.flip(0.3):
-        given |= {"q_norm": d.floats(size), "k_norm": d.floats(size)}
+    given = _with_head_options(d, given, kv_heads, size)
     if d.flip(0.3):
         given |= {"ancestors": np.tril(d.mask(batch, tokens, tokens)), "positions": positions}
     return given
@@ -158,9 +172,7 @@ def _paged_attention(d):
     if d.flip(0.7):
         angles = d.factors((used + spans).max(), size // 2, low=0, high=6)
         given |= {"cos": np.cos(angles), "sin": np.sin(angles)}
-    if d.flip(0.3):
-        given |= {"q_norm": d.floats(size), "k_norm": d.floats(size)}
-    return given
+    return _with_head_options(d, given, kv_heads, size)
 
 
 def _qk_norm_rope(d):
@@ -202,7 +214,7 @@ def _qk_norm_rope_grad(d):
 
 
 MAKERS = {
-    "Attention": _attention,
+    "Attention": _attention_with_sinks,
     "AttentionGrad": _attention_grad,
     "CachedAttention": _cached_attention,
     "PagedAttention": _paged_attention,

@@ -9,7 +9,7 @@ EIGHT_BITS = [np.dtype(np.int8), np.dtype(ml_dtypes.float8_e4m3fn)]
 
 class Draw:
     def __init__(self, seed, small):
-        self.rng, self.small = np.random.default_rng(seed), small
+        self.rng, self.seed, self.small = np.random.default_rng(seed), seed, small
         self.dtype = FLOATS[seed % len(FLOATS)]
 
     def pick(self, *options):

@@ -5,11 +5,11 @@ import functools
 import numpy as np
 
 from ortops import _C
-from tests.support.nodes import attention, rows, trees
+from tests.support.nodes import attention, moe, rows, trees
 from tests.support.nodes.draw import Draw
 from tests.support.nodes.node import Node
 
-_MAKERS = rows.MAKERS | attention.MAKERS | trees.MAKERS
+_MAKERS = rows.MAKERS | attention.MAKERS | trees.MAKERS | moe.MAKERS
 OPS = list(_C.OPS)
 SWEPT_SEEDS = 24  # of each op, under a sanitizer
 

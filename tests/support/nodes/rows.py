@@ -32,6 +32,11 @@ def _norm(d, layer):
     }
 
 
+def _rms_norm(d):
+    given = _norm(d, layer=False)
+    return given | {"addend": d.maybe(d.floats(*given["x"].shape)) if given["residual"] is None else None}
+
+
 def _adaptive_norm(d):
     given = _norm(d, layer=True)
     (rows, cols), residual = given["x"].shape, given["residual"]
@@ -256,6 +261,7 @@ def _adjust_logits(d):
         "frequency_penalty": d.maybe(d.factors(batch, low=-1) / 16),
         "no_repeat_ngram_size": d.maybe(d.ints(0, 4, batch)),
     }
+    given["timestamp_ids"] = d.maybe(d.ints(0, 4, batch, 3) * step)
     if d.flip(0.3):
         return given
     rules = d.size(4, 7, 0, 1200)
@@ -308,7 +314,7 @@ def _all_reduce(d):
 
 
 MAKERS = {
-    "RMSNorm": functools.partial(_norm, layer=False),
+    "RMSNorm": _rms_norm,
     "LayerNorm": functools.partial(_norm, layer=True),
     "AdaptiveNorm": _adaptive_norm,
     "RMSNormQuant": functools.partial(_norm_quant, layer=False),
