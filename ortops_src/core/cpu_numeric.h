@@ -120,12 +120,13 @@ inline double dot(std::span<const float> first, std::span<const float> second) {
 }
 
 // Turns scores into their softmax, and returns their log-sum-exp. Scores that are all -inf give zeros.
-inline float softmax_in_place(std::span<float> row) {
-  float largest = -INFINITY;
+// `sink` is one more score, whose weight goes nowhere.
+inline float softmax_in_place(std::span<float> row, float sink = -INFINITY) {
+  float largest = sink;
   for (float score : row) largest = std::max(largest, score);
   const float shift = softmax_shift(largest);
   for (float& score : row) score = exp_nonpositive(score - shift);
-  const float sum = sum_of(row), factor = softmax_factor(sum);
+  const float sum = sum_of(row) + exp_nonpositive(sink - shift), factor = softmax_factor(sum);
   for (float& weight : row) weight *= factor;
   return shift + std::log(sum);
 }

@@ -22,6 +22,11 @@ ORTOPS_ANY_DEVICE float swish(float x, float steepness) {
 #endif
 }
 
+ORTOPS_ANY_DEVICE float gelu(float x) { return x * normal_cdf(x); }
+
+// (1 + tanh(u)) / 2 = sigmoid(2u)
+ORTOPS_ANY_DEVICE float gelu_tanh(float x) { return x * sigmoid(1.59576912f * x * (1 + 0.044715f * x * x)); }
+
 // Calls body(function of a float), unless there is no activation. So the choice is made once, outside its
 // loop.
 template <typename Body>
@@ -32,9 +37,9 @@ ORTOPS_ANY_DEVICE void with_activation(Activation activation, Body body) {
     case Activation::kRelu:
       return body([](float x) { return x < 0 ? 0 : x; });
     case Activation::kGelu:
-      return body([](float x) { return x * normal_cdf(x); });
-    case Activation::kGeluTanh:  // (1 + tanh(u)) / 2 = sigmoid(2u)
-      return body([](float x) { return x * sigmoid(1.59576912f * x * (1 + 0.044715f * x * x)); });
+      return body([](float x) { return gelu(x); });
+    case Activation::kGeluTanh:
+      return body([](float x) { return gelu_tanh(x); });
     case Activation::kSilu:
     case Activation::kQuickGelu:
       return body([steepness = steepness_of(activation)](float x) { return swish(x, steepness); });

@@ -52,6 +52,7 @@ AttentionLayout check_attention(const Call& call) {
 
 OutputShapes infer_attention(const Call& call) {
   const AttentionLayout layout = check_attention(call);
+  call.require_shape("sinks", {layout.heads}, "the heads of q");
   return {layout.y_shape, shape_if(call.attribute<bool>("return_lse"), layout.lse_shape)};
 }
 
@@ -118,7 +119,9 @@ AttentionParams shared_params(const Call& call, const Tensor& y, const Tensor& l
 }
 
 AttentionParams attention_params(const Call& call) {
-  return shared_params(call, call.output("y"), call.output("lse"));
+  AttentionParams p = shared_params(call, call.output("y"), call.output("lse"));
+  p.sinks = call.input("sinks").floats();
+  return p;
 }
 
 // Where the gradient of `part` lies, which is a part of that input.
@@ -163,7 +166,8 @@ static Op attention_op() {
                  host_integer("row_offset", kOptional),
                  {"seed", one_of({DType::kInt64}), kOptional},
                  host_integer("batch_offset", kOptional),
-                 host_integer("head_offset", kOptional)},
+                 host_integer("head_offset", kOptional),
+                 {"sinks", fp32, kOptional}},
       .outputs = {{"y", like("q")}, {"lse", fp32, kOptional}},
       .attributes = {{"scale", NAN},  // stands for 1 / sqrt(head size)
                      {"causal", false},
@@ -181,7 +185,8 @@ static Op attention_op() {
   };
 }
 
-// The forward node's inputs stand between lse and dlse. All but its last attribute, return_lse, carry over.
+// The forward node's inputs but sinks stand between lse and dlse. All but its last attribute, return_lse,
+// carry over.
 static Op attention_grad_op() {
   const Op forward = attention_op();
   const Types fp32 = one_of({DType::kFloat32});
@@ -197,7 +202,7 @@ static Op attention_grad_op() {
       .cpu = kernel<attention_grad_params, attention_grad_cpu>,
       .cuda = ORTOPS_IF_CUDA(kernel<attention_grad_params, attention_grad_cuda>),
   };
-  op.inputs.insert(op.inputs.end(), forward.inputs.begin() + 1, forward.inputs.end());
+  op.inputs.insert(op.inputs.end(), forward.inputs.begin() + 1, forward.inputs.end() - 1);
   op.inputs.push_back({"dlse", fp32, kOptional});
   op.attributes.back() = {"bias_grad", false};
   return op;

@@ -91,7 +91,13 @@ struct AttentionParams {
   uint32_t drop_threshold;  // a weight is dropped if its 16 random bits are below this
   float keep_scale;         // 1 / (1 - p)
   uint32_t batch_offset, head_offset;
+
+  const float* sinks;  // [heads]: one more score in each softmax, which has no value
 };
+
+ORTOPS_ANY_DEVICE float sink_of(const AttentionParams& p, int head) {
+  return p.sinks ? p.sinks[head] : -INFINITY;
+}
 
 // y and lse are inputs here. With P for the weights and dP = dy.v, a score's gradient is
 // P * (dP - sum(dy * y) + dlse).

@@ -18,7 +18,7 @@ void attend(const AttentionParams& p, const Sequence& sequence, int index, Conte
         const std::span<float> row(weights.data() + (query - first) * keys, keys);
         head.scale_scores(row);
         if (keys) head.add_biases_and_mask(query, range.begin, row);
-        const float lse = cpu::softmax_in_place(row);
+        const float lse = cpu::softmax_in_place(row, sink_of(p, index));
         if (p.lse) p.lse[row_index(p, sequence, index) + query] = lse;
         if (p.seed)
           head.for_dropout(query, range.begin, keys, [&](int key, float factor) { row[key] *= factor; });

@@ -168,7 +168,8 @@ class OnlineSoftmax {
       if (tile.faulty) sum = NAN;
       sum += __shfl_xor_sync(~0u, sum, 1);
       sum += __shfl_xor_sync(~0u, sum, 2);
-      const float factor = sum == 0 ? 0 : reciprocal(sum) * p.keep_scale;
+      const float kept = p.sinks ? add_sink(p.sinks[tile.head], half) * p.keep_scale : p.keep_scale;
+      const float factor = sum == 0 ? 0 : reciprocal(sum) * kept;
       result.for_row(half, [&](float& value, int, int) { value *= factor; });
     });
     if (!p.lse) return;
@@ -181,6 +182,16 @@ class OnlineSoftmax {
   }
 
  private:
+  // To a row's whole sum. Gives the factor that takes its result to the new level.
+  __device__ __forceinline__ float add_sink(float sink, int half) {
+    constexpr float kToLog2 = kPlain ? 1 : kLog2E;
+    const float own = kPlain ? sink * kLog2E : sink, before = level_[half];
+    level_[half] = fmaxf(before, own);
+    const float shift = softmax_shift(level_[half]), kept = fast_exp2((before - shift) * kToLog2);
+    sum_[half] = fmaf(sum_[half], kept, fast_exp2((own - shift) * kToLog2));
+    return kept;
+  }
+
   // Rounded up, so that huge scores cannot overflow.
   static __device__ __forceinline__ float as_level(const AttentionParams& p, float score) {
     return kPlain ? __fmul_ru(score, p.scale * kLog2E) : score;

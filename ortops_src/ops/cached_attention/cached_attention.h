@@ -23,6 +23,7 @@ struct CachedAttentionParams : AttentionParams {
   const float *cos, *sin;       // [position_limit, head_size / 2], or null
   int64_t position_limit;       // past every int32, without a table
   const void *q_norm, *k_norm;  // [head_size], or null
+  bool norms_all_heads;  // as one vector, so that they are [heads * head_size] and [kv_heads * head_size]
   float eps;
 
   const float* distance_bias;  // [heads, distances], or null

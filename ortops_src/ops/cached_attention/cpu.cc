@@ -82,11 +82,29 @@ void check_blocks(const Params& p, const Run& run, int batch, BlockUses& uses) {
   }
 }
 
-void normalise(const Params& p, std::span<float> head, const void* weight) {
-  float gains[kMaxHeadSize];
-  cpu::load_floats(weight, p.dtype, 0, p.head_size, gains);
-  const float factor = 1 / std::sqrt(cpu::dot(head, head) / p.head_size + p.eps);
-  for (int col = 0; col < p.head_size; ++col) head[col] *= factor * gains[col];
+void normalise(const Params& p, std::span<float> values, const void* weight) {
+  const float factor = 1 / std::sqrt(cpu::dot(values, values) / values.size() + p.eps);
+  cpu::dispatch_float(p.dtype, [&]<typename T>() {
+    for (size_t col = 0; col < values.size(); ++col)
+      values[col] *= factor * static_cast<const T*>(weight)[col];
+  });
+}
+
+// The call that is left once the norms over all heads have been applied to a copy of qkv.
+Params after_whole_norms(Params p, Context& context) {
+  const int64_t width = p.q.token_stride, queries = p.heads * p.head_size, keys = p.kv_heads * p.head_size;
+  void* normalised = context.scratch(p.tokens * width * float_bytes(p.dtype));
+  context.parallel_for(p.tokens, width, [&](int64_t begin, int64_t end) {
+    std::vector<float> row(width);
+    for (int64_t token = begin; token < end; ++token) {
+      cpu::load_floats(p.q.data, p.dtype, token * width, width, row.data());
+      normalise(p, std::span(row).first(queries), p.q_norm);
+      normalise(p, std::span(row).subspan(queries, keys), p.k_norm);
+      cpu::store_floats(row.data(), width, normalised, p.dtype, token * width);
+    }
+  });
+  p.q.data = normalised, p.q_norm = p.k_norm = nullptr, p.norms_all_heads = false;
+  return p;
 }
 
 void rotate(const Params& p, std::span<float> head, int64_t position) {
@@ -128,7 +146,7 @@ void attend(const Params& p, const Run& run, int batch, int token, int head, con
     read(p.k, slots[distance]);
     weights[distance] = score_of(p, head, cpu::dot(query, row), distance);
   }
-  cpu::softmax_in_place(weights);
+  cpu::softmax_in_place(weights, sink_of(p, head));
   std::vector<double> y(p.head_size);
   for (size_t distance = 0; distance < slots.size(); ++distance) {
     read(p.v, slots[distance]);
@@ -162,6 +180,7 @@ void prefill(const Params& cached, const Run& run, int batch, void* q, Context& 
 }  // namespace
 
 void cached_attention_cpu(const Params& p, Context& context) {
+  if (p.norms_all_heads) return cached_attention_cpu(after_whole_norms(p, context), context);
   if (p.row_starts) check_bounds(p);
   std::vector<Run> runs;
   BlockUses uses;

@@ -2,6 +2,7 @@
 #include "ops/attention/dispatch.cuh"
 #include "ops/cached_attention/decode.cuh"
 #include "ops/cached_attention/prefill.cuh"
+#include "ops/cached_attention/whole_norms.cuh"
 
 namespace ortops {
 namespace {
@@ -51,11 +52,13 @@ void cached_attention_cuda(const CachedAttentionParams& given, Context& context)
                  "clearing the result");
   }
   align(p.q.data, p.tokens * p.q.token_stride * element, context);
-  for (const void** weight : {&p.q_norm, &p.k_norm}) align(*weight, p.head_size * element, context);
+  align(p.q_norm, (p.norms_all_heads ? p.heads : 1) * p.head_size * element, context);
+  align(p.k_norm, (p.norms_all_heads ? p.kv_heads : 1) * p.head_size * element, context);
   for (const float** table : {&p.cos, &p.sin}) {
     if (*table) align(*table, p.position_limit * p.head_size / 2 * sizeof(float), context);
   }
   dispatch_float(p.dtype, [&]<typename T>() {
+    if (p.norms_all_heads) apply_whole_norms<T>(p, context);
     dispatch_head_size<64, 128, kMaxHeadSize>(p.head_size, [&]<int kDim>() {
       const int most_tokens = most_decoded_tokens(p);
       if (most_tokens < p.queries) launch_prefill<T, kDim>(p, most_tokens + 1, context);

@@ -354,6 +354,7 @@ class DecodeBlock {
           total.add(reinterpret_cast<const float4*>(stage_of(each, 0).result[row])[pack],
                     shared.levels_and_sums[each][row]);
         });
+        if (p.sinks && split == 0) total.add({}, {p.sinks[head_of(row)], 1});
       }
       if (p.in_cluster) {
         const unsigned owner = index & (p.splits.count - 1), place = index - owner + split;

@@ -17,6 +17,11 @@ inline void check_heads(const Call& call, int64_t kv_heads, int64_t head_size) {
                " heads, expected a divisor of num_heads, ", heads);
 }
 
+inline bool norms_all_heads(const Call& call) {
+  const Tensor& weight = call.input("q_norm");
+  return weight && weight.shape != Shape{call.input("key_cache").shape[3]};
+}
+
 inline void check_head_options(const Call& call) {
   for (const auto& [first, second] : {std::pair("cos", "sin"), std::pair("q_norm", "k_norm")}) {
     const bool has_first(call.input(first));
@@ -29,14 +34,21 @@ inline void check_head_options(const Call& call) {
                  ", expected [positions, ", head_size / 2, "] (half of the head size)");
     call.require_shape("sin", cos.shape, "that of cos");
   }
-  for (const char* name : {"q_norm", "k_norm"}) call.require_shape(name, {head_size}, "the head size");
+  const int64_t heads = call.attribute<int64_t>("num_heads");
+  if (norms_all_heads(call)) {
+    call.require_shape("q_norm", {heads * head_size}, "the head size, or that of all heads together");
+    call.require_shape("k_norm", {call.input("key_cache").shape[2] * head_size},
+                       "all key heads together, as q_norm has all query heads");
+  } else {
+    call.require_shape("k_norm", {head_size}, "the head size");
+  }
   check_eps(call);
 }
 
 inline void check_score_options(const Call& call) {
   check_scale_and_window(call);
   const int64_t heads = call.attribute<int64_t>("num_heads");
-  call.require_shape("alibi_slopes", {heads}, "num_heads");
+  for (const char* name : {"alibi_slopes", "sinks"}) call.require_shape(name, {heads}, "num_heads");
   if (const Tensor& bias = call.input("distance_bias")) {
     call.require(
         bias.shape.size() == 2 && bias.shape[0] == heads && bias.shape[1] > 0 && bias.shape[1] <= kMaxCount,
@@ -73,11 +85,11 @@ inline CachedAttentionParams shared_params(const Call& call) {
   p.cos = call.input("cos").floats(), p.sin = call.input("sin").floats();
   p.position_limit = call.input("cos") ? call.input("cos").shape[0] : INT64_MAX;
   p.q_norm = call.input("q_norm").data, p.k_norm = call.input("k_norm").data;
-  p.eps = call.attribute<float>("eps");
+  p.norms_all_heads = norms_all_heads(call), p.eps = call.attribute<float>("eps");
 
   p.causal = !p.is_cross, p.keep_scale = 1;
   read_scale_and_window(call, p);
-  p.alibi_slopes = call.input("alibi_slopes").floats();
+  p.alibi_slopes = call.input("alibi_slopes").floats(), p.sinks = call.input("sinks").floats();
   p.distance_bias = call.input("distance_bias").floats();
   if (p.distance_bias) p.distances = call.input("distance_bias").shape[1];
   if (const Tensor& mask = call.input("ancestors"); mask && mask.shape.back())

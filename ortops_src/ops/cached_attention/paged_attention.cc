@@ -16,6 +16,7 @@ void check_cross(const Call& call) {
                " heads, and without value_cache it holds as many of values as of keys");
   for (const char* name : {"cos", "sin", "q_norm", "k_norm", "alibi_slopes", "distance_bias", "ancestors"})
     call.require(!call.input(name), name, " needs value_cache: cross attention has no positions");
+  call.require(!call.input("sinks"), "sinks needs value_cache: cross attention has none");
   call.require(!call.attribute<int64_t>("window"),
                "window needs value_cache: cross attention has no positions");
 }
@@ -99,7 +100,8 @@ static Op paged_attention_op() {
                  {"distance_bias", fp32, kOptional},
                  {"ancestors", one_of({DType::kBool}), kOptional},
                  host_integer("max_queries", kOptional),
-                 host_integer("balance", kOptional)},
+                 host_integer("balance", kOptional),
+                 {"sinks", fp32, kOptional}},
       .outputs = {{"y", like("qkv")},
                   {"new_key_cache", like("qkv"), kOptional},
                   {"new_value_cache", like("qkv"), kOptional}},

@@ -118,9 +118,9 @@ bool suits_sm90(const MatmulParams& p) {
          (p.row_count || is_short(p) || (!cublaslt_has_activation(p) && p.k <= 2048));
 }
 
-// Past 192 rows the MMAs set the pace, and cuBLASLt's are faster. So they are for a weight as wide as a
-// vocabulary, whose start hardly counts. A gate saves a pass, which pays while the tiles are nearly full. The
-// limits are measured on an H200.
+// cuBLASLt is faster past 192 rows, where the MMAs set the pace, and past 64 for a weight as wide as a
+// vocabulary, where an early start hardly counts. A gate saves a pass, which pays up to 384 rows if the tiles
+// are nearly full. The limits are measured on an H200.
 bool suits_decode_gemm(const MatmulParams& p) {
   const bool suits_rows = p.gated ? p.m <= 192 || (p.m <= 384 && 8 * p.m > 7 * 128 * ceil_div(p.m, 128))
                                   : p.m <= (p.n > 32768 ? 64 : 192);

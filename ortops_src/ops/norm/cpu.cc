@@ -22,6 +22,12 @@ void normalise(const NormParams& p, const cpu::RowNorm& norm, std::span<float> r
   for (size_t i = 0; p.clamp && i < row.size(); ++i) row[i] = std::clamp(row[i], p.clamp_min, p.clamp_max);
 }
 
+void add_addend(const NormParams& p, int64_t offset, std::span<float> row) {
+  cpu::dispatch_float(p.dtype, [&]<typename T>() {
+    for (size_t i = 0; i < row.size(); ++i) row[i] += static_cast<const T*>(p.addend)[offset + i];
+  });
+}
+
 }  // namespace
 
 void norm_cpu(const NormParams& p, Context& context) {
@@ -36,6 +42,7 @@ void norm_cpu(const NormParams& p, Context& context) {
     for (int64_t index = begin; index < end; ++index) {
       load_input(p, index * p.cols, row);
       normalise(p, norm, row);
+      if (p.addend) add_addend(p, index * p.cols, row);
       if (p.y) cpu::store_floats(row.data(), p.cols, p.y, p.dtype, index * p.cols);
       if (p.quantises()) quantise_row(p.quantised, index, row);
     }

@@ -21,8 +21,8 @@ void norm_cuda(const NormParams& given, Context& context) {
   NormParams p = given;
   p.rows_ahead = rows_to_prefetch(p.cols * float_bytes(p.dtype) * (p.residual ? 2 : 1));
   if (p.rows * p.cols <= 1 << 20) p.row_count = nullptr;  // reading it would take more time than it saves
-  const bool aligned = aligned_to_16(p.x, p.residual, p.weight, p.bias, p.y, p.x_plus_residual, p.quantised.q,
-                                     p.quantised.smoothing);
+  const bool aligned = aligned_to_16(p.x, p.residual, p.addend, p.weight, p.bias, p.y, p.x_plus_residual,
+                                     p.quantised.q, p.quantised.smoothing);
   if (p.quantises() && p.subtract_mean) return launch_layer_norm_quant(p, aligned, stream);
   dispatch_float(p.dtype, [&]<typename T>() {
     p.weight_dtype == p.dtype ? launch_norm<T, T>(p, aligned, stream)

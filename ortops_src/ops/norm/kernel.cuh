@@ -131,6 +131,10 @@ __global__ void __launch_bounds__(1024, 1) norm_kernel(const NormParams p) {
   if (block_is_unused(p.row_count, p.rows)) return;
   const Share share(p.rows, p.cols);
   const ParameterRow<W, Share> weight(p.weight, share), bias(p.bias, share);
+  const T* addend = static_cast<const T*>(p.addend) + share.offset;
+  Held<T, Share> early_addend{};  // as in ParameterRow
+  if (Share::kHeld == 1 && p.addend)
+    share.for_each([&](auto place) { early_addend[place] = load(addend, place); });
   const InputRow<T, Share> input(p, share);
   const Moments moments = moments_of(p, share, input, buffers);
 
@@ -141,6 +145,7 @@ __global__ void __launch_bounds__(1024, 1) norm_kernel(const NormParams p) {
 #pragma unroll
     for (int i = 0; i < place.kWidth; ++i) y[i] = (y[i] - moments.mean) * (w[i] * moments.inverse_std + unit);
     if (p.bias) y += bias.at(place);
+    if (p.addend) y += to_floats(Share::kHeld == 1 ? early_addend[place] : load(addend, place));
     store(static_cast<T*>(p.y) + share.offset, place, to_pack<T>(y));
   });
 }

@@ -28,7 +28,11 @@ OutputShapes check_residual_and_bias(const Call& call) {
 template <bool kLayerNorm>
 OutputShapes infer_norm(const Call& call) {
   check_row_count(call);
-  return kLayerNorm ? check_residual_and_bias(call) : check_residual(call);
+  if (kLayerNorm) return check_residual_and_bias(call);
+  call.require_shape("addend", call.input("x").shape, "that of x");
+  call.require(!call.input("addend") || !call.input("residual"),
+               "addend and residual exclude each other: the first joins the result, and the second joins x");
+  return check_residual(call);
 }
 
 template <bool kLayerNorm>
@@ -53,7 +57,7 @@ NormParams shared_params(const Call& call) {
   return params;
 }
 
-NormParams rms_norm_params(const Call& call) {
+NormParams plain_params(const Call& call) {
   NormParams params = shared_params(call);
   params.y = call.output("y").data;
   params.row_count = row_count_of(call);
@@ -61,8 +65,14 @@ NormParams rms_norm_params(const Call& call) {
   return params;
 }
 
+NormParams rms_norm_params(const Call& call) {
+  NormParams params = plain_params(call);
+  params.addend = call.input("addend").data;
+  return params;
+}
+
 NormParams layer_norm_params(const Call& call) {
-  NormParams params = rms_norm_params(call);
+  NormParams params = plain_params(call);
   params.bias = call.input("bias").data;
   params.subtract_mean = true;
   return params;
@@ -165,7 +175,11 @@ static Op layer_norm_grad_op() { return grad_op<true>("LayerNormGrad"); }
 static Op rms_norm_op() {
   return {
       .name = "RMSNorm",
-      .inputs = {{"x", floats()}, weight_input(), residual_input(), row_count_input()},
+      .inputs = {{"x", floats()},
+                 weight_input(),
+                 residual_input(),
+                 row_count_input(),
+                 {"addend", like("x"), kOptional}},
       .outputs = {{"y", like("x")}, x_plus_residual_output()},
       .attributes = {{"eps", 0.0f, kRequired}, {"zero_centered", false}},
       .infer = infer_norm<false>,

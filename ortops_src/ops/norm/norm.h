@@ -16,6 +16,7 @@ struct NormParams {
   const void* residual;      // as x
   const void* weight;        // [cols] of weight_dtype
   const void* bias;          // as weight
+  const void* addend;        // as x: joins y
   void* y;                   // as x
   void* x_plus_residual;     // as x
   const int32_t* row_count;  // [1]: rows from this one on need no result
