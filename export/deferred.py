@@ -123,7 +123,7 @@ def converted(x: Tensor, device: torch.device | str, dtype: torch.dtype) -> Tens
 
 
 def replace_tensors(model: nn.Module, change: Callable[[str, Tensor], Tensor]) -> None:
-    """Of each parameter and buffer, by its name in its module. Tied ones stay tied, and none is written to."""
+    """Each parameter and buffer, by its name in its module. Tied ones stay tied, and none is written to."""
     changed: dict[Tensor, Any] = {}
     for module in model.modules():
         for held in (module._parameters, module._buffers):

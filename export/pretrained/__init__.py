@@ -26,6 +26,7 @@ def export_pretrained(
     dtype: torch.dtype | str | None = None,
     quantize: str | None = None,
     *,
+    adapter: str | os.PathLike[str] | None = None,
     fused: bool = True,
     tokenizer: Any = None,
     check: bool = True,
@@ -46,6 +47,7 @@ def export_pretrained(
     """Writes folder/model.onnx, with the model's config and tokenizer. Batch and sequence sizes are dynamic.
 
     `model_or_name` is a transformers model, a hub name or a local folder. `dtype=None` keeps the model's own.
+    A LoRA adapter is merged: the model may be a PeftModel or an adapter's name, or `adapter` names one.
     A model that generates text is written for `ortops.Generator`, and split over `tp` ranks. With
     `cache=False` it is written as any other, for one forward pass.
     `max_length` is the most tokens of a generated sequence, with its prompt. The default is the model's own.
@@ -63,6 +65,7 @@ def export_pretrained(
         quantization=Quantization.of(quantize, calibration, alpha, static_scales, keep),
         calibration=calibration,
         dtype=named_dtype(dtype),
+        adapter=adapter,
         fused=fused,
         tokenizer=tokenizer,
         check=check,

@@ -28,6 +28,10 @@ class Checkpoint(NamedTuple):
             return None
         return Path(found) if found else None
 
+    def or_else(self, other: "Checkpoint", *files: str) -> "Checkpoint":
+        """This one if it has any of the files."""
+        return self if any(map(self.find, files)) else other
+
     def read(self, file: str, kind: type = dict) -> Any:
         """A JSON file, which is empty if it does not exist."""
         path = self.find(file)

@@ -9,17 +9,21 @@ import torch
 
 from ortops.export.built.families import adapter_for
 from ortops.export.built.heads import EagleHead
+from ortops.export.deferred import replace_tensors, values_of
 from ortops.export.options import Media, Options, Source
 from ortops.export.pretrained import pooling
+from ortops.export.pretrained.adapter import Adapter, holds_adapter
 from ortops.export.pretrained.alterations import require_unaltered_decoder
 from ortops.export.pretrained.checkpoint import Checkpoint
 from ortops.export.pretrained.generation_settings import require_whispers_features, unapplied_settings
 from ortops.export.pretrained.given_inputs import default_axes, read_examples
+from ortops.export.pretrained.merging import has_adapters, merged, without_wrappers
 from ortops.export.pretrained.model import load_model, require_exportable
 from ortops.export.pretrained.pipeline import Pipeline, declares_pooling, read_pipeline
 from ortops.export.pretrained.processor import Processor, image_size_for
-from ortops.export.pretrained.tokenizer import find_tokenizer
+from ortops.export.pretrained.tokenizer import adapters_tokenizer, find_tokenizer
 from ortops.export.quantization import samples
+from ortops.export.verify.eager import move_to_gpu
 from ortops.export.verify.examples import is_paired
 from ortops.progress import step
 from ortops.report import Left
@@ -35,10 +39,14 @@ def load(model_or_name: ModelOrName, options: Options) -> Source:
     # The small inputs first, so that a mistake in one is found at once.
     calibration = samples.load(options.calibration) if options.quantization else []
     draft = _load_draft(options)
-    model, checkpoint, left = _load_model(model_or_name, options)
+    adapter = _find_adapter(model_or_name, options)
+    model, checkpoint, left = _load_model(model_or_name, adapter, options)
     generates = _needs_cache(type(model), options.cache)
     _require_options_fit(generates, options)
-    pipeline = read_pipeline(checkpoint, model, generates)
+    if not generates or model.config.is_encoder_decoder:  # a trace needs the values
+        replace_tensors(model, lambda _, x: values_of(x))
+    pipeline = read_pipeline(_owner(adapter, checkpoint, "modules.json"), model, generates)
+    processor = _owner(adapter, checkpoint, "preprocessor_config.json", "processor_config.json")
     source = Source(
         model=model,
         dtype=options.dtype or model.dtype,
@@ -52,15 +60,19 @@ def load(model_or_name: ModelOrName, options: Options) -> Source:
         require_unaltered_decoder(model)
         source.unapplied = unapplied_settings(model)
         if model.config.model_type == "whisper":
-            require_whispers_features(checkpoint)
+            require_whispers_features(processor)
     else:
-        _prepare_forward_pass(source, checkpoint, pipeline, options)
+        _prepare_forward_pass(source, processor, pipeline, options)
     if source.tokenizer is None and (generates or _has_text(model)):
-        source.tokenizer = find_tokenizer(checkpoint, model)
+        source.tokenizer = (
+            adapters_tokenizer(adapter.checkpoint, checkpoint, model)
+            if adapter
+            else find_tokenizer(checkpoint, model)
+        )
     if options.quantization:
         options.quantization.require_possible(model, options.fused, options.check)
-        if generates and checkpoint.is_loaded_here:
-            _move_to_gpu_if_it_fits(model)
+        if generates and checkpoint.is_loaded_here and torch.cuda.is_available():
+            move_to_gpu(model)  # calibrating and rounding a large decoder take minutes on a CPU
         if source.dtype == torch.float32:
             _log.warning("ortops: everything but the GEMMs stays float32; on a GPU, dtype fp16 is faster")
         source.samples = _samples(source, calibration, options)
@@ -119,18 +131,47 @@ def _load_draft(options: Options) -> EagleHead | None:
         return EagleHead.from_pretrained(options.draft)
 
 
-def _load_model(model_or_name: ModelOrName, options: Options) -> tuple[Any, Checkpoint, list[Left]]:
+def _find_adapter(model_or_name: ModelOrName, options: Options) -> Adapter | None:
+    name = options.adapter
+    if name is None and not isinstance(model_or_name, torch.nn.Module):
+        name = model_or_name if holds_adapter(Checkpoint(os.fspath(model_or_name), True)) else None
+    if name is None:
+        return None
+    with step(f"loading {name}", options.verbose):
+        return Adapter(os.fspath(name))
+
+
+def _owner(adapter: Adapter | None, base: Checkpoint, *files: str) -> Checkpoint:
+    """An adapter's own files replace its base's."""
+    return adapter.checkpoint.or_else(base, *files) if adapter else base
+
+
+def _load_model(
+    model_or_name: ModelOrName, adapter: Adapter | None, options: Options
+) -> tuple[Any, Checkpoint, list[Left]]:
     if isinstance(model_or_name, torch.nn.Module):
-        model: Any = vars(model_or_name)["_modules"].get("_orig_mod", model_or_name)  # of torch.compile
-        require_exportable(model)
+        model = _given_model(model_or_name, adapter, options.dtype)
         name, revision = os.fspath(model.name_or_path or ""), getattr(model.config, "_commit_hash", None)
         return model, Checkpoint(name, is_loaded_here=False, revision=revision), []
     checkpoint = Checkpoint(os.fspath(model_or_name), is_loaded_here=True)
-    with step(f"loading {model_or_name}", options.verbose):
+    if adapter and options.adapter is None:
+        checkpoint = adapter.base()
+    with step(f"loading {checkpoint.name}", options.verbose):
         needs_cache = functools.partial(_needs_cache, cache=options.cache)
-        pooled = not options.cache and declares_pooling(checkpoint)
-        model, left = load_model(checkpoint, options.dtype, needs_cache, pooled)
+        pooled = not options.cache and declares_pooling(_owner(adapter, checkpoint, "modules.json"))
+        model, left = load_model(checkpoint, options.dtype, needs_cache, pooled, adapter)
     return model, checkpoint, left
+
+
+def _given_model(given: torch.nn.Module, adapter: Adapter | None, dtype: torch.dtype | None) -> Any:
+    """Itself, or a copy with its own adapters merged, and then `adapter`."""
+    model: Any = vars(given)["_modules"].get("_orig_mod", given)  # of torch.compile
+    is_adapted = has_adapters(model)
+    model = without_wrappers(model) if is_adapted else model
+    require_exportable(model)
+    if is_adapted:
+        model = merged(model, dtype)
+    return merged(without_wrappers(adapter.on(model)), dtype) if adapter else model
 
 
 def _needs_cache(kind: Any, cache: bool | None) -> bool:
@@ -156,13 +197,6 @@ def _require_options_fit(generates: bool, options: Options) -> None:
         raise ValueError("max_length needs a model that generates, and this one has no cache: leave it out")
     if not generates and options.tp > 1:
         raise ValueError(f"tp is {options.tp}, and only a decoder with a cache can be split")
-
-
-def _move_to_gpu_if_it_fits(model: Any) -> None:
-    """Calibrating and rounding a large decoder take minutes on a CPU."""
-    needed = 1.2 * sum(weight.nbytes for weight in model.parameters()) + 8e9
-    if torch.cuda.is_available() and needed < torch.cuda.mem_get_info()[0]:
-        model.to("cuda")
 
 
 def _unread_outputs(model: Any, pipeline: Pipeline) -> tuple[str, ...] | None:

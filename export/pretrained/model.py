@@ -1,5 +1,6 @@
 """The model of a checkpoint, with every tensor that matters in its place."""
 
+import functools
 import logging
 import re
 from collections.abc import Callable
@@ -7,17 +8,19 @@ from typing import Any
 
 import torch
 
+from ortops.export.pretrained.adapter import Adapter, holds_adapter
 from ortops.export.pretrained.checkpoint import Checkpoint
+from ortops.export.pretrained.merging import merged, without_wrappers
+from ortops.export.pretrained.weights import load_deferred
 from ortops.report import Left
 from ortops.runtime import environment
 
 OBJECT_CURE = "load the model yourself, and pass the object to export_pretrained"
-_MERGE_CURE = (
-    "merge it with peft.PeftModel.from_pretrained(base, adapter).merge_and_unload(), and export that"
-)
 
-_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
+_GENERATION_FILE = "generation_config.json"
 _PRETRAINING_CLASSES = ("ForMaskedLM", "ForPreTraining")
+# Remote code that checkpoints still name, from before transformers took it in.
+_ADOPTED = {"phi3": ("configuration_phi3.Phi3Config", "modeling_phi3.Phi3ForCausalLM")}
 # Constants that older versions saved, and a pooler that a task's head does not read.
 _UNREAD = re.compile(
     r"(^|\.)(position_ids|token_type_ids|inv_freq|cos_cached|sin_cached|masked_bias|causal_mask"
@@ -33,12 +36,16 @@ _log = logging.getLogger("ortops")
 
 
 def load_model(
-    checkpoint: Checkpoint, dtype: torch.dtype | None, generates: Callable[[Any], bool], pooled: bool = False
+    checkpoint: Checkpoint,
+    dtype: torch.dtype | None,
+    generates: Callable[[Any], bool],
+    pooled: bool = False,
+    adapter: Adapter | None = None,
 ) -> tuple[Any, list[Left]]:
     """The class that the checkpoint names, but the bare encoder in place of a pretraining head.
 
     `generates` says whether a class is exported for generation, and may refuse it. A `pooled` model is
-    loaded without any head, as sentence-transformers does.
+    loaded without any head, as sentence-transformers does. The weights of a plain decoder are deferred.
     """
     import transformers
 
@@ -46,35 +53,51 @@ def load_model(
     with checkpoint.in_utf8("config.json", "*.safetensors.index.json", "*.bin.index.json") as readable:
         config = _load_config(checkpoint, readable)
         require_unquantised(config, name)
+        if adapter:
+            adapter.fit(config)
         architecture = (config.architectures or [""])[0]
         named = getattr(transformers, architecture, None)
         is_bare = named is None or architecture.endswith(_PRETRAINING_CLASSES)
         is_bare |= pooled and bool(re.search("For[A-Z]|LMHead", architecture))
-        loader = transformers.AutoModel if is_bare else _as_auto_loads(named, config)
+        has_head = named is not None and (adapter is not None or not is_bare)  # an adapter's names have it
+        loader = _as_auto_loads(named, config) if has_head else transformers.AutoModel
         try:  # before the weights are fetched
-            settings = checkpoint.read("generation_config.json") if not is_bare and generates(loader) else {}
+            is_built = not is_bare and generates(loader)
         except ValueError as error:
             if loader is named:
                 raise
-            cause = "layer_types" if config.model_type == "ministral" else "model_type"
             raise ValueError(
-                f"{name} names {architecture}, but for the {cause} in its config.json transformers loads it "
+                f"{name} names {architecture}, but for the model_type in its config.json transformers loads it "
                 f"as {loader.__name__}. {error}"
             ) from error
+        own = adapter.checkpoint.or_else(checkpoint, _GENERATION_FILE) if adapter else checkpoint
+        settings = own.read(_GENERATION_FILE) if is_built else {}
         if dtype is None and config.dtype == torch.bfloat16 and environment.cuda_problems():
             _log.warning("ortops: exporting in float32, as bfloat16 needs a GPU; set dtype to keep bfloat16")
             dtype = torch.float32
-        model, loading = loader.from_pretrained(
-            readable,
-            dtype=dtype or "auto",
+        if has_head and type(config) is not loader.config_class:  # such as that of one tower
+            config = loader.config_class.from_pretrained(readable, revision=checkpoint.revision)
+            if adapter:
+                adapter.fit(config)
+        if is_built and not config.is_encoder_decoder:
+            load = functools.partial(load_deferred, loader, checkpoint, readable)
+        else:
+            load = functools.partial(loader.from_pretrained, readable, revision=checkpoint.revision)
+        model, loading = load(
+            config=config,
+            # Weights are rounded to the export's dtype only after an adapter is merged.
+            dtype="auto" if dtype is None or (adapter and dtype != torch.float32) else dtype,
             output_loading_info=True,
             ignore_mismatched_sizes=True,
             # transformers passes over a file that it cannot parse, and so loses the end tokens.
             generation_config=transformers.GenerationConfig.from_dict(settings) if settings else None,
         )
     model.name_or_path = model.config.name_or_path = name
-    _require_filled(model, loading)
+    _require_filled(model, loading, adapter)
     _require_used(model, loading["unexpected_keys"], architecture, named)
+    if adapter:
+        model = merged(without_wrappers(adapter.on(model)), dtype)
+        model = model.base_model if is_bare else model
     if named or not architecture:
         return model, []
     reason = f"transformers has no such class, so this is the {type(model).__name__} that AutoModel loads"
@@ -84,11 +107,6 @@ def load_model(
 def require_exportable(model: Any) -> None:
     """For a model that the caller loaded."""
     kind = type(model).__name__
-    if hasattr(type(model), "merge_and_unload") or type(model).__module__.startswith("peft."):
-        raise ValueError(
-            f"{kind} is a PEFT wrapper, and adapters are not exported: pass model.merge_and_unload(), "
-            "which adds them to the weights"
-        )
     if not hasattr(type(model), "main_input_name"):
         raise TypeError(f"{kind} is not a transformers model: use to_onnx")
     require_unquantised(model.config, kind)
@@ -113,15 +131,19 @@ def _load_config(checkpoint: Checkpoint, readable: str) -> Any:
         )
 
     try:
-        adapter, saved = next(filter(checkpoint.find, _ADAPTER_FILES), None), checkpoint.read("config.json")
+        saved = checkpoint.read("config.json")
     except OSError as error:
         raise unknown(error) from error
-    if adapter:
-        raise ValueError(f"{checkpoint.name} holds a PEFT adapter such as LoRA ({adapter}): {_MERGE_CURE}")
+    if holds_adapter(checkpoint):
+        raise ValueError(
+            f"{checkpoint.name} holds an adapter, so it cannot be the base of another: load both with peft, "
+            "and pass that object to export_pretrained"
+        )
     own_code = [
         f"{auto}: {target}"
         for auto, target in (saved.get("auto_map") or {}).items()
         if auto.startswith(("AutoConfig", "AutoModel"))
+        and target not in _ADOPTED.get(saved.get("model_type"), ())
     ]
     if own_code:
         raise ValueError(
@@ -129,7 +151,9 @@ def _load_config(checkpoint: Checkpoint, readable: str) -> Any:
             f"run, and transformers' own class may be another model: {OBJECT_CURE}"
         )
     try:
-        return transformers.AutoConfig.from_pretrained(readable, trust_remote_code=False)
+        return transformers.AutoConfig.from_pretrained(
+            readable, revision=checkpoint.revision, trust_remote_code=False
+        )
     except (OSError, ValueError) as error:
         raise unknown(error) from error
 
@@ -153,17 +177,19 @@ def _as_auto_loads(named: Any, config: Any) -> Any:
     return named
 
 
-def _require_filled(model: Any, loading: dict[str, Any]) -> None:
+def _require_filled(model: Any, loading: dict[str, Any], adapter: Adapter | None) -> None:
     """transformers gives random numbers to a weight that is missing, or has another shape."""
     name, kind = model.name_or_path, type(model).__name__
-    if loading["mismatched_keys"]:
-        key, saved, expected = min(loading["mismatched_keys"])
+    replaced = adapter.tensors if adapter else ()
+    if mismatched := [entry for entry in loading["mismatched_keys"] if entry[0] not in replaced]:
+        key, saved, expected = min(mismatched)
         raise ValueError(
             f"{name} has {key} of shape {list(saved)}, and its config.json gives {list(expected)}: "
             "correct the config, or save the model again"
         )
     # wav2vec2 reads this one in training only.
     missing = sorted(key for key in loading["missing_keys"] if not key.endswith("masked_spec_embed"))
+    missing = [key for key in missing if key not in replaced]
     if missing and all(key.startswith("pooler.") for key in missing):
         model.pooler = None
     elif missing:

@@ -44,3 +44,16 @@ def find_tokenizer(checkpoint: Checkpoint, model: Any) -> Any:
             f"has {saved}, and a tokenizer of {len(tokenizer)} that would lack any added tokens: {_CURE}"
         )
     return tokenizer
+
+
+def adapters_tokenizer(adapter: Checkpoint, base: Checkpoint, model: Any) -> Any:
+    """The adapter's own, or else its base's."""
+    if (tokenizer := find_tokenizer(adapter, model)) is None:
+        return find_tokenizer(base, model)
+    size = getattr(model.config, "vocab_size", len(tokenizer))
+    if len(tokenizer) > size and len(tokenizer) > len(find_tokenizer(base, model) or ()):
+        raise ValueError(
+            f"the tokenizer of {adapter.name} has {len(tokenizer)} tokens, and the model has embeddings for "
+            f"{size}: save the adapter with save_embedding_layers=True"
+        )
+    return tokenizer

@@ -6,16 +6,18 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-_MOST_ROWS = 4096
+MOST_ROWS = 4096
 
 
 class Activations:
     """Each channel's range and mean over all rows, and an even sample of the rows."""
 
-    def __init__(self, layer: str, channels: int) -> None:
+    def __init__(self, layer: str, channels: int, room: Tensor | None = None) -> None:
+        """`room` holds the sample: [MOST_ROWS, channels] in bf16."""
         self.layer, self.count, self._step = layer, 0, 1
         self.low, self.high = torch.full((channels,), torch.inf), torch.full((channels,), -torch.inf)
-        self.total, self.rows = torch.zeros(channels), torch.empty(0, channels, dtype=torch.bfloat16)
+        self._room = torch.empty(MOST_ROWS, channels, dtype=torch.bfloat16) if room is None else room
+        self.total, self.rows = torch.zeros(channels), self._room[:0]
 
     def add(self, x: Tensor) -> None:
         if not x.numel():
@@ -27,12 +29,14 @@ class Activations:
             )
         self.low, self.high = self.low.minimum(rows.amin(0).cpu()), self.high.maximum(rows.amax(0).cpu())
         self.total += rows.sum(0).cpu()
-        self.rows = torch.cat(
-            [self.rows, rows[-self.count % self._step :: self._step].to("cpu", self.rows.dtype)]
-        )
+        first, new = len(self.rows), rows[-self.count % self._step :: self._step].to("cpu", self.rows.dtype)
         self.count += len(rows)
-        while len(self.rows) > _MOST_ROWS:
-            self.rows, self._step = self.rows[::2].clone(), 2 * self._step
+        if first + len(new) > MOST_ROWS:
+            first, new = 0, torch.cat([self.rows, new])
+        while len(new) > MOST_ROWS:
+            new, self._step = new[::2], 2 * self._step
+        self.rows = self._room[: first + len(new)]
+        self.rows[first:] = new
 
     def of_channels(self, choose: Callable[[Tensor], Tensor]) -> "Activations":
         """`choose` takes a part of a tensor's last axis."""

@@ -16,14 +16,16 @@ from ortops.engine.device import Device
 from ortops.engine.model import Model
 from ortops.engine.scoring import Scorer
 from ortops.export.built.description import Decoder
+from ortops.export.built.families.rotary import restore_frequencies
 from ortops.export.built.layers import cross_name
 from ortops.export.quantization.samples import Inputs
-from ortops.export.traced.models import inference_copy
 from ortops.export.traced.tracing import Example
 from ortops.export.verify import parity, thresholds
 from ortops.export.verify.draft import DraftCase
+from ortops.export.verify.eager import in_fp32
 from ortops.export.verify.examples import Tokens, example_inputs
 from ortops.export.verify.ranks import all_ranks_in_one
+from ortops.export.verify.routing import Routing
 from ortops.progress import track
 from ortops.report import Report
 from ortops.runtime import environment
@@ -34,38 +36,15 @@ _PROMPTS, _SOURCES = (25, 10, 1), (9, 1, 30)  # the lengths in one batch
 _SHORT_CHUNK, _CHUNK = 12, 256  # tokens of each prompt at a time
 _KEPT_LOGITS = 2**23  # of one prompt
 _MOST_SAMPLES = 8
-_LARGE_MODEL = 5e8  # parameters, from which a CPU is too slow to get past a window
 
 
 def eager_copy(model: Any) -> Any:
-    """In fp32 and on the GPU, as far as there is room and need."""
-    count = model.num_parameters()
-    has_gpu = not environment.cuda_problems() and torch.cuda.is_available()
-    is_slow = has_gpu and model.device.type == "cpu" and count > _LARGE_MODEL
-    room = torch.cuda.mem_get_info()[0] - 16e9 if is_slow else 0  # less the scores of a long prompt
-    if sum(x.nbytes for x in model.parameters()) < room:
-        eager: Any = inference_copy(model)
-        _move(eager, "cuda", torch.float32 if 4 * count < room else None)
-    else:
-        eager = parity.widened(model)
+    """The check's reference."""
+    eager = in_fp32(model)
     eager.config._attn_implementation = "eager"  # the others leave out Gemma 2's softcap
     vars(eager).pop("forward", None)  # a wrapper such as accelerate's, which calls the original in 16 bits
-    for part in (part for part in eager.get_decoder().modules() if hasattr(part, "original_inv_freq")):
-        # As in the export: a cast to 16 bits and back has rounded these.
-        exact = type(part)(part.config).inv_freq.to(part.inv_freq.device)
-        part.inv_freq, part.original_inv_freq = exact, exact.clone()
+    restore_frequencies(eager)  # a cast to 16 bits and back has rounded them
     return eager
-
-
-def _move(copy: torch.nn.Module, device: str, dtype: torch.dtype | None) -> None:
-    """`to` would move the parameters that the copy shares with its model."""
-    moved: dict[torch.Tensor, Any] = {
-        x: x.detach().to(device, dtype if x.is_floating_point() else None)
-        for x in (*copy.parameters(), *copy.buffers())
-    }
-    for part in set(copy.modules()):
-        for held in (part._parameters, part._buffers):
-            held.update({name: moved[x] for name, x in held.items() if x is not None})
 
 
 def _kept_rows(length: int, vocabulary: int) -> list[int]:
@@ -96,7 +75,9 @@ class Case:
         self._computed = [list(range(len(prompt))) for prompt in prompts] if has_loss else self._kept
         self.description = f"prompts of {[len(prompt) for prompt in prompts]} tokens"
         runs = zip(prompts, sources or [{}] * len(prompts), self._computed, strict=True)
-        self.expected, self.loss = self._summed_up([self._eager_logits(model, *run) for run in runs])
+        self.routing = Routing()
+        with self.routing.recording(model):
+            self.expected, self.loss = self._summed_up([self._eager_logits(model, *run) for run in runs])
 
     @staticmethod
     def _eager_logits(model: Any, prompt: list[int], source: Inputs, rows: list[int]) -> torch.Tensor:
@@ -136,7 +117,7 @@ class Case:
         self._source_lengths = counts
         self.description += f", and sources of {counts}"
 
-    def run(self, model: Model) -> tuple[Any, float]:
+    def run(self, model: Model, follows_routing: bool = True) -> tuple[Any, float]:
         """What the files make of `expected` and `loss`. The last step has one token."""
         longest = max(map(len, self.prompts))
         scorer = Scorer(model, self.prompts, self._source_lengths)
@@ -151,7 +132,8 @@ class Case:
         for first, end in itertools.pairwise([*range(0, longest - 1, chunk), longest - 1, longest]):
             wanted = [[at for at in rows if first <= at < end] for rows in self._computed]
             counts = list(map(len, wanted))
-            logits = torch.from_numpy(scorer.step(first, end, wanted, ["logits"])[0])
+            results = self.routing.step(model, scorer, (first, end), wanted, ["logits"], follows_routing)
+            logits = torch.from_numpy(results[0])
             for parts, own in zip(found, logits[: sum(counts)].split(counts), strict=True):
                 parts.append(own)
         return self._summed_up([torch.cat(parts) for parts in found])
@@ -220,24 +202,28 @@ def provider_for(ranks: int) -> str:
     return environment.CPU if ranks > 1 or environment.cuda_problems() else environment.CUDA
 
 
-def _open(files: Sequence[Path]) -> Model:
-    joined = files[0].with_name("all-ranks.onnx")
+def _open(files: Sequence[Path], routing: Routing) -> Model:
+    device, changed = Device([provider_for(len(files))]), files[0].with_name("checked.onnx")
+    if len(files) == 1 and not routing:
+        return Model(device, files[0], False, True)
     try:
-        if len(files) > 1:
-            onnx.save(all_ranks_in_one(files), joined)
-        return Model(Device([provider_for(len(files))]), joined if len(files) > 1 else files[0], False, True)
+        proto = all_ranks_in_one(files) if len(files) > 1 else onnx.load(files[0], load_external_data=False)
+        onnx.save(routing.tapped(proto) if routing else proto, changed)
+        return Model(device, changed, False, True)
     finally:
-        joined.unlink(missing_ok=True)
+        changed.unlink(missing_ok=True)
 
 
 def run_check(
     files: Sequence[Path], cases: Sequence[Case], draft: DraftCase | None, checker: Checker
 ) -> float:
     """Gives the files' loss."""
-    model, loss = _open(files), 0.0
+    model, loss = _open(files, cases[0].routing), 0.0
     for case in track(cases, "batch"):
         with checker.running(case.description):
             logits, own_loss = case.run(model)
+            if case.has_loss and case.routing:  # the loss is that of the files as they will run
+                _, own_loss = case.run(model, follows_routing=False)
         checker.compare(
             case.description,
             {"logits": logits},
@@ -246,6 +232,7 @@ def run_check(
             examples=len(case.prompts),
             length=max(map(len, case.prompts)),
         )
+        case.routing.compare(checker, case.description, case.kind)
         loss += own_loss
     if draft:
         with checker.running(draft.description):

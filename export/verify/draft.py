@@ -11,6 +11,7 @@ from ortops.engine.scoring import Scorer
 from ortops.export.built.heads import EagleHead
 from ortops.export.traced.tracing import Example
 from ortops.export.verify import parity
+from ortops.export.verify.routing import Routing
 
 _TOKENS = 24
 
@@ -22,7 +23,9 @@ class DraftCase:
         self._prompt, self._file = prompt[: _TOKENS + max(x or 0 for x in head.windows)], file
         self.description = f"a prompt of {len(self._prompt)} tokens"
         ids = torch.tensor([self._prompt], device=model.device)
-        states = parity.run_eager(model, Example((ids,), {"output_hidden_states": True})).hidden_states
+        self._routing = Routing()
+        with self._routing.recording(model):
+            states = parity.run_eager(model, Example((ids,), {"output_hidden_states": True})).hidden_states
         twin = copy.deepcopy(head).to(model.device, model.dtype).eval()
         with torch.no_grad():
             features = twin.features(model, states)
@@ -37,7 +40,8 @@ class DraftCase:
 
     def run(self, model: Model) -> dict[str, Any]:
         prompt, everything = self._prompt, range(len(self._prompt))
-        _, features = Scorer(model, [prompt]).step(0, len(prompt), [[]], ["logits", "features"])
+        scorer = Scorer(model, [prompt])
+        _, features = self._routing.step(model, scorer, (0, len(prompt)), [[]], ["logits", "features"])
         head = Scorer(Model(model.device, self._file, False, True), [prompt[1:] + prompt[:1]])
         inputs = {"features": self.expected["features"], "hidden_rows": everything}
         hidden, logits = head.step(0, len(prompt), [everything], ["hidden", "logits"], **inputs)

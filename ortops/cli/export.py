@@ -28,4 +28,6 @@ def main(arguments: Namespace) -> None:
         static_scales=arguments.static_scales,
         keep=arguments.keep,
         draft=arguments.draft,
+        max_length=arguments.max_length,
+        adapter=arguments.adapter,
     )

@@ -122,18 +122,14 @@ def test_a_config_of_another_model_is_refused(tmp_path, config, message):
     assert_refused(tmp_path, saved(tmp_path, build("llama"), **config), message)
 
 
-def test_an_adapter_is_refused_with_its_cure(tmp_path):
-    folder = saved(tmp_path, build("llama"))
-    update_json(folder / "adapter_config.json", peft_type="LORA")
-    assert_refused(tmp_path, folder, "adapter_config.json.*merge_and_unload")
-    (folder / "config.json").unlink()
-    assert_refused(tmp_path, folder, "adapter_config.json.*merge_and_unload")
-
-    wrapper = type("PeftModel", (nn.Sequential,), {"__module__": "peft.peft_model"})
-    for model in (encoder(), build("llama")):
-        assert_refused(tmp_path, wrapper(model), "PeftModel is a PEFT wrapper.*merge_and_unload")
-    model.lm_head = type("Linear", (nn.Sequential,), {"__module__": "peft.tuners.lora"})(model.lm_head)
-    assert_refused(tmp_path, model, "lm_head has a PEFT adapter.*merge_and_unload")
+def test_phi3s_own_code_is_that_of_transformers(tmp_path):
+    own = {
+        "AutoConfig": "configuration_phi3.Phi3Config",
+        "AutoModelForCausalLM": "modeling_phi3.Phi3ForCausalLM",
+    }
+    assert type(loaded(saved(tmp_path, build("phi3"), auto_map=own))[0]) is hf.Phi3ForCausalLM
+    own["AutoModelForCausalLM"] = "modeling_phi3_v.Phi3VForCausalLM"
+    assert_refused(tmp_path, saved(tmp_path, build("phi3"), auto_map=own), "remote code.*Phi3VForCausalLM")
 
 
 @pytest.mark.parametrize(
@@ -162,7 +158,7 @@ def test_the_command_shows_transformers_warnings(tmp_path, capsys, caplog, monke
 
 def test_a_mistral_with_layer_types_is_the_model_that_the_auto_class_loads(tmp_path):
     folder = saved(tmp_path, build("mistral"), layer_types=["full_attention", "sliding_attention"])
-    assert_refused(tmp_path, folder, "for the layer_types in its config.json .* as MinistralForCausalLM")
+    assert_generates_as(hf.AutoModelForCausalLM.from_pretrained(folder), tmp_path, folder)
     export_pretrained(folder, tmp_path / "out", cache=False, **QUICK)
     ids = torch.tensor(token_lists(30))
     (logits,) = open_session(tmp_path / "out", "cpu").run(None, {"input_ids": ids, "attention_mask": ids**0})
