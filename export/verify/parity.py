@@ -13,6 +13,7 @@ from ortops.distributed.mesh import Mesh
 from ortops.export.quantization.settings import ADVICE
 from ortops.export.traced.models import inference_copy
 from ortops.export.traced.tracing import Example, dtypes_in, graph_inputs, plain_inference, tensors_in
+from ortops.export.verify import near_ties
 from ortops.export.verify.validity import CheckedIndices, has_blind_query, interpret
 from ortops.export.verify.variation import Variations
 from ortops.report import Report
@@ -101,11 +102,15 @@ def open_file(
     """Tells the report where it runs.
 
     `input_names` may have optional inputs too. Those are not fed, so that the file's own values are checked.
+    The results of a mixture of experts are followed by its routers' scores.
     """
     providers = _providers(report)
     report.checked_on = providers[0][0]
     try:
-        session = InferenceSession(path, providers)
+        with (
+            near_ties.file_with_scores(path) if near_ties.has_experts(program) else nullcontext(path) as file
+        ):
+            session = InferenceSession(file, providers)
     except NotImplementedError:
         if report.checked_on != environment.CPU or torch.bfloat16 not in dtypes_in(program):
             raise
@@ -123,8 +128,9 @@ def open_file(
 
 def _interpreted(program: ExportedProgram, example: Example) -> list[torch.Tensor]:
     with plain_inference():
-        results = interpret(torch.fx.Interpreter(program.graph_module), program, example)
-    return tensors_in(results[-len(program.graph_signature.user_outputs) :])
+        results = interpret(recorder := near_ties.ScoreRecorder(program), program, example)
+    scores = recorder.scores if near_ties.has_experts(program) else []
+    return tensors_in(results[-len(program.graph_signature.user_outputs) :]) + scores
 
 
 def check(
@@ -152,12 +158,23 @@ def check(
                 raise ValueError(
                     f"they are outside its range, which is {' and '.join(checker.report.ranges)}"
                 )
-            results = [run_file(example), tensors_in(eager)]
-        least = floors(dict(zip(output_names, results[1], strict=False)), kind)
-        named = (dict(zip(output_names, map(as_array, x), strict=False)) for x in results)
-        actual, expected = (clear(outputs, example) if clear else outputs for outputs in named)
-        length = variations.longest_axis(example)
-        checker.compare(inputs, actual, expected, kind=kind, floors=least, length=length)
+            found = run_file(example)
+
+        def hold_to(eager: Any) -> None:
+            least = floors(dict(zip(output_names, wanted := tensors_in(eager), strict=False)), kind)
+            named = (dict(zip(output_names, map(as_array, x), strict=False)) for x in (found, wanted))
+            actual, expected = (clear(outputs, example) if clear else outputs for outputs in named)
+            length = variations.longest_axis(example)
+            checker.compare(inputs, actual, expected, kind=kind, floors=least, length=length)
+
+        try:
+            hold_to(eager)
+        except ParityError:
+            if not near_ties.has_experts(program):
+                raise
+            with near_ties.Following(found[len(output_names) :], dtypes_in(program)):
+                eager = run_source(example)
+            hold_to(eager)
 
     def tried(example: Example, kind: Kind) -> bool:
         """False if the source has no result for it: made-up values need not suit their sizes."""
