@@ -41,15 +41,16 @@ def adjust_logits(
     rule_bias: Tensor | None = None,
     rule_until: Tensor | None = None,
     rule_spans: Tensor | None = None,
+    timestamp_ids: Tensor | None = None,
 ) -> Tensor:
-    """The logits [B*N,V] in fp32, after each request's biases, penalties and bans.
+    """The logits [B*N,V] in fp32, after each request's biases, penalties, bans and timestamp rules.
 
     A row's sequence is its request's history, and then the tokens of `input_ids` [B,N] that lead to it.
     """
     sequences = (input_ids, history, history_starts, prompt_lengths, ancestors)
     settings = (repetition_penalty, presence_penalty, frequency_penalty, no_repeat_ngram_size)
     rules = (rule_tokens, rule_bias, rule_until, rule_spans)
-    adjusted: Tensor = ADJUST_LOGITS.overload(logits, *sequences, *settings, *rules)
+    adjusted: Tensor = ADJUST_LOGITS.overload(logits, *sequences, *settings, *rules, timestamp_ids)
     return adjusted
 
 
@@ -77,6 +78,22 @@ def _penalise(row: Tensor, sequence: list[int], prompt: int, settings: list[Any]
         ] = -math.inf
 
 
+def _apply_timestamp_rules(row: Tensor, new: list[int], end_of_text: int, first: int, initial: int) -> None:
+    ids, times = torch.arange(len(row), device=row.device), [token for token in new if token >= first]
+    is_time, banned = ids >= first, ids == first - 1
+    if not new:
+        banned |= ~is_time | (ids > initial)
+    elif all(token >= first for token in new[-2:]):
+        banned |= is_time
+    elif new[-1] >= first:
+        banned |= (ids < min(end_of_text, first)) | (is_time & (ids < new[-1]))
+    elif times:
+        banned |= is_time & (ids <= times[-1])
+    row[banned] = -math.inf
+    if row[first:].logsumexp(0).nan_to_num(-math.inf, -math.inf, -math.inf) > row[:first].max():
+        row[:first] = -math.inf
+
+
 def adjust_logits_reference(
     logits: Tensor,
     input_ids: Tensor,
@@ -93,6 +110,7 @@ def adjust_logits_reference(
     rule_bias: Tensor | None = None,
     rule_until: Tensor | None = None,
     rule_spans: Tensor | None = None,
+    timestamp_ids: Tensor | None = None,
 ) -> Tensor:
     adjusted, (batch, nodes) = widen(logits).clone(), input_ids.shape
     columns = (rule_tokens, rule_bias, rule_until)
@@ -113,6 +131,8 @@ def adjust_logits_reference(
                 row[token] += bias
         settings = [neutral if values is None else values[request].item() for values, neutral in given]
         _penalise(row, sequence, prompt, settings)
+        if timestamp_ids is not None and timestamp_ids[request, 1] > 0:
+            _apply_timestamp_rules(row, sequence[prompt:], *timestamp_ids[request].tolist())
     return adjusted
 
 

@@ -111,6 +111,50 @@ def _repeats(op: Body, sequences: _Sequences) -> str:
     return both(op, op("Greater", sizes, zero), fits, op("Not", differs))
 
 
+def _with_timestamp_rules(op: Body, sequences: _Sequences, logits: str) -> str:
+    zero, one, ids = op.integer(0), op.integer(1), op.count_to(op.size("logits", 1))
+    end_of_text, first, initial = (
+        sequences.by_row(op("Gather", op.int64("timestamp_ids"), op.integer(column), axis=1))
+        for column in range(3)
+    )
+    # The latest timestamp among the new tokens, and whether it has just closed a segment.
+    is_new = op("And", sequences.exists, op("GreaterOrEqual", sequences.indices, sequences.prompts))
+    is_stamp = op("And", is_new, op("GreaterOrEqual", sequences.tokens, first))
+    place = op.int64(op.reduce_last("ReduceMax", op("Where", is_stamp, op.fp32(sequences.indices), -1)))
+    has_stamp = op("GreaterOrEqual", place, zero)
+    latest = or_padding(op, has_stamp, take(op, sequences.tokens, op("Max", place, zero)))
+    is_last = op("And", has_stamp, op("Equal", op("Add", place, one), sequences.lengths))
+    before = take(op, sequences.tokens, op("Max", op("Sub", place, one), zero))
+    closes = both(op, is_last, op("Greater", place, sequences.prompts), op("Less", before, first))
+
+    starts, is_word = op("Equal", sequences.lengths, sequences.prompts), op("Less", ids, first)
+    banned_words = (
+        starts,
+        op("Equal", op("Add", ids, one), first),
+        op("And", closes, op("Less", ids, end_of_text)),
+    )
+    banned_times = (
+        op("And", starts, op("Greater", ids, initial)),
+        op("And", is_last, op("Not", closes)),
+        op("LessOrEqual", ids, op("Sub", latest, op.int64(closes))),
+    )
+    words, times = logits, logits
+    for word_ban, time_ban in zip((op("Not", is_word), *banned_words), (is_word, *banned_times), strict=True):
+        words, times = op("Where", word_ban, -math.inf, words), op("Where", time_ban, -math.inf, times)
+
+    best_word, best_time = (
+        op.reduce_last("ReduceMax", op("Where", op("IsNaN", part), math.inf, part)) for part in (words, times)
+    )
+    log_sum = op("Log", op.reduce_last("ReduceSum", op("Exp", op("Sub", times, best_time))))
+    wins = op(
+        "And",
+        op("Less", op("Abs", best_time), math.inf),
+        op("Greater", op("Add", best_time, log_sum), best_word),
+    )
+    ruled = op("Where", op("And", is_word, op("Not", wins)), words, times)
+    return op("Where", op("Greater", first, zero), ruled, logits)
+
+
 def adjust_logits(op: Body) -> list[str]:
     if op.opset < _SCATTER_ADD_OPSET:
         raise ValueError(
@@ -130,6 +174,8 @@ def adjust_logits(op: Body) -> list[str]:
                 logits = op("Sub", logits, op("Mul", sequences.by_row(name), times))
     if op.has("no_repeat_ngram_size"):
         logits = op("Where", op("Greater", sequences.counts(_repeats(op, sequences)), 0), -math.inf, logits)
+    if op.has("timestamp_ids"):
+        logits = _with_timestamp_rules(op, sequences, logits)
     return [logits]
 
 

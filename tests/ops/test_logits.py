@@ -10,7 +10,14 @@ import ortops
 from ortops.export import functional, reference
 from tests.support import memo
 from tests.support.harness import each_backend, each_eager, each_float, each_kernel
-from tests.support.logits_cases import ALWAYS, adjust_inputs, ints, rule_inputs, sequence_inputs
+from tests.support.logits_cases import (
+    ALWAYS,
+    adjust_inputs,
+    ints,
+    rule_inputs,
+    sequence_inputs,
+    timestamp_inputs,
+)
 from tests.support.op_models import OpCall, direct_model
 from tests.support.runners import OpRunner
 
@@ -113,6 +120,50 @@ def test_agreement_with_hugging_faces_processors(backend, ngram_size):
         torch.testing.assert_close(found, processors(ids, logits.clone()))
 
 
+@each_backend
+@each_float
+def test_timestamp_rules(backend, dtype):
+    sizes = [(8, 20, 1), (8, 9, 4), (8, 7, 1), (1030, 2500, 2)] + [(50364, 51865, 1)] * (
+        "body" not in backend
+    )
+    for first, vocabulary, nodes in sizes:
+        inputs = timestamp_inputs(first, vocabulary, nodes, dtype)
+        assert torch.equal(check(backend, inputs)[-1], inputs["logits"][-1].float())
+
+
+@each_backend
+def test_timestamp_rules_follow_the_other_settings(backend):
+    inputs = adjust_inputs([30, 0, 80, 1, 5], 4, 50, torch.float32)
+    check(backend, inputs | {"timestamp_ids": ints([[20, 25, 30]] * 4 + [[-(2**31), 2**31 - 1, -1]])})
+
+
+@each_backend
+def test_timestamp_rules_hide_no_overflow(backend):
+    logits = torch.zeros(5, 12)
+    logits[0, 1], logits[1, 1], logits[2, 9], logits[3, 9] = math.nan, math.inf, math.nan, math.inf
+    inputs = sequence_inputs(logits, [[1]] * 5, [[0, 6]] * 5, [1] * 5) | {
+        "timestamp_ids": ints([[3, 6, 8]] * 5)
+    }
+    expected = logits.clone()
+    expected[:, 5:7] = expected[4, :6] = -math.inf
+    for found in (adjusted(backend, inputs), reference.adjust_logits(**inputs)):
+        torch.testing.assert_close(found, expected, equal_nan=True)
+
+
+@each_backend
+def test_agreement_with_hugging_faces_timestamp_rules(backend):
+    batch, prompt, eos, first = 40, 2, 6, 10
+    config = hf.GenerationConfig(
+        eos_token_id=eos, no_timestamps_token_id=first - 1, max_initial_timestamp_index=3
+    )
+    processor, op = hf.WhisperTimeStampLogitsProcessor(config, prompt), OpRunner(backend, "adjust_logits")
+    for length in range(prompt, prompt + 6):
+        ids, logits = torch.randint(20, (batch, length)), 2 * torch.randn(batch, 20)
+        inputs = sequence_inputs(logits, ids[:, -1:].tolist(), ids[:, :-1].tolist(), [prompt] * batch)
+        (found,) = op(inputs | {"timestamp_ids": ints([[eos, first, first + 3]] * batch)})
+        torch.testing.assert_close(found, processor(ids, logits.clone()))
+
+
 @each_eager
 @pytest.mark.parametrize(
     ("name", "value", "message"),
@@ -153,6 +204,7 @@ def test_wrong_values_spare_the_other_requests(backend, name, value, message):
         ({"rule_tokens": None}, "rule_bias needs rule_tokens"),
         ({"rule_tokens": torch.ones(40, 0).int()}, "a token for each rule"),
         ({"rule_spans": ints([0, 1])}, "rule_spans has shape"),
+        ({"timestamp_ids": torch.ones(2, 2).int()}, "timestamp_ids has shape"),
     ],
 )
 def test_mistakes_in_adjust_logits(changes, message):
@@ -205,7 +257,8 @@ def test_rows_without_probabilities_give_nan(backend):
 def test_no_rows(backend):
     check_log_probs(backend, torch.ones(0, 9), [], 2)
     inputs = sequence_inputs(torch.ones(0, 9), [], [], []) | {"input_ids": torch.ones(0, 1).int()}
-    assert adjusted(backend, inputs | {"repetition_penalty": torch.ones(0)}).shape == (0, 9)
+    settings = {"repetition_penalty": torch.ones(0), "timestamp_ids": torch.ones(0, 3).int()}
+    assert adjusted(backend, inputs | settings).shape == (0, 9)
 
 
 @pytest.mark.parametrize(

@@ -30,6 +30,24 @@ def rule_inputs(rules, spans):
     }
 
 
+def timestamp_inputs(first, vocabulary, nodes, dtype):
+    """Requests in each state of Whisper's grammar, of which the last has no timestamps."""
+    time, word = min(first + 2, vocabulary - 1), 1
+    news = [[], [first], [word], [first, word], [first, word, time], [first, word, time, time]]
+    news = [*news, [first, word, time, time, *[word] * 300], [vocabulary, word]] * 3 + [[first]]
+    sequences = [[time, word, time, *new] for new in news]
+    input_ids = [
+        sequence[-1:] + ints([word, time, -1])[torch.randint(3, (nodes - 1,))].tolist()
+        for sequence in sequences
+    ]
+    logits = torch.randn(len(news), nodes, vocabulary)
+    logits[:8, :, first:] += 9  # the timestamps win
+    logits[8:16, :, first:] -= 9
+    histories = [sequence[:-1] for sequence in sequences]
+    inputs = sequence_inputs(logits.flatten(0, 1).to(dtype), input_ids, histories, [3] * len(news))
+    return inputs | {"timestamp_ids": ints([[first - 4, first, first + 3]] * (len(news) - 1) + [[0, 0, 0]])}
+
+
 def adjust_inputs(lengths, nodes, vocabulary, dtype, rules=40):
     """With every input, and a history of each length. Few ids recur, so that words and n-grams match."""
     batch, recurring = len(lengths), torch.tensor([0, vocabulary - 1, vocabulary // 2, vocabulary, -2])

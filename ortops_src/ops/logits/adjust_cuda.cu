@@ -2,6 +2,7 @@
 // and acts on those that fall in its tile.
 #include "core/cuda/launch.cuh"
 #include "ops/logits/rules.h"
+#include "ops/logits/whole_row.cuh"
 
 namespace ortops {
 namespace {
@@ -86,6 +87,40 @@ __global__ void __launch_bounds__(kThreads) adjust_logits_kernel(const AdjustPar
     p.adjusted[offset + place] = logits[place];
 }
 
+// The last rule compares all of a row's logits, so this kernel follows the tiles, with a block for each row.
+__global__ void __launch_bounds__(whole_row::kThreads) timestamp_rules_kernel(const AdjustParams p) {
+  __shared__ float of_warp[whole_row::kWarps];
+  __shared__ Path path;
+  const int row = blockIdx.x, request = row / p.rows_each;
+  float* logits = p.adjusted + int64_t{row} * p.vocabulary;
+  if (!has_timestamps(p, request)) return;
+  if (threadIdx.x == 0) path.read(p, row);
+  __syncthreads();
+
+  // A thread reads and writes only its own tokens.
+  const TimestampRules rules(p, request, Sequence(p, request, path));
+  float best_word = -INFINITY, best_timestamp = -INFINITY, sum = 0;
+  for (int token = threadIdx.x; token < p.vocabulary; token += whole_row::kThreads) {
+    if (!rules.allows(token)) {
+      logits[token] = -INFINITY;
+    } else if (token < rules.first) {
+      best_word = fmaxf(best_word, nan_as_largest(logits[token]));
+    } else {
+      best_timestamp = fmaxf(best_timestamp, nan_as_largest(logits[token]));
+    }
+  }
+  const auto larger = [](float a, float b) { return fmaxf(a, b); };
+  best_word = whole_row::over_block(of_warp, best_word, larger);
+  best_timestamp = whole_row::over_block(of_warp, best_timestamp, larger);
+  for (int token = threadIdx.x; token < p.vocabulary; token += whole_row::kThreads) {
+    if (token >= rules.first) sum += exp_nonpositive(logits[token] - best_timestamp);
+  }
+  sum = whole_row::over_block(of_warp, sum, [](float a, float b) { return a + b; });
+  if (!timestamps_win(best_word, best_timestamp, sum)) return;
+  for (int token = threadIdx.x; token < min(rules.first, p.vocabulary); token += whole_row::kThreads)
+    logits[token] = -INFINITY;
+}
+
 }  // namespace
 
 void adjust_logits_cuda(const AdjustParams& p, Context& context) {
@@ -93,6 +128,8 @@ void adjust_logits_cuda(const AdjustParams& p, Context& context) {
   dispatch_float(p.dtype, [&]<typename T>() {
     launch(adjust_logits_kernel<T>, blocks, kThreads, stream_of(context), p, 0, Start::kEarly);
   });
+  if (p.timestamp_ids)
+    launch(timestamp_rules_kernel, p.batch * p.rows_each, whole_row::kThreads, stream_of(context), p);
 }
 
 }  // namespace ortops

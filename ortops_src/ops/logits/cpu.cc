@@ -29,6 +29,19 @@ void check_request(const AdjustParams& p, int request) {
   check(ngram_size >= 0, "no_repeat_ngram_size", ngram_size, "at least 0");
 }
 
+void apply_timestamp_rules(const TimestampRules& rules, std::span<float> logits) {
+  float best_word = -INFINITY, best_timestamp = -INFINITY;
+  for (int token = 0; token < std::ssize(logits); ++token) {
+    if (!rules.allows(token)) logits[token] = -INFINITY;
+    float& best = token < rules.first ? best_word : best_timestamp;
+    best = std::max(best, nan_as_largest(logits[token]));
+  }
+  const size_t words = std::min<size_t>(rules.first, logits.size());
+  const float sum = cpu::sum_of(logits.subspan(words),
+                                [&](float logit) { return exp_nonpositive(logit - best_timestamp); });
+  if (timestamps_win(best_word, best_timestamp, sum)) std::ranges::fill(logits.first(words), -INFINITY);
+}
+
 void adjust_row(const AdjustParams& p, int row) {
   const int request = row / p.rows_each;
   const auto is_token = [&](int id) { return id >= 0 && id < p.vocabulary; };
@@ -55,6 +68,9 @@ void adjust_row(const AdjustParams& p, int row) {
     if (is_token(sequence[index]) && sequence.would_repeat(index, penalties.ngram_size))
       logits[sequence[index]] = -INFINITY;
   }
+
+  if (has_timestamps(p, request))
+    apply_timestamp_rules(TimestampRules(p, request, sequence), std::span<float>(logits, p.vocabulary));
 }
 
 void score_row(const LogProbsParams& p, int64_t row, std::span<const float> logits) {

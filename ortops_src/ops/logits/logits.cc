@@ -50,6 +50,8 @@ OutputShapes infer_adjust(const Call& call) {
     call.require_shape(name, {batch}, "the batch of input_ids");
   call.require_shape("ancestors", {batch, rows_each, rows_each}, "a mask over input_ids for each of them");
   check_rules(call, batch);
+  call.require_shape("timestamp_ids", {batch, 3},
+                     "each request's end of text, first timestamp and last initial timestamp");
   return {logits};
 }
 
@@ -72,6 +74,7 @@ AdjustParams adjust_params(const Call& call) {
       .rule_bias = read<float>(call, "rule_bias"),
       .rule_until = read(call, "rule_until"),
       .rule_spans = read(call, "rule_spans"),
+      .timestamp_ids = read(call, "timestamp_ids"),
       .batch = static_cast<int>(ids.shape[0]),
       .rows_each = static_cast<int>(ids.shape[1]),
       .vocabulary = static_cast<int>(logits.shape[1]),
@@ -125,7 +128,8 @@ static Op adjust_logits_op() {
                  {"rule_tokens", int32, kOptional},
                  {"rule_bias", fp32, kOptional},
                  {"rule_until", int32, kOptional},
-                 {"rule_spans", int32, kOptional}},
+                 {"rule_spans", int32, kOptional},
+                 {"timestamp_ids", int32, kOptional}},
       .outputs = {{"adjusted", fp32}},
       .attributes = {},
       .infer = infer_adjust,

@@ -23,6 +23,7 @@ struct AdjustParams {
   const float* rule_bias;                          // [rules]
   const int32_t* rule_until;                       // [rules]
   const int32_t* rule_spans;                       // [batch, 2]
+  const int32_t* timestamp_ids;                    // [batch, 3]
   int batch, rows_each, vocabulary, history_size, rules, rule_length;
   DType dtype;
 };

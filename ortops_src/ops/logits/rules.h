@@ -2,6 +2,8 @@
 // tensor.
 #pragma once
 
+#include <climits>
+
 #include "core/math.h"
 #include "ops/logits/logits.h"
 
@@ -96,5 +98,46 @@ struct Penalties {
     return count ? logit - (frequency * count + presence) : logit;
   }
 };
+
+ORTOPS_ANY_DEVICE bool has_timestamps(const AdjustParams& p, int request) {
+  return p.timestamp_ids && p.timestamp_ids[3 * int64_t{request} + 1] > 0;
+}
+
+// Whisper's grammar: a transcript starts with a timestamp, later ones come in pairs, and time goes forward.
+struct TimestampRules {
+  int first;                   // the id of time 0. All later ids are timestamps.
+  int lowest_word = 0;         // that may come next; a word is any id before `first`
+  int after, up_to = INT_MAX;  // the timestamps that may come next
+
+  ORTOPS_ANY_DEVICE TimestampRules(const AdjustParams& p, int request, const Sequence& sequence) {
+    const int32_t* ids = p.timestamp_ids + 3 * int64_t{request};
+    first = ids[1], after = first - 1;
+    const int last = sequence.length - 1;
+    int latest = last;
+    while (latest >= sequence.prompt && sequence[latest] < first) --latest;
+    if (last < sequence.prompt) {
+      lowest_word = first, up_to = ids[2];
+    } else if (latest < last) {  // within a segment
+      if (latest >= sequence.prompt) after = sequence[latest];
+    } else if (last == sequence.prompt || sequence[last - 1] >= first) {  // a segment has just opened
+      up_to = after;
+    } else {  // one has just closed, and the next may open at the same time
+      lowest_word = ids[0], after = sequence[last] - 1;
+    }
+  }
+
+  ORTOPS_ANY_DEVICE bool allows(int token) const {
+    // The id before the timestamps is <|notimestamps|>.
+    return token < first ? token >= lowest_word && token != first - 1 : token > after && token <= up_to;
+  }
+};
+
+// For a maximum that a NaN must not escape.
+ORTOPS_ANY_DEVICE float nan_as_largest(float logit) { return logit == logit ? logit : INFINITY; }
+
+// Whether the timestamps together are likelier than any word. `sum` is that of e^(logit - best_timestamp).
+ORTOPS_ANY_DEVICE bool timestamps_win(float best_word, float best_timestamp, float sum) {
+  return fabsf(best_timestamp) < INFINITY && best_timestamp + logf(sum) > best_word;
+}
 
 }  // namespace ortops
