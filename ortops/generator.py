@@ -1,5 +1,6 @@
 """`ortops.Generator`: text and tokens in and out of the engine."""
 
+import functools
 import os
 import random
 import secrets
@@ -32,6 +33,7 @@ from ortops.formats.generation import ENCODER_FILE, TEMPLATE_FILE, damaged, deco
 from ortops.frontend.completion import Piece
 from ortops.frontend.options import Options
 from ortops.frontend.prompts import Batch, PromptReader
+from ortops.frontend.recordings import Spool
 from ortops.frontend.speech import UNKNOWN_LANGUAGE
 from ortops.frontend.text import Text
 from ortops.runtime.environment import CUDA
@@ -141,12 +143,18 @@ class Generator:
     def generate(
         self, prompts: Any, max_new_tokens: Any = None, temperature: Any = 0.0, **options: Any
     ) -> Any:
-        """What follows each prompt: a text for a text, and ids for ids. The options are those of `stream`."""
+        """What follows each prompt: a text for a text, and ids for ids. The options are those of `stream`.
+
+        A recording of any length gives its transcript, and with `return_timestamps=True` a list of segments.
+        """
         if options.get("logprobs") is not None:
             raise ValueError("logprobs come with the pieces of stream() and astream(): use one of those")
         batch, call = self._call("generate", prompts, max_new_tokens, temperature, options)
         answers = call.answers(len(batch.prompts))
-        results = ["".join(texts) if batch.wants_text else tokens for tokens, texts in answers]
+        results: list[Any] = [
+            segments if options.get("return_timestamps") else "".join(texts) if batch.wants_text else tokens
+            for tokens, texts, segments in answers
+        ]
         return results[0] if batch.is_lone else results
 
     def stream(
@@ -154,7 +162,7 @@ class Generator:
     ) -> Iterator[Piece]:
         """Each new token of each prompt, as it comes. A prompt is a text, a list of messages, or token ids.
 
-        `max_new_tokens` is 64 by default, and for Whisper all that its positions hold.
+        `max_new_tokens` is 64 by default, and for Whisper the whole transcript.
         For a temperature above 0: `top_k`, `top_p`, `min_p` and `seed`. At any: `repetition_penalty`,
         `presence_penalty`, `frequency_penalty`, `no_repeat_ngram_size`, `min_new_tokens` and `logit_bias`.
         With `logprobs=N` a piece has its log-probability, and those of the N likeliest tokens.
@@ -163,6 +171,9 @@ class Generator:
         For the whole call: `stop`, a string or several; `bad_words_ids`; `eos_token_ids` in place of the
         model's; `chat=True` to send texts through the chat template, which gets `tools` and the variables in
         `chat_template_kwargs`. Encoder-decoders take `decoder_prompts`, and Whisper `language` and `task`.
+        With Whisper's `return_timestamps=True`, a piece has the `segments` that it completes. Its windows
+        follow `condition_on_prev_tokens`, `no_speech_threshold`, `logprob_threshold`,
+        `compression_ratio_threshold` and `fallback_temperatures`.
         With a draft head, `tree` is a DynamicTree, a StaticTree, paths, or paths for each prompt.
 
         Closing the stream ends its requests.
@@ -190,6 +201,8 @@ class Generator:
         )
         self._require_own_process()
         batch = self._reader.read(prompts, options)
+        if long := [recording.name for recording in batch.recordings if recording.is_long]:
+            raise ValueError(f"{long[0]} is longer than the model's window, and logits() reads one: cut it")
         return list(map(self._logits_of, batch.prompts, sources_of(batch)))
 
     def close(self) -> None:
@@ -210,12 +223,12 @@ class Generator:
         options = Options.of(method, max_new_tokens=max_new_tokens, temperature=temperature, **given)
         batch = self._reader.read(prompts, options)
         statistics = Statistics(sum(batch.source_lengths) or sum(map(len, batch.prompts)))
-        call = Call(self._engine, statistics, self._running)
+        call = Call(self._engine, statistics, functools.partial(self._running, batch.spool))
         self._requests.fill(call, batch, options)
         return batch, call
 
     @contextmanager
-    def _running(self, call: Call) -> Iterator[None]:
+    def _running(self, spool: Spool | None, call: Call) -> Iterator[None]:
         self._require_own_process()
         self.statistics = call.statistics
         self._calls.add(call)
@@ -223,6 +236,8 @@ class Generator:
             yield
         finally:
             self._calls.discard(call)
+            if spool:
+                spool.close()
 
     def _require_own_process(self) -> None:
         self._engine.require_own_process(lambda: any(call.unfinished for call in self._calls))

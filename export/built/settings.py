@@ -8,14 +8,24 @@ from typing import Any
 import numpy as np
 
 from ortops.export.built.description import Decoder
-from ortops.formats.generation import MEL_FILTERS_FILE, SAMPLING_TYPES, Settings, invalid_default
+from ortops.formats.generation import (
+    MEL_FILTERS_FILE,
+    SAMPLING_TYPES,
+    Settings,
+    invalid_default,
+    invalid_whisper_default,
+)
 from ortops.frontend.speech import UNKNOWN_LANGUAGE, language_code, task_tokens
 
 APPLIED_DEFAULTS = ("repetition_penalty", "no_repeat_ngram_size", "bad_words_ids", "min_new_tokens")
-# Whisper's other settings act on audio past 30 s, or on sampling again at a higher temperature.
+_WHISPER_DEFAULTS = (
+    *("return_timestamps", "max_initial_timestamp_index", "condition_on_prev_tokens", "prev_sot_token_id"),
+    *("no_speech_threshold", "logprob_threshold", "compression_ratio_threshold"),
+)
+# Each one's value that is refused, and what transformers then does.
 _REFUSED_FOR_WHISPER = {
-    "return_timestamps": "predict timestamps",
-    "no_speech_threshold": "drop the transcript of silence",
+    "force_unique_generate_call": (True, "drop all audio after the first window"),
+    "_detect_timestamp_from_logprob": (False, "leave out a timestamp rule"),
 }
 
 
@@ -39,6 +49,7 @@ def settings_of(model: Any, decoder: Decoder, tp: int) -> Settings:
         windows=[layer.attention.window for layer in decoder.layers],
         suppress_tokens=tokens("suppress_tokens"),
         begin_suppress_tokens=tokens("begin_suppress_tokens"),
+        max_initial_timestamp_index=None,
     )
     settings = _with_saved_defaults(settings, model.generation_config)
     if not model.config.is_encoder_decoder:
@@ -78,11 +89,11 @@ def _with_whisper_settings(settings: Settings, model: Any) -> Settings:
     from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
     given = vars(model.generation_config).get
-    for name, effect in _REFUSED_FOR_WHISPER.items():
-        if given(name) is not None and given(name) is not False:
+    for name, (refused, effect) in _REFUSED_FOR_WHISPER.items():
+        if given(name) == refused:
             raise ValueError(
-                f"the generation config sets {name}={given(name)!r}, and ortops.Generator cannot {effect}: "
-                "remove it from generation_config.json, or set it to None in model.generation_config"
+                f"the generation config sets {name}={given(name)!r}, and ortops.Generator does not {effect}: "
+                "remove it from generation_config.json, or from model.generation_config"
             )
     languages = {name.strip("<|>"): token for name, token in (given("lang_to_id") or {}).items()}
     settings = dataclasses.replace(
@@ -91,7 +102,10 @@ def _with_whisper_settings(settings: Settings, model: Any) -> Settings:
         task_ids=given("task_to_id"),
         no_timestamps_token_id=given("no_timestamps_token_id"),
         language_codes=dict(TO_LANGUAGE_CODE),
+        **{name: _plain(given(name)) for name in _WHISPER_DEFAULTS if given(name) is not None},
     )
+    if cause := invalid_whisper_default(settings):
+        raise ValueError(f"the generation config's {cause}: correct it, or remove it")
     language, task = given("language"), given("task")
     # A model of English alone does these without a token for them.
     if not languages and language_code(settings, language) == "en":

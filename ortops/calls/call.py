@@ -7,12 +7,21 @@ import threading
 import time
 from collections import defaultdict, deque
 from collections.abc import AsyncGenerator, Callable, Generator
-from typing import Any
+from typing import Any, NamedTuple
 
 from ortops.engine.engine import Engine
 from ortops.engine.request import LogProbs, Request
 from ortops.engine.statistics import Statistics, Traffic
 from ortops.frontend.completion import Completion, ScoredPiece, require_finite
+from ortops.frontend.transcript import Segment, TimedPiece
+
+
+class Kept(NamedTuple):
+    """What a prompt's pieces hold."""
+
+    tokens: list[int]
+    texts: list[str]
+    segments: list[Segment]
 
 
 class Call:
@@ -30,7 +39,7 @@ class Call:
         self._wake: Callable[[], object] | None = None
         # Of each prompt, in place of the pieces. So many of those would set off a full garbage collection,
         # which stalls the engine for 0.3 s in a process that has imported torch.
-        self._kept: defaultdict[int, tuple[list[int], list[str]]] | None = None
+        self._kept: defaultdict[int, Kept] | None = None
 
     def add(self, pieces: list[Any], has_ended: bool) -> None:
         if self._error:
@@ -39,12 +48,18 @@ class Call:
             self._pieces += pieces
         else:
             for piece in pieces:
-                tokens, texts = self._kept[piece.prompt]
+                tokens, texts, segments = self._kept[piece.prompt]
                 tokens.append(piece.token)
                 texts.append(piece.text)
+                if isinstance(piece, TimedPiece):
+                    segments += piece.segments
         self.unfinished -= has_ended
         if self._kept is None or not self.unfinished:
             self._notify()
+
+    def replace(self, request: Request, successor: Request) -> None:
+        """For a listener that ends `request`. The list changes in place, as a cancellation may hold it."""
+        request.successor = self.requests[self.requests.index(request)] = successor
 
     def fail(self, error: BaseException) -> None:
         if not self._error:
@@ -90,9 +105,9 @@ class Call:
         self.engine.require_own_process(lambda: True)
         return True
 
-    def answers(self, prompts: int) -> list[tuple[list[int], list[str]]]:
-        """Each one's new tokens, and their texts. The reader sleeps until the end."""
-        self._kept = defaultdict(lambda: ([], []))
+    def answers(self, prompts: int) -> list[Kept]:
+        """The reader sleeps until the end."""
+        self._kept = defaultdict(lambda: Kept([], [], []))
         # Only the last answer's time counts, so those that may be longest start first.
         self.requests.sort(key=lambda request: request.prompt_length - request.last_length)
         next(self.pieces(), None)
@@ -129,21 +144,37 @@ class Call:
                     await asyncio.sleep(0)  # or a slow reader would keep the loop to itself
 
 
+class Meter:
+    """Keeps the times and the bytes in a call's statistics."""
+
+    def __init__(self, call: Call, traffic: Traffic) -> None:
+        self._call, self._traffic = call, traffic
+
+    def count_step(self, request: Request, is_first: bool, length: int, weight_bytes: int) -> None:
+        """`is_first` says that it gave a prompt's first token. It has read `length` slots of the KV cache."""
+        call, statistics, now = self._call, self._call.statistics, time.perf_counter()
+        if is_first:
+            statistics.prefill_seconds, call.first_token_time = (
+                now - call.started,
+                call.first_token_time or now,
+            )
+            return
+        statistics.rounds += 1
+        statistics.decode_seconds = now - call.first_token_time
+        source_length = request.source.length if request.source else 0
+        statistics.decode_bytes += weight_bytes + self._traffic.of(length, source_length)
+
+
 class Answer:
     """One request's listener."""
 
-    def __init__(self, call: Call, completion: Completion, traffic: Traffic, cache_tokens: int) -> None:
-        self._call, self._completion, self._traffic, self._cache_tokens = (
-            call,
-            completion,
-            traffic,
-            cache_tokens,
-        )
+    def __init__(self, call: Call, meter: Meter, completion: Completion, cache_tokens: int) -> None:
+        self._call, self._meter, self._completion, self._cache_tokens = call, meter, completion, cache_tokens
 
     def on_tokens(
         self, request: Request, tokens: list[int], logprobs: list[LogProbs] | None, weight_bytes: int
     ) -> bool:
-        call, completion, now = self._call, self._completion, time.perf_counter()
+        call, completion = self._call, self._completion
         statistics, is_first, length = call.statistics, not completion.ids, completion.length
         completion.add(*tokens)
         pieces: list[Any] = list(completion.pieces())
@@ -151,19 +182,11 @@ class Answer:
             pieces = [
                 ScoredPiece._make(piece + scores) for piece, scores in zip(pieces, logprobs, strict=False)
             ]
+        self._meter.count_step(request, is_first, length, weight_bytes)
         if is_first:
             statistics.cached_tokens += request.cached_tokens or 0
-            statistics.prefill_seconds, call.first_token_time = (
-                now - call.started,
-                call.first_token_time or now,
-            )
         else:
-            statistics.rounds += 1
             statistics.decoded_tokens += len(pieces)
-            statistics.decode_seconds = now - call.first_token_time
-            statistics.decode_bytes += weight_bytes + self._traffic.of(
-                length, request.source.length if request.source else 0
-            )
         if completion.end == "cache":
             logging.getLogger("ortops").warning(
                 "ortops: prompt %d ends early, as its KV cache of %s tokens is full",

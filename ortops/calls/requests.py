@@ -1,5 +1,6 @@
 """Checks a call's options, and makes a request of each prompt."""
 
+import functools
 import math
 import sys
 from collections.abc import Callable, Sequence
@@ -8,18 +9,21 @@ from typing import Any
 import numpy as np
 
 from ortops.arguments import require_integer
-from ortops.calls.call import Answer, Call, LanguageDetection
+from ortops.calls.call import Answer, Call, LanguageDetection, Meter
+from ortops.calls.transcription import Decoding, Transcription
 from ortops.engine.engine import Engine
 from ortops.engine.request import Request, Source
 from ortops.engine.sampling import Draw, Penalties, Sampling, WordBias, WordBiases
 from ortops.engine.speculative.trees import Tree, plan_trees, usual_nodes
 from ortops.engine.statistics import Traffic
-from ortops.frontend.completion import Completion
+from ortops.frontend.completion import Completion, End
 from ortops.frontend.limits import MOST_TOKENS
 from ortops.frontend.options import Options, is_for_each_prompt
 from ortops.frontend.prompts import Batch
 from ortops.frontend.speech import UNKNOWN_LANGUAGE
 from ortops.frontend.text import Text
+from ortops.frontend.transcript import Transcript
+from ortops.frontend.windows import WindowOptions
 
 _USUAL_NEW_TOKENS = 64
 
@@ -52,31 +56,46 @@ class RequestMaker:
         decode = text.decode if (batch.wants_text or stops) and text.tokenizer else None
         stop_tokens, trees = text.special_tokens_in(stops), self._trees(options.tree, count)
         samplings = self._samplings(options, numbers, eos)
+        meter, decoding = Meter(call, self._traffic), self._decoding(options, eos)
         for index, (prompt, source) in enumerate(zip(batch.prompts, sources_of(batch), strict=True)):
             self._require_room(index + 1, prompt, source)
-            wanted, room = (
-                self._new_tokens(prompt, numbers[index]),
-                self._room - len(prompt) + 1,
-            )  # the last needs no slot
-            if not wanted:
+            if not (wanted := self._new_tokens(prompt, numbers[index])):
                 continue
-            completion = Completion(
+            completion = functools.partial(
+                Completion,
                 index,
                 len(prompt),
-                {"length": wanted, "cache": room},
-                eos,
-                stops,
-                decode,
+                eos_token_ids=eos,
+                stops=stops,
                 before=prompt if batch.continues[index] else (),
                 cleans_spaces=decode is not None and text.cleans_spaces,
                 stop_tokens=stop_tokens,
             )
-            answer = Answer(call, completion, self._traffic, self._room)
-            request = Request(prompt, min(wanted, room), samplings[index], answer, source, trees[index])
+            if source and decoding and decoding.options.apply_to(recording := batch.recordings[index]):
+                limits: dict[End, int] = {"length": numbers[index].get("max_new_tokens", sys.maxsize)}
+                words = functools.partial(
+                    text.decode_below, settings.first_timestamp_id or settings.vocab_size
+                )
+                is_timed = bool(options.return_timestamps)
+                transcript = Transcript(completion(limits, decode=words if decode else None), is_timed)
+                transcription = Transcription(call, meter, decoding, recording, transcript, samplings[index])
+                request = transcription.first_request(prompt, source)
+            else:
+                limits = {"length": wanted, "cache": self._room - len(prompt) + 1}  # the last needs no slot
+                answer = Answer(call, meter, completion(limits, decode=decode), self._room)
+                request = Request(
+                    prompt, min(limits.values()), samplings[index], answer, source, trees[index]
+                )
             if source and UNKNOWN_LANGUAGE in prompt:
                 detection = LanguageDetection(request, index)
                 request = Request(prompt[:1], 1, Sampling(biases=self._language_biases()), detection, source)
             call.requests.append(request)
+
+    def _decoding(self, options: Options, eos: set[int]) -> Decoding | None:
+        """For a speech model."""
+        features = encoder.features if (encoder := self._engine.setup.encoder) else None
+        chosen = WindowOptions.of(options, self._settings, features is not None)
+        return Decoding(self._settings, chosen, eos, self._room, features[1]) if features else None
 
     def _require_room(self, number: int, prompt: Sequence[int], source: Source | None) -> None:
         engine = self._engine

@@ -11,6 +11,13 @@ import ortops
 _DEVICE_HELP = "cuda, cuda:N or cpu (default: CUDA where it works)"
 
 
+def _numbers(text: str) -> list[float]:
+    try:
+        return [float(part) for part in text.split(",")]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a list of numbers with commas between") from None
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="ortops", description="CUDA kernels for transformers in ONNX Runtime."
@@ -30,6 +37,12 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("--no-check", action="store_true", help="skip the comparison with eager torch")
     export.add_argument(
         "--no-cache", action="store_true", help="a decoder without a KV cache, which cannot generate"
+    )
+    export.add_argument(
+        "--max-length", type=int, metavar="N", help="the most tokens of a sequence (default: the model's own)"
+    )
+    export.add_argument(
+        "--adapter", metavar="LORA", help="a LoRA adapter to merge into the model: a hub name, or a folder"
     )
     export.add_argument("--tp", type=int, default=1, metavar="N", help="split a decoder over N ranks")
     export.add_argument(
@@ -93,7 +106,7 @@ def _parser() -> argparse.ArgumentParser:
         "--output", type=Path, metavar="FILE.jsonl", help="for the answers to --input (default: stdout)"
     )
     generate.add_argument(
-        "--max-new-tokens", type=int, metavar="N", help="default: 256, and for Whisper its own limit"
+        "--max-new-tokens", type=int, metavar="N", help="default: 256, and for Whisper the whole transcript"
     )
     generate.add_argument("--temperature", type=float, default=0.0, help="default: 0, which is greedy")
     generate.add_argument("--top-k", type=int, metavar="K", help="draw among the K best tokens")
@@ -131,6 +144,26 @@ def _parser() -> argparse.ArgumentParser:
         "--language", help="for Whisper, such as de or german (default: as saved, or detected)"
     )
     generate.add_argument("--task", help="for Whisper: transcribe or translate (default: as saved)")
+    generate.add_argument(
+        "--timestamps", action="store_true", help="for Whisper: give segments with their start and end times"
+    )
+    generate.add_argument(
+        "--condition-on-prev-tokens",
+        action=argparse.BooleanOptionalAction,
+        help="for Whisper: let each window read the text before it (default: as saved)",
+    )
+    for name, effect in (
+        ("no-speech", "skip a window whose probability of silence is above X, such as 0.6"),
+        ("logprob", "a window fails if its mean log-probability is below X, such as -1"),
+        ("compression-ratio", "a window fails if it compresses by more than X, such as 1.35"),
+    ):
+        generate.add_argument(f"--{name}-threshold", type=float, metavar="X", help=f"for Whisper: {effect}")
+    generate.add_argument(
+        "--fallback-temperatures",
+        type=_numbers,
+        metavar="T,T",
+        help="for Whisper: decode a window that fails again at these, such as 0.2,0.4,0.6,0.8,1",
+    )
     generate.add_argument(
         "--max-length", type=int, metavar="N", help="the most tokens in a prompt's KV cache"
     )

@@ -111,6 +111,8 @@ def _write_answers(feeder: Feeder, file: PromptFile, arguments: Namespace) -> li
 
         def finish(line: Line, answer: Answer) -> None:
             nonlocal tokens, cut
+            if arguments.timestamps and "error" not in answer:
+                answer.setdefault("segments", [])  # a line that asks for no token has no piece
             keep(line, line.label | answer)
             tokens += answer.get("new_tokens", 0)
             cut += answer.get("end") == "cache"

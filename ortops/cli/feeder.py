@@ -11,6 +11,7 @@ from ortops.cli.answers import Answer, Keep
 from ortops.cli.prompt_file import Line, without_index
 from ortops.engine.statistics import Statistics
 from ortops.frontend.completion import NonFiniteLogits, Piece
+from ortops.frontend.transcript import TimedPiece
 from ortops.generator import Generator
 
 _CALL_CHARACTERS = 1 << 22
@@ -30,6 +31,7 @@ class _Call:
     def __init__(self, lines: list[Line], pieces: Iterator[Piece]) -> None:
         self.unfinished = dict(enumerate(lines))
         self.texts: dict[int, list[str]] = {}  # of those that have begun
+        self._segments: dict[int, list[Answer]] = {}  # of those too, with timestamps
         self.pieces: Any = pieces
         self.statistics: Statistics | None = None  # once it has started
         self._decoded = 0  # of the pieces read, all but each line's first
@@ -42,9 +44,15 @@ class _Call:
             piece = next(self.pieces)
             self._decoded += piece.prompt in self.texts
             self.texts.setdefault(piece.prompt, []).append(piece.text)
+            if isinstance(piece, TimedPiece):
+                self._segments.setdefault(piece.prompt, []).extend(
+                    {"start": start, "end": end, "text": text} for start, end, text, _ in piece.segments
+                )
             if piece.end:
-                texts = self.texts.pop(piece.prompt)
-                keep(self.unfinished.pop(piece.prompt), _answer(texts, piece.end))
+                answer = _answer(self.texts.pop(piece.prompt), piece.end)
+                if piece.prompt in self._segments:
+                    answer["segments"] = self._segments.pop(piece.prompt)
+                keep(self.unfinished.pop(piece.prompt), answer)
         if not self.unfinished:
             next(self.pieces, None)
 

@@ -10,6 +10,23 @@ from ortops.cli.generation import call_options, open_generator, read_summary, tr
 from ortops.distributed.mesh import Mesh
 from ortops.engine.statistics import Statistics
 from ortops.frontend.completion import Piece
+from ortops.frontend.transcript import TimedPiece
+
+
+def _clock(seconds: float) -> str:
+    minutes, milliseconds = divmod(round(seconds * 1000), 60_000)
+    return f"{minutes // 60:02}:{minutes % 60:02}:{milliseconds / 1000:06.3f}"
+
+
+def _shown(piece: Piece | TimedPiece, is_last_prompt: bool) -> str:
+    """Segments have a line each, and an empty line parts those of two recordings."""
+    if not isinstance(piece, TimedPiece):
+        return piece.text + "\n" * bool(piece.end)
+    lines = (
+        f"[{_clock(start)} --> {_clock(end)}] {' '.join(text.split())}\n"
+        for start, end, text, _ in piece.segments
+    )
+    return "".join(lines) + "\n" * (bool(piece.end) and not is_last_prompt)
 
 
 def _print_in_order(pieces: Iterable[Piece], count: int) -> None:
@@ -20,7 +37,7 @@ def _print_in_order(pieces: Iterable[Piece], count: int) -> None:
         waiting[piece.prompt].append(piece)
         while current < count and waiting[current]:
             ready = waiting[current].pop(0)
-            print(ready.text, end="\n" if ready.end else "", flush=True)
+            print(_shown(ready, current == count - 1), end="", flush=True)
             current += bool(ready.end)
 
 

@@ -24,6 +24,10 @@ NUMBERS = (
     "frequency_penalty",
     "no_repeat_ngram_size",
 )
+_FOR_WHISPER = (
+    *("language", "task", "condition_on_prev_tokens", "fallback_temperatures"),
+    *("no_speech_threshold", "logprob_threshold", "compression_ratio_threshold"),
+)
 
 
 def tree_of(arguments: Namespace) -> DynamicTree | StaticTree | None:
@@ -57,7 +61,9 @@ def call_options(
     chat = generator.has_chat_template and not arguments.raw
     if arguments.system is not None and not chat:
         raise ValueError("--system needs a model with a chat template, and no --raw")
-    options = {name: getattr(arguments, name) for name in (*NUMBERS, "stop", "language", "task")}
+    options = {name: getattr(arguments, name) for name in (*NUMBERS, "stop", *_FOR_WHISPER)}
+    if arguments.timestamps:
+        options["return_timestamps"] = True
     if arguments.max_new_tokens is None and not generator.takes_audio:
         options["max_new_tokens"] = _USUAL_NEW_TOKENS
     return options | {"chat": chat, "tree": tree}

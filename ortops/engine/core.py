@@ -174,7 +174,7 @@ class Core:
         for request, tokens, logprobs in results:
             try:
                 if not request.is_done and request.listener.on_tokens(request, tokens, logprobs, share):
-                    self.scheduler.end(request)
+                    self.scheduler.finish(request)
             except Exception as error:
                 self.scheduler.end(request)
                 request.listener.on_error(error)

@@ -82,7 +82,7 @@ class ModelRunner:
             blocks = [request.source_blocks for request in plan.encoded]
             self._encoder.run(sources, blocks, self._cache.buffers(self._model))
         step: Step = self._kept(Step, StepShape.of(plan, self._model.is_fused_on_gpu))
-        step.start(plan, self._rows)
+        drawn_from = step.start(plan, self._rows)
         self._rows, self._round = {entry.request: row for row, entry in enumerate(entries)}, None
         if features := step.results.get("features"):
             ends = zip(entries, itertools.accumulate(entry.size for entry in entries), strict=True)
@@ -91,10 +91,15 @@ class ModelRunner:
             )
         download = next(self._downloads)
         scored = self._workspace.sampler.score(entries, step.results["logits"], step.tokens)
-        tokens, *scores = download.start([step.tokens, *scored])
+        summed = self._workspace.sampler.score_drawn(entries, drawn_from, step.tokens)
+        tokens, *scores = download.start([step.tokens, *scored, *summed])
+        drawn_logprobs = scores.pop() if summed else ()
 
         def finish() -> list[Result]:
             self._wait_for(download)
+            for entry, logprob in zip(entries, drawn_logprobs, strict=False):
+                if entry.samples and entry.request.sampling.sums_logprobs:
+                    entry.request.logprob_sum += float(logprob)
             return [
                 (entry.request, [token], _logprobs(entry, scores, [row]) if scores else None)
                 for row, (entry, token) in enumerate(zip(entries, tokens.tolist(), strict=False))

@@ -57,6 +57,8 @@ class Request:
         self.prompt_length, self.last_length = len(prompt), len(prompt) + most_new_tokens
         self.sampling, self.listener, self.source, self.tree = sampling, listener, source, tree
         self.cached_tokens: int | None = None  # of its prompt or its source, once it has started
+        self.logprob_sum = 0.0  # of the new tokens, after penalties and bans, if `sampling` asks for it
+        self.successor: Request | None = None  # from its listener, to take its place as it ends
         self.is_done = False
         self.is_suspect = False  # it was in a step that failed, and runs alone until its next token
 

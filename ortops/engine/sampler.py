@@ -9,7 +9,7 @@ from onnx import TensorProto
 from ortops.engine.device import Device
 from ortops.engine.request import Entry, LogProbs
 from ortops.engine.runs import Layout, PackedTensors, Queued
-from ortops.engine.sampling import Draw, Penalties, Sampling, WordBiases
+from ortops.engine.sampling import Draw, Penalties, Sampling, TimestampIds, WordBiases
 from ortops.engine.single_ops import SingleOps
 from ortops.runtime.arrays import Buffer, onnx_type
 
@@ -73,6 +73,9 @@ def _adjustment_inputs(rows: Rows) -> dict[str, Any]:
     columns = zip(*(sampling.penalties for sampling in samplings), strict=True)
     for name, column in zip(Penalties._fields, columns, strict=True):
         inputs[name] = np.array(column, np.float32 if name.endswith("penalty") else np.int32)
+    if any(sampling.timestamps for sampling in samplings):
+        ids = [sampling.timestamps or TimestampIds() for sampling in samplings]
+        inputs["timestamp_ids"] = np.array(ids, np.int32)
     return inputs | _word_inputs([sampling.biases for sampling in samplings])
 
 
@@ -105,8 +108,11 @@ class Sampler:
         nodes: Mapping[str, Buffer],
         controls: Mapping[str, Buffer],
         tokens: Buffer,
-    ) -> None:
-        """Replaces the plain draw's tokens. `nodes` has each row's `input_ids`, and a tree's `ancestors`."""
+    ) -> Buffer:
+        """Replaces the plain draw's tokens, and gives the adjusted logits.
+
+        `nodes` has each row's `input_ids`, and a tree's `ancestors`.
+        """
         inputs = _adjustment_inputs(rows)
         layouts = {name: (values.shape, onnx_type(values.dtype) or 0) for name, values in inputs.items()}
         packed = PackedTensors(self._device, layouts, scratch="adjustments")
@@ -118,16 +124,25 @@ class Sampler:
             "AdjustLogits", {"logits": logits, **nodes, **packed.buffers}, {"adjusted": adjusted}
         ).queue()
         self.draw(adjusted, controls, tokens).queue()
+        return adjusted
 
     def score(self, entries: Sequence[Entry], logits: Buffer, tokens: Buffer) -> list[Buffer]:
         """The parts of `Scores`, if a request asks for them. `logits` are not adjusted."""
         tops = [top for entry in entries if (top := entry.request.sampling.logprobs) is not None]
         if not tops:
             return []
-        rows, top = logits.shape[0], max(*tops, 1)
+        return self._scores("reported", logits, tokens, max(*tops, 1))
+
+    def score_drawn(self, entries: Sequence[Entry], logits: Buffer, tokens: Buffer) -> list[Buffer]:
+        """The tokens' log-probabilities, if a request sums them. `logits` are those that the draw read."""
+        is_wanted = any(entry.request.sampling.sums_logprobs for entry in entries)
+        return self._scores("summed", logits, tokens, 1)[:1] if is_wanted else []
+
+    def _scores(self, purpose: str, logits: Buffer, tokens: Buffer, top: int) -> list[Buffer]:
+        rows = logits.shape[0]
         layouts = (([rows], _FLOAT), ([rows, top], _INT), ([rows, top], _FLOAT))
         into = {
-            name: self._device.scratch(name, *layout)
+            name: self._device.scratch((purpose, name), *layout)
             for name, layout in zip(Scores._fields, layouts, strict=True)
         }
         self._ops("TokenLogProbs", {"logits": logits, "tokens": tokens}, into, top=top).queue()

@@ -44,6 +44,14 @@ class Draw(NamedTuple):
     min_p: float = 0.0
 
 
+class TimestampIds(NamedTuple):
+    """For Whisper's timestamp rules, as AdjustLogits takes them."""
+
+    end_of_text: int = 0
+    first: int = 0
+    last_initial: int = 0
+
+
 class Sampling:
     """Each request has its own stream of random numbers, so its draws do not depend on what else runs."""
 
@@ -54,14 +62,19 @@ class Sampling:
         penalties: Penalties | None = None,
         biases: WordBiases | None = None,
         logprobs: int | None = None,
+        timestamps: TimestampIds | None = None,
+        sums_logprobs: bool = False,
     ) -> None:
-        """`logprobs` counts the likeliest tokens to report beside each new one."""
+        """`logprobs` counts the likeliest tokens to report beside each new one.
+
+        With `sums_logprobs`, the request gets its `logprob_sum`.
+        """
         self.draw, self.penalties, self.biases = draw or Draw(), penalties or Penalties(), biases
-        self.logprobs = logprobs
-        penalises = self.penalties != Penalties()
-        self.needs_history = penalises or bool(biases and biases.needs_history)
+        self.logprobs, self.timestamps, self.sums_logprobs = logprobs, timestamps, sums_logprobs
+        adjusts_all = self.penalties != Penalties() or timestamps is not None
+        self.needs_history = adjusts_all or bool(biases and biases.needs_history)
         # The new tokens for which AdjustLogits has something to do.
-        self.adjusted_tokens = ALWAYS if penalises else biases.last_until if biases else 0
+        self.adjusted_tokens = ALWAYS if adjusts_all else biases.last_until if biases else 0
         self.seed = seed
         self._stream: np.random.Generator | None = None
         self._drawn: list[Any] = []

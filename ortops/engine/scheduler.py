@@ -39,6 +39,13 @@ class Scheduler:
             del self.running[request]
             self.tables.detach(request)
 
+    def finish(self, request: Request) -> None:
+        """Ends it. Its successor, if it has one, starts before those that wait."""
+        self.end(request)
+        if successor := request.successor:
+            request.successor, self.waiting[successor] = None, None
+            self.waiting.move_to_end(successor, last=False)
+
     def plan(self) -> Plan:
         plan = Plan()
         for request in self.running:

@@ -27,11 +27,11 @@ class Statistics:
 
     @property
     def tokens_per_second(self) -> float:
-        return self.decoded_tokens / self.decode_seconds if self.decoded_tokens else 0
+        return self.decoded_tokens / self.decode_seconds if self.decode_seconds else 0
 
     @property
     def bytes_per_second(self) -> float:
-        return self.decode_bytes / self.decode_seconds if self.decoded_tokens else 0
+        return self.decode_bytes / self.decode_seconds if self.decode_seconds else 0
 
 
 class Traffic:

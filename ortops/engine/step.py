@@ -86,18 +86,20 @@ class Step:
             ]
             self._head_runs = RunSequence(device, runs, model.cuda_graph)
 
-    def start(self, plan: Plan, earlier_rows: Mapping[Request, int]) -> None:
-        """`earlier_rows` are the requests' rows in the step before."""
+    def start(self, plan: Plan, earlier_rows: Mapping[Request, int]) -> Buffer:
+        """Gives the logits that the draw reads. `earlier_rows` are the requests' rows in the step before."""
         workspace, entries = self._workspace, plan.entries
         known = self._fill_tokens(entries, earlier_rows)
         fill_tables(self._controls.arrays, workspace.cache, entries)
         self._fill_draws(entries)
         upload = workspace.ids.address + 4 * workspace.most_rows, known.buffer_info()[0], 4 * len(known)
         self._runs.start([*self._controls.upload, upload])
-        if any(map(needs_adjusting, entries)):
-            self._draw_adjusted(entries)
+        logits = (
+            self._draw_adjusted(entries) if any(map(needs_adjusting, entries)) else self.results["logits"]
+        )
         if self._head_runs:
             self._head_runs.start()
+        return logits
 
     def _fill_tokens(self, entries: list[Entry], earlier_rows: Mapping[Request, int]) -> "array[int]":
         """Gives the ids that the host knows. The draft head reads one past the end of each chunk."""
@@ -141,11 +143,11 @@ class Step:
             if draws[row].temperature and entry.samples:
                 (controls["uniform"][row],) = entry.request.sampling.uniform(new_tokens_before(entry), 1)
 
-    def _draw_adjusted(self, entries: list[Entry]) -> None:
+    def _draw_adjusted(self, entries: list[Entry]) -> Buffer:
         workspace, given, rows = self._workspace, self._controls.buffers, self.tokens.shape[0]
         last_ids = workspace.model.device.scratch("last ids", [rows, 1], _INT)
         workspace.ops.take(self._input_ids, given["logit_rows"], last_ids).queue()
         padded = [*entries, *[None] * (rows - len(entries))]
-        workspace.sampler.draw_adjusted(
+        return workspace.sampler.draw_adjusted(
             padded, self.results["logits"], {"input_ids": last_ids}, given, self.tokens
         )

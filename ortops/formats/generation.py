@@ -66,6 +66,13 @@ class Settings:
     forced_tokens: list[int] | None = (
         None  # follow the first token, if there is neither a language nor a task
     )
+    return_timestamps: bool = False
+    max_initial_timestamp_index: int | None = 50  # the original checkpoints', for a folder that lacks it
+    condition_on_prev_tokens: bool = False
+    prev_sot_token_id: int | None = None
+    no_speech_threshold: float | None = None
+    logprob_threshold: float | None = None
+    compression_ratio_threshold: float | None = None
     # With a draft head.
     draft_weight_bytes: int | None = None  # that the head reads for one layer of a tree
     # The checkpoint's saved defaults for each call. Format 1 has none.
@@ -74,6 +81,23 @@ class Settings:
     bad_words_ids: list[list[int]] | None = None
     min_new_tokens: int = 0
     sampling: dict[str, Any] | None = None  # some of SAMPLING_TYPES: for a server to read, and not applied
+
+    @property
+    def first_timestamp_id(self) -> int | None:
+        """Whisper's <|0.00|>, if the model can predict timestamps."""
+        before = self.no_timestamps_token_id
+        return (
+            before + 1
+            if before is not None and 0 <= before < self.vocab_size - 1 and self.eos_token_ids
+            else None
+        )
+
+    @property
+    def previous_text_id(self) -> int | None:
+        """Whisper's <|startofprev|>. Unless it is saved, transformers takes the last but one suppressed."""
+        if self.prev_sot_token_id is not None:
+            return self.prev_sot_token_id
+        return self.suppress_tokens[-2] if len(self.suppress_tokens) > 1 else None
 
 
 def is_a(value: object, kind: Any) -> bool:
@@ -104,6 +128,30 @@ def invalid_default(settings: Settings) -> str | None:
             return f"sampling has {name!r}, expected some of {', '.join(SAMPLING_TYPES)}"
         if not (is_a(value, kind := SAMPLING_TYPES[name]) and math.isfinite(value)):
             return f"{name} is {value!r}, expected {'a finite ' * (kind is float)}{kind.__name__}"
+    return None
+
+
+def invalid_whisper_default(settings: Settings) -> str | None:
+    """As `invalid_default`."""
+    for name in ("return_timestamps", "condition_on_prev_tokens"):
+        if not is_a(value := getattr(settings, name), bool):
+            return f"{name} is {value!r}, expected true or false"
+    for name, kind, least, most, expected in (
+        ("max_initial_timestamp_index", int, 0, math.inf, "an integer from 0 on"),
+        ("prev_sot_token_id", int, 0, settings.vocab_size - 1, f"a token id below {settings.vocab_size}"),
+        ("no_speech_threshold", float, 0, 1, "a probability"),
+        ("logprob_threshold", float, -math.inf, math.inf, "a finite number"),
+        ("compression_ratio_threshold", float, 0, math.inf, "a finite number from 0 on"),
+    ):
+        value = getattr(settings, name)
+        if value is not None and not (is_a(value, kind) and math.isfinite(value) and least <= value <= most):
+            return f"{name} is {value!r}, expected {expected}"
+    for name, is_set in (
+        ("return_timestamps", settings.return_timestamps),
+        ("no_speech_threshold", settings.no_speech_threshold is not None),
+    ):
+        if is_set and settings.first_timestamp_id is None:
+            return f"{name} is set, and needs an eos_token_id, and timestamps after a no_timestamps_token_id"
     return None
 
 
@@ -140,7 +188,7 @@ def read_settings(folder: Path) -> Settings:
     if "generation" not in manifest:
         raise ValueError(
             f"{folder} holds a {manifest.get('architecture')} without a KV cache, which cannot generate; "
-            f"these can: {', '.join(formats.GENERATING_ARCHITECTURES)}"
+            "export a decoder, and leave out cache=False (--no-cache)"
         )
     given = manifest["generation"]
     if not isinstance(given, dict):
@@ -152,7 +200,7 @@ def read_settings(folder: Path) -> Settings:
         if field.name in given and not is_a(given[field.name], field.type):
             raise damaged(path, f"{field.name} is {given[field.name]!r}")
     settings = Settings(**{field.name: given[field.name] for field in fields if field.name in given})
-    if cause := invalid_default(settings):
+    if cause := invalid_default(settings) or invalid_whisper_default(settings):
         raise damaged(path, cause)
     check_files(folder, manifest.get("files"), manifest.get("data_bytes"))
     return settings

@@ -1,6 +1,7 @@
-"""Mono samples at Whisper's rate, from a file or an array."""
+"""Mono samples at Whisper's rate, from a file or an array. They come in blocks, as there may be hours."""
 
 import itertools
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,22 +11,19 @@ from ortops.formats.generation import lacks_text_extra
 
 SAMPLE_RATE = 16_000
 _MOST_CHANNELS = 8
+_ARRAY_BLOCK = 2**16
 
 
-def too_long(label: str, lasts: str, most_samples: int) -> ValueError:
-    return ValueError(
-        f"{label} lasts {lasts} s, and the model takes {most_samples / SAMPLE_RATE:g}: cut it into parts"
-    )
+def _form(frame: Any) -> tuple[str, str, int]:
+    return frame.format.name, frame.layout.name, frame.sample_rate
 
 
-def read_audio(path: Path, most_samples: int) -> Any:
-    """Reads no further than it takes to refuse a longer file."""
+def file_blocks(path: Path) -> Iterator[Any]:
     try:
         import av
     except ImportError as error:
         raise lacks_text_extra("audio files need PyAV") from error
 
-    parts, count = [np.zeros(0)], 0
     # FFmpeg gets an open file and no protocol, so neither a name nor a playlist makes it open anything else.
     options = {"protocol_whitelist": "none"}
     try:
@@ -35,25 +33,29 @@ def read_audio(path: Path, most_samples: int) -> Any:
         ):
             if not container.streams.audio:
                 raise ValueError(f"{path} has no audio stream")
-            # The channels stay, as FFmpeg's mix of floats is louder than their mean.
-            resampler = av.AudioResampler("flt", rate=SAMPLE_RATE)
-            for frame in itertools.chain(container.decode(audio=0), [None]):
-                for part in resampler.resample(frame):
-                    parts.append(part.to_ndarray().reshape(part.samples, -1).mean(1, np.float64))
-                    count += part.samples
-                if count > most_samples:
-                    raise too_long(str(path), f"over {most_samples / SAMPLE_RATE:g}", most_samples)
+            # The rate and the channels may change midway, as in a broadcast.
+            for _, frames in itertools.groupby(container.decode(audio=0), _form):
+                # The channels stay, as FFmpeg's mix of floats is louder than their mean.
+                resampler = av.AudioResampler("flt", rate=SAMPLE_RATE)
+                for frame in itertools.chain(frames, [None]):
+                    for part in resampler.resample(frame):
+                        yield part.to_ndarray().reshape(part.samples, -1).mean(1, np.float64)
     except av.FFmpegError as error:
         raise ValueError(
             f"{path} is not a whole WAV file, nor other audio that FFmpeg reads ({error.strerror})"
         ) from error
-    return np.concatenate(parts)
 
 
-def mono(values: Any) -> Any:
-    """Mixes [samples, channels], and stereo's [channels, samples]. Any other array stays as it is."""
-    if values.ndim == 2 and values.shape[0] <= min(2, values.shape[1]):
-        return values.mean(0, np.float64)
-    if values.ndim == 2 and values.shape[1] <= _MOST_CHANNELS:
-        return values.mean(1, np.float64)
-    return values
+def by_channel(values: Any) -> Any:
+    """As [samples, channels], which [samples] and stereo's [channels, samples] become. None for any other."""
+    if values.ndim != 2:
+        return values[:, None] if values.ndim == 1 else None
+    if values.shape[0] <= min(2, values.shape[1]):
+        return values.T
+    return values if values.shape[1] <= _MOST_CHANNELS else None
+
+
+def array_blocks(samples: Any) -> Iterator[Any]:
+    """Of [samples, channels]."""
+    for first in range(0, len(samples), _ARRAY_BLOCK):
+        yield samples[first : first + _ARRAY_BLOCK].mean(1, np.float64)

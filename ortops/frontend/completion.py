@@ -86,7 +86,17 @@ class Completion:
             is_last = len(self.ids) == self._limit
             self.end = "eos" if token in self._eos else self._limit_name if is_last else None
 
-    def pieces(self) -> Iterator[Piece]:
+    def finish(self, token: int, end: End) -> None:
+        self.ids.append(token)
+        self.end = end
+
+    @property
+    def held_characters(self) -> int:
+        """Those that wait, as they may be the start of a stop string."""
+        return len(_MARKS.sub("", self._held))
+
+    def pieces(self, ends_text: bool = False) -> Iterator[Piece]:
+        """With `ends_text`, later tokens are decoded apart from these."""
         while self._given < len(self.ids):
             token = self.ids[self._given]
             self._given += 1
@@ -96,6 +106,9 @@ class Completion:
                 text = self._detokenizer.add(token)
                 if end or token in self._marks:
                     text += self._detokenizer.flush() + self._marks.get(token, "")
+                elif ends_text and self._given == len(self.ids):
+                    text += self._detokenizer.flush()
+                    self._detokenizer = self._detokenizer.fresh()
             if self._stops:
                 text, end = self._before_stops(self._held + text, end)
             yield Piece(self.prompt, token, text, end)

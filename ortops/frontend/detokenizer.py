@@ -55,6 +55,10 @@ class Detokenizer:
         text = self._take(self._latest)
         return self._cleaner.add(text, True) if self._cleaner else text
 
+    def fresh(self) -> "Detokenizer":
+        """One for a new text."""
+        return Detokenizer(self._decode, (), self._cleaner is not None)
+
     def _has_text(self, token: int) -> bool:
         return bool(self._decode([token, token]))  # twice, as a text's first space may be dropped
 

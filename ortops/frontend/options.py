@@ -79,6 +79,12 @@ class Options:
     decoder_prompts: Any = None
     language: str | None = None
     task: str | None = None
+    return_timestamps: bool | None = None
+    condition_on_prev_tokens: bool | None = None
+    no_speech_threshold: float | None = None
+    logprob_threshold: float | None = None
+    compression_ratio_threshold: float | None = None
+    fallback_temperatures: Sequence[float] | None = None
     tree: Any = None
 
     @classmethod

@@ -1,6 +1,6 @@
 """From what a caller passes to the token ids and the encoder inputs of a batch."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ from ortops.frontend import limits, speech
 from ortops.frontend.chat import ChatTemplate
 from ortops.frontend.messages import is_conversation, messages_of, template_variables
 from ortops.frontend.options import Options
+from ortops.frontend.recordings import Recording, RecordingReader, Spool
 from ortops.frontend.text import Text
 from ortops.runtime import arrays
 
@@ -22,6 +23,8 @@ class Batch(NamedTuple):
     wants_text: bool
     encoder_inputs: list[dict[str, Any]]  # for each prompt, with an encoder
     source_lengths: list[int]  # of the encoder's results
+    recordings: Sequence[Recording] = ()  # for a speech model, whose inputs above are their first windows
+    spool: Spool | None = None  # which holds the long ones
 
 
 def _on_host(value: Any) -> Any:
@@ -42,6 +45,7 @@ class PromptReader:
         """`features` is the shape of a speech encoder's input."""
         self._folder, self._settings, self._text, self._features = folder, settings, text, features
         self._max_length = max_length
+        self._recordings = RecordingReader(folder, features) if features else None
         self._has_encoder = settings.decoder_start_token_id is not None
         self._most_tokens = (
             limits.MOST_SOURCE_TOKENS if self._has_encoder else max_length or limits.MOST_TOKENS
@@ -56,10 +60,12 @@ class PromptReader:
         if (options.tools or options.chat_template_kwargs) and not all(is_chat):
             raise ValueError("tools and chat_template_kwargs need lists of messages, or texts with chat=True")
 
-        if self._features:
-            features = [speech.features_of(*entry, self._folder, self._features) for entry in labelled]
+        recordings, spool = [], None
+        if self._features and self._recordings:
+            spool = Spool()
+            recordings = [self._recordings.read(*entry, spool) for entry in labelled]
             lengths, wants_text = [self._features[1] // 2] * len(given), self._text.has_tokenizer
-            inputs = [{"input_features": np.array(values)} for values in features]
+            inputs = [{"input_features": recording.window(0)} for recording in recordings]
         else:
             ids = [self._ids_of(*entry, options) for entry in labelled]
             kinds = {isinstance(prompt, str) or is_conversation(prompt) for prompt in given}
@@ -75,7 +81,7 @@ class PromptReader:
             inputs = [{"input_ids": np.array(row), "attention_mask": np.ones(len(row), bool)} for row in ids]
         starts = self._fitting(self._starts(len(given), options.decoder_prompts, tasks))
         continues = [options.decoder_prompts is not None] * len(given)
-        return Batch(starts, continues, is_lone, wants_text, inputs, lengths)
+        return Batch(starts, continues, is_lone, wants_text, inputs, lengths, recordings, spool)
 
     def _listed(self, prompts: Any) -> tuple[list[Any], bool]:
         """The prompts, and whether one stood alone."""

@@ -1,28 +1,15 @@
-"""Whisper's inputs: log-mel features from audio, and the tokens that start a transcript."""
+"""Tells one recording from a batch of them, and gives the tokens that start a transcript."""
 
 import numbers
-import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ortops.formats.generation import MEL_FILTERS_FILE, Settings, damaged
-from ortops.frontend.audio import SAMPLE_RATE, mono, read_audio, too_long
+from ortops.formats.generation import Settings
+from ortops.frontend.recordings import HOP
 
-_HOP = 160
 UNKNOWN_LANGUAGE = -1  # in a decoder prompt, until it is detected
-
-
-def _log_mel(samples: Any, filters: Any, frames: int) -> Any:
-    """`filters` is [mel bins, frequencies]. Silence fills the frames."""
-    width = 2 * (filters.shape[1] - 1)
-    padded = np.pad(np.pad(samples, (0, frames * _HOP - len(samples))), width // 2, "reflect")
-    windows = np.lib.stride_tricks.sliding_window_view(padded, width)[::_HOP][:frames]
-    power = np.abs(np.fft.rfft(windows * np.hanning(width + 1)[:-1])) ** 2
-    levels = np.log10(np.maximum(filters @ power.T, 1e-10))
-    return np.maximum(levels, levels.max() - 8) / 4 + 1
 
 
 def is_one_recording(prompts: Sequence[Any], shape: tuple[int, int]) -> bool:
@@ -32,39 +19,9 @@ def is_one_recording(prompts: Sequence[Any], shape: tuple[int, int]) -> bool:
         return True
     if not isinstance(first, list | tuple | np.ndarray) or np.ndim(first) != 1:
         return False
-    is_channels = len(first) < min(_HOP, len(prompts))
+    is_channels = len(first) < min(HOP, len(prompts))
     is_features = len(prompts) == shape[0] and len(first) <= shape[1]
     return (is_channels or is_features) and np.shape(prompts[-1]) == np.shape(first)
-
-
-def features_of(prompt: Any, label: str, folder: Path, shape: tuple[int, int]) -> Any:
-    """`prompt` is audio, or already has the encoder's `shape`: [mel bins, frames]."""
-    most_samples = shape[1] * _HOP
-    if isinstance(prompt, str | Path):
-        if not os.path.isfile(prompt):
-            raise FileNotFoundError(
-                f"{label} is {str(prompt)!r:.200}, and a speech model expects samples or a local audio file"
-            )
-        prompt = read_audio(Path(prompt), most_samples)
-    given = np.asarray(prompt)
-    if given.size == 0:
-        raise ValueError(f"{label} is empty")
-    if "float" not in given.dtype.name or (given.shape != shape and (samples := mono(given)).ndim != 1):
-        raise ValueError(
-            f"{label} is {given.dtype} {list(given.shape)}, expected floats: [samples] or "
-            f"[samples, channels] at {SAMPLE_RATE} Hz, or features {list(shape)}"
-        )
-    if not np.isfinite(given).all():
-        raise ValueError(f"{label} has values that are NaN or infinite")
-    if given.shape == shape:
-        return given
-    if len(samples) > most_samples:
-        raise too_long(label, f"{len(samples) / SAMPLE_RATE:.2f}", most_samples)
-    try:
-        filters = np.load(folder / MEL_FILTERS_FILE, allow_pickle=False)
-    except (ValueError, EOFError) as error:
-        raise damaged(folder / MEL_FILTERS_FILE, error) from error
-    return _log_mel(samples.astype(np.float64), filters, shape[1])
 
 
 def language_code(settings: Settings, language: Any) -> str:

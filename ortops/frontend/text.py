@@ -74,6 +74,9 @@ class Text:
         own = [id for id, is_added in zip(ids, added, strict=True) if not is_added]
         return own if own and added[0] and own[0] == ids[0] else ids
 
+    def decode_below(self, limit: int, ids: Sequence[int]) -> str:
+        return self.decode([id for id in ids if id < limit])
+
     def decode(self, ids: Sequence[int]) -> str:
         """Without special tokens, and before any cleaning of spaces."""
         text: str = self.tokenizer.decode(ids, skip_special_tokens=True)

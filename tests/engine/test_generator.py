@@ -284,7 +284,7 @@ def edit(**changes):
         (
             "ortops.json",
             lambda path: path.write_text('{"format_version": 1}'),
-            "which cannot generate; these",
+            "which cannot generate; export a decoder",
         ),
         ("model.onnx", None, "lacks model.onnx"),
         ("model.onnx", halve, "model.onnx is not an ONNX file, or is cut short"),

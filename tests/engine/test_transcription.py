@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import io
 import json
 import shutil
 import struct
@@ -17,7 +18,7 @@ from ortops.cli import main
 from ortops.export import export_pretrained
 from ortops.export.built.exporter import adapter_for
 from ortops.export.built.settings import settings_of
-from ortops.frontend.audio import read_audio
+from ortops.frontend.audio import file_blocks
 from ortops.runtime.environment import CPU
 from tests.support import hub
 from tests.support.decoders import build, byte_tokenizer
@@ -100,9 +101,22 @@ def test_files_of_any_format_give_their_sound(tmp_path, rate):
     files.append(write_wav(tmp_path / "six.mp3", np.tile(samples, 3), rate, 24, True))
     expected = tones(16000).mean(1)
     for file in files:
-        found = read_audio(file, len(expected))
+        found = np.concatenate(list(file_blocks(file)))
         assert len(found) == len(expected)
         np.testing.assert_allclose(found[64:-64], expected[64:-64], atol=2e-4, err_msg=file.name)
+
+
+def test_a_file_may_change_its_rate_and_its_channels(tmp_path):
+    av, parts = pytest.importorskip("av"), []
+    for rate, layout in ((44100, "stereo"), (16000, "mono")):
+        with av.open(part := io.BytesIO(), "w", "adts") as file:
+            stream = file.add_stream("aac", rate, layout=layout)
+            frame = av.AudioFrame.from_ndarray(tones(rate, 2)[:, :1].T.astype("f4"), "flt", "mono")
+            frame.rate = rate
+            file.mux([*stream.encode(frame), *stream.encode(None)])
+        parts.append(part.getvalue())
+    (tmp_path / "a.aac").write_bytes(b"".join(parts))
+    assert 4 <= sum(map(len, file_blocks(tmp_path / "a.aac"))) / 16000 < 4.2
 
 
 def test_wrong_files(folder, tmp_path, monkeypatch):
@@ -113,7 +127,11 @@ def test_wrong_files(folder, tmp_path, monkeypatch):
     (tmp_path / "list.txt").write_text("ffconcat version 1.0\nfile good.wav\n")
     (tmp_path / "empty.wav").touch()
     for prompt, error, message in [
-        (write_wav(tmp_path / "long.wav", tones(44100, 0.41), 44100, 16), ValueError, "lasts over 0.4 s"),
+        (
+            write_wav(tmp_path / "long.wav", tones(44100, 0.41), 44100, 16),
+            ValueError,
+            "long.wav is longer than",
+        ),
         (write_wav(tmp_path / "none.wav", tones(16000, 0), 16000, 16), ValueError, "prompt 1 is empty"),
         ("empty.wav", ValueError, "nor other audio that FFmpeg reads"),
         ("list.txt", ValueError, "nor other audio that FFmpeg reads"),  # it may open no other file
@@ -152,7 +170,7 @@ def test_a_lone_array_is_one_prompt(folder):
     assert generator.generate(stereo.T, 5) == generator.generate([stereo[:, 0], stereo[:, 1]], 5)
     for prompts, message in [
         (features[:, :30], r"float32 \[8, 30\], expected floats"),
-        (np.zeros((6401, 2)), "lasts 0.40 s, and the model takes 0.4: cut it"),
+        (np.zeros((6401, 2)), "prompt 1 is longer than the model's window.* the model has no timestamps"),
         ([np.zeros(0), mono], "prompt 1 is empty"),
         (np.full(99, np.nan), "NaN or infinite"),
         (np.zeros(99, np.int16), "int16"),
@@ -234,8 +252,12 @@ def test_english_is_no_setting_for_a_model_of_english_alone(model):
 @pytest.mark.parametrize(
     ("saved", "message"),
     [
-        ({"return_timestamps": True}, "sets return_timestamps=True, and ortops.Generator cannot"),
-        ({"no_speech_threshold": 0.6}, "sets no_speech_threshold=0.6"),
+        ({"return_timestamps": True}, "return_timestamps is set, and needs an eos_token_id, and timestamps"),
+        ({"return_timestamps": "word"}, "return_timestamps is 'word', expected true or false"),
+        ({"no_speech_threshold": 6}, "no_speech_threshold is 6, expected a probability"),
+        ({"max_initial_timestamp_index": -1}, "max_initial_timestamp_index is -1"),
+        ({"temperature": (0.0, 0.2)}, r"temperature is \[0.0, 0.2\]"),
+        ({"force_unique_generate_call": True}, "sets force_unique_generate_call=True"),
         (MULTILINGUAL | {"language": "french"}, "config's language is 'french', and the model has en, de"),
         ({"task": "translate"}, "config's task is 'translate'"),
         ({"forced_decoder_ids": [[1, 5], [3, 6]]}, "forced_decoder_ids is"),
