@@ -126,6 +126,12 @@ def test_other_experts_are_refused_by_name(tmp_path, change, message):
         export_block(block, tmp_path)
 
 
+def test_the_refusals_advice_works(tmp_path):
+    block = block_of("Qwen3MoeModel", hidden_act="relu", experts_implementation="batched_mm")
+    report = export_block(block, tmp_path)
+    assert "MoE" not in op_types(report.path) and max(report.errors.values()) < 1e-5
+
+
 def test_the_check_follows_near_ties_but_no_wrong_choice(tmp_path, monkeypatch):
     """Each logit of an odd expert is within fp16's rounding of the one before it."""
     model = mixtures.build("Qwen3MoeModel", num_experts=6, num_experts_per_tok=1)
