@@ -100,6 +100,9 @@ def _exact(inputs, device, top_k, normalize=True, eps=1e-6, **gate):
         tokens, slots = torch.where(chosen == expert)
         projected = _projected(x[tokens], x_error[tokens], inputs, "up", expert)
         result, own = _projected(*_rounded(*_gated(*projected, **gate), dtype), inputs, "down", expert)
+        if device.type == "cuda":  # whose grouped GEMMs round an expert's result
+            rounded, flips = _rounded(result, own, dtype)
+            own = torch.maximum(own, (rounded - result).abs() + flips)
         y[tokens] += shares[tokens, slots, None] * result
         error[tokens] += shares[tokens, slots, None] * (
             own + share_errors[tokens, slots, None] * result.abs()
