@@ -164,7 +164,7 @@ class SharedExpert(NamedTuple):
 
 @dataclass(frozen=True)
 class MoE:
-    """docs/ops gives the meaning of the MoE op's attributes, from `top_k` to `limit`."""
+    """docs/ops/moe.md gives the meaning of the MoE op's attributes, from `top_k` to `limit`."""
 
     router: Linear
     module: Any  # that holds the experts' weights

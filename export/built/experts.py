@@ -1,6 +1,5 @@
 """A mixture of experts as nodes, with its weights in floats or in 8 bits."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +10,7 @@ from torch import Tensor
 from ortops.export.built.builder import Builder
 from ortops.export.built.description import Decoder, Experts, MoE, SharedExpert
 from ortops.export.built.linears import Linears, NamedNorm
-from ortops.export.ops.quantize import LARGEST_QUANTISED, nearest_quantised
+from ortops.export.quantization.experts import rounded_experts
 from ortops.export.quantization.settings import KEPT, Quantization
 from ortops.report import Left
 
@@ -44,16 +43,6 @@ def _joined(parts: list[Tensor], dtype: torch.dtype) -> Tensor:
     return whole
 
 
-def _scaled(name: str, experts: Experts, dtype: torch.dtype) -> Iterator[tuple[Tensor, Tensor]]:
-    """Each expert's weight in fp32, and the scales of its rows."""
-    for parts in zip(*experts.weights, strict=True):
-        weight = torch.cat(parts).float()
-        scales = weight.abs().amax(1).clamp(min=1e-30) / LARGEST_QUANTISED[dtype]
-        if not scales.isfinite().all():
-            raise ValueError(f"{name} has a weight that is not finite")
-        yield weight, scales
-
-
 def _weights(
     op: Builder, name: str, experts: Experts, floats: torch.dtype, quantised: torch.dtype | None
 ) -> tuple[ir.Value, ir.Value | None, ir.Value | None]:
@@ -64,17 +53,13 @@ def _weights(
     if quantised is None:
         return op.computed(f"{name}.weight", lambda: _joined(weights, floats), shape, floats), bias, None
 
-    def codes() -> Tensor:
-        whole = torch.empty(shape, dtype=quantised, device="cpu")
-        for place, (weight, scales) in zip(whole, _scaled(name, experts, quantised), strict=True):
-            place.copy_(nearest_quantised(weight / scales[:, None], quantised))
-        return whole
+    def gathered(index: int) -> Tensor:
+        """The codes, or the scales."""
+        parts = [rounded_experts(name, part, quantised)[index] for part in weights]
+        return _joined(parts, parts[0].dtype)
 
-    def scales() -> Tensor:
-        return torch.stack([own for _, own in _scaled(name, experts, quantised)]).cpu()
-
-    weight = op.computed(f"{name}.weight", codes, shape, quantised)
-    return weight, bias, op.computed(f"{name}.scale", scales, shape[:2], torch.float32)
+    weight = op.computed(f"{name}.weight", lambda: gathered(0), shape, quantised)
+    return weight, bias, op.computed(f"{name}.scale", lambda: gathered(1), shape[:2], torch.float32)
 
 
 class Mixtures:
@@ -122,7 +107,8 @@ class Mixtures:
         op, linear, mlp = self._op, self._linears.linear, shared.mlp
         if mlp.down.biases:
             raise ValueError(f"{name}.down has a bias, which a shared expert cannot have: remove it")
-        terms = linear(f"{name}.gate", shared.gate, x, before), linear(f"{name}.up", mlp.up, x, before)
+        own_norm = before and before._replace(name=f"{name}.norm")  # into which smoothing may be folded
+        terms = linear(f"{name}.gate", shared.gate, x, before), linear(f"{name}.up", mlp.up, x, own_norm)
         gate, up = (op.cast(term, torch.float32) for term in terms)  # the CPU has no such ops in bf16
         gated = op.standard("Mul", up, op.standard("Sigmoid", gate))
         return linear(f"{name}.down", mlp.down, gated, residual=residual)

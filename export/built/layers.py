@@ -92,7 +92,8 @@ class Layers:
 
     def _mixture(self, index: int, moe: MoE, norm: Norm | None, hidden: Hidden, after: Norm | None) -> Hidden:
         name, dtype = f"layers.{index}", self._mixtures.dtype_of(moe)
-        before, x, residual = norm and NamedNorm(f"{name}.mlp_norm", norm), hidden.x, hidden.x
+        before = NamedNorm(f"{name}.mlp_norm", norm) if norm else None
+        x = residual = hidden.x
         adds = hidden.residual is not None
         if before and (adds or before.norm.op != "RMSNorm" or self._op.dtype_of(x) != dtype):
             results = self._linears.norm(before, hidden, outputs=1 + adds)

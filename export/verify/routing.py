@@ -24,7 +24,10 @@ from ortops.export.built.experts import router_logits_name
 from ortops.verify.parity import Checker, Kind
 
 _GIVEN, _OWN = "given.", "own."  # before the name of a router's logits
-_DTYPES = {onnx.TensorProto.FLOAT16: torch.float16, onnx.TensorProto.BFLOAT16: torch.bfloat16}
+_DTYPES: dict[int, torch.dtype] = {
+    onnx.TensorProto.FLOAT16: torch.float16,
+    onnx.TensorProto.BFLOAT16: torch.bfloat16,
+}
 
 
 def _routers(model: Any) -> dict[str, Any]:
@@ -106,7 +109,8 @@ class Routing:
         follows: bool = True,
     ) -> list[Any]:
         """`Scorer.step` of a tapped model, which `follows` eager torch's routing, or else its own."""
-        given, expected = {}, {}
+        given: dict[str, Any] = {}
+        expected: dict[str, Any] = {}
         for name, prompts in self._recorded.items():
             logits, chosen = (
                 torch.cat([x[slice(*span)] for x in part]) for part in zip(*prompts, strict=True)

@@ -134,10 +134,15 @@ def test_speculative_samples_follow_the_models_distribution(model, folder, devic
     assert torch.special.gammaincc(torch.tensor(freedom / 2), torch.tensor(chi_square / 2)) > 1e-3
 
 
+# These give a head its features as some other family does.
+LIKE_OTHERS = ("gemma", "gemma3", "phi3", "granite4", "smollm3", "ministral", "mixtral", "qwen2_moe")
+DRAFTED = [
+    name for name in MODELS if not name.startswith(("t5", "whisper", "llama_")) and name not in LIKE_OTHERS
+]
+
+
 @each_device
-@pytest.mark.parametrize(
-    "name", [name for name in MODELS if not name.startswith(("t5", "whisper", "llama_"))] + ["llama_biased"]
-)
+@pytest.mark.parametrize("name", [*DRAFTED, "llama_biased"])
 def test_speculative_heads_for_every_family(tmp_path, device, name):
     model, prompts = build(name, vocab_size=VOCABULARY, eos_token_id=None), prompts_of(12, 3)
     for version in (1, 3):

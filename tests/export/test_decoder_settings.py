@@ -98,7 +98,10 @@ def test_longrope_reaches_its_long_context_on_request(tmp_path):
         "short_factor": [1.5] * 6,
         "long_factor": [4.0] * 6,
     }
-    model, (prompt,) = build("phi3", rope_parameters=scaling, **{ORIGINAL: 64}), token_lists(200)
+    model, (prompt,) = (
+        build("phi3", hidden_size=64, rope_parameters=scaling, **{ORIGINAL: 64}),
+        token_lists(200),
+    )
     assert exported_like_eager(model, tmp_path, 64).max_length == 64
     # The check reads short prompts too, for which transformers would take the short frequencies.
     export_pretrained(model, tmp_path, max_length=200, verbose=False)
@@ -141,6 +144,9 @@ def test_whisper_never_scales_its_embedding():
         ("gemma3", {"attn_logit_softcapping": 5.0}, "attn_logit_softcapping=5.0"),
         ("gpt_oss", {"hidden_act": "gelu"}, "hidden_act='gelu'"),
         ("mixtral", {"hidden_act": "relu"}, "the model's gate is 'relu'"),
+        ("granite4", {"layer_types": ["attention", "mamba"]}, "it is a hybrid with linear attention"),
+        ("granite4", {"num_local_experts": 4}, "num_local_experts=4"),
+        ("granite4", {"position_embedding_type": "nope"}, "position_embedding_type='nope'"),
         ("olmo2", {"sliding_window": 9}, "sliding_window=9"),
         (
             "llama",

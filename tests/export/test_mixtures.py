@@ -14,7 +14,9 @@ from ortops.export import ParityError, export_pretrained
 from ortops.export.built import exporter
 from ortops.export.built.description import Experts
 from ortops.export.verify.routing import Routing
+from ortops.report import Report
 from ortops.runtime.environment import CPU
+from ortops.verify.parity import Checker
 from tests.support.decoders import MIXTURES, build, eager_logits, eager_tokens, token_lists
 from tests.support.harness import PROVIDERS, each_device
 
@@ -79,9 +81,10 @@ def test_experts_that_are_kept(tmp_path, keep):
     assert routers == ["FusedLinear"] * 2
 
 
-def test_a_checkpoint_on_disk(tmp_path):
-    """transformers saves each expert's weights apart, and joins them as it loads."""
-    model, (prompt,) = build("qwen2_moe"), token_lists(30)
+@pytest.mark.parametrize("name", ["qwen2_moe", "gpt_oss"])
+def test_a_checkpoint_on_disk(tmp_path, name):
+    """Qwen's has each expert's weights apart, and gpt-oss's has them transposed."""
+    model, (prompt,) = build(name), token_lists(30)
     model.save_pretrained(tmp_path / "model")
     export_pretrained(tmp_path / "model", tmp_path / "out", verbose=False)
     (actual,) = Generator(tmp_path / "out", [CPU]).logits([prompt])
@@ -107,7 +110,7 @@ def with_near_ties():
     """Rounding alone chooses between two experts, whose results are far apart."""
     model = build("mixtral", num_experts_per_tok=1)
     for block in model.model.layers:
-        block.mlp.gate.weight[1::2] = block.mlp.gate.weight[0:4:2] + 1e-5 * torch.randn(2, 64)
+        block.mlp.gate.weight[1::2] = block.mlp.gate.weight[0:4:2] + 1e-5 * torch.randn(2, 48)
     return model
 
 
@@ -119,6 +122,20 @@ def test_near_ties_pass_the_check(tmp_path, monkeypatch, dtype, error):
     monkeypatch.setattr(Routing, "step", lambda *given: step(*given[:6], follows=False))
     with pytest.raises(ParityError, match="logits differ"):  # by the files' own routing
         export_pretrained(model, tmp_path, dtype, verbose=False)
+
+
+def test_a_traced_model_may_reroute_a_few_rows(tmp_path):
+    def compare(rows, reroutes):
+        expected = torch.randn(100, 32)
+        actual = torch.cat([-expected[:rows], expected[rows:]])
+        checker = Checker(Report(tmp_path), "eager torch", ["float16"], reroutes=reroutes)
+        checker.compare("noise", {"y": actual.numpy()}, {"y": expected.numpy()})
+        return checker.report.errors["y"]
+
+    assert compare(5, reroutes=True) == 0
+    for rows, reroutes in ((5, False), (11, True)):
+        with pytest.raises(ParityError, match="y differs"):
+            compare(rows, reroutes)
 
 
 def one_expert_lost(down):

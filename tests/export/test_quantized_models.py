@@ -32,7 +32,7 @@ pytestmark = pytest.mark.usefixtures("fp8_gemms")
 # What rounding costs these small random models. A factor that is lost or misplaced costs far more.
 TOLERANCES = {"int8": 0.05, "fp8": 0.15}
 SETTINGS = ["cpu-float32-int8", "cpu-float16-fp8", on_gpu("cuda-float16-int8"), on_gpu("cuda-bfloat16-fp8")]
-LIKE_OTHERS = ("llama_", "ministral", "smollm3", "qwen3_moe")  # in their linear layers and norms
+LIKE_OTHERS = ("llama_", "granite4", "ministral", "smollm3", "qwen3_moe")  # in their linear layers and norms
 FAMILIES = [*(name for name in MODELS if not name.startswith(LIKE_OTHERS)), "llama_wide", "llama_biased"]
 BATCH = ({0: "batch", 1: "sequence"},)
 

@@ -76,18 +76,28 @@ MODELS = {
     ),
     "phi3": (
         hf.Phi3ForCausalLM,
-        LLAMA | WIDE | {"sliding_window": 9, "partial_rotary_factor": 0.75},
+        LLAMA | {"sliding_window": 9, "partial_rotary_factor": 0.75},
     ),
     "granite": (
         hf.GraniteForCausalLM,
         LLAMA | MULTIPLIERS | {"logits_scaling": 1.5, "mlp_bias": True, "tie_word_embeddings": True},
     ),
+    "granite4": (
+        hf.GraniteMoeHybridForCausalLM,
+        LLAMA
+        | MULTIPLIERS
+        | {"layer_types": ["attention"] * 2, "position_embedding_type": "rope", "num_local_experts": 0}
+        | {"shared_intermediate_size": 56, "mamba_n_heads": 4},
+    ),
     "olmo2": (hf.Olmo2ForCausalLM, LLAMA),
     "smollm3": (hf.SmolLM3ForCausalLM, LLAMA | SLIDING | {"no_rope_layer_interval": 2}),
     "ministral": (hf.MinistralForCausalLM, LLAMA | ALTERNATING),
     "gpt_neox": (hf.GPTNeoXForCausalLM, NEOX),
-    "mixtral": (hf.MixtralForCausalLM, EXPERTS | WIDE | {"sliding_window": 9}),
-    "qwen2_moe": (hf.Qwen2MoeForCausalLM, QWEN_EXPERTS | {"shared_expert_intermediate_size": 56}),
+    "mixtral": (hf.MixtralForCausalLM, EXPERTS | {"intermediate_size": 80, "sliding_window": 9}),
+    "qwen2_moe": (
+        hf.Qwen2MoeForCausalLM,
+        QWEN_EXPERTS | {"hidden_size": 64, "shared_expert_intermediate_size": 56},
+    ),
     "qwen3_moe": (hf.Qwen3MoeForCausalLM, QWEN_EXPERTS | {"norm_topk_prob": True, "mlp_only_layers": [0]}),
     "gpt_oss": (
         hf.GptOssForCausalLM,

@@ -46,7 +46,7 @@ def windows_of(config: Any, layers: int) -> list[int | None]:
     declared = {field.name for field in dataclasses.fields(config)}
     window = config.sliding_window if "sliding_window" in declared else None
     if "layer_types" in declared:
-        kinds = config.layer_types[:layers]
+        kinds = ["full_attention" if kind == "attention" else kind for kind in config.layer_types[:layers]]
     else:
         kinds = ["full_attention" if window is None else "sliding_attention"] * layers
     if len(kinds) < layers or not set(kinds) <= {"full_attention", "sliding_attention"}:

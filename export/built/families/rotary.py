@@ -18,7 +18,7 @@ def _scalings(config: Any) -> list[dict[str, Any]]:
 
 def _switches(scaling: dict[str, Any]) -> bool:
     """From short frequencies to long ones."""
-    return scaling["rope_type"] == "longrope" and scaling["short_factor"] != scaling["long_factor"]
+    return bool(scaling["rope_type"] == "longrope" and scaling["short_factor"] != scaling["long_factor"])
 
 
 def depends_on_length(config: Any) -> bool:
