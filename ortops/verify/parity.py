@@ -41,10 +41,7 @@ def shapes_of(inputs: Iterable[Any]) -> str:
 
 
 class Checker:
-    """Compares outputs, and fills in the report. `dtypes` are all that the two models compute in.
-
-    With `reroutes`, each of the two picks its own experts, so that rounding can make any token's row jump.
-    """
+    """Compares outputs, and fills in the report. `dtypes` are all that the two models compute in."""
 
     def __init__(
         self,
@@ -54,7 +51,6 @@ class Checker:
         tolerance: float | None = None,
         *,
         quantised: bool = False,
-        reroutes: bool = False,
         advice: str = "",
     ) -> None:
         names = {arrays.dtype_name(dtype) for dtype in dtypes}
@@ -62,7 +58,7 @@ class Checker:
         tolerance = default if tolerance is None else tolerance
         if not tolerance >= 0:
             raise ValueError(f"tolerance is {tolerance}, expected a number that is not negative")
-        self.report, self._source, self._reroutes = report, source, reroutes
+        self.report, self._source = report, source
         # A tight tolerance is meant for sizes like the user's own. Rounding grows with the length.
         self._tolerances = {"usual": tolerance} | dict.fromkeys(["least", "long"], max(tolerance, default))
         self._advice = advice and f": {advice}"
@@ -123,9 +119,8 @@ class Checker:
             return Difference(0.0 if np.array_equal(actual, expected) else math.inf)
         # Among the many rows of a long input, 16 bits always decide some near tie the other way.
         jumps = self._is_coarse and (letter in "biu" or bool(_JUMPING_OPS & self.report.standard.keys()))
-        reroutes = self._reroutes and (self._is_coarse or kind == "long")
         offset_share = self._noise / max(self._tolerances[kind], self._noise)
-        whole, finer = difference(actual, expected, offset_share, floor, jumps or reroutes)
+        whole, finer = difference(actual, expected, offset_share, floor, jumps)
         if kind == "least":  # a lone token is one row, and often the noisiest
             whole, finer = (x._replace(error=x.error / ROW_ROOM) for x in (whole, finer))
-        return finer if reroutes or (jumps and kind == "long") or finer.error > whole.error else whole
+        return finer if (jumps and kind == "long") or finer.error > whole.error else whole

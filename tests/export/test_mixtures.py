@@ -14,9 +14,7 @@ from ortops.export import ParityError, export_pretrained
 from ortops.export.built import exporter
 from ortops.export.built.description import Experts
 from ortops.export.verify.routing import Routing
-from ortops.report import Report
 from ortops.runtime.environment import CPU
-from ortops.verify.parity import Checker
 from tests.support.decoders import MIXTURES, build, eager_logits, eager_tokens, token_lists
 from tests.support.harness import PROVIDERS, each_device
 
@@ -122,20 +120,6 @@ def test_near_ties_pass_the_check(tmp_path, monkeypatch, dtype, error):
     monkeypatch.setattr(Routing, "step", lambda *given: step(*given[:6], follows=False))
     with pytest.raises(ParityError, match="logits differ"):  # by the files' own routing
         export_pretrained(model, tmp_path, dtype, verbose=False)
-
-
-def test_a_traced_model_may_reroute_a_few_rows(tmp_path):
-    def compare(rows, reroutes):
-        expected = torch.randn(100, 32)
-        actual = torch.cat([-expected[:rows], expected[rows:]])
-        checker = Checker(Report(tmp_path), "eager torch", ["float16"], reroutes=reroutes)
-        checker.compare("noise", {"y": actual.numpy()}, {"y": expected.numpy()})
-        return checker.report.errors["y"]
-
-    assert compare(5, reroutes=True) == 0
-    for rows, reroutes in ((5, False), (11, True)):
-        with pytest.raises(ParityError, match="y differs"):
-            compare(rows, reroutes)
 
 
 def one_expert_lost(down):
