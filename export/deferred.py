@@ -1,5 +1,6 @@
 """Tensors whose values are computed when they are used, so that a model need not fit in memory."""
 
+import ctypes
 import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
@@ -13,12 +14,17 @@ aten = torch.ops.aten
 
 _READ_NO_VALUES = {aten.new_empty, aten.new_zeros, aten.new_ones, aten.new_full}
 _MOST_KEPT = 2  # a layer's experts are two tensors, which are read in turn, an expert at a time
+_TRIM_BYTES = 2**24
+
+# glibc keeps freed memory that lies between small blocks in use, which adds up over a model's layers.
+_trim_heap = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: 0)
 
 
 class _Values:
     """What a deferred tensor shares with its views. The last few that were used stay in memory."""
 
     _recent: ClassVar[deque[weakref.ref["_Values"]]] = deque()
+    _bytes_since_trim: ClassVar[int] = 0
 
     def __init__(self, compute: Callable[[], Tensor]) -> None:
         self._compute = compute
@@ -34,6 +40,10 @@ class _Values:
         with torch.no_grad():
             values = self._compute().contiguous()
         self._kept = values if keep else None
+        _Values._bytes_since_trim += values.nbytes * values.is_cpu
+        if _Values._bytes_since_trim > _TRIM_BYTES:
+            _Values._bytes_since_trim = 0
+            _trim_heap(0)
         return values
 
 
@@ -43,16 +53,17 @@ class DeferredTensor(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     deferred_ops: ClassVar[Collection[Any]] = ()  # beside views
-    _values: _Values
+    _shared: _Values
     _layout: Tensor  # on the meta device
 
     @staticmethod
     def __new__(cls: type[Any], values: _Values, layout: Tensor, device: torch.device | str) -> Any:
+        device = torch.device(device)
         with torch.inference_mode(False):  # in which it could be no view of a tensor from outside that mode
             self = Tensor._make_wrapper_subclass(
                 cls, layout.shape, layout.stride(), layout.storage_offset(), dtype=layout.dtype, device=device
             )
-        self._values, self._layout = values, layout
+        self._shared, self._layout = values, layout
         return self
 
     @classmethod
@@ -63,12 +74,12 @@ class DeferredTensor(Tensor):
 
     def read(self, keep: bool = False) -> Tensor:
         """The values, which others may share: do not write to them."""
-        whole = self._values.get(keep)
+        whole = self._shared.get(keep)
         return whole.as_strided(self.shape, self.stride(), whole.storage_offset() + self.storage_offset())
 
     def data_ptr(self) -> int:
         """No address, but as good as one to tell weights apart, and to find tied ones."""
-        return id(self._values) << 64 | int(self.storage_offset())
+        return id(self._shared) << 64 | int(self.storage_offset())
 
     def numpy(self, *, force: bool = False) -> Any:
         return self.read().numpy(force=force)
@@ -76,7 +87,7 @@ class DeferredTensor(Tensor):
     def tolist(self) -> Any:
         return self.read().tolist()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:
         return f"{type(self).__name__}({list(self.shape)}, {self.dtype}, {self.device})"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
@@ -86,9 +97,11 @@ class DeferredTensor(Tensor):
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs, first = kwargs or {}, args[0]
+        if op.is_view and (result := op.decompose(*args, **kwargs)) is not NotImplemented:
+            return result  # of an op that may copy, such as `to`, which comes here whole in inference mode
         if op.is_view and op is not aten.view.dtype and isinstance(first, cls):
             layouts = op(first._layout, *args[1:], **kwargs)
-            return pytree.tree_map(lambda layout: cls(first._values, layout, first.device), layouts)
+            return pytree.tree_map(lambda layout: cls(first._shared, layout, first.device), layouts)
         if op.overloadpacket in _READ_NO_VALUES:
             return op(torch.empty(0, dtype=first.dtype, device=first.device), *args[1:], **kwargs)
         if op._schema.is_mutable and isinstance(kwargs.get("out", first), DeferredTensor):

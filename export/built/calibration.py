@@ -55,7 +55,7 @@ def calibrate(
 ) -> tuple[Decoder, list[Left]]:
     """Also gives the layers that stay in floats. The disk of `folder` holds the recorded inputs."""
     widens = model.device.type == "cpu"  # most CPUs are many times slower in 16 bits
-    working = in_fp32(model) if widens else inference_copy(model)
+    working: Any = in_fp32(model) if widens else inference_copy(model)
     names, room, left = _names_in(model), _room_for_rows(decoder, folder), []
 
     def watched(layer: Linear) -> Linear:

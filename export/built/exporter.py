@@ -141,7 +141,7 @@ class BuiltExport:
                 self._decoder,
                 self._options.quantization,
                 self._samples.calibration,
-                self._stage.model.parent,
+                self._stage.scratch,
             )
         self._decoder, kept_experts = with_quantised_experts(
             self._source.model, self._decoder, self._options.quantization

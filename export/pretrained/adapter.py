@@ -30,7 +30,10 @@ _WRAPPERS = re.compile(r"^base_model\.model\.|\.(base_layer|token_adapter)(?=\.)
 
 def holds_adapter(checkpoint: Checkpoint) -> bool:
     """Before the model is loaded, which reports a name that leads nowhere."""
-    return any(map(checkpoint._replace(is_loaded_here=False).find, (CONFIG_FILE, *WEIGHT_FILES)))
+    try:
+        return any(map(checkpoint.find, (CONFIG_FILE, *WEIGHT_FILES)))
+    except OSError:
+        return False
 
 
 class Adapter:

@@ -138,7 +138,7 @@ def merged(model: Any, dtype: torch.dtype | None) -> Any:
 
     replace_tensors(copy, cast)
     for module in copy.modules():
-        module._buffers.update({name: values_of(x) for name, x in module._buffers.items()})
+        module._buffers.update({name: values_of(x) for name, x in module._buffers.items() if x is not None})
     copy.config.dtype = copy.dtype
     return copy
 

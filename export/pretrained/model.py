@@ -67,8 +67,8 @@ def load_model(
             if loader is named:
                 raise
             raise ValueError(
-                f"{name} names {architecture}, but for the model_type in its config.json transformers loads it "
-                f"as {loader.__name__}. {error}"
+                f"{name} names {architecture}, but for the model_type in its config.json transformers loads "
+                f"it as {loader.__name__}. {error}"
             ) from error
         own = adapter.checkpoint.or_else(checkpoint, _GENERATION_FILE) if adapter else checkpoint
         settings = own.read(_GENERATION_FILE) if is_built else {}

@@ -30,6 +30,11 @@ class Stage(NamedTuple):
     model: Path
     destination: Path
 
+    @property
+    def scratch(self) -> Path:
+        """A folder on the same disk, whose files are deleted."""
+        return self.model.parents[1]
+
     def beside(self, name: str) -> "Stage":
         """For another model file of the same export."""
         return Stage(self.model.with_name(name), self.destination.with_name(name))

@@ -70,6 +70,7 @@ def logits(model):
 
 def assert_merged(source, reference, **options):
     merged = loaded(source, **options).model
+    merged.config._attn_implementation = reference.config._attn_implementation  # sdpa may lack a softcap
     assert not any(type(module).__module__.startswith("peft") for module in merged.modules())
     torch.testing.assert_close(logits(merged), logits(reference), rtol=1e-4, atol=1e-4)
 

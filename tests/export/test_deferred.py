@@ -38,6 +38,19 @@ def test_views_read_nothing_and_an_op_reads_once():
         x[0].zero_()
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_ops_that_may_copy(mode):
+    values = torch.randn(3, 8, 5)
+    x, _ = counted(values)
+    with mode():
+        for change in (
+            lambda x: x.to("cpu", torch.half),
+            lambda x: x.mT.contiguous(),
+            lambda x: x.mT.reshape(-1),
+        ):
+            assert type(change(x)) is torch.Tensor and torch.equal(change(x), change(values))
+
+
 def test_only_the_last_two_stay_in_memory_and_go_with_their_tensors():
     made = []
 
@@ -56,7 +69,8 @@ def test_only_the_last_two_stay_in_memory_and_go_with_their_tensors():
 def assert_same_export(tmp_path, folder, dtype=None, **options):
     whole = hf.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype or "auto")
     for name, source in (("whole", whole), ("read", folder)):
-        export_pretrained(source, tmp_path / name, dtype, **QUICK, **options)
+        with torch.inference_mode("tp" in options):  # which changes how ops reach a deferred tensor
+            export_pretrained(source, tmp_path / name, dtype, **QUICK, **options)
     files = {path.name: path.read_bytes() for path in (tmp_path / "whole").iterdir()}
     assert any(name.endswith(".data") for name in files)
     assert {path.name: path.read_bytes() for path in (tmp_path / "read").iterdir()} == files

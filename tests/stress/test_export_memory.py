@@ -11,12 +11,12 @@ import transformers as hf
 
 from tests.support.decoders import LLAMA
 
-SIZES = {"hidden_size": 256, "moe_intermediate_size": 256, "num_experts": 8, "num_experts_per_tok": 2}
+SIZES = {"hidden_size": 256, "moe_intermediate_size": 512, "num_experts": 8, "num_experts_per_tok": 2}
 SIZES |= {"max_position_embeddings": 32}
 
 
 @pytest.mark.parametrize(
-    ("device", "layers"), [("cpu", 48), pytest.param("cuda", 160, marks=pytest.mark.gpu)]
+    ("device", "layers"), [("cpu", 32), pytest.param("cuda", 120, marks=pytest.mark.gpu)]
 )
 def test_a_mixture_of_experts_that_is_cast_and_checked(tmp_path, device, layers):
     for name, count in (("one", 1), ("all", layers)):
@@ -39,5 +39,5 @@ def test_a_mixture_of_experts_that_is_cast_and_checked(tmp_path, device, layers)
         check=True,
     ).stdout
     rise = json.loads(printed)
-    print(rise, size)
+    # Most of it is the graph's function bodies, which do not grow with the weights.
     assert rise["RssAnon"] < size / 2, rise
