@@ -87,7 +87,8 @@ class Case:
             for name, x in inputs.items()
         }
         with model.get_output_embeddings().register_forward_pre_hook(lambda _, args: args[0][:, rows]):
-            logits: torch.Tensor = parity.run_eager(model, Example((), inputs))[0][0].cpu()
+            outputs = parity.run_eager(model, Example((), inputs | {"return_dict": True}))
+        logits: torch.Tensor = outputs.logits[0].cpu()  # by name, as a router's loss may come first
         if logits.isnan().any():
             raise ValueError(
                 f"{type(model).__name__} gives NaN in eager torch in {model.dtype}, so its export cannot be "
@@ -184,7 +185,7 @@ def sample_cases(model: Any, decoder: Decoder, held_out: Sequence[Inputs], repor
     """A quantised model is checked on inputs like those of its calibration, joined to get past a window."""
     name = "decoder_input_ids" if model.config.is_encoder_decoder else "input_ids"
     sources = [{n: x for n, x in inputs.items() if n != name} for inputs in held_out[:_MOST_SAMPLES]]
-    prompts = [inputs[name][0].tolist() for inputs in held_out[:_MOST_SAMPLES]]
+    prompts = [inputs[name][0, : decoder.max_length].tolist() for inputs in held_out[:_MOST_SAMPLES]]
     cases = [
         Case(model, [prompt], [source] if source else (), has_loss=True)
         for prompt, source in zip(prompts, sources, strict=True)

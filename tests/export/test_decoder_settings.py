@@ -116,6 +116,17 @@ def test_longrope_reaches_its_long_context_on_request(tmp_path):
         export_pretrained(model, tmp_path, max_length=257, verbose=False)
 
 
+@pytest.mark.parametrize(
+    ("name", "asked", "length"), [("llama", 40, 40), ("gpt2", 40, 40), ("llama_longrope", None, 128)]
+)
+def test_a_quantised_export_is_measured_within_its_length(tmp_path, name, asked, length):
+    samples = [{"input_ids": [ids]} for ids in token_lists(200, 200)]
+    report = export_pretrained(
+        build(name), tmp_path, quantize="int8", calibration=samples, max_length=asked, verbose=False
+    )
+    assert f"{length - 1} tokens" in str(report) and Generator(tmp_path, [CPU]).max_length == length
+
+
 def test_changed_frequencies_of_one_type_of_layer_are_refused(tmp_path):
     model = build("gemma3")
     model.model.rotary_emb.sliding_attention_inv_freq *= 2

@@ -47,6 +47,11 @@ def test_ranks_add_up_to_the_model(tmp_path, name):
     assert report.fused["AllReduce"] == (2 if name == "gpt_neox" else 4)
 
 
+def test_a_config_from_training_may_ask_for_the_routers_loss(tmp_path):
+    report = export_pretrained(build("mixtral", output_router_logits=True), tmp_path, verbose=False)
+    assert report.errors["logits"] < 1e-5
+
+
 @each_device
 @pytest.mark.parametrize("name", ["qwen2_moe", "gpt_oss"])
 def test_an_unfused_export_generates(tmp_path, device, name):
