@@ -100,7 +100,7 @@ class Adapter:
 
     def on(self, base: Any) -> Any:
         """A PeftModel around a copy of `base`."""
-        peft, name, model = import_peft(), self.checkpoint.name, unshared_copy(base)
+        name, model = self.checkpoint.name, unshared_copy(base)
         named = model.state_dict(keep_vars=True)
         written = {named[key] for key in self.tensors if key in named}
         replace_tensors(model, lambda _, x: values_of(x).clone() if x in written else x)
@@ -108,15 +108,33 @@ class Adapter:
         with self.checkpoint.in_utf8(CONFIG_FILE) as readable:
             folder = readable if Path(readable).is_dir() else self._folder
             try:
-                return peft.PeftModel.from_pretrained(
-                    model, folder, torch_device="cpu", strict_adapter_check="error"
-                )
+                return self._loaded(model, folder)
             except (KeyError, RuntimeError, TypeError, ValueError) as error:
                 reason = " ".join(str(error).split())[:400]
                 raise ValueError(
                     f"the adapter {name} does not fit this {type(base).__name__} ({reason}): "
                     "export it with the base that it was trained on"
                 ) from error
+
+    def _loaded(self, model: Any, folder: str) -> Any:
+        """With each of its tensors in use, and none missing.
+
+        peft's own check is too strict: it saves a trained embedding under two names, and loads only one.
+        """
+        peft, options = import_peft(), {"torch_device": "cpu", "strict_adapter_check": "ignore"}
+        model = peft.PeftModel.from_pretrained(model, folder, **options)
+        result = model.load_adapter(folder, "default", **options)  # again, as only this call reports
+        if result.missing_keys:
+            raise ValueError(f"missing adapter keys: {result.missing_keys}")
+        held = {key.replace(".default", ""): x for key, x in model.state_dict().items()}
+        saved = peft.load_peft_weights(self._folder, device="cpu") if result.unexpected_keys else {}
+        if unused := [
+            key
+            for key in result.unexpected_keys
+            if not (key in saved and key in held and values_of(held[key]).equal(saved[key].to(held[key])))
+        ]:
+            raise ValueError(f"unexpected adapter keys: {unused}")
+        return model
 
     def _resize_vocabulary(self, model: Any) -> None:
         """To the size of the embeddings that the adapter has, as PEFT saves them if tokens were added."""

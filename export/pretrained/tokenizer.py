@@ -18,7 +18,7 @@ _TEXT_FILES = (
 _CURE = "pass the model's own tokenizer to export_pretrained, as tokenizer="
 
 
-def find_tokenizer(checkpoint: Checkpoint, model: Any) -> Any:
+def find_tokenizer(checkpoint: Checkpoint, model: Any, cure: str = _CURE) -> Any:
     """The checkpoint's, or None if it has none."""
     import transformers
 
@@ -29,7 +29,7 @@ def find_tokenizer(checkpoint: Checkpoint, model: Any) -> Any:
     if "AutoTokenizer" in own_code or (own_code and isinstance(own_code, list)):
         raise ValueError(
             f"the tokenizer of {checkpoint.name} is remote code (auto_map in tokenizer_config.json), which "
-            f"ortops does not run, and transformers' own class may give other tokens: {_CURE}"
+            f"ortops does not run, and transformers' own class may give other tokens: {cure}"
         )
     with checkpoint.in_utf8(*_TEXT_FILES) as readable:
         tokenizer = transformers.AutoTokenizer.from_pretrained(
@@ -41,7 +41,7 @@ def find_tokenizer(checkpoint: Checkpoint, model: Any) -> Any:
     if saved and size not in (saved, len(tokenizer)):
         raise ValueError(
             f"the model has {size} token embeddings, as after resize_token_embeddings, but {checkpoint.name} "
-            f"has {saved}, and a tokenizer of {len(tokenizer)} that would lack any added tokens: {_CURE}"
+            f"has {saved}, and a tokenizer of {len(tokenizer)} that would lack any added tokens: {cure}"
         )
     return tokenizer
 
@@ -49,7 +49,7 @@ def find_tokenizer(checkpoint: Checkpoint, model: Any) -> Any:
 def adapters_tokenizer(adapter: Checkpoint, base: Checkpoint, model: Any) -> Any:
     """The adapter's own, or else its base's."""
     if (tokenizer := find_tokenizer(adapter, model)) is None:
-        return find_tokenizer(base, model)
+        return find_tokenizer(base, model, f"save the adapter's tokenizer in {adapter.name}, or {_CURE}")
     size = getattr(model.config, "vocab_size", len(tokenizer))
     if len(tokenizer) > size and len(tokenizer) > len(find_tokenizer(base, model) or ()):
         raise ValueError(

@@ -225,12 +225,33 @@ def test_added_tokens_come_with_the_adapters_tokenizer_and_settings(tmp_path, na
     base.resize_token_embeddings(264, mean_resizing=False)
     model = adapted(base)
     folder = saved_adapter(tmp_path, model)
-    assert_refused(tmp_path, folder, "264 token embeddings.*tokenizer=")
+    assert_refused(tmp_path, folder, "264 token embeddings.*save the adapter's tokenizer in .*tokenizer=")
     tokenizer.save_pretrained(folder)
     hf.GenerationConfig(eos_token_id=259).save_pretrained(folder)
     assert_merged(folder, model)
     source = loaded(folder)
     assert source.tokenizer.encode("<tool>") == [source.model.generation_config.eos_token_id]
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("llama", {"modules_to_save": ["embed_tokens", "lm_head"]}),
+        ("llama_biased", {"modules_to_save": ["lm_head"]}),
+        ("llama_biased", {"trainable_token_indices": [5, 100]}),
+    ],
+)
+def test_added_tokens_that_were_trained_are_saved_twice(tmp_path, name, settings):
+    base = saved_base(tmp_path, build(name))
+    base.resize_token_embeddings(104, mean_resizing=False)
+    model = adapted(base, **settings)
+    folder = saved_adapter(tmp_path, model)
+    assert_merged(folder, model)
+    file = folder / "adapter_model.safetensors"
+    tensors = safetensors.torch.load(file.read_bytes())
+    (twin,) = (key for key in tensors if "lm_head.modules" in key or "lm_head.token_adapter.train" in key)
+    safetensors.torch.save_file(tensors | {twin: tensors[twin] + 1}, file)
+    assert_refused(tmp_path, folder, "unexpected adapter keys.*lm_head")
 
 
 @pytest.mark.parametrize(
