@@ -94,7 +94,8 @@ class Generator:
             self.max_length = require_integer("max_length", max_length, 1)
             if max_length > (settings.max_length or max_length):
                 raise ValueError(
-                    f"max_length is {max_length}, and the model has {settings.max_length} positions"
+                    f"max_length is {max_length}, and the export has {settings.max_length} positions: "
+                    "lower it, or export again with a larger max_length (--max-length) if the model allows"
                 )
         if settings.tp > 1 and not kernels:
             raise ValueError(f"{folder} is sharded, and its all-reduces need the kernels")

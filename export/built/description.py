@@ -12,6 +12,8 @@ from ortops.distributed.mesh import Mesh
 from ortops.export.quantization.activations import Activations
 from ortops.export.quantization.settings import Quantization
 
+_MOST_EXPERTS, _MOST_CHOSEN = 1024, 32  # of the MoE op
+
 
 class Calibrated(NamedTuple):
     seen: Activations
@@ -178,6 +180,14 @@ class MoE:
     limit: float = 0.0
     shared: SharedExpert | None = None
     quantised: torch.dtype | None = None  # of the experts' weights
+
+    def __post_init__(self) -> None:
+        count = len(self.down.weights[0])
+        if count > _MOST_EXPERTS or not 1 <= self.top_k <= min(count, _MOST_CHOSEN):
+            raise ValueError(
+                f"the model chooses {self.top_k} of {count} experts (num_experts_per_tok), expected 1 to "
+                f"{min(count, _MOST_CHOSEN)} of at most {_MOST_EXPERTS}"
+            )
 
     def with_linears(self, change: Change) -> "MoE":
         """Neither the router nor the shared expert's gate."""

@@ -17,6 +17,7 @@ from ortops.runtime import environment
 
 OBJECT_CURE = "load the model yourself, and pass the object to export_pretrained"
 
+_MXFP4_CURE = "load it with quantization_config=transformers.Mxfp4Config(dequantize=True), and "
 _GENERATION_FILE = "generation_config.json"
 _PRETRAINING_CLASSES = ("ForMaskedLM", "ForPreTraining")
 # Remote code that checkpoints still name, from before transformers took it in.
@@ -115,9 +116,11 @@ def require_exportable(model: Any) -> None:
 def require_unquantised(config: Any, name: str) -> None:
     if settings := getattr(config, "quantization_config", None):
         method = dict(settings).get("quant_method", "an unknown method")
+        method = getattr(method, "value", method)
+        first = _MXFP4_CURE if method == "mxfp4" else ""  # gpt-oss is published in no other form
         raise ValueError(
-            f"{name} has a quantization_config ({getattr(method, 'value', method)}), and quantised weights "
-            "cannot be read: export the unquantised model, with quantize='int8' or 'fp8' if you want 8 bits"
+            f"{name} has a quantization_config ({method}), and quantised weights cannot be read: {first}"
+            "export the unquantised model, with quantize='int8' or 'fp8' if you want 8 bits"
         )
 
 

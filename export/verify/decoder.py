@@ -91,8 +91,8 @@ class Case:
         logits: torch.Tensor = outputs.logits[0].cpu()  # by name, as a router's loss may come first
         if logits.isnan().any():
             raise ValueError(
-                f"{type(model).__name__} gives NaN in eager torch in {model.dtype}, so its export cannot be "
-                "checked: load it in bf16 or fp32"
+                f"{type(model).__name__} gives NaN in eager torch, even in fp32, so its export cannot be "
+                "checked: a weight may be NaN, or may have overflowed in fp16, where bf16 or fp32 would help"
             )
         return logits
 

@@ -16,6 +16,7 @@ from ortops.frontend.audio import SAMPLE_RATE, array_blocks, by_channel, file_bl
 
 HOP = 160  # samples from one frame to the next
 FRAMES_A_SECOND = SAMPLE_RATE // HOP
+_LOUDEST_SAMPLE = 100  # from here on, Whisper gives other words, and then none
 _MOST_BYTES_IN_MEMORY = 2**26  # of one call's long recordings: 35 minutes with 80 mel bins
 
 
@@ -85,6 +86,14 @@ def _finite(values: Any, label: str) -> Any:
     return values
 
 
+def _in_range(samples: Any, label: str) -> Any:
+    if (peak := np.abs(_finite(samples, label)).max()) > _LOUDEST_SAMPLE:
+        raise ValueError(
+            f"{label} has a sample of size {peak:.0f}, expected -1 to 1: divide 16-bit samples by 32768"
+        )
+    return samples
+
+
 class RecordingReader:
     def __init__(self, folder: Path, shape: tuple[int, int]) -> None:
         """`shape` is that of the encoder's input: [mel bins, frames]."""
@@ -131,7 +140,7 @@ class RecordingReader:
 
     def _of_samples(self, parts: Iterator[Any], label: str, name: str, spool: Spool) -> Recording:
         size = self._width * HOP
-        blocks = (_finite(block, label) for block in _joined(parts, size))
+        blocks = (_in_range(block, label) for block in _joined(parts, size))
         if (head := next(blocks, None)) is None:
             raise ValueError(f"{label} is empty")
         if len(head) <= size:

@@ -321,7 +321,7 @@ def test_the_command(model, folder, capsys, device):
     for arguments, message in [
         (["generate", str(folder), ""], "prompt 1 is empty"),
         (["generate", str(folder), "Hello", "--max-length", "4"], "prompt 1 is too long"),
-        (["generate", str(folder), "Hi", "--max-length", "601"], "the model has 600 positions"),
+        (["generate", str(folder), "Hi", "--max-length", "601"], "the export has 600 positions"),
         (["generate", str(folder / "absent"), "Hi"], "absent is not a folder"),
         (["run", str(folder), "--text", "Hi"], "use `ortops generate`"),
     ]:

@@ -174,6 +174,7 @@ def test_a_lone_array_is_one_prompt(folder):
         ([np.zeros(0), mono], "prompt 1 is empty"),
         (np.full(99, np.nan), "NaN or infinite"),
         (np.zeros(99, np.int16), "int16"),
+        (np.full(99, -9000.0), "a sample of size 9000, expected -1 to 1"),
     ]:
         with pytest.raises(ValueError, match=message):
             generator.generate(prompts)

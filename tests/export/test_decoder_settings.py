@@ -103,6 +103,8 @@ def test_longrope_reaches_its_long_context_on_request(tmp_path):
         token_lists(200),
     )
     assert exported_like_eager(model, tmp_path, 64).max_length == 64
+    with pytest.raises(ValueError, match=r"the export has 64 positions.*--max-length"):
+        Generator(tmp_path, [CPU], max_length=200)
     # The check reads short prompts too, for which transformers would take the short frequencies.
     export_pretrained(model, tmp_path, max_length=200, verbose=False)
     generator, expected = Generator(tmp_path, [CPU]), eager_logits(model, prompt)
@@ -155,6 +157,9 @@ def test_whisper_never_scales_its_embedding():
         ("gemma3", {"attn_logit_softcapping": 5.0}, "attn_logit_softcapping=5.0"),
         ("gpt_oss", {"hidden_act": "gelu"}, "hidden_act='gelu'"),
         ("mixtral", {"hidden_act": "relu"}, "the model's gate is 'relu'"),
+        ("mixtral", {"num_experts_per_tok": 0}, "chooses 0 of 5 experts"),
+        ("gpt_oss", {"num_experts_per_tok": 6}, "chooses 6 of 5 experts"),
+        ("qwen3_moe", {"num_experts": 40, "num_experts_per_tok": 33}, "33 of 40 experts.*expected 1 to 32"),
         ("granite4", {"layer_types": ["attention", "mamba"]}, "it is a hybrid with linear attention"),
         ("granite4", {"num_local_experts": 4}, "num_local_experts=4"),
         ("granite4", {"position_embedding_type": "nope"}, "position_embedding_type='nope'"),

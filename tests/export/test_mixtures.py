@@ -100,7 +100,7 @@ def test_refusals(tmp_path, monkeypatch):
     config = build("gpt_oss").config
     config.update({"architectures": ["GptOssForCausalLM"], "quantization_config": {"quant_method": "mxfp4"}})
     config.save_pretrained(tmp_path / "mxfp4")
-    with pytest.raises(ValueError, match=r"quantization_config \(mxfp4\)"):
+    with pytest.raises(ValueError, match=r"quantization_config \(mxfp4\).*dequantize=True"):
         export_pretrained(tmp_path / "mxfp4", tmp_path / "out")
     monkeypatch.setitem(hf.integrations.moe.ExpertsInterface._global_mapping, "mine", lambda _, x, *rest: x)
     model = build("mixtral")
