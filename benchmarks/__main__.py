@@ -17,7 +17,7 @@ from tests.support.harness import gpu_problems
 FAMILIES = ["encoder", "traced", "embedding", "optimized"]
 FAMILIES += ["decode", "quant_decode", "speculative", "trained_pair", "lengths"]
 FAMILIES += ["norm", "matmul", "softmax", "attention", "cached_attention", "few_rows", "quant", "sampling"]
-FAMILIES += ["eagle", "row_grad", "attention_grad", "training"]
+FAMILIES += ["moe", "eagle", "row_grad", "attention_grad", "training"]
 PEERS = ["stock ORT", "torch", "torch.compile", "torch flash", "torch efficient", "torch cuDNN", "torch flex"]
 PEERS += ["torch, fast sums", "cuBLASLt", "ortops fp8", "ortops fp16", "MatMulNBits", "plain decoding"]
 PEERS += ["ORT's optimizer", "our export"]

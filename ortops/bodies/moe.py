@@ -10,7 +10,8 @@ from ortops.bodies.norm import normalised
 def _routing(op: Body, top_k: str) -> tuple[str, str]:
     """Each token's experts and their weights, both as [T * top_k]."""
     logits = op("Flatten", op.fp32("router_logits"), axis=-1)
-    chosen = op.top_indices(op("Where", op("IsNaN", logits), 0, logits), top_k)
+    # ONNX Runtime's TopK on CUDA may take its own padding for a -inf.
+    chosen = op.top_indices(op("Where", op("IsNaN", logits), 0, op("Max", logits, -3.4e38)), top_k)
     powers = op("Exp", op("Sub", logits, op.reduce_last("ReduceMax", logits)))
     total = op.reduce_last("ReduceSum", powers)  # NaN for a token that has no routing
     powers = op("GatherElements", powers, chosen, axis=1)

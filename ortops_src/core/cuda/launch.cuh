@@ -76,6 +76,10 @@ __device__ __forceinline__ void wait_for_earlier_kernel() {
 #endif
 }
 
+// For an early kernel whose predecessor calls allow_early_start only after its own wait. All before that one
+// have then ended, and their results may be read at once. This drops what L1 still has of the same addresses.
+__device__ __forceinline__ void see_ended_kernels() { __threadfence(); }
+
 // For the top of an early kernel. The next kernel's launch then overlaps all of this one.
 __device__ __forceinline__ void take_turn() {
   allow_early_start();

@@ -33,6 +33,14 @@ struct alignas(1024) Panel {
     cute::SM90_U32x4_STSM_N::copy(w[0], w[1], w[2], w[3], lane_row(0, index));
   }
 
+  // The square's columns become the 16 rows from `first` on, and its rows the columns from 16 * index on.
+  __device__ __forceinline__ void write_transposed(int first, int index, const Square<T>& square) {
+    const unsigned lane = threadIdx.x % 32;
+    const uint32_t* w = square.words;
+    uint4& mine = packs[first + lane / 16 * 8 + lane % 8][(2 * index + lane / 8 % 2) ^ lane % 8];
+    cute::SM90_U16x8_STSM_T::copy(w[0], w[1], w[2], w[3], reinterpret_cast<cute::uint128_t&>(mine));
+  }
+
   // The 16 rows from 16 * index on.
   __device__ __forceinline__ Panel<T, 16>& slice(int index) {
     return reinterpret_cast<Panel<T, 16>*>(this)[index];
@@ -50,9 +58,15 @@ constexpr auto kEarlyEviction = static_cast<uint64_t>(cute::TMA::CacheHintSm90::
 
 // One thread starts the TMA load of a box, whose bytes `arrival` counts. Outside the tensor it gives zeros.
 template <typename... Coordinates>
+__device__ __forceinline__ void start_box(uint64_t eviction, const TensorMap& map, Barrier& arrival, void* to,
+                                          Coordinates... at) {
+  cute::SM90_TMA_LOAD::copy(&map, reinterpret_cast<uint64_t*>(&arrival), eviction, to, at...);
+}
+
+template <typename... Coordinates>
 __device__ __forceinline__ void start_box(const TensorMap& map, Barrier& arrival, void* to,
                                           Coordinates... at) {
-  cute::SM90_TMA_LOAD::copy(&map, reinterpret_cast<uint64_t*>(&arrival), kNormalEviction, to, at...);
+  start_box(kNormalEviction, map, arrival, to, at...);
 }
 
 // Starts the box on its way to L2.

@@ -2,6 +2,7 @@
 // The gradients' GEMMs have the same two forms.
 #pragma once
 
+#include "core/cuda/sixteen_bit.cuh"
 #include "ops/attention/sm80_tiles.cuh"
 
 namespace ortops::cuda {
@@ -65,19 +66,7 @@ struct WarpMma {
   static __device__ __forceinline__ void multiply_add(const Square (&a)[Tile::kSlices], const Square& b,
                                                       Fragment<kCols> (&sums)[Tile::kSlices], int square) {
     unrolled<2 * Tile::kSlices>([&](int i) {
-      const uint32_t *x = a[i / 2].words, *y = b.words + i % 2 * 2;
-      float* sum = sums[i / 2].values[2 * square + i % 2];
-#define ORTOPS_MMA(type)                                                     \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])               \
-      : "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3]), "r"(y[0]), "r"(y[1]))
-      if constexpr (std::is_same_v<T, __half>) {
-        ORTOPS_MMA("f16");
-      } else {
-        ORTOPS_MMA("bf16");
-      }
-#undef ORTOPS_MMA
+      mma_16bit<T>(sums[i / 2].values[2 * square + i % 2], a[i / 2].words, b.words + i % 2 * 2);
     });
   }
 };

@@ -17,7 +17,8 @@ __device__ __forceinline__ void fill_results(const Work& p, const QueryTile& til
   fill_rows<Tile::kDim, typename Tile::T>(p.y, p, tile, Tile::kRows, thread, threads);
   const int rows = min(tile.sequence.queries - tile.first, Tile::kRows);
   for (int row = thread; p.lse && row < rows; row += threads)
-    p.lse[row_index(p, tile.sequence, tile.head) + tile.first + row] = tile.faulty ? NAN : -INFINITY;
+    p.lse[row_index(p, tile.sequence, tile.head) + tile.first + row] =
+        tile.faulty ? NAN : sink_of(p, tile.head);
 }
 
 // The tokens that Schedule::trimmed leaves out. Two warps of each block take a share.

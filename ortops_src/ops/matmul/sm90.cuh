@@ -3,8 +3,7 @@
 // activation and stores overlap the other's MMAs.
 #pragma once
 
-#include "core/cuda/launch.cuh"
-#include "core/cuda/tile_order.cuh"
+#include "core/cuda/sm90_gemm.cuh"
 #include "core/row_count.h"
 #include "ops/matmul/matmul.h"
 #include "ops/matmul/sm90_epilogue.cuh"
@@ -14,15 +13,13 @@ namespace ortops::cuda::sm90_linear {
 // A tile has kSlices x 64 rows. With a gate, its first kYCols columns come from the gate's rows of the
 // weight, and the others from the matching up rows, so a thread holds both factors of each of its results.
 template <typename Element, int kSliceCount, int kColCount, int kStageCount, int kGroupCount, bool kHasGate>
-struct Tiling {
+struct Tiling : Roles<kGroupCount, kGroupCount == 1 ? 0 : 40> {
   using T = Element;
-  static constexpr int kSlices = kSliceCount, kCols = kColCount, kGroups = kGroupCount;
+  static constexpr int kSlices = kSliceCount, kCols = kColCount;
   static constexpr bool kGated = kHasGate;
   static constexpr int kYCols = kGated ? kCols / 2 : kCols;  // and the weight's rows in one TMA box
   static constexpr unsigned kStages = kStageCount;
-  static constexpr int kRows = 64 * kSlices, kWarps = 4 * kGroups;
-  // Two warpgroups need registers from a third, which only a whole warpgroup can give.
-  static constexpr int kThreads = kGroups == 1 ? kWarpgroupThreads + 32 : 3 * kWarpgroupThreads;
+  static constexpr int kRows = 64 * kSlices;
 };
 
 struct Work {
@@ -45,36 +42,17 @@ struct Shared {
 };
 
 template <typename Tile>
-class Tiles {
- public:
-  __device__ explicit Tiles(const Work& p)
-      : rows(rows_in_use(p.row_count, p.m)),
-        steps(ceil_div(p.k, kPanelCols)),
-        order_(rows, ceil_div(p.n, Tile::kYCols)) {}
-
-  const int rows;
-  const unsigned steps;  // of each tile
-
-  // `turn` counts a block's own tiles.
-  __device__ bool has(unsigned turn) const { return index_of(turn) < order_.count(); }
-
-  __device__ int2 corner(unsigned turn) const {
-    const uint2 place = order_.place(index_of(turn));
-    return make_int2(place.x * Tile::kYCols, place.y * Tile::kRows);
-  }
-
- private:
-  static __device__ unsigned index_of(unsigned turn) { return blockIdx.x + turn * gridDim.x; }
-
-  const TileOrder<Tile::kRows> order_;
-};
+__device__ __forceinline__ TileScheduler<Tile::kRows> scheduler_of(const Work& p) {
+  return TileScheduler<Tile::kRows>(ceil_div(p.n, Tile::kYCols), int(rows_in_use(p.row_count, p.m)));
+}
 
 template <typename Tile>
 __device__ __forceinline__ void produce(const Work& p, Shared<Tile>& shared) {
-  const Tiles<Tile> tiles(p);
+  auto tiles = scheduler_of<Tile>(p);
   unsigned item = 0;
   for (unsigned turn = 0; tiles.has(turn); ++turn) {
-    const auto [col, row] = tiles.corner(turn);
+    const GemmTile tile = tiles.at(turn);
+    const int row = tile.row, col = tile.across * Tile::kYCols;
     for (int term = 0; term < p.k; term += kPanelCols, ++item) {
       auto& stage = shared.stages[item % Tile::kStages];
       Barrier& arrival = shared.ring.full_of(item);
@@ -91,12 +69,11 @@ __device__ __forceinline__ void produce(const Work& p, Shared<Tile>& shared) {
 template <typename Tile>
 __device__ __forceinline__ void consume(const Work& p, Shared<Tile>& shared, int warp) {
   using T = typename Tile::T;
-  const Tiles<Tile> tiles(p);
-  const Turns<Tile::kGroups, kWarpgroupThreads> turns;
-  unsigned turn = warp / 4;
+  auto tiles = scheduler_of<Tile>(p);
+  const unsigned steps = ceil_div(p.k, kPanelCols);
   Fragment<Tile::kCols> sums[Tile::kSlices] = {};  // a tile's first MMA overwrites them
-  for (; tiles.has(turn); turn += Tile::kGroups) {
-    const auto [col, row] = tiles.corner(turn);
+  take_tiles_in_turn<Tile::kGroups>(tiles, steps, warp, [&](GemmTile tile, unsigned first, auto turns) {
+    const int col = tile.across * Tile::kYCols;
     Pack<T, 2> bias[Tile::kCols / 8] = {};
     unrolled<Tile::kCols / 8>([&](int eight) {
       const int step = 8 * eight % Tile::kYCols, part = 8 * eight < Tile::kYCols ? 0 : p.n;
@@ -104,37 +81,24 @@ __device__ __forceinline__ void consume(const Work& p, Shared<Tile>& shared, int
         bias[eight] = load<2>(static_cast<const T*>(p.bias) + part + col + fragment_col() + step);
     });
 
-    const unsigned first = turn * tiles.steps, end = first + tiles.steps;
     turns.wait();
-    for (unsigned item = first; item != end; ++item) {
+    start_steps(shared.ring, first, first + steps, [&](unsigned item) {
       const auto& stage = shared.stages[item % Tile::kStages];
-      const Operand x(&stage.x), weight(&stage.weight);
-      shared.ring.wait_for_data(item);
-      unrolled<Tile::kSlices>([&](int slice) { pin(sums[slice]); });
-      begin_wgmma();
-      unrolled<4 * Tile::kSlices>([&](int i) {
-        const int slice = i % Tile::kSlices, bytes = i / Tile::kSlices * 32;
-        Wgmma<T, Tile::kCols>::times_transposed(x.down(64 * slice).moved(bytes), weight.moved(bytes),
-                                                sums[slice], bytes || item != first);
-      });
-      commit_wgmma();
-      wait_for_wgmma<1>();
-      if (item != first) shared.ring.release_operand(item - 1);
-    }
+      start_panel<T, Tile::kCols, Tile::kSlices>(Operand(&stage.x), Operand(&stage.weight), sums,
+                                                 item != first);
+    });
     turns.pass();
-    wait_for_wgmma<0>();
-    shared.ring.release_operand(end - 1);
+    finish_steps(shared.ring, first + steps);
 
     unrolled<Tile::kSlices>([&](int slice) {
       pin(sums[slice]);
       sums[slice].for_all([&](float& sum, int, int eight, int odd) { sum += to_floats(bias[eight])[odd]; });
-      const int mine = row + 64 * slice + warp % 4 * 16;
+      const int down = 64 * slice + warp % 4 * 16;
       store_activated<Tile::kGated>(p.activation, sums[slice], shared.staging[warp],
-                                    static_cast<T*>(p.y) + int64_t{mine} * p.n + col, p.n, tiles.rows - mine,
-                                    p.n - col);
+                                    static_cast<T*>(p.y) + int64_t{tile.row + down} * p.n + col, p.n,
+                                    tile.rows_left() - down, p.n - col);
     });
-  }
-  if (turn == 0 || tiles.has(turn - 1)) turns.wait();  // for the last pass
+  });
 }
 
 // The weight comes from memory while the kernel before this one runs. L2 would follow a later write to it.
@@ -145,8 +109,8 @@ __device__ __forceinline__ void prefetch_weight(const Work& p) {
   const unsigned lane = threadIdx.x % 32, box = blockIdx.x + lane * gridDim.x;
   if (lane < kMostBoxes && box / across < steps) {
     const int term = box / across * kPanelCols, col = box % across * Tile::kYCols;
-    cute::SM90_TMA_LOAD_2D::PREFETCH::copy(&p.weight_map, term, col);
-    if constexpr (Tile::kGated) cute::SM90_TMA_LOAD_2D::PREFETCH::copy(&p.weight_map, term, p.n + col);
+    prefetch_box(p.weight_map, term, col);
+    if constexpr (Tile::kGated) prefetch_box(p.weight_map, term, p.n + col);
   }
 }
 
@@ -154,23 +118,15 @@ template <typename Tile>
 __global__ void __launch_bounds__(Tile::kThreads, 1) linear_sm90_kernel(const __grid_constant__ Work p) {
   extern __shared__ __align__(1024) uint4 memory[];
   auto& shared = *reinterpret_cast<Shared<Tile>*>(memory);
-  const int warp = warp_index();
-  if (threadIdx.x == 0) {
-    cute::prefetch_tma_descriptor(&p.x_map);
-    shared.ring.init(4);
-    cutlass::arch::fence_barrier_init();
-  }
-  if (warp == 1) prefetch_weight<Tile>(p);
+  open_ring(shared.ring, 4, p.x_map);
+  if (warp_index() == 1) prefetch_weight<Tile>(p);
   __syncthreads();
   take_turn();
-
-  if (warp >= Tile::kWarps) {
-    if constexpr (Tile::kGroups > 1) cutlass::arch::warpgroup_reg_dealloc<40>();
-    if (warp == Tile::kWarps && cute::elect_one_sync()) produce(p, shared);
-  } else {
-    if constexpr (Tile::kGroups > 1) cutlass::arch::warpgroup_reg_alloc<232>();
-    consume(p, shared, warp);
-  }
+  Tile::run(
+      [&] {
+        if (Tile::is_loader()) produce(p, shared);
+      },
+      [&](int warp) { consume(p, shared, warp); });
 }
 
 template <typename Tile>
@@ -190,9 +146,8 @@ void launch_linear(const MatmulParams& p, cudaStream_t stream) {
                   static_cast<int>(p.y_cols()),
                   static_cast<int>(p.k),
                   p.activation};
-  const int64_t blocks =
-      std::min<int64_t>(tiles_of<Tile>(p), device_attribute(cudaDevAttrMultiProcessorCount));
-  launch(linear_sm90_kernel<Tile>, blocks, Tile::kThreads, stream, work, sizeof(Shared<Tile>), Start::kEarly);
+  launch_persistent(linear_sm90_kernel<Tile>, tiles_of<Tile>(p), Tile::kThreads, sizeof(Shared<Tile>), work,
+                    stream);
 }
 
 }  // namespace ortops::cuda::sm90_linear

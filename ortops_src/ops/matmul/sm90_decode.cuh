@@ -4,18 +4,18 @@
 #pragma once
 
 #include "core/cuda/cluster.cuh"
+#include "core/cuda/sm90_gemm.cuh"
 #include "ops/matmul/sm90_epilogue.cuh"
 
 namespace ortops::cuda::sm90_decode {
 
 // Each warpgroup has 64 rows. With a gate, the first kYCols columns are the gate's, as in sm90_linear.
 template <typename Element, int kGroupCount, int kColCount, bool kHasGate>
-struct Tiling {
+struct Tiling : Roles<kGroupCount, kGroupCount == 3 ? 32 : 0, true> {
   using T = Element;
-  static constexpr int kGroups = kGroupCount, kCols = kColCount;
+  static constexpr int kCols = kColCount;
   static constexpr bool kGated = kHasGate;
-  static constexpr int kYCols = kGated ? kCols / 2 : kCols, kRows = 64 * kGroups, kWarps = 4 * kGroups;
-  static constexpr int kThreads = (kGroups + 1) * kWarpgroupThreads;
+  static constexpr int kYCols = kGated ? kCols / 2 : kCols, kRows = 64 * kGroupCount;
   static constexpr unsigned kStages = std::min((226 << 10) / ((kRows + kCols) * 2 * kPanelCols), 12);
 };
 
@@ -78,10 +78,8 @@ __device__ __forceinline__ void produce(const Work& p, Shared<Tile>& shared) {
     Barrier& arrival = shared.ring.full_of(item);
     arrival.arrive_and_expect(bytes);
     unrolled<1 + Tile::kGated>([&](int half) {
-      cute::SM90_TMA_LOAD::copy(&p.weight_map, reinterpret_cast<uint64_t*>(&arrival),
-                                p.down == 1 ? kEarlyEviction : kNormalEviction,
-                                weight.packs[half * Tile::kYCols], (part.first_step + step) * kPanelCols,
-                                half * p.n + col);
+      start_box(p.down == 1 ? kEarlyEviction : kNormalEviction, p.weight_map, arrival,
+                weight.packs[half * Tile::kYCols], (part.first_step + step) * kPanelCols, half * p.n + col);
     });
   };
 
@@ -187,12 +185,9 @@ class Consumer {
   // Keeps the last stage.
   __device__ __forceinline__ void multiply(Sums& sums, unsigned first) const {
     pin(sums);
-    unsigned item = first;
-#pragma unroll 1  // or ptxas serialises the wgmmas
-    do {
+    start_steps(shared.ring, first, first + part.steps, [&](unsigned item) {
       const auto& stage = shared.stages[item % Tile::kStages];
       const Operand x = Operand(&stage.x).down(warp / 4 * 64), weight(&stage.weight);
-      shared.ring.wait_for_data(item);
       pin(sums);
       begin_wgmma();
       unrolled<4 * Tile::kCols / kWidth>([&](int i) {
@@ -201,9 +196,7 @@ class Consumer {
                                            reinterpret_cast<Fragment<kWidth>*>(&sums)[piece], true);
       });
       commit_wgmma();
-      wait_for_wgmma<1>();
-      if (item != first) shared.ring.release_operand(item - 1);
-    } while (++item != first + part.steps);
+    });
     wait_for_wgmma<0>();
     pin(sums);
   }
@@ -249,25 +242,16 @@ template <typename Tile>
 __global__ void __launch_bounds__(Tile::kThreads, 1) decode_gemm_kernel(const __grid_constant__ Work p) {
   extern __shared__ __align__(1024) uint4 decode_gemm_memory[];
   auto& shared = *reinterpret_cast<Shared<Tile>*>(decode_gemm_memory);
-  const int warp = warp_index();
-  if (threadIdx.x == 0) {
-    cute::prefetch_tma_descriptor(&p.weight_map);
-    cute::prefetch_tma_descriptor(&p.x_map);
-    shared.ring.init(Tile::kWarps);
-    cutlass::arch::fence_barrier_init();
-  }
+  open_ring(shared.ring, Tile::kWarps, p.weight_map, p.x_map);
   __syncthreads();
   allow_early_start();
-
-  if (warp >= Tile::kWarps) {
-    if constexpr (Tile::kGroups == 3) cutlass::arch::warpgroup_reg_dealloc<32>();
-    if (warp == Tile::kWarps && cute::elect_one_sync()) produce(p, shared);
-    __syncwarp();
-    if (p.splits > 1) open_inbox(p, shared);
-  } else {
-    if constexpr (Tile::kGroups == 3) cutlass::arch::warpgroup_reg_alloc<160>();
-    Consumer<Tile>(p, shared, warp).run();
-  }
+  Tile::run(
+      [&] {
+        if (Tile::is_loader()) produce(p, shared);
+        __syncwarp();
+        if (p.splits > 1) open_inbox(p, shared);
+      },
+      [&](int warp) { Consumer<Tile>(p, shared, warp).run(); });
 }
 
 }  // namespace ortops::cuda::sm90_decode

@@ -35,10 +35,9 @@ __device__ __forceinline__ void produce(const Work& p, Signals& signals, char* m
   const auto start_weights = [&](const Cursor& at) {
     signals.full[at.stage].arrive_and_expect(p.copied_bytes);
     for_copies(at, [&](int i, int col, int panel) {
-      cute::SM90_TMA_LOAD::copy(&p.weights, reinterpret_cast<uint64_t*>(&signals.full[at.stage]),
-                                kEarlyEviction,
-                                memory + at.stage * p.stage_bytes + i * 2 * p.half_rows * kLineBytes, col,
-                                at.pass * p.pass_cols, 0, panel);
+      start_box(kEarlyEviction, p.weights, signals.full[at.stage],
+                memory + at.stage * p.stage_bytes + i * 2 * p.half_rows * kLineBytes, col,
+                at.pass * p.pass_cols, 0, panel);
     });
   };
   const auto start_x = [&](const Cursor& at) {

@@ -3,21 +3,18 @@
 // epilogues cannot gate. TMA multicast of the weight within a cluster gains nothing.
 #pragma once
 
-#include "core/cuda/sm90_tiles.cuh"
-#include "core/cuda/tile_order.cuh"
+#include "core/cuda/sm90_gemm.cuh"
 #include "core/row_count.h"
 #include "ops/quant_linear/sm90_epilogue.cuh"
 
 namespace ortops::cuda::quant_linear::sm90 {
 
 template <typename Narrow, int kGroupCount, int kHalfCols, int kStageCount>
-struct Tiling {
+struct Tiling : Roles<kGroupCount, kGroupCount == 1 ? 0 : 24> {
   using Q = Narrow;
-  static constexpr int kGroups = kGroupCount, kHalf = kHalfCols;
+  static constexpr int kHalf = kHalfCols;
   static constexpr unsigned kStages = kStageCount;
-  static constexpr int kRows = 64 * kGroups, kCols = 2 * kHalf, kWarps = 4 * kGroups;
-  // Two warpgroups need registers from a third, which only a whole warpgroup can give.
-  static constexpr int kThreads = kGroups == 1 ? kWarpgroupThreads + 32 : 3 * kWarpgroupThreads;
+  static constexpr int kRows = 64 * kGroupCount, kCols = 2 * kHalf;
 };
 
 constexpr int kStepTerms = 2 * kPanelCols;
@@ -48,11 +45,11 @@ struct Shared {
 // Calls visit(first row, halves) for each of the block's tiles.
 template <typename Tile, typename Visit>
 __device__ __forceinline__ void for_tiles(const TiledGemm& p, int rows, Visit visit) {
-  const TileOrder<Tile::kRows> order(rows, p.across);
+  TileScheduler<Tile::kRows> tiles(p.across, rows);
 #pragma unroll 1
-  for (unsigned index = blockIdx.x; index < order.count(); index += gridDim.x) {
-    const uint2 place = order.place(index);
-    visit(int(place.y * Tile::kRows), p.halves_of(place.x, Tile::kHalf));
+  for (unsigned turn = 0; tiles.has(turn); ++turn) {
+    const GemmTile tile = tiles.at(turn);
+    visit(tile.row, p.halves_of(tile.across, Tile::kHalf));
   }
 }
 
@@ -62,10 +59,9 @@ __device__ __forceinline__ void start_weight(const Work& work, Shared<Tile>& sha
   auto& stage = shared.stages[item % Tile::kStages];
   shared.ring.wait_for_room(item);
   shared.ring.full_of(item).arrive_and_expect(sizeof(stage.halves) + work.x_box_rows * kStepTerms);
-  auto* arrival = reinterpret_cast<uint64_t*>(&shared.ring.full_of(item));
   unrolled<2>([&](int half) {
-    cute::SM90_TMA_LOAD_2D::copy(&work.weight_map, arrival, work.weight_policy, &stage.halves[half],
-                                 step * kPanelCols, half ? halves.second : halves.first);
+    start_box(work.weight_policy, work.weight_map, shared.ring.full_of(item), &stage.halves[half],
+              int(step * kPanelCols), half ? halves.second : halves.first);
   });
 }
 
@@ -74,10 +70,10 @@ template <typename Tile>
 __device__ __forceinline__ void produce(const Work& work, Shared<Tile>& shared) {
   const TiledGemm& p = work.gemm;
   const unsigned early = p.weight_is_constant && !p.row_count ? min(work.steps, Tile::kStages) : 0;
-  const uint2 first = TileOrder<Tile::kRows>(p.m, p.across).place(blockIdx.x);
+  const GemmTile first = TileScheduler<Tile::kRows>(p.across, int(p.m)).at(0);
 #pragma unroll 1
   for (unsigned item = 0; item < early; ++item)
-    start_weight(work, shared, item, item, p.halves_of(first.x, Tile::kHalf));
+    start_weight(work, shared, item, item, p.halves_of(first.across, Tile::kHalf));
   take_turn();
 
   unsigned item = 0;
@@ -91,38 +87,30 @@ __device__ __forceinline__ void produce(const Work& work, Shared<Tile>& shared) 
   });
 }
 
-// A step's MMAs, which run asynchronously.
-template <typename Q, int kCols, typename Sum>
-__device__ __forceinline__ void start_wgmma(Operand x, Operand weight, Fragment<kCols, Sum>& sums,
-                                            bool adds) {
-  pin(sums);
-  begin_wgmma();
-  unrolled<kStepTerms / 32>([&](int i) {
-    Wgmma<Q, kCols>::times_transposed(x.moved(32 * i), weight.moved(32 * i), sums, adds || i > 0);
-  });
-  commit_wgmma();
-}
-
 template <typename Tile>
 __device__ __forceinline__ void multiply(Shared<Tile>& shared, int group, unsigned first, unsigned end,
                                          Fragment<Tile::kCols, SumOf<typename Tile::Q>>& sums) {
   using Q = typename Tile::Q;
-  constexpr bool kIsExact = std::is_same_v<Q, int8_t>;
-  constexpr int kPart = Tile::kCols < 128 ? Tile::kCols : 128;
-  Fragment<kPart> part;
+  const auto x_of = [&](unsigned item) {
+    return Operand(&shared.stages[item % Tile::kStages].x).down(64 * group);
+  };
+  const auto weight_of = [&](unsigned item) { return Operand(shared.stages[item % Tile::kStages].halves); };
+  if constexpr (std::is_same_v<Q, int8_t>) {
+    start_steps(shared.ring, first, end, [&](unsigned item) {
+      start_panel<Q, Tile::kCols, 1>(x_of(item), weight_of(item), &sums, true);
+    });
+    finish_steps(shared.ring, end);
+    pin(sums);
+  } else {
+    // fp8 tensor cores keep about 14 bits of a sum, so each step's joins the total outside them.
+    constexpr int kPart = Tile::kCols < 128 ? Tile::kCols : 128;
+    Fragment<kPart> part;
 #pragma unroll 1
-  for (unsigned item = first; item != end; ++item) {
-    const auto& stage = shared.stages[item % Tile::kStages];
-    const Operand x = Operand(&stage.x).down(64 * group), weight(stage.halves);
-    shared.ring.wait_for_data(item);
-    if constexpr (kIsExact) {
-      start_wgmma<Q>(x, weight, sums, true);
-      wait_for_wgmma<1>();
-      if (item != first) shared.ring.release_operand(item - 1);
-    } else {
-      // fp8 tensor cores keep about 14 bits of a sum, so each step's joins the total outside them.
+    for (unsigned item = first; item != end; ++item) {
+      const Operand x = x_of(item), weight = weight_of(item);
+      shared.ring.wait_for_data(item);
       unrolled<Tile::kCols / kPart>([&](int i) {
-        start_wgmma<Q>(x, weight.down(i * kPart), part, false);
+        start_panel<Q, kPart, 1>(x, weight.down(i * kPart), &part, false);
         wait_for_wgmma<0>();
         pin(part);
         if ((i + 1) * kPart == Tile::kCols) shared.ring.release_operand(item);
@@ -131,11 +119,6 @@ __device__ __forceinline__ void multiply(Shared<Tile>& shared, int group, unsign
         });
       });
     }
-  }
-  if constexpr (kIsExact) {
-    wait_for_wgmma<0>();
-    pin(sums);
-    shared.ring.release_operand(end - 1);
   }
 }
 
@@ -179,22 +162,13 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
     quant_linear_sm90_kernel(const __grid_constant__ Work work) {
   extern __shared__ __align__(1024) uint4 memory[];
   auto& shared = *reinterpret_cast<Shared<Tile>*>(memory);
-  const int warp = warp_index();
-  if (threadIdx.x == 0) {
-    cute::prefetch_tma_descriptor(&work.weight_map);
-    cute::prefetch_tma_descriptor(&work.x_map);
-    shared.ring.init(Tile::kWarps);
-    cutlass::arch::fence_barrier_init();
-  }
+  open_ring(shared.ring, Tile::kWarps, work.weight_map, work.x_map);
   __syncthreads();
-
-  if (warp >= Tile::kWarps) {
-    if constexpr (Tile::kGroups > 1) cutlass::arch::warpgroup_reg_dealloc<24>();
-    if (warp == Tile::kWarps && cute::elect_one_sync()) produce(work, shared);
-  } else {
-    if constexpr (Tile::kGroups > 1) cutlass::arch::warpgroup_reg_alloc<240>();
-    consume(work, shared, warp);
-  }
+  Tile::run(
+      [&] {
+        if (Tile::is_loader()) produce(work, shared);
+      },
+      [&](int warp) { consume(work, shared, warp); });
 }
 
 template <typename Tile>
@@ -216,9 +190,8 @@ void launch_tiles(const QuantLinearParams& p, cudaStream_t stream) {
                   x_box_rows,
                   static_cast<unsigned>(ceil_div(p.k, kStepTerms)),
                   p.m <= Tile::kRows ? kEarlyEviction : kNormalEviction};
-  const int64_t resident = device_attribute(cudaDevAttrMultiProcessorCount);
-  launch(quant_linear_sm90_kernel<Tile>, std::min(tiles_of<Tile>(p), resident), Tile::kThreads, stream, work,
-         sizeof(Shared<Tile>), Start::kEarly);
+  launch_persistent(quant_linear_sm90_kernel<Tile>, tiles_of<Tile>(p), Tile::kThreads, sizeof(Shared<Tile>),
+                    work, stream);
 }
 
 }  // namespace ortops::cuda::quant_linear::sm90
