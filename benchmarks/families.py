@@ -1,5 +1,6 @@
 """Dense families' decode steps at batch 1, beside a Llama of the same sizes: python -m benchmarks.families"""
 
+import functools
 import sys
 import tempfile
 from typing import Any
@@ -30,21 +31,22 @@ _FAMILIES: dict[str, dict[str, Any]] = {
 }
 
 
-def _config(family: str, shape: str) -> Any:
+def _config(family: str, shape: str, is_like_neox: bool) -> Any:
     sizes = dict(zip(_FIELDS.split(), _SHAPES[shape], strict=True))
     if family in ("gemma", "gemma3_text", "ministral"):
         sizes["head_dim"] = sizes["hidden_size"] // sizes["num_attention_heads"]
-    if family == "gpt_neox":  # which has neither GQA nor a gate
+    if is_like_neox:  # which has neither GQA nor a gate; the MLPs have about as many weights
         del sizes["num_key_value_heads"]
-        sizes["intermediate_size"] = 4 * sizes["hidden_size"]
+        sizes["intermediate_size"] = sizes["hidden_size"] * (64 if family == "gpt_neox" else 43) // 16
     shared = {"max_position_embeddings": 4096, "tie_word_embeddings": False, "dtype": "float16"}
     shared |= dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"), 0)
     return hf.AutoConfig.for_model(family, **sizes, **shared, **_FAMILIES[family])
 
 
-def _share(family: str, shape: str) -> tuple[float, float]:
+@functools.cache
+def _share(family: str, shape: str, is_like_neox: bool) -> tuple[float, float]:
     """A step's microseconds, and the share of them that a copy of its bytes takes."""
-    model = seeded_model(_config(family, shape))
+    model = seeded_model(_config(family, shape, is_like_neox))
     if family.startswith("gemma"):  # whose norms add 1, and whose embedding is scaled up
         for weight in (weight for weight in model.parameters() if weight.ndim == 1):
             weight -= 1
@@ -65,11 +67,10 @@ def _share(family: str, shape: str) -> tuple[float, float]:
 def main() -> None:
     print(torch.cuda.get_device_name())
     for shape in _SHAPES:
-        shares = {}
-        for family in ["llama", *(sys.argv[1:] or list(_FAMILIES)[1:])]:
-            time, shares[family] = _share(family, shape)
-            ratio = shares[family] / shares["llama"]
-            print(f"{shape}, {family}: {time:.0f} us, {shares[family]:.1%} of a copy, {ratio:.3f} of Llama's")
+        for family in sys.argv[1:] or list(_FAMILIES)[1:]:
+            ours, llama = (_share(name, shape, family == "gpt_neox") for name in (family, "llama"))
+            sides = (f"{time:.0f} us, {share:.1%} of a copy" for time, share in (ours, llama))
+            print(f"{shape}, {family}:", "; Llama: ".join(sides), f"({ours[1] / llama[1]:.3f})")
 
 
 if __name__ == "__main__":

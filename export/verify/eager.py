@@ -42,6 +42,7 @@ def in_fp32(model: Any) -> Any:
     """A copy. That of a large model on the CPU runs on a GPU, if there is one."""
     copy: Any = inference_copy(model)
     copy.config._experts_implementation = "eager"  # the others are for 16 bits
+    copy.config.return_dict = True  # or the model's own parts cannot read each other's results
     has_gpu = not environment.cuda_problems() and torch.cuda.is_available()
     if has_gpu and model.device.type == "cpu" and model.num_parameters() > _LARGE_MODEL:
         _put_on_gpu(copy, _free_gpu_bytes(model) - 16e9)  # less the scores of a long prompt

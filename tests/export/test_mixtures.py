@@ -47,8 +47,11 @@ def test_ranks_add_up_to_the_model(tmp_path, name):
     assert report.fused["AllReduce"] == (2 if name == "gpt_neox" else 4)
 
 
-def test_a_config_from_training_may_ask_for_the_routers_loss(tmp_path):
-    report = export_pretrained(build("mixtral", output_router_logits=True), tmp_path, verbose=False)
+@pytest.mark.parametrize("setting", [{"output_router_logits": True}, {"return_dict": False}])
+def test_a_config_may_ask_for_other_results(tmp_path, setting):
+    model = build("mixtral", **setting)
+    report = export_pretrained(model, tmp_path, verbose=False)
+    assert vars(model.config).items() >= setting.items()
     assert report.errors["logits"] < 1e-5
 
 

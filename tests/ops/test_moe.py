@@ -259,6 +259,15 @@ def test_widths_around_the_tiles(dtype, q_dtype):
 
 
 @pytest.mark.gpu
+@each_half
+def test_wide_experts_with_many_tokens(dtype):
+    """They take two tiles abreast, and both GEMMs have an odd number of tiles across."""
+    counts = [1300, 0, 128 + 5, 256 + 30, 60, 128 + 90]
+    inputs = moe_inputs(sum(counts), len(counts), 2120, 2056, dtype, ALL_INPUTS, device="cuda")
+    check(node("eager-cuda", top_k=1), inputs | {"router_logits": logits_for(counts, dtype).cuda()})
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("q_dtype", [None, FP8], ids=["floats", "fp8"])
 @pytest.mark.parametrize(
     ("experts", "top_k", "width", "inner", "names", "options"),

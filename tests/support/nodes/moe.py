@@ -11,8 +11,8 @@ _LAYOUTS = [
     (330, 7, 2, 144, 80, None, "uneven"),
     (4, 40, 8, 144, 48, INT8, "nan"),
     (150, 5, 2, 80, 144, FP8, "nan"),
-    (3, 5, 1, 80, 48, FP8, "one expert"),
-    (290, 3, 1, 48, 16, INT8, "one expert"),
+    (1, 5, 1, 80, 48, FP8, "one expert"),
+    (520, 2, 1, 2056, 24, None, "one expert"),
     (70, 5, 3, 131, 67, None, "uneven"),
     (2100, 300, 4, 16, 24, None, "nan"),
 ]
