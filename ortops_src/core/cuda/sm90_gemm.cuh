@@ -21,7 +21,7 @@ struct Roles {
       if constexpr (kProducerRegisters > 0) cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
       produce();
     } else {
-      if constexpr (kProducerRegisters > 0)
+      if constexpr (kProducerRegisters > 0)  // the warpgroups share 512 for each of their 128 threads
         cutlass::arch::warpgroup_reg_alloc<(512 - kProducerRegisters) / kGroups / 8 * 8>();
       consume(warp);
     }

@@ -213,10 +213,7 @@ void launch_tiles(const GroupedGemm& p, cudaStream_t stream) {
 }
 
 // Where the MMAs set the pace, and k is so long that the epilogue hardly counts.
-bool suits_two_abreast(const GroupedGemm& p) {
-  if (getenv("XPAIR")) return atoi(getenv("XPAIR")) >> !p.gated & 1;
-  return p.places >= 256 * p.experts && p.layer.terms > 2048;
-}
+bool suits_two_abreast(const GroupedGemm& p) { return p.places >= 256 * p.experts && p.layer.terms > 2048; }
 
 template <typename T>
 void launch_grouped(const GroupedGemm& p, cudaStream_t stream) {
