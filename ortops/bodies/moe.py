@@ -7,11 +7,22 @@ from ortops.bodies.matmul import ACTIVATIONS, GATES
 from ortops.bodies.norm import normalised
 
 
+def _best(op: Body, logits: str, top_k: str) -> str:
+    """[T, top_k]. On a GPU, TopK loses -inf and breaks ties at will, so it first finds only the threshold."""
+    scores = op("Where", op("IsNaN", logits), 0, op("Max", logits, -3.4e38))
+    last = op("Gather", op.top_indices(scores, top_k), op.ints(-1), axis=1)
+    least = op("GatherElements", scores, last, axis=1)
+    experts = op.size(logits, 1)
+    ranks = op("CastLike", op("Sub", experts, op.count_to(experts)), scores)  # E, E - 1, ..., 1
+    of_ties = op("Where", op("Equal", scores, least), ranks, 0)
+    above = op("Add", ranks, op("CastLike", experts, scores))
+    return op.top_indices(op("Where", op("Greater", scores, least), above, of_ties), top_k)
+
+
 def _routing(op: Body, top_k: str) -> tuple[str, str]:
     """Each token's experts and their weights, both as [T * top_k]."""
     logits = op("Flatten", op.fp32("router_logits"), axis=-1)
-    # ONNX Runtime's TopK on CUDA may take its own padding for a -inf.
-    chosen = op.top_indices(op("Where", op("IsNaN", logits), 0, op("Max", logits, -3.4e38)), top_k)
+    chosen = _best(op, logits, top_k)
     powers = op("Exp", op("Sub", logits, op.reduce_last("ReduceMax", logits)))
     total = op.reduce_last("ReduceSum", powers)  # NaN for a token that has no routing
     powers = op("GatherElements", powers, chosen, axis=1)

@@ -9,6 +9,7 @@ from onnx import numpy_helper
 
 import ortops
 from ortops import _C
+from ortops.bodies.builder import Body
 from ortops.export import functional, reference
 from ortops.runtime import arrays
 from tests.support.harness import (
@@ -149,6 +150,20 @@ def test_ties_go_to_the_lower_index(backend, dtype):
         y = check(op, inputs)
         first = {name: x[:1] if name == "x" else x[:3] for name, x in inputs.items()}
         assert_moe(first | {"router_logits": torch.zeros(1, 3)}, y[:1], top_k=3)
+
+
+def test_the_body_does_not_rely_on_how_top_k_breaks_ties(monkeypatch):
+    """On a GPU, ONNX Runtime's does not take the lower index. This one takes the higher."""
+    usual = Body.top_indices
+
+    def from_the_end(op, value, count):
+        last = op("Sub", op.size(value, 1), op.integer(1))
+        flipped = op("Gather", value, op("Sub", last, op.count_to(op.size(value, 1))), axis=1)
+        return op("Sub", last, usual(op, flipped, count))
+
+    monkeypatch.setattr(Body, "top_indices", from_the_end)
+    inputs = moe_inputs(30, 300, 8, 8, F32) | {"router_logits": torch.randint(-99, 2, (30, 300)).float()}
+    check(node("body-cpu", top_k=5), inputs)
 
 
 @each_backend
