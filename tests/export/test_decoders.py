@@ -266,8 +266,7 @@ def test_whisper_tiny_transcribes_as_hugging_face_does(tmp_path):
         torch.from_numpy(from_audio), eager_logits(model, features[0], *start), atol=2e-3, rtol=0
     )
     for prompt, options, message in [
-        (np.zeros(16000 * 31), {}, "lasts 31.00 s, and the model takes 30"),
-        (np.zeros((80, 100)), {}, r"or features \[80, 3000\]"),
+        (np.zeros((80, 100)), {}, r"or features \[80, 3000 or more\]"),
         (np.zeros(0), {}, "prompt 1 is empty"),
         (folder / "config.json", {}, "is not a whole WAV file"),
         (samples / 32768, {"language": "elvish"}, "language is 'elvish', and the model has "),
