@@ -1,5 +1,6 @@
 """A mixture of experts as nodes, with its weights in floats or in 8 bits."""
 
+import functools
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import Tensor
 from ortops.export.built.builder import Builder
 from ortops.export.built.description import Decoder, Experts, MoE, SharedExpert
 from ortops.export.built.linears import Linears, NamedNorm
-from ortops.export.quantization.experts import rounded_experts
+from ortops.export.quantization.experts import expert_codes, expert_scales
 from ortops.export.quantization.settings import KEPT, Quantization
 from ortops.report import Left
 
@@ -53,13 +54,22 @@ def _weights(
     if quantised is None:
         return op.computed(f"{name}.weight", lambda: _joined(weights, floats), shape, floats), bias, None
 
-    def gathered(index: int) -> Tensor:
-        """The codes, or the scales."""
-        parts = [rounded_experts(name, part, quantised)[index] for part in weights]
-        return _joined(parts, parts[0].dtype)
+    @functools.cache  # for the codes, and for the file
+    def scales() -> list[Tensor]:
+        return [expert_scales(name, part, quantised) for part in weights]
 
-    weight = op.computed(f"{name}.weight", lambda: gathered(0), shape, quantised)
-    return weight, bias, op.computed(f"{name}.scale", lambda: gathered(1), shape[:2], torch.float32)
+    def codes() -> Tensor:
+        return _joined(
+            [expert_codes(part, own, quantised) for part, own in zip(weights, scales(), strict=True)],
+            quantised,
+        )
+
+    weight = op.computed(f"{name}.weight", codes, shape, quantised)
+    return (
+        weight,
+        bias,
+        op.computed(f"{name}.scale", lambda: _joined(scales(), torch.float32), shape[:2], torch.float32),
+    )
 
 
 class Mixtures:

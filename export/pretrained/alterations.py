@@ -15,7 +15,7 @@ from torch import nn
 from ortops.export.deferred import DeferredTensor
 
 # They record outputs on request, or act in training only.
-_HARMLESS_HOOKS = ("output_capturing_hook", "make_inputs_require_grads", "neftune_post_forward_hook")
+HARMLESS_HOOKS = ("output_capturing_hook", "make_inputs_require_grads", "neftune_post_forward_hook")
 # They wrap a forward pass to compile it, or to set its precision or its device.
 _HARMLESS_WRAPPERS = ("torch._dynamo.", "torch.amp.", "accelerate.hooks", "accelerate.utils.operations")
 _INTERCHANGEABLE = (
@@ -90,7 +90,7 @@ def _changes(module: Any, twin: nn.Module) -> Iterator[str]:
     for what, hooks in (("hook", module._forward_hooks), ("pre-hook", module._forward_pre_hooks)):
         for hook in hooks.values():
             label = getattr(hook, "__name__", type(hook).__name__)
-            if not (label in _HARMLESS_HOOKS and _is_from(hook, _LIBRARIES)):
+            if not (label in HARMLESS_HOOKS and _is_from(hook, _LIBRARIES)):
                 yield f"has the forward {what} {label}: remove it, or fold its effect into the weights"
     if not _is_from(kind.forward, _LIBRARIES):
         yield f"has a forward that {_home(kind.forward)} put into the class {kind.__name__}: restore it"

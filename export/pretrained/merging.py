@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ortops.export.deferred import DeferredTensor, converted, is_small, replace_tensors, values_of
-from ortops.export.pretrained.alterations import is_own_method
+from ortops.export.pretrained.alterations import HARMLESS_HOOKS, is_own_method
 from ortops.export.traced.models import working_copy
 from ortops.export.traced.models.huggingface import kept_in_fp32
 
@@ -38,7 +38,6 @@ _MERGED_LAYERS = {
     ),
     "peft.tuners.trainable_tokens.layer.TrainableTokensLayer",
 }
-_HARMLESS_HOOKS = ("output_capturing_hook", "make_inputs_require_grads", "neftune_post_forward_hook")
 _CURE = "if peft can merge it, export the result of the PeftModel's merge_and_unload()"
 
 
@@ -96,7 +95,7 @@ def _require_own_forwards(model: nn.Module) -> None:
 
 def _require_no_hooks(name: str, module: nn.Module) -> None:
     for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values()):
-        if (label := getattr(hook, "__name__", type(hook).__name__)) not in _HARMLESS_HOOKS:
+        if (label := getattr(hook, "__name__", type(hook).__name__)) not in HARMLESS_HOOKS:
             raise ValueError(
                 f"{name} has the forward hook {label}, which merging its adapter would lose: remove it"
             )

@@ -9,16 +9,21 @@ from ortops.export.ops.quantize import LARGEST_QUANTISED, nearest_quantised
 from ortops.export.traced.fusion.graph import ancestors, arguments, is_op
 
 
-def rounded_experts(name: str, weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """The codes of a weight [E, rows, terms], and the scales of its rows. One expert is widened at a time."""
-    codes = torch.empty(weight.shape, dtype=dtype, device=weight.device)
-    scales = torch.empty(weight.shape[:2], dtype=torch.float32, device=weight.device)
-    for index, expert in enumerate(weight.detach()):
-        scales[index] = expert.abs().amax(1).float().clamp(min=1e-30) / LARGEST_QUANTISED[dtype]
-        codes[index] = nearest_quantised(expert.float() / scales[index, :, None], dtype)
+def expert_scales(name: str, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """Those of the rows of a weight [E, rows, terms]."""
+    largest = torch.stack([expert.abs().amax(1) for expert in weight.detach()])
+    scales = largest.float().clamp(min=1e-30) / LARGEST_QUANTISED[dtype]
     if not scales.isfinite().all():
         raise ValueError(f"{name} has a weight that is not finite")
-    return codes, scales
+    return scales
+
+
+def expert_codes(weight: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    """One expert is widened at a time."""
+    codes = torch.empty(weight.shape, dtype=dtype, device=weight.device)
+    for index, expert in enumerate(weight.detach()):
+        codes[index] = nearest_quantised(expert.float() / scales[index, :, None], dtype)
+    return codes
 
 
 def routers_of(mixture: Node) -> set[Node]:

@@ -17,7 +17,7 @@ from ortops.export.ops.quant_linear import QUANT_LINEAR
 from ortops.export.ops.quantize import QUANTIZE
 from ortops.export.ops.torch_op import TorchOp
 from ortops.export.quantization.activations import Activations
-from ortops.export.quantization.experts import rounded_experts, routers_of
+from ortops.export.quantization.experts import expert_codes, expert_scales, routers_of
 from ortops.export.quantization.rounding import Rounding
 from ortops.export.quantization.settings import KEPT, Quantization
 from ortops.export.traced.fusion.graph import (
@@ -226,7 +226,9 @@ class _Quantizer:
     def quantise_experts(self) -> None:
         @functools.cache  # layers may share their weights
         def stored(weight: Node, name: str) -> tuple[Node | None, ...]:
-            parts = rounded_experts(name, self._value_of(weight), self._settings.dtype)
+            values, dtype = self._value_of(weight), self._settings.dtype
+            scales = expert_scales(name, values, dtype)
+            parts = expert_codes(values, scales, dtype), scales
             return tuple(self.rewriter.store(node, "experts", part) for part in parts)
 
         for node in self._mixtures:
