@@ -3,6 +3,7 @@
 
 #include "core/op.h"
 #include "ops/activation/functions.h"
+#include "ops/weight_only/quantized_weight.h"
 
 namespace ortops {
 
@@ -34,9 +35,10 @@ struct Gate {
 // One linear layer for each expert. Pointers to what does not apply are null.
 struct Experts {
   const void* weight;  // [experts, rows, terms]
-  const float* scale;  // [experts, rows], for a weight of 8 bits
+  const float* scale;  // [experts, rows], for a weight of 8 bits without groups
   const void* bias;    // [experts, rows]
   int rows, terms;
+  QuantizedWeight in_groups;  // its codes are null, unless the node has a group_size
 };
 
 struct MoEParams {
