@@ -5,6 +5,7 @@ from ortops.export.ops.attention import attention, cross_attention, self_attenti
 from ortops.export.ops.cached_attention import cached_attention
 from ortops.export.ops.cross_entropy import cross_entropy
 from ortops.export.ops.eagle import eagle_draft
+from ortops.export.ops.four_bit import pack_4bit, unpack_4bit
 from ortops.export.ops.logits import adjust_logits, token_log_probs
 from ortops.export.ops.matmul import fused_linear, linear, matmul
 from ortops.export.ops.moe import moe
@@ -41,6 +42,7 @@ __all__ = [
     "linear",
     "matmul",
     "moe",
+    "pack_4bit",
     "pack_tokens",
     "paged_attention",
     "qk_norm_rope",
@@ -53,4 +55,5 @@ __all__ = [
     "softmax",
     "take_rows",
     "token_log_probs",
+    "unpack_4bit",
 ]

@@ -8,6 +8,7 @@ from ortops.export.ops.attention_reference import attention, cross_attention, se
 from ortops.export.ops.cached_attention import cached_attention_reference as cached_attention
 from ortops.export.ops.cross_entropy import cross_entropy_reference as cross_entropy
 from ortops.export.ops.eagle import eagle_draft_reference as eagle_draft
+from ortops.export.ops.four_bit import pack_4bit, unpack_4bit
 from ortops.export.ops.logits import adjust_logits_reference as adjust_logits
 from ortops.export.ops.logits import token_log_probs_reference as token_log_probs
 from ortops.export.ops.matmul import fused_linear_reference as fused_linear
