@@ -26,8 +26,8 @@ class _Values:
     _recent: ClassVar[deque[weakref.ref["_Values"]]] = deque()
     _bytes_since_trim: ClassVar[int] = 0
 
-    def __init__(self, compute: Callable[[], Tensor]) -> None:
-        self._compute = compute
+    def __init__(self, compute: Callable[[], Tensor], origin: object) -> None:
+        self._compute, self.origin = compute, origin
         self._kept: Tensor | None = None
 
     def get(self, keep: bool) -> Tensor:
@@ -68,9 +68,23 @@ class DeferredTensor(Tensor):
 
     @classmethod
     def of(
-        cls, compute: Callable[[], Tensor], shape: Sequence[int], dtype: torch.dtype, device: Any = "cpu"
+        cls,
+        compute: Callable[[], Tensor],
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        device: Any = "cpu",
+        origin: object = None,
     ) -> Self:
-        return cls(_Values(compute), torch.empty(shape, dtype=dtype, device="meta"), device)
+        return cls(_Values(compute, origin), torch.empty(shape, dtype=dtype, device="meta"), device)
+
+    @classmethod
+    def alias_of(cls, x: "DeferredTensor") -> Self:
+        return cls(x._shared, x._layout, x.device)
+
+    @property
+    def origin(self) -> object:
+        """What the whole tensor, of which this may be a view, says that it is computed from."""
+        return self._shared.origin
 
     def read(self, keep: bool = False) -> Tensor:
         """The values, which others may share: do not write to them."""

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ortops import _C
+from ortops.export.quantization.weight import is_quantised
 from ortops.runtime import arrays
 
 Axes = Sequence[int | str]
@@ -66,6 +67,11 @@ class Builder:
         self, name: str, *parts: Tensor, rank: int | None = None, dtype: torch.dtype | None = None
     ) -> ir.Value:
         """The parts end to end, with their first axes merged down to `rank`. Tied weights are stored once."""
+        if any(map(is_quantised, parts)):
+            raise ValueError(
+                f"the model's {name} is quantised, and only linear layers and experts can be: "
+                "quantise the model without it"
+            )
         dtype, first = dtype or self.dtype, parts[0]
         key = (dtype, *((part.data_ptr(), part.shape, part.stride()) for part in parts))
         if key not in self._weights:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ortops.distributed.mesh import Mesh
+from ortops.export.built.weight_only import column_order
 from ortops.export.quantization.activations import Activations
 from ortops.export.quantization.settings import Quantization
 
@@ -23,7 +24,10 @@ class Calibrated(NamedTuple):
 
 @dataclass(frozen=True)
 class Linear:
-    """The parts are joined when the file is written, such as q, k and v. Each is [outputs..., inputs]."""
+    """The parts are joined when the file is written, such as q, k and v. Each is [outputs..., inputs].
+
+    A part may be a view of a `QuantisedWeight`'s tensor, whose codes are then written as they are.
+    """
 
     weights: list[Tensor]
     biases: list[Tensor] | None
@@ -32,6 +36,7 @@ class Linear:
     calibrated: Calibrated | None = None  # if it is to be quantised
     factor: float = 1.0  # of the weights and the biases
     order: Tensor | None = None  # of the joined outputs, as they are written
+    has_ordered_input: bool = False  # in the act-order of its quantised weight
 
     def columns_of(self, mesh: Mesh) -> "Linear":
         """A rank's share of each part's outputs."""
@@ -150,6 +155,13 @@ class DenseMLP:
     def shard(self, mesh: Mesh) -> "DenseMLP":
         mesh.share_of(self.down.weights[0].shape[-1], "tp", "MLP columns")
         return DenseMLP(self.up.columns_of(mesh), self.down.rows_of(mesh))
+
+    def with_folded_order(self) -> "DenseMLP":
+        """The first layer's rows take the second one's act-order, which then costs nothing."""
+        if (order := column_order(self.down.weights[0])) is None:
+            return self
+        rows = torch.cat([order + index * len(order) for index in range(len(self.up.weights))])
+        return DenseMLP(replace(self.up, order=rows), replace(self.down, has_ordered_input=True))
 
 
 class Experts(NamedTuple):

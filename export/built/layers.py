@@ -65,7 +65,7 @@ class Layers:
         after_attention, after_mlp = layer.output_norms or (None, None)
         x = self._self_attention(index, attention, qkv)
         if layer.is_parallel and isinstance(layer.mlp, DenseMLP):
-            return self._in_parallel(name, layer, layer.mlp, x, residual)
+            return self._in_parallel(name, layer, layer.mlp.with_folded_order(), x, residual)
         hidden = self._out_projection(f"{name}.out", attention.out, x, residual, after_attention)
         if cross := layer.cross:
             x, residual = self._in_projection(
@@ -76,6 +76,7 @@ class Layers:
         mlp = layer.mlp
         if isinstance(mlp, MoE):
             return self._mixture(index, mlp, layer.mlp_norm, hidden, after_mlp)
+        mlp = mlp.with_folded_order()
         x, residual = self._in_projection(f"{name}.mlp_norm", layer.mlp_norm, f"{name}.up", mlp.up, hidden)
         return self._out_projection(f"{name}.down", mlp.down, x, residual, after_mlp)
 

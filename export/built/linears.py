@@ -1,6 +1,7 @@
-"""A decoder's norms and linear layers as nodes, in floats or in 8 bits."""
+"""A decoder's norms and linear layers as nodes, in floats, in 8 bits, or with quantised weights alone."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import onnx_ir as ir
@@ -8,9 +9,11 @@ import torch
 from torch import Tensor
 
 from ortops import _C
+from ortops.export.built import weight_only
 from ortops.export.built.builder import Builder, joined
 from ortops.export.built.description import Linear, Norm
 from ortops.export.quantization.rounding import Rounding, rounding_for_logits
+from ortops.export.quantization.weight import is_quantised
 
 _NORM_KINDS = {"RMSNorm": "rms", "LayerNorm": "layer"}
 
@@ -43,6 +46,22 @@ def _written(parts: list[Tensor], layer: Linear, shape: list[int], dtype: torch.
     return _ordered(whole.view(shape).to(dtype), layer)
 
 
+def _in_order(name: str, norm: Norm, order: Tensor) -> NamedNorm:
+    weight, bias = (None if x is None else x.detach().cpu()[order] for x in (norm.weight, norm.bias))
+    return NamedNorm(f"{name}.norm", replace(norm, weight=weight, bias=bias))
+
+
+def _each_part(layer: Linear) -> Iterator[Linear]:
+    """Without the activation. The layer's order moves no row to another part."""
+    first = 0
+    for index, weight in enumerate(layer.weights):
+        end = first + weight.shape[:-1].numel()
+        order = None if layer.order is None else layer.order[first:end] - first
+        biases = layer.biases and [layer.biases[index]]
+        yield replace(layer, weights=[weight], biases=biases, order=order, activation="none")
+        first = end
+
+
 class Linears:
     def __init__(self, op: Builder) -> None:
         self._op = op
@@ -73,20 +92,55 @@ class Linears:
             assert residual is None
             return self._after_norm(name, layer, Hidden(x), before)[0]
         x, residual = self._op.cast(x, dtype), residual and self._op.cast(residual, dtype)
+        if any(map(is_quantised, layer.weights)):
+            return self._weight_only(name, layer, x, before, residual)
         rounding = self._rounding(layer, before)
         given = self._weights(name, layer, rounding) | {"x": x, "residual": residual}
         if before:
-            norm = self._norm_arguments(before, x, rounding)
-            given |= {
-                "norm_weight": norm.pop("weight"),
-                "norm_bias": norm.pop("bias"),
-                "norm": _NORM_KINDS[before.norm.op],
-                **norm,
-            }
+            given |= self._fused_norm(before, x, rounding)
         elif rounding:
             given["smoothing"] = self._op.fp32(f"{name}.smoothing", rounding.smoothing)
         kind = "FusedQuantLinear" if rounding else "FusedLinear" if before or residual else "Linear"
         return self._op.ours(kind, **given)[0]
+
+    def _weight_only(
+        self, name: str, layer: Linear, x: ir.Value, before: NamedNorm | None, residual: ir.Value | None
+    ) -> ir.Value:
+        op = self._op
+        if not weight_only.are_alike(layer.weights):
+            assert residual is None
+            return self._part_by_part(name, layer, x, before)
+        rows = weight_only.linear_rows(layer.weights, layer.order)
+        order = weight_only.column_order(layer.weights[0])
+        storage = weight_only.storage_for([rows], order)
+        stored = weight_only.store(op, name, rows, storage, self.dtype_of(layer), order, layer.factor)
+        self.weight_bytes += stored.nbytes
+        given: dict[str, Any] = {}
+        if order is not None and not layer.has_ordered_input:
+            given["order"] = op.weight(f"{name}.order", order, dtype=torch.int32)
+            before = before and _in_order(name, before.norm, order)
+        return op.ours(
+            "WeightOnlyLinear",
+            x=x,
+            weight=stored.weight,
+            weight_scale=stored.scale,
+            bias=self._floats(f"{name}.bias", layer.biases, layer) if layer.biases else None,
+            zero_point=stored.zero_point,
+            residual=residual,
+            group_size=storage.group_size,
+            fp4=storage.kind == "fp4",
+            activation=layer.activation,
+            **given,
+            **(self._fused_norm(before, x) if before else {}),
+        )[0]
+
+    def _part_by_part(self, name: str, layer: Linear, x: ir.Value, before: NamedNorm | None) -> ir.Value:
+        """For parts that differ in their kind of codes, or in their act-order."""
+        parts = [self.linear(f"{name}.{i}", part, x, before) for i, part in enumerate(_each_part(layer))]
+        if layer.activation == "none":
+            return self._op.standard("Concat", *parts, axis=1)
+        gate, up = parts
+        return self._op.ours("Activation", x=gate, up=up, activation=layer.activation)[0]
 
     def after_sum(
         self, name: str, layer: Linear, hidden: Hidden, before: NamedNorm
@@ -129,6 +183,11 @@ class Linears:
         if gives_logits:
             return rounding_for_logits(seen, layer.weights[0], settings, centre)
         return Rounding(seen, _matrices(layer), settings, centre)
+
+    def _fused_norm(self, named: NamedNorm, x: ir.Value, rounding: Rounding | None = None) -> dict[str, Any]:
+        norm = self._norm_arguments(named, x, rounding)
+        weight, bias = norm.pop("weight"), norm.pop("bias")
+        return {"norm_weight": weight, "norm_bias": bias, "norm": _NORM_KINDS[named.norm.op], **norm}
 
     def _norm_arguments(
         self, named: NamedNorm, x: ir.Value, rounding: Rounding | None = None
