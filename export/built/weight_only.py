@@ -1,7 +1,6 @@
 """Quantised weights as WeightOnlyLinear and MoE read them. Their values stay the same."""
 
-import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -139,10 +138,10 @@ def store(
     factor: float = 1.0,
     group_axis: bool = True,
 ) -> Stored:
-    """`order` is that of the columns. Without `group_axis`, the one scale of each row has no axis."""
+    """`order` is that of the columns. Scales are [..., groups, rows], or without that `group_axis`."""
     *lead, columns = rows.shape
     step, is_packed = storage.group_size or columns, storage.bits == 4
-    count, values, nbytes = -(-columns // step), [], 0
+    count, scale_dtype = -(-columns // step), floats if is_packed else torch.float32
 
     def codes(weight: QuantisedWeight) -> Tensor:
         own = weight.read_codes().view(torch.uint8)[:, rows.columns]
@@ -151,26 +150,27 @@ def store(
 
     def scales(weight: QuantisedWeight) -> Tensor:
         own = weight.read_scales()[:, _groups(weight, rows, order)[::step]] * factor
-        return _rounded_scales(weight.name, own, floats if is_packed else torch.float32)
+        return _rounded_scales(weight.name, own, scale_dtype)
 
     def zero_points(weight: QuantisedWeight) -> Tensor:
         return weight.read_zero_points()[:, _groups(weight, rows, order)[::step]]
 
-    words = (four_bit.words_for(columns), torch.int32) if is_packed else (columns, CODE_DTYPES[storage.kind])
-    tensors = [
-        ("weight", codes, *words),
-        ("weight_scale", scales, count, floats if is_packed else torch.float32),
-        *[("zero_point", zero_points, count, torch.int8)] * storage.has_zero_points,
-    ]
-    for suffix, read, width, dtype in tensors:
-        shape = [*lead, width] if group_axis or read is codes else lead
-        values.append(
-            op.computed(
-                f"{name}.{suffix}", functools.partial(rows.gathered, read, width, dtype), shape, dtype
-            )
+    def for_groups(suffix: str, read: Callable[[QuantisedWeight], Tensor], dtype: torch.dtype) -> ir.Value:
+        shape = [*lead[:-1], count, lead[-1]] if group_axis else lead
+        return op.computed(
+            f"{name}.{suffix}", lambda: rows.gathered(read, count, dtype).mT.contiguous(), shape, dtype
         )
-        nbytes += rows.indices.numel() * width * dtype.itemsize
-    return Stored(values[0], values[1], values[2] if storage.has_zero_points else None, nbytes)
+
+    width, kind = (
+        (four_bit.words_for(columns), torch.int32) if is_packed else (columns, CODE_DTYPES[storage.kind])
+    )
+    row_bytes = width * kind.itemsize + count * (scale_dtype.itemsize + storage.has_zero_points)
+    return Stored(
+        op.computed(f"{name}.weight", lambda: rows.gathered(codes, width, kind), [*lead, width], kind),
+        for_groups("weight_scale", scales, scale_dtype),
+        for_groups("zero_point", zero_points, torch.int8) if storage.has_zero_points else None,
+        rows.indices.numel() * row_bytes,
+    )
 
 
 def linear_rows(parts: Sequence[Tensor], row_order: Tensor | None) -> QuantisedRows:
