@@ -1,9 +1,11 @@
 """What quantisation costs real models, on text that calibration did not see: python -m benchmarks.quality
 
 The text is the language reference that ships with Python, as running prose. This needs no GPU.
+int4 is also held against round-to-nearest (RTN) with the same groups.
 """
 
 import argparse
+import copy
 import itertools
 import tempfile
 from collections.abc import Callable
@@ -17,7 +19,7 @@ from torch.nn import functional as F
 import ortops
 from ortops.export import export_pretrained
 
-DECODERS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"]
+DECODERS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M", "openai-community/gpt2"]
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 TOKENS, WINDOW = 8000, 1000
 MODES = {
@@ -25,6 +27,9 @@ MODES = {
     "fp8": {"quantize": "fp8"},
     "int8-static": {"quantize": "int8", "static_scales": True, "tolerance": 1.0},
     "fp8-static": {"quantize": "fp8", "static_scales": True},
+    "int4": {"quantize": "int4", "group_size": 128},
+    "int4-64": {"quantize": "int4", "group_size": 64},
+    "int4-32": {"quantize": "int4", "group_size": 32},
 }
 
 
@@ -42,11 +47,29 @@ def _perplexity(logits_of: Callable[[Tensor], object], windows: Tensor) -> float
     return float(torch.stack(losses).mean().exp())
 
 
+def _rounded_to_nearest(model: hf.PreTrainedModel, group_size: int) -> hf.PreTrainedModel:
+    """A copy with 16 levels from each group's least weight to its largest. The LM head stays in floats."""
+    model = copy.deepcopy(model)
+    for layer in model.base_model.modules():
+        if isinstance(layer, torch.nn.Linear | hf.Conv1D):
+            weight = layer.weight.T if isinstance(layer, hf.Conv1D) else layer.weight
+            for group in weight.split(group_size, 1):
+                low, high = group.aminmax(dim=1, keepdim=True)
+                scale = (high - low).clamp(min=1e-9) / 15
+                zero = (-low / scale).round()
+                group.copy_((((group / scale).round() + zero).clamp(0, 15) - zero) * scale)
+    return model
+
+
+def _perplexity_in_torch(model: hf.PreTrainedModel, windows: Tensor) -> float:
+    return _perplexity(lambda ids: model(ids[None]).logits[0], windows)
+
+
 def measure_decoder(name: str, modes: list[str], dtype: str) -> None:
     ids = hf.AutoTokenizer.from_pretrained(name)("\n".join(_paragraphs()), verbose=False).input_ids
     windows = torch.tensor(ids[:TOKENS]).view(-1, WINDOW)
     model = hf.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
-    before = _perplexity(lambda ids: model(ids[None]).logits[0], windows)
+    before = _perplexity_in_torch(model, windows)
     print(f"{name}, eager fp32: perplexity {before:.3f}")
     for mode in modes:
         with tempfile.TemporaryDirectory() as folder:
@@ -54,6 +77,10 @@ def measure_decoder(name: str, modes: list[str], dtype: str) -> None:
             with ortops.Generator(folder) as generator:
                 after = _perplexity(lambda ids: generator.logits([ids.tolist()])[0], windows)
         print(f"{name}, {mode}: perplexity {after:.3f} ({after / before - 1:+.2%})")
+        if group_size := MODES[mode].get("group_size"):
+            nearest = _perplexity_in_torch(_rounded_to_nearest(model, group_size), windows)
+            rise, share = nearest / before - 1, (after - before) / (nearest - before)
+            print(f"{name}, RTN: perplexity {nearest:.3f} ({rise:+.2%}); {mode} has {share:.2f} of that rise")
 
 
 def measure_encoder(name: str, modes: list[str], dtype: str) -> None:

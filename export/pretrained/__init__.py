@@ -40,6 +40,7 @@ def export_pretrained(
     alpha: float | None = None,
     static_scales: bool = False,
     keep: str | Sequence[str] = (),
+    group_size: int | None = None,
     draft: EagleHead | str | os.PathLike[str] | None = None,
     example_inputs: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
     dynamic_shapes: Mapping[str, Any] | None = None,
@@ -62,7 +63,7 @@ def export_pretrained(
     The other arguments are those of `to_onnx`.
     """
     options = Options(
-        quantization=Quantization.of(quantize, calibration, alpha, static_scales, keep),
+        quantization=Quantization.of(quantize, calibration, alpha, static_scales, keep, group_size),
         calibration=calibration,
         dtype=named_dtype(dtype),
         adapter=adapter,

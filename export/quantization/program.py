@@ -3,135 +3,26 @@
 import functools
 import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
-from torch import Tensor
 from torch.export import ExportedProgram
-from torch.fx import Interpreter, Node
+from torch.fx import Node
 
 from ortops.export.ops.matmul import LINEAR
-from ortops.export.ops.moe import MOE
 from ortops.export.ops.norm import LAYER_NORM, LAYER_NORM_QUANT, RMS_NORM, RMS_NORM_QUANT
 from ortops.export.ops.quant_linear import QUANT_LINEAR
 from ortops.export.ops.quantize import QUANTIZE
-from ortops.export.ops.torch_op import TorchOp
-from ortops.export.quantization.activations import Activations
-from ortops.export.quantization.experts import expert_codes, expert_scales, routers_of
+from ortops.export.quantization.experts import expert_codes, expert_scales
+from ortops.export.quantization.layers import Group, Recorder, TracedLayers, recipe_of, run
 from ortops.export.quantization.rounding import Rounding
-from ortops.export.quantization.settings import KEPT, Quantization
-from ortops.export.traced.fusion.graph import (
-    Rewriter,
-    ancestors,
-    arguments,
-    evaluate,
-    is_op,
-    module_of,
-    value,
-)
-from ortops.export.traced.fusion.routing import ROUTED_EXPERTS
-from ortops.export.traced.tracing import Example, stored_inputs, tensors_in
-from ortops.export.verify.validity import interpret
+from ortops.export.quantization.settings import Quantization
+from ortops.export.traced.fusion.graph import arguments, is_op, value
+from ortops.export.traced.tracing import Example
 from ortops.progress import track
 from ortops.report import Left
 
 
-class _Group(NamedTuple):
-    """Linears that must be smoothed alike, as they share inputs or weights."""
-
-    linears: list[Node]
-    seen: Activations
-
-
-def _recipe(node: Node) -> str:
-    """Equal for nodes that compute the same, such as two transposes of one weight."""
-    if node.op != "call_function":
-        return str(node)
-    return f"{node.target}{torch.fx.node.map_arg((node.args, node.kwargs), _recipe)}"
-
-
-def run(interpreter: Interpreter, program: ExportedProgram, example: Example) -> Any:
-    try:
-        return interpret(interpreter, program, example)
-    except Exception as error:
-        shapes = [list(x.shape) for x in tensors_in(tuple(example))]
-        raise ValueError(f"calibration fails on inputs of the shapes {shapes}: {error}") from error
-
-
-class _Recorder(Interpreter):
-    def __init__(self, program: ExportedProgram, groups: Sequence[_Group]) -> None:
-        super().__init__(program.graph_module)
-        by_input = {linear.args[0]: (linear, group.seen) for group in groups for linear in group.linears}
-        self._watched = dict(by_input.values())
-
-    def run_node(self, node: Node) -> Any:
-        if node in self._watched:
-            x, count = (self.env.get(arguments(node)[name]) for name in ("x", "row_count"))
-            assert isinstance(x, Tensor)
-            self._watched[node].add(x if count is None else x.flatten(0, -2)[: int(count)])
-        return super().run_node(node)
-
-
-class _Quantizer:
-    def __init__(self, program: ExportedProgram, settings: Quantization) -> None:
-        self._settings = settings
-        self._stored, self.rewriter = stored_inputs(program), Rewriter(program)
-        self._mixtures = list(self.rewriter.nodes(MOE.overload, ROUTED_EXPERTS))
-        self._routers = {router for node in self._mixtures for router in routers_of(node)}
-
-    def _is_constant(self, node: Node | None) -> bool:
-        return node is None or all(
-            source in self._stored
-            if source.op != "call_function"
-            else torch.Tag.nondeterministic_seeded not in getattr(source.target, "tags", ())
-            for source in ancestors(node)
-        )
-
-    def _value_of(self, node: Node | None) -> Any:
-        return node and evaluate(node, {source: stored.tensor for source, stored in self._stored.items()})
-
-    def _names_of(self, linear: Node, weight: str = "weight") -> list[str]:
-        sources = sorted(ancestors(arguments(linear)[weight]) & self._stored.keys())
-        return [self._stored[source].name.removesuffix(".weight") for source in sources] + [
-            module_of(linear)[0]
-        ]
-
-    def _obstacle(self, linear: Node, name: str = "weight") -> str | None:
-        weight = arguments(linear)[name]
-        if linear in self._routers:
-            return "it is a router, whose rounding would choose other experts, so it is not quantised"
-        if not self._is_constant(weight):
-            return "its weight is no constant, so it is not quantised"
-        if self._settings.keeps(self._names_of(linear, name)):
-            return KEPT
-        return None if value(weight).numel() else "it is empty, so it is not quantised"
-
-    def groups(self) -> list[_Group]:
-        sets: list[tuple[set[object], list[Node]]] = []
-        for linear in self.rewriter.nodes(LINEAR.overload):
-            if reason := self._obstacle(linear):
-                self.rewriter.left.append(Left(self._names_of(linear)[0], "Linear", reason))
-                continue
-            keys: set[object] = {linear.args[0], _recipe(arguments(linear)["weight"])}
-            joined = [found for found in sets if found[0] & keys]
-            sets = [found for found in sets if found not in joined]
-            sets.append(
-                (
-                    keys.union(*(others for others, _ in joined)),
-                    [*(x for _, xs in joined for x in xs), linear],
-                )
-            )
-        return [
-            _Group(
-                sorted(linears),
-                Activations(self._names_of(linears[0])[0], value(arguments(linears[0])["weight"]).shape[1]),
-            )
-            for _, linears in sets
-        ]
-
-    def _insert(self, before: Node, op: TorchOp, **given: Any) -> Node:
-        return self.rewriter.insert(before, op.overload, *op.with_defaults(**given))
-
+class _Quantizer(TracedLayers):
     def _outputs(self, before: Node, producer: Node, *indices: int) -> list[Node]:
         return [self.rewriter.insert(before, operator.getitem, producer, index) for index in indices]
 
@@ -194,8 +85,8 @@ class _Quantizer:
         )
         return self._outputs(linears[0], new, 0, 1)
 
-    def quantise(self, group: _Group) -> None:
-        nodes = {_recipe(node): node for node in (arguments(linear)["weight"] for linear in group.linears)}
+    def quantise(self, group: Group) -> None:
+        nodes = {recipe_of(node): node for node in (arguments(linear)["weight"] for linear in group.linears)}
         weights = {recipe: self._value_of(node) for recipe, node in nodes.items()}
         rounding, first = Rounding(group.seen, weights.values(), self._settings), group.linears[0]
         scale = self.rewriter.store(first, "scale", rounding.static_scale)
@@ -215,7 +106,7 @@ class _Quantizer:
             for linear in linears:
                 call = arguments(linear)
                 given = {name: call[name] for name in ("bias", "row_count", "activation")} | stored[
-                    _recipe(call["weight"])
+                    recipe_of(call["weight"])
                 ]
                 given |= {"scale": scale} if scale else {"row_scale": row_scale}
                 self.rewriter.replace(
@@ -231,13 +122,8 @@ class _Quantizer:
             parts = expert_codes(values, scales, dtype), scales
             return tuple(self.rewriter.store(node, "experts", part) for part in parts)
 
-        for node in self._mixtures:
-            call, name = arguments(node), self._names_of(node, "up_weight")[0]
-            if call["up_scale"] is not None:
-                continue
-            if reason := self._obstacle(node, "up_weight") or self._obstacle(node, "down_weight"):
-                self.rewriter.left.append(Left(name, "MoE", reason))
-                continue
+        for node, name in self.mixtures():
+            call = arguments(node)
             for layer in ("up", "down"):
                 codes, scales = stored(call[f"{layer}_weight"], name)
                 self.rewriter.update(node, **{f"{layer}_weight": codes, f"{layer}_scale": scales})
@@ -247,7 +133,7 @@ def rewrite(program: ExportedProgram, settings: Quantization, examples: Sequence
     """After the other rewrites. Gives the layers that stayed."""
     quantizer = _Quantizer(program, settings)
     groups = quantizer.groups()
-    recorder = _Recorder(program, groups)
+    recorder = Recorder(program, groups)
     for example in track(examples, "sample"):
         run(recorder, program, example)
     for group in track(groups, "layer"):

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch.export import ExportedProgram
 
-from ortops.export.quantization.program import run
+from ortops.export.quantization.layers import run
 from ortops.export.quantization.samples import Samples
 from ortops.export.traced.tracing import Example, tensors_in
 from ortops.export.verify import parity

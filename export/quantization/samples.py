@@ -55,7 +55,7 @@ def listed_examples(calibration: Iterable[Any]) -> list[Any]:
     return examples
 
 
-def _spread(items: Sequence[Item], most: int) -> list[Item]:
+def spread(items: Sequence[Item], most: int) -> list[Item]:
     count = min(len(items), most)
     return [items[index * len(items) // count] for index in range(count)]
 
@@ -63,7 +63,7 @@ def _spread(items: Sequence[Item], most: int) -> list[Item]:
 def _passages(texts: Sequence[str]) -> list[str]:
     """A decoder should see long contexts too, so its texts run together."""
     whole = "\n".join(texts)
-    starts = _spread(range(0, len(whole), _PASSAGE_CHARACTERS), _MOST_PASSAGES)
+    starts = spread(range(0, len(whole), _PASSAGE_CHARACTERS), _MOST_PASSAGES)
     if len(starts) == 1 and len(whole) > _PASSAGE_CHARACTERS // 4:  # enough to hold some out
         starts.append(len(whole) * 4 // 5)
     elif len(starts) > 1 and len(whole) - starts[-1] < _PASSAGE_CHARACTERS // 4:  # too little to measure on
@@ -87,7 +87,7 @@ def _from_texts(model: Any, tokenizer: Any, texts: Sequence[str]) -> list[Inputs
     limit = _PASSAGE_TOKENS if is_decoder else _TEXT_TOKENS
     limit = min(limit, tokenizer.model_max_length, getattr(config, "max_position_embeddings", limit))
     tokenizer, found = copy.deepcopy(tokenizer), []  # a call changes the settings that it saves
-    for text in _passages(texts) if is_decoder else _spread(texts, _MOST_TEXTS):
+    for text in _passages(texts) if is_decoder else spread(texts, _MOST_TEXTS):
         ids = torch.tensor(
             [tokenizer(text, truncation=True, max_length=limit)["input_ids"]], dtype=torch.int64
         )

@@ -1,5 +1,7 @@
 """`to_onnx`: trace, fuse, quantise, translate, save, check."""
 
+import copy
+import functools
 import os
 import sys
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -10,10 +12,12 @@ import onnx_ir as ir
 import torch
 
 from ortops.export.options import Options
+from ortops.export.quantization import program_int4
 from ortops.export.quantization.program import rewrite as quantise_program
 from ortops.export.quantization.quality import OutputErrors
 from ortops.export.quantization.samples import Samples, listed_examples
 from ortops.export.quantization.settings import Quantization, require_quantised
+from ortops.export.quantization.stand_ins import StandIn, run_in_floats
 from ortops.export.traced import fusion, onnx_rewrites, tracing
 from ortops.export.traced.models import inference_copy, swap_modules
 from ortops.export.traced.models.hf_experts import adapt_experts
@@ -48,6 +52,7 @@ def to_onnx(
     alpha: float | None = None,
     static_scales: bool = False,
     keep: str | Sequence[str] = (),
+    group_size: int | None = None,
 ) -> Report:
     """Exports a module, in eval mode, onto the ortops ops. The module stays as it was.
 
@@ -63,10 +68,11 @@ def to_onnx(
     `quantize`, "int8" or "fp8", rounds the linear layers and their inputs, but for those that `keep` names.
     `calibration` has examples like `args`; by default it is `args` and `check_args`. `alpha`, 0.5 unless set,
     is how much of the inputs' unevenness moves into the weights. `static_scales` takes one scale for a
-    layer's input, in place of one for each token.
+    layer's input, in place of one for each token. "int4" rounds only the weights, with a scale and a zero
+    point for every `group_size` inputs of a row: 32, 64 or 128, the default.
     """
     options = Options(
-        quantization=Quantization.of(quantize, calibration, alpha, static_scales, keep),
+        quantization=Quantization.of(quantize, calibration, alpha, static_scales, keep, group_size),
         fused=fused,
         opset=opset,
         external_data=external_data,
@@ -126,6 +132,7 @@ class TracedExport:
             dynamic_shapes = tracing.in_signature_order(working, dynamic_shapes)
         self._dynamic_shapes, self._reference = dynamic_shapes, reference or parity.Reference(module)
         self._quality: OutputErrors | None = None
+        self._stand_ins: dict[torch.fx.Node, StandIn] = {}
         self._padding: Padding | None = None
         self._blind: Padding | None = None
         self._unread = unread
@@ -137,6 +144,7 @@ class TracedExport:
             program = tracing.trace(traced, examples[0], dynamic_shapes)
             self._variations = variation.Variations(program, module, examples, self._reference.refill)
             self._program, self.report.left = fusion.rewrite(program, options.fused)
+        self._traced_dtypes = tracing.dtypes_in(self._program)
         self._input_names, self._output_names = input_names, tracing.output_names(self._program, output_names)
 
     def quantize(self) -> None:
@@ -147,7 +155,13 @@ class TracedExport:
             if options.check:
                 self._quality = OutputErrors(self._reference, self._program, samples, self._output_names)
             examples = [tracing.Example.of(self._working, x) for x in samples.calibration]
-            self.report.left += quantise_program(self._program, options.quantization, examples)
+            if options.quantization.is_weight_only:
+                left, self._stand_ins = program_int4.rewrite(
+                    self._program, self._working, options.quantization, examples
+                )
+            else:
+                left = quantise_program(self._program, options.quantization, examples)
+            self.report.left += left
 
     def _rewrite(self, model: ir.Model) -> ir.Model:
         self._input_names = [str(x.name) for x in model.graph.inputs]
@@ -189,23 +203,40 @@ class TracedExport:
     def verifier(self) -> Callable[[], object]:
         return self.verify
 
+    def _check(
+        self, report: Report, run_file: parity.Runner, run_source: Callable[[tracing.Example], Any]
+    ) -> None:
+        # Codes that stand for the reference's own weights add no error.
+        dtypes = [
+            *(self._traced_dtypes if self._stand_ins else tracing.dtypes_in(self._program)),
+            self._reference.dtype,
+        ]
+        is_coarse = bool(self._samples) and not self._stand_ins
+        parity.check(
+            parity.checker_for(report, dtypes, self._options.tolerance, is_coarse, advice_for(self._module)),
+            run_file,
+            run_source,
+            self._program,
+            self._variations,
+            self._output_names,
+            without_padding=self._clearing(self._padding),
+            without_blind=self._clearing(self._blind),
+        )
+
+    def _dequantised(self, example: tracing.Example) -> list[torch.Tensor]:
+        self._reference.run(example)  # which fails on a made-up example that does not suit the model
+        return run_in_floats(self._program, self._stand_ins, example, dequantised=True)
+
     def verify(self) -> parity.Runner:
         """Gives what runs the file."""
-        options, program, reference = self._options, self._program, self._reference
-        with step("checking against eager torch", options.verbose):
-            dtypes, advice = [*tracing.dtypes_in(program), reference.dtype], advice_for(self._module)
-            checker = parity.checker_for(self.report, dtypes, options.tolerance, bool(self._samples), advice)
-            run_file = parity.open_file(self._stage.model, program, self.report)
-            parity.check(
-                checker,
-                run_file,
-                reference.run,
-                program,
-                self._variations,
-                self._output_names,
-                without_padding=self._clearing(self._padding),
-                without_blind=self._clearing(self._blind),
-            )
+        with step("checking against eager torch", self._options.verbose):
+            run_file = parity.open_file(self._stage.model, self._program, self.report)
+            if self._stand_ins:
+                unrounded = functools.partial(
+                    run_in_floats, self._program, self._stand_ins, dequantised=False
+                )
+                self._check(copy.deepcopy(self.report), unrounded, self._reference.run)
+            self._check(self.report, run_file, self._dequantised if self._stand_ins else self._reference.run)
             if self._quality:
                 self._quality.measure(run_file, self.report, self._clearing(self._padding))
         return run_file

@@ -51,7 +51,15 @@ def _parser() -> argparse.ArgumentParser:
         help="an EAGLE or EAGLE-3 head for speculative decoding: a hub name, or a folder",
     )
     export.add_argument(
-        "--quantize", choices=["int8", "fp8"], help="quantise the linear layers and their inputs"
+        "--quantize",
+        choices=["int4", "int8", "fp8"],
+        help="quantise the linear layers: int4 their weights, int8 and fp8 their inputs too",
+    )
+    export.add_argument(
+        "--group-size",
+        type=int,
+        metavar="N",
+        help="int4's weights for each scale: 32, 64 or 128 (default: 128)",
     )
     export.add_argument(
         "--calibration",
@@ -170,6 +178,7 @@ def _parser() -> argparse.ArgumentParser:
     generate.add_argument(
         "--cache-bytes", type=int, metavar="N", help="the most that the KV cache of all prompts may take"
     )
+    generate.add_argument("--kv-cache", choices=["fp8"], help="keep the KV cache in 8 bits")
     generate.add_argument(
         "--max-batch", type=int, default=256, metavar="N", help="the most prompts in a step (default: 256)"
     )

@@ -27,6 +27,7 @@ def main(arguments: Namespace) -> None:
         alpha=arguments.alpha,
         static_scales=arguments.static_scales,
         keep=arguments.keep,
+        group_size=arguments.group_size,
         draft=arguments.draft,
         max_length=arguments.max_length,
         adapter=arguments.adapter,

@@ -31,7 +31,7 @@ _OTHER_ROUTING = "its routing is not a softmax and a top k, so only the experts 
 
 def _routed_experts(x: Tensor, chosen: Tensor, shares: Tensor, *experts: Any) -> Tensor:
     """x is [T,H], and the others [T,k]. An index past the last expert adds nothing."""
-    given = dict(zip((known.name for known in ROUTED_EXPERTS._schema.arguments[3:]), experts, strict=True))
+    given = dict(zip((known.name for known in ROUTED_EXPERTS._schema.arguments[3:]), experts, strict=False))
     count = len(given["up_weight"])
     logits = (chosen[..., None] == torch.arange(count, device=x.device)).float()
     rows = x[:, None].expand(-1, chosen.shape[1], -1)
@@ -42,7 +42,8 @@ def _routed_experts(x: Tensor, chosen: Tensor, shares: Tensor, *experts: Any) ->
 LIBRARY.define(
     "routed_experts(Tensor x, Tensor chosen, Tensor shares, Tensor up_weight, Tensor down_weight, "
     "Tensor? up_bias, Tensor? down_bias, Tensor? up_scale, Tensor? down_scale, "
-    "str activation, float alpha, float beta, float limit) -> Tensor"
+    "str activation, float alpha, float beta, float limit, "
+    "Tensor? up_zero_point=None, Tensor? down_zero_point=None, int group_size=0) -> Tensor"
 )
 LIBRARY.impl("routed_experts", _routed_experts, "CompositeImplicitAutograd")
 ROUTED_EXPERTS = torch.ops.ortops.routed_experts.default
