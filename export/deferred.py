@@ -78,7 +78,9 @@ class DeferredTensor(Tensor):
         return cls(_Values(compute, origin), torch.empty(shape, dtype=dtype, device="meta"), device)
 
     @classmethod
-    def alias_of(cls, x: "DeferredTensor") -> Self:
+    def alias_of(cls, x: Tensor) -> Self:
+        """The same deferred tensor, as one of this class."""
+        assert isinstance(x, DeferredTensor)
         return cls(x._shared, x._layout, x.device)
 
     @property

@@ -95,4 +95,5 @@ class Source:
     examples: tuple[list[dict[str, Any]], Mapping[str, Any]] | None = None  # the caller's, and their axes
     unread: tuple[str, ...] | None = None  # outputs whose padding no caller reads, if it packs by default
     left: list[Left] = field(default_factory=list)  # what the checkpoint has, and the export does not
+    imported: list[str] = field(default_factory=list)  # what became of a quantised checkpoint
     unapplied: dict[str, object] = field(default_factory=dict)

@@ -34,6 +34,7 @@ class Report:
     fused: Counter[str] = field(default_factory=Counter)  # like "Linear+gelu" and "LayerNorm+residual"
     standard: Counter[str] = field(default_factory=Counter)  # by ONNX op type
     left: list[Left] = field(default_factory=list)
+    imported: list[str] = field(default_factory=list)  # what became of a quantised checkpoint
     unapplied: dict[str, object] = field(default_factory=dict)  # the checkpoint's saved generation settings
     ranges: list[str] = field(default_factory=list)  # conditions on the sizes, which the file enforces
     checked_on: str | None = None
@@ -72,6 +73,7 @@ class Report:
         for (kind, reason), count in Counter((left.kind, left.reason) for left in self.left).items():
             first = next(left.module for left in self.left if (left.kind, left.reason) == (kind, reason))
             lines.append(f"left      {count} {kind}, such as {first}: {reason}")
+        lines += [f"imported  {note}" for note in self.imported]
         lines += [f"range     {condition}" for condition in self.ranges]
         if self.unapplied:
             settings = ", ".join(f"{name}={value!r}" for name, value in self.unapplied.items())

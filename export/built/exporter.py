@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from ortops.distributed.mesh import Mesh
-from ortops.export.built import calibration
+from ortops.export.built import calibration, int4, int4_check
 from ortops.export.built.description import Decoder
 from ortops.export.built.draft import DraftGraph, with_taps
 from ortops.export.built.encoder import encoder_of
@@ -24,7 +24,7 @@ from ortops.export.built.settings import save_mel_filters, settings_of
 from ortops.export.ops.attention import takes_heads
 from ortops.export.options import Options, Source
 from ortops.export.quantization.samples import Samples
-from ortops.export.quantization.settings import ADVICE
+from ortops.export.quantization.settings import Quantization
 from ortops.export.traced.exporter import TracedExport
 from ortops.export.traced.models import inference_copy
 from ortops.export.verify import parity
@@ -41,7 +41,7 @@ from ortops.export.verify.examples import Tokens, example_inputs, examples_and_a
 from ortops.formats.generation import DRAFT_FILE, DRAFT_TOKENS_FILE, ENCODER_FILE, decoder_file
 from ortops.formats.saving import Stage
 from ortops.progress import step
-from ortops.report import Change, Report
+from ortops.report import Change, Left, Report
 
 _WORRYING_RISE = 1.1
 
@@ -73,14 +73,15 @@ def _limited(decoder: Decoder, max_length: int | None) -> Decoder:
     return replace(decoder, max_length=max_length or decoder.max_length)
 
 
-def _report_perplexity(cases: list[Case], loss: float, samples: Samples, report: Report) -> None:
-    """`loss` is that of the files."""
+def _report_perplexity(
+    cases: list[Case], losses: tuple[float, float], samples: Samples, advice: str, report: Report
+) -> None:
+    """`losses` are those of the float model and of the files."""
     count = sum(len(prompt) - 1 for case in cases if case.has_loss for prompt in case.prompts)
-    losses = torch.tensor([sum(case.loss for case in cases), loss], dtype=torch.float64)
-    before, after = (losses / count).exp().tolist()
+    before, after = (torch.tensor(losses, dtype=torch.float64) / count).exp().tolist()
     report.quality["perplexity"] = Change(before, after, samples.describe(count, "token"))
     if after > _WORRYING_RISE * before:
-        _log.warning("ortops: quantising raised the perplexity from %.3g to %.3g: %s", before, after, ADVICE)
+        _log.warning("ortops: quantising raised the perplexity from %.3g to %.3g: %s", before, after, advice)
 
 
 def _inputs_of_generation(model: Any, samples: Samples) -> Samples:
@@ -103,11 +104,13 @@ class BuiltExport:
             _require_head_size("the draft head", draft.layers[0].self_attn.head_dim, source.dtype)
             self._decoder = with_taps(self._decoder, draft, model)
         self._samples = source.samples and _inputs_of_generation(model, source.samples)
+        self._unrounded: Any = None  # the model as it was, once the source holds a copy in 4 bits
         self._tokens = Tokens(model, source.tokenizer)
         self._ranks = [stage.beside(decoder_file(rank, options.tp)) for rank in range(options.tp)]
         self.settings = settings_of(model, self._decoder, options.tp)
         self._encoder = self._trace_encoder() if model.config.is_encoder_decoder else None
         self.report = self._encoder.report if self._encoder else Report(stage.destination)
+        self.report.imported = source.imported
         self.report.path = self._ranks[0].destination
 
     def _trace_encoder(self) -> TracedExport:
@@ -132,23 +135,29 @@ class BuiltExport:
         )
 
     def quantize(self) -> None:
-        """The decoder is only calibrated here. Its weights are rounded as they are written, one at a time."""
-        if not (self._options.quantization and self._samples):
+        if not ((settings := self._options.quantization) and self._samples):
             return
         with step("calibrating", self._options.verbose):
-            self._decoder, kept = calibration.calibrate(
-                self._source.model,
-                self._decoder,
-                self._options.quantization,
-                self._samples.calibration,
-                self._stage.scratch,
-            )
-        self._decoder, kept_experts = with_quantised_experts(
-            self._source.model, self._decoder, self._options.quantization
-        )
+            kept = (self._to_4_bits if settings.is_weight_only else self._to_8_bits)(settings, self._samples)
         if self._encoder:
             self._encoder.quantize()
-        self.report.left += kept + kept_experts
+        self.report.left += kept
+
+    def _to_8_bits(self, settings: Quantization, samples: Samples) -> list[Left]:
+        """The decoder is only calibrated here. Its weights are rounded as they are written, one at a time."""
+        model, folder = self._source.model, self._stage.scratch
+        decoder, kept = calibration.calibrate(model, self._decoder, settings, samples.calibration, folder)
+        self._decoder, kept_experts = with_quantised_experts(model, decoder, settings)
+        return kept + kept_experts
+
+    def _to_4_bits(self, settings: Quantization, samples: Samples) -> list[Left]:
+        """From here on the export is that of a quantised checkpoint."""
+        source, tp, folder = self._source, self._options.tp, self._stage.scratch
+        model, self._decoder, kept = int4.quantise(
+            source.model, self._decoder, settings, samples.calibration, source.dtype, tp, folder
+        )
+        self._unrounded, self._source = source.model, replace(source, model=model)
+        return kept
 
     def write(self) -> None:
         if self._source.model.main_input_name == "input_features":
@@ -192,13 +201,19 @@ class BuiltExport:
         files, verbose = [stage.model for stage in self._ranks], options.verbose
         report.checked_on, report.checked_text = provider_for(files), self._tokens.are_text and not samples
         dtypes = [source.dtype, source.model.dtype]
-        checker = parity.checker_for(report, dtypes, options.tolerance, quantised=bool(samples))
+        is_coarse = bool(samples) and self._unrounded is None
+        checker = parity.checker_for(report, dtypes, options.tolerance, quantised=is_coarse)
         with step("running eager torch", options.verbose):
             eager = eager_copy(source.model)
+            if run_encoder and self._unrounded is not None:
+                int4_check.read_encoder_file(eager, self._unrounded, self._decoder, run_encoder, source.dtype)
             if samples:
                 cases = sample_cases(eager, self._decoder, samples.held_out, report)
             else:
                 cases = made_up_cases(eager, self._decoder, self._tokens, report)
+            before = sum(case.loss for case in cases)
+            if samples and self._unrounded is not None:
+                before = int4_check.loss_in_floats(self._unrounded, cases, samples.held_out)
             prompt = max((case.prompts[0] for case in cases), key=len)
             draft_file = self._stage.model.with_name(DRAFT_FILE)
             drafted = DraftCase(source.draft, eager, prompt, draft_file) if source.draft else None
@@ -206,12 +221,14 @@ class BuiltExport:
                 for case in cases:
                     case.encode(run_encoder, source.dtype, checker)
 
+        advice = options.quantization.advice if options.quantization else ""
+
         def verify() -> None:
             gc.collect()
             torch.cuda.empty_cache()
             with step("checking against eager torch", verbose):
                 loss = run_check(files, cases, drafted, checker)
             if samples:
-                _report_perplexity(cases, loss, samples, report)
+                _report_perplexity(cases, (before, loss), samples, advice, report)
 
         return verify

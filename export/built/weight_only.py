@@ -155,6 +155,9 @@ def store(
     def zero_points(weight: QuantisedWeight) -> Tensor:
         return weight.read_zero_points()[:, _groups(weight, rows, order)[::step]]
 
+    for weight in rows.used():  # a refusal should not wait until the layers before this one are written
+        scales(weight)
+
     def for_groups(suffix: str, read: Callable[[QuantisedWeight], Tensor], dtype: torch.dtype) -> ir.Value:
         shape = [*lead[:-1], count, lead[-1]] if group_axis else lead
         return op.computed(

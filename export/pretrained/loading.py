@@ -18,7 +18,7 @@ from ortops.export.pretrained.checkpoint import Checkpoint
 from ortops.export.pretrained.generation_settings import require_whispers_features, unapplied_settings
 from ortops.export.pretrained.given_inputs import default_axes, read_examples
 from ortops.export.pretrained.merging import has_adapters, merged, without_wrappers
-from ortops.export.pretrained.model import load_model, require_exportable
+from ortops.export.pretrained.model import Loaded, load_model, require_exportable
 from ortops.export.pretrained.pipeline import Pipeline, declares_pooling, read_pipeline
 from ortops.export.pretrained.processor import Processor, image_size_for
 from ortops.export.pretrained.tokenizer import adapters_tokenizer, find_tokenizer
@@ -26,7 +26,6 @@ from ortops.export.quantization import samples
 from ortops.export.verify.eager import move_to_gpu
 from ortops.export.verify.examples import is_paired
 from ortops.progress import step
-from ortops.report import Left
 
 ModelOrName = torch.nn.Module | str | os.PathLike[str]
 
@@ -40,7 +39,7 @@ def load(model_or_name: ModelOrName, options: Options) -> Source:
     calibration = samples.load(options.calibration) if options.quantization else []
     draft = _load_draft(options)
     adapter = _find_adapter(model_or_name, options)
-    model, checkpoint, left = _load_model(model_or_name, adapter, options)
+    (model, left, imported), checkpoint = _load_model(model_or_name, adapter, options)
     generates = _needs_cache(type(model), options.cache)
     _require_options_fit(generates, options)
     if not generates or model.config.is_encoder_decoder:  # a trace needs the values
@@ -54,6 +53,7 @@ def load(model_or_name: ModelOrName, options: Options) -> Source:
         tokenizer=options.tokenizer,
         draft=draft,
         left=left + pipeline.left,
+        imported=imported,
         text_settings=pipeline.settings,
     )
     if generates:
@@ -148,19 +148,19 @@ def _owner(adapter: Adapter | None, base: Checkpoint, *files: str) -> Checkpoint
 
 def _load_model(
     model_or_name: ModelOrName, adapter: Adapter | None, options: Options
-) -> tuple[Any, Checkpoint, list[Left]]:
+) -> tuple[Loaded, Checkpoint]:
     if isinstance(model_or_name, torch.nn.Module):
         model = _given_model(model_or_name, adapter, options.dtype)
         name, revision = os.fspath(model.name_or_path or ""), getattr(model.config, "_commit_hash", None)
-        return model, Checkpoint(name, is_loaded_here=False, revision=revision), []
+        return Loaded(model, [], []), Checkpoint(name, is_loaded_here=False, revision=revision)
     checkpoint = Checkpoint(os.fspath(model_or_name), is_loaded_here=True)
     if adapter and options.adapter is None:
         checkpoint = adapter.base()
     with step(f"loading {checkpoint.name}", options.verbose):
         needs_cache = functools.partial(_needs_cache, cache=options.cache)
         pooled = not options.cache and declares_pooling(_owner(adapter, checkpoint, "modules.json"))
-        model, left = load_model(checkpoint, options.dtype, needs_cache, pooled, adapter)
-    return model, checkpoint, left
+        quantises = options.quantization is not None
+        return load_model(checkpoint, options.dtype, needs_cache, pooled, adapter, quantises), checkpoint
 
 
 def _given_model(given: torch.nn.Module, adapter: Adapter | None, dtype: torch.dtype | None) -> Any:

@@ -4,12 +4,16 @@ import functools
 import logging
 import re
 from collections.abc import Callable
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 
 from ortops.export.pretrained.adapter import Adapter, holds_adapter
 from ortops.export.pretrained.checkpoint import Checkpoint
+from ortops.export.pretrained.layouts.importer import Importer
+from ortops.export.pretrained.layouts.layout import CURE, Layout
+from ortops.export.pretrained.layouts.settings import find_layout, method_of
 from ortops.export.pretrained.merging import merged, without_wrappers
 from ortops.export.pretrained.weights import load_deferred
 from ortops.report import Left
@@ -17,7 +21,6 @@ from ortops.runtime import environment
 
 OBJECT_CURE = "load the model yourself, and pass the object to export_pretrained"
 
-_MXFP4_CURE = "load it with quantization_config=transformers.Mxfp4Config(dequantize=True), and "
 _GENERATION_FILE = "generation_config.json"
 _PRETRAINING_CLASSES = ("ForMaskedLM", "ForPreTraining")
 # Remote code that checkpoints still name, from before transformers took it in.
@@ -36,24 +39,32 @@ _PRETRAINING_HEADS = re.compile(
 _log = logging.getLogger("ortops")
 
 
+class Loaded(NamedTuple):
+    model: Any
+    left: list[Left]
+    imported: list[str]  # what became of a quantised checkpoint
+
+
 def load_model(
     checkpoint: Checkpoint,
     dtype: torch.dtype | None,
     generates: Callable[[Any], bool],
     pooled: bool = False,
     adapter: Adapter | None = None,
-) -> tuple[Any, list[Left]]:
+    quantises: bool = False,
+) -> Loaded:
     """The class that the checkpoint names, but the bare encoder in place of a pretraining head.
 
     `generates` says whether a class is exported for generation, and may refuse it. A `pooled` model is
     loaded without any head, as sentence-transformers does. The weights of a plain decoder are deferred.
+    An export that `quantises` takes no quantised checkpoint.
     """
     import transformers
 
     name = checkpoint.name
     with checkpoint.in_utf8("config.json", "*.safetensors.index.json", "*.bin.index.json") as readable:
         config = _load_config(checkpoint, readable)
-        require_unquantised(config, name)
+        layout = find_layout(checkpoint, config)
         if adapter:
             adapter.fit(config)
         architecture = (config.architectures or [""])[0]
@@ -71,6 +82,9 @@ def load_model(
                 f"{name} names {architecture}, but for the model_type in its config.json transformers loads "
                 f"it as {loader.__name__}. {error}"
             ) from error
+        if layout:
+            _require_importable(name, layout, is_built and not config.is_encoder_decoder, adapter, quantises)
+        importer = layout and Importer(name, layout)
         own = adapter.checkpoint.or_else(checkpoint, _GENERATION_FILE) if adapter else checkpoint
         settings = own.read(_GENERATION_FILE) if is_built else {}
         if dtype is None and config.dtype == torch.bfloat16 and environment.cuda_problems():
@@ -78,10 +92,11 @@ def load_model(
             dtype = torch.float32
         if has_head and type(config) is not loader.config_class:  # such as that of one tower
             config = loader.config_class.from_pretrained(readable, revision=checkpoint.revision)
+            find_layout(checkpoint, config)
             if adapter:
                 adapter.fit(config)
         if is_built and not config.is_encoder_decoder:
-            load = functools.partial(load_deferred, loader, checkpoint, readable)
+            load = functools.partial(load_deferred, loader, checkpoint, readable, importer)
         else:
             load = functools.partial(loader.from_pretrained, readable, revision=checkpoint.revision)
         model, loading = load(
@@ -96,13 +111,16 @@ def load_model(
     model.name_or_path = model.config.name_or_path = name
     _require_filled(model, loading, adapter)
     _require_used(model, loading["unexpected_keys"], architecture, named)
+    if importer:
+        importer.require_held(model)
+        return Loaded(model, [], importer.notes(dtype or model.dtype))
     if adapter:
         model = merged(without_wrappers(adapter.on(model)), dtype)
         model = model.base_model if is_bare else model
     if named or not architecture:
-        return model, []
+        return Loaded(model, [], [])
     reason = f"transformers has no such class, so this is the {type(model).__name__} that AutoModel loads"
-    return model, [Left("(the top module)", architecture, reason)]
+    return Loaded(model, [Left("(the top module)", architecture, reason)], [])
 
 
 def require_exportable(model: Any) -> None:
@@ -110,18 +128,26 @@ def require_exportable(model: Any) -> None:
     kind = type(model).__name__
     if not hasattr(type(model), "main_input_name"):
         raise TypeError(f"{kind} is not a transformers model: use to_onnx")
-    require_unquantised(model.config, kind)
-
-
-def require_unquantised(config: Any, name: str) -> None:
-    if settings := getattr(config, "quantization_config", None):
-        method = dict(settings).get("quant_method", "an unknown method")
-        method = getattr(method, "value", method)
-        first = _MXFP4_CURE if method == "mxfp4" else ""  # gpt-oss is published in no other form
+    if settings := getattr(model.config, "quantization_config", None):
         raise ValueError(
-            f"{name} has a quantization_config ({method}), and quantised weights cannot be read: {first}"
-            "export the unquantised model, with quantize='int8' or 'fp8' if you want 8 bits"
+            f"{kind} has a quantization_config ({method_of(settings)}), and quantised weights are read only "
+            "from a checkpoint: pass its folder or its hub name instead of the loaded model"
         )
+
+
+def _require_importable(
+    name: str, layout: Layout, is_plain_decoder: bool, adapter: Adapter | None, quantises: bool
+) -> None:
+    known = f"{name} is already quantised ({layout.name})"
+    if not is_plain_decoder:
+        raise ValueError(f"{known}, and only a decoder with a cache and no encoder is imported so: {CURE}")
+    if adapter:
+        raise ValueError(
+            f"{known}, and merging an adapter would change its weights: merge it into the unquantised model, "
+            "and export that with quantize"
+        )
+    if quantises:
+        raise ValueError(f"{known}, and is exported as it is: leave quantize out")
 
 
 def _load_config(checkpoint: Checkpoint, readable: str) -> Any:
@@ -133,6 +159,10 @@ def _load_config(checkpoint: Checkpoint, readable: str) -> Any:
             f"{checkpoint.name} is not a transformers model in a folder or on the hub: {reason}"
         )
 
+    if checkpoint.name.endswith(".gguf") or (
+        not Path(checkpoint.name, "config.json").exists() and any(Path(checkpoint.name).glob("*.gguf"))
+    ):
+        raise ValueError(f"{checkpoint.name} is in GGUF, which ortops does not read: {CURE}")
     try:
         saved = checkpoint.read("config.json")
     except OSError as error:

@@ -12,6 +12,9 @@ from torch import Tensor
 
 from ortops.export.deferred import DeferredTensor, is_small, replace_tensors
 from ortops.export.pretrained.checkpoint import Checkpoint
+from ortops.export.pretrained.layouts.importer import Importer
+from ortops.export.pretrained.layouts.layout import CURE
+from ortops.export.quantization.weight import QuantisedRows, cast, is_quantised, rows_of
 
 aten = torch.ops.aten
 
@@ -29,13 +32,42 @@ class _SavedTensor(DeferredTensor):
 
     deferred_ops = (aten._to_copy, aten.stack, aten.cat, aten.clone)
 
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if (
+            op.overloadpacket in cls.deferred_ops
+            and (kept := _with_codes(op, args, kwargs or {})) is not None
+        ):
+            return cls.alias_of(kept)
+        return super().__torch_dispatch__(op, types, args, kwargs)
 
-def load_deferred(kind: Any, checkpoint: Checkpoint, readable: str, config: Any, **options: Any) -> Any:
+
+def _with_codes(op: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+    """The result of one of those ops on quantised tensors, unless it mixes their rows."""
+    if isinstance(first := args[0], Tensor):
+        stays = is_quantised(first) and str(kwargs.get("device", "cpu")) == "cpu"
+        return cast(first, kwargs.get("dtype") or first.dtype) if stays else None
+    rank = first[0].ndim + (op.overloadpacket is aten.stack)
+    if not all(map(is_quantised, first)) or (axis := (*args, 0)[1] % rank) == rank - 1:
+        return None
+    if len({x.shape[-1] for x in first}) > 1:
+        return None
+    joined = QuantisedRows.joined([rows_of(x) for x in first], lambda indices: op(indices, axis))
+    return joined.tensor(first[0].dtype)
+
+
+def load_deferred(
+    kind: Any, checkpoint: Checkpoint, readable: str, importer: Importer | None, config: Any, **options: Any
+) -> Any:
     """`kind.from_pretrained`, which still renames, converts and ties the tensors, and reports on them."""
     import transformers
 
-    files = _weight_files(checkpoint, readable, getattr(config, "transformers_weights", None))
+    named, others = getattr(config, "transformers_weights", None), importer.layout.files if importer else []
+    files = _weight_files(checkpoint, readable, named, others)
     tensors = {name: x for file in files for name, x in _tensors_in(file)}
+    if importer:
+        tensors = importer.plain_tensors(tensors, kind, config)
+        tensors = {name: _SavedTensor.alias_of(x) for name, x in tensors.items()}
     if options.get("generation_config") is None:  # given no name, transformers would not look for it
         has_file = checkpoint.find("generation_config.json")
         options["generation_config"] = transformers.GenerationConfig.from_pretrained(
@@ -54,16 +86,18 @@ def load_deferred(kind: Any, checkpoint: Checkpoint, readable: str, config: Any,
 def _settled(name: str, x: Tensor) -> Tensor:
     if not isinstance(x, _SavedTensor):
         return x
+    if is_quantised(x):
+        return DeferredTensor.alias_of(x)
     return x.read() if is_small(name, x) else DeferredTensor.of(x.read, x.shape, x.dtype)
 
 
-def _weight_files(checkpoint: Checkpoint, readable: str, named: str | None) -> list[str]:
-    """`named` is the file that the config names."""
+def _weight_files(checkpoint: Checkpoint, readable: str, named: str | None, others: list[str]) -> list[str]:
+    """`named` is the file that the config names, and `others` are those of a quantising library."""
     from transformers.utils.hub import get_checkpoint_shard_files
 
     if named and (Path(named).is_absolute() or ".." in Path(named).parts):
         raise ValueError(f"transformers_weights in {checkpoint.name} is {named}, expected a file inside it")
-    names = (named,) if named else _FILES
+    names = (named,) if named else (*others, *_FILES)
     if not (found := next(filter(None, map(checkpoint._replace(name=readable).find, names)), None)):
         raise FileNotFoundError(f"{checkpoint.name} has no weights, expected {' or '.join(names)}")
     if found.suffix != ".json":
@@ -92,5 +126,7 @@ def _tensors_in(file: str) -> Iterator[tuple[str, Tensor]]:
         opened = safetensors.safe_open(file, "pt", backend="pread")
     for name in opened.keys():  # noqa: SIM118 (it is no mapping)
         saved = opened.get_slice(name)
+        if saved.get_dtype() not in str_to_torch_dtype:
+            raise ValueError(f"{file} has {name} in {saved.get_dtype()}, which cannot be read: {CURE}")
         read = functools.partial(opened.get_tensor, name)
         yield name, _SavedTensor.of(read, saved.get_shape(), str_to_torch_dtype[saved.get_dtype()])

@@ -130,7 +130,7 @@ class QuantisedRows:
         whole = torch.empty(self.indices.numel(), width, dtype=dtype, device="cpu")
         for weight, places, rows in self._pieces():
             own = read(weight)
-            if len(own) == len(whole) and torch.equal(rows, places):
+            if len(own) == len(rows) == len(whole) and torch.equal(rows, places):
                 whole = own
             else:  # fp8 cannot be indexed
                 plain = torch.uint8 if dtype.itemsize == 1 else dtype
@@ -148,10 +148,25 @@ def is_quantised(x: Tensor) -> bool:
     return isinstance(x, DeferredTensor) and isinstance(x.origin, QuantisedRows)
 
 
+def _whole(x: Tensor) -> QuantisedRows:
+    assert isinstance(x, DeferredTensor) and isinstance(x.origin, QuantisedRows)
+    return x.origin
+
+
+def weights_of(x: Tensor) -> tuple[QuantisedWeight, ...]:
+    """Of the whole quantised tensor that x is a view of."""
+    return _whole(x).weights
+
+
+def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """The same view of the same codes, whose values are rounded to `dtype` instead."""
+    return _whole(x).tensor(dtype).as_strided(x.shape, x.stride(), x.storage_offset())
+
+
 def rows_of(x: Tensor) -> QuantisedRows:
     """Of a view of a quantised tensor, whose last axis is still that of the inputs."""
-    assert isinstance(x, DeferredTensor) and isinstance(x.origin, QuantisedRows)
-    whole, width = x.origin, x.origin.shape[-1]
+    whole = _whole(x)
+    width = whole.shape[-1]
     first_row, first_column = divmod(int(x.storage_offset()), width)
     strides = [stride if size > 1 else 0 for size, stride in zip(x.shape[:-1], x.stride(), strict=False)]
     if x.stride(-1) != 1 or first_column + x.shape[-1] > width or any(stride % width for stride in strides):

@@ -109,7 +109,7 @@ def test_a_pickled_checkpoint_without_generation_settings(tmp_path):
 def test_experts_are_joined_only_when_they_are_read(tmp_path):
     model = build("mixtral")
     model.save_pretrained(tmp_path)
-    loaded, _ = load_model(Checkpoint(str(tmp_path), True), torch.float16, lambda _: True)
+    loaded, *_ = load_model(Checkpoint(str(tmp_path), True), torch.float16, lambda _: True)
     for (name, x), expected in zip(loaded.named_parameters(), model.parameters(), strict=True):
         assert isinstance(x, DeferredTensor) == (x.ndim > 1), name
         assert torch.equal(x, expected.half()), name

@@ -57,7 +57,7 @@ def assert_generates_as(model, tmp_path, source=None):
 
 
 def loaded(folder):
-    return load_model(Checkpoint(str(folder), True), None, lambda kind: kind.can_generate())
+    return load_model(Checkpoint(str(folder), True), None, lambda kind: kind.can_generate())[:2]
 
 
 @pytest.mark.parametrize(
@@ -112,7 +112,7 @@ def test_an_unknown_class_without_tensors_of_its_own_is_named(tmp_path):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"quantization_config": {"quant_method": "fp8"}}, r"quantization_config \(fp8\)"),
+        ({"quantization_config": {"quant_method": "fp8"}}, "declares FP8, and no weight is stored in that"),
         ({"auto_map": {"AutoModel": "own.Bidirectional"}}, "remote code .*own.Bidirectional"),
         ({"auto_map": {"AutoConfig": "own.Config"}, "model_type": "own"}, "remote code .*own.Config"),
         ({"vocab_size": 100}, r"of shape \[99, 48\], and its config.json gives \[100, 48\]"),

@@ -100,11 +100,6 @@ def test_a_checkpoint_on_disk(tmp_path, name):
 def test_refusals(tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="tp=2 does not divide the 9 columns of each expert"):
         export_pretrained(build("qwen3_moe", moe_intermediate_size=9), tmp_path / "out", tp=2)
-    config = build("gpt_oss").config
-    config.update({"architectures": ["GptOssForCausalLM"], "quantization_config": {"quant_method": "mxfp4"}})
-    config.save_pretrained(tmp_path / "mxfp4")
-    with pytest.raises(ValueError, match=r"quantization_config \(mxfp4\).*dequantize=True"):
-        export_pretrained(tmp_path / "mxfp4", tmp_path / "out")
     monkeypatch.setitem(hf.integrations.moe.ExpertsInterface._global_mapping, "mine", lambda _, x, *rest: x)
     model = build("mixtral")
     model.config._experts_implementation = "mine"
