@@ -12,12 +12,14 @@ from ortops.export.ops.moe import moe
 from ortops.export.ops.norm import adaptive_norm, layer_norm, layer_norm_quant, rms_norm, rms_norm_quant
 from ortops.export.ops.paged_attention import paged_attention
 from ortops.export.ops.quant_linear import fused_quant_linear, quant_linear
+from ortops.export.ops.quant_paged_attention import quant_paged_attention
 from ortops.export.ops.quantize import quantize
 from ortops.export.ops.rope import qk_norm_rope
 from ortops.export.ops.sampling import sample_tokens
 from ortops.export.ops.softmax import softmax
 from ortops.export.ops.speculative import eagle_accept, eagle_expand, eagle_flatten, eagle_move, eagle_prepare
 from ortops.export.ops.tokens import embed_layer_norm, pack_tokens, take_rows
+from ortops.export.ops.weight_only import weight_only_linear
 
 __all__ = [
     "adaptive_norm",
@@ -47,6 +49,7 @@ __all__ = [
     "paged_attention",
     "qk_norm_rope",
     "quant_linear",
+    "quant_paged_attention",
     "quantize",
     "rms_norm",
     "rms_norm_quant",
@@ -56,4 +59,5 @@ __all__ = [
     "take_rows",
     "token_log_probs",
     "unpack_4bit",
+    "weight_only_linear",
 ]

@@ -23,6 +23,7 @@ from ortops.export.ops.norm import rms_norm_reference as rms_norm
 from ortops.export.ops.paged_attention import paged_attention_reference as paged_attention
 from ortops.export.ops.quant_linear import fused_quant_linear_reference as fused_quant_linear
 from ortops.export.ops.quant_linear import quant_linear_reference as quant_linear
+from ortops.export.ops.quant_paged_attention import quant_paged_attention_reference as quant_paged_attention
 from ortops.export.ops.quantize import quantize_reference as quantize
 from ortops.export.ops.rope import qk_norm_rope_reference as qk_norm_rope
 from ortops.export.ops.sampling import sample_tokens_reference as sample_tokens
@@ -37,3 +38,4 @@ from ortops.export.ops.speculative_reference import (
 from ortops.export.ops.tokens import embed_layer_norm_reference as embed_layer_norm
 from ortops.export.ops.tokens import pack_tokens_reference as pack_tokens
 from ortops.export.ops.tokens import take_rows_reference as take_rows
+from ortops.export.ops.weight_only import weight_only_linear_reference as weight_only_linear

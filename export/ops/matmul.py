@@ -19,7 +19,7 @@ def _matmul_outputs(a: Tensor, b: Tensor, trans_a: bool, trans_b: bool, **_: Any
     return [(a.dtype, [*torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), *rows, *cols])]
 
 
-def _linear_outputs(x: Tensor, weight: Tensor, activation: str, **_: Any) -> list[Output]:
+def linear_outputs(x: Tensor, weight: Tensor, activation: str, **_: Any) -> list[Output]:
     return [(x.dtype, [*x.shape[:-1], activated_width(weight.shape[0], activation)])]
 
 
@@ -81,10 +81,10 @@ MATMUL = TorchOp("matmul", "MatMul", _matmul_outputs, gradient=Gradient(_keep_op
 LINEAR = TorchOp(
     "linear",
     "Linear",
-    _linear_outputs,
+    linear_outputs,
     gradient=Gradient(keep_arguments, _linear_gradients, _linear_then_activation),
 )
-FUSED_LINEAR = TorchOp("fused_linear", "FusedLinear", _linear_outputs)
+FUSED_LINEAR = TorchOp("fused_linear", "FusedLinear", linear_outputs)
 
 
 def matmul(
@@ -129,12 +129,21 @@ def linear(
     return y
 
 
-def _check_norm(norm: str, weight: Tensor | None, bias: Tensor | None) -> None:
-    """For the forms of FusedLinear that the library does not see."""
+def check_norm(op: str, norm: str, weight: Tensor | None, bias: Tensor | None) -> None:
+    """For the forms of an op with a folded norm that the library does not see."""
     if norm not in ("rms", "layer"):
-        raise ValueError(f"FusedLinear: norm is {norm!r}, expected rms or layer")
+        raise ValueError(f"{op}: norm is {norm!r}, expected rms or layer")
     if bias is not None and (weight is None or norm == "rms"):
-        raise ValueError("FusedLinear: norm_bias needs norm_weight, and the norm layer")
+        raise ValueError(f"{op}: norm_bias needs norm_weight, and the norm layer")
+
+
+def normalised(
+    x: Tensor, weight: Tensor, bias: Tensor | None, norm: str, eps: float, zero_centered: bool
+) -> Tensor:
+    """A folded norm as an op of its own."""
+    if norm == "rms":
+        return rms_norm(x, weight, eps, zero_centered=zero_centered)
+    return layer_norm(x, weight, bias, eps, zero_centered=zero_centered)
 
 
 def fused_linear(
@@ -156,11 +165,9 @@ def fused_linear(
     With `norm_weight`, x goes through `rms_norm`, or through `layer_norm` if `norm` is "layer".
     """
     if autocast.is_on(x):  # each step has its own dtype
-        _check_norm(norm, norm_weight, norm_bias)
-        if norm_weight is not None and norm == "rms":
-            x = rms_norm(x, norm_weight, eps, zero_centered=zero_centered)
-        elif norm_weight is not None:
-            x = layer_norm(x, norm_weight, norm_bias, eps, zero_centered=zero_centered)
+        check_norm("FusedLinear", norm, norm_weight, norm_bias)
+        if norm_weight is not None:
+            x = normalised(x, norm_weight, norm_bias, norm, eps, zero_centered)
         result = linear(x, weight, bias, activation=activation, tf32=tf32)
         return result if residual is None else result + residual
     inputs = x, weight, bias, norm_weight, norm_bias, residual
@@ -210,7 +217,7 @@ def fused_linear_reference(
     activation: str | None = None,
     tf32: bool = False,
 ) -> Tensor:
-    _check_norm(norm, norm_weight, norm_bias)
+    check_norm("FusedLinear", norm, norm_weight, norm_bias)
     if norm_weight is not None and norm == "rms":
         x = rms_norm_reference(x, norm_weight, eps, zero_centered=zero_centered)
     elif norm_weight is not None:

@@ -53,7 +53,8 @@ class Body:
 
     def trait(self, name: str, value: Any) -> Any:
         """Records a fact that shapes the body, and returns it."""
-        self._traits.append(f"{name}_{value}")
+        if f"{name}_{value}" not in self._traits:
+            self._traits.append(f"{name}_{value}")
         return value
 
     def value_of(self, attribute: str) -> Any:

@@ -59,22 +59,27 @@ def activated(op: Body, op_type: str, x: str) -> str:
     return y
 
 
-def _linear(op: Body, op_type: str, x: str) -> str:
-    y = op("MatMul", op.fp32(x), op("Transpose", op.fp32("weight"), perm=[1, 0]))
+def _linear(op: Body, op_type: str, x: str, weight: str) -> str:
+    y = op("MatMul", op.fp32(x), op("Transpose", weight, perm=[1, 0]))
     return activated(op, op_type, op("Add", y, op.fp32("bias")) if op.has("bias") else y)
 
 
 def linear(op: Body) -> list[str]:
-    return [op("CastLike", _linear(op, "Linear", "x"), "x")]
+    return [op("CastLike", _linear(op, "Linear", "x", op.fp32("weight")), "x")]
 
 
-def fused_linear(op: Body) -> list[str]:
-    x, subtract_mean = "x", is_layer_norm(op, "FusedLinear")
+def fused_layer(op: Body, op_type: str, x: str, weight: str) -> str:
+    """The node's norm, GEMM, activation and residual, with a weight in fp32."""
+    subtract_mean = is_layer_norm(op, op_type)
     if op.has("norm_weight"):
         options = {"subtract_mean": subtract_mean, "zero_centered": op.option("zero_centered")}
         x = op("CastLike", normalised(op, op.fp32(x), **options, prefix="norm_"), "x")
-    y = _linear(op, "FusedLinear", x)
-    return [op("CastLike", op("Add", y, op.fp32("residual")) if op.has("residual") else y, "x")]
+    y = _linear(op, op_type, x, weight)
+    return op("CastLike", op("Add", y, op.fp32("residual")) if op.has("residual") else y, "x")
+
+
+def fused_linear(op: Body) -> list[str]:
+    return [fused_layer(op, "FusedLinear", "x", op.fp32("weight"))]
 
 
 def activation(op: Body) -> list[str]:

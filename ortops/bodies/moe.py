@@ -5,6 +5,7 @@ from onnx import TensorProto
 from ortops.bodies.builder import Body
 from ortops.bodies.matmul import ACTIVATIONS, GATES
 from ortops.bodies.norm import normalised
+from ortops.bodies.weight_only import dequantised, has_4_bits
 
 
 def _best(op: Body, logits: str, top_k: str) -> str:
@@ -33,7 +34,7 @@ def _routing(op: Body, top_k: str) -> tuple[str, str]:
 
 def _gatherable(op: Body, name: str) -> str:
     """Gather takes no fp8, which fp16 holds exactly."""
-    if not op.has("up_scale") or op.element_type(name) == TensorProto.INT8:
+    if not op.has("up_scale") or op.element_type(name) != TensorProto.FLOAT8E4M3FN:
         return name
     if op.opset < 19:
         raise ValueError(f"MoE: the model has opset {op.opset}, and fp8 needs 19 or later")
@@ -41,11 +42,17 @@ def _gatherable(op: Body, name: str) -> str:
 
 
 def _projected(op: Body, rows: str, weights: str, expert: str, prefix: str) -> str:
-    y = op("Gemm", rows, op.fp32(op("Gather", weights, expert)), transB=1)
-    for op_type, name in (("Mul", f"{prefix}_scale"), ("Add", f"{prefix}_bias")):
-        if op.has(name):
-            y = op(op_type, y, op.fp32(op("Gather", name, expert)))
-    return y
+    weight = op("Gather", weights, expert)
+    scale, zero_point, bias = (
+        op("Gather", name, expert) if op.has(name) else None
+        for name in (f"{prefix}_scale", f"{prefix}_zero_point", f"{prefix}_bias")
+    )
+    if scale and op.value_of("group_size"):
+        is_packed = has_4_bits(op, "MoE", f"{prefix}_weight")
+        weight, scale = dequantised(op, weight, scale, zero_point, rows, is_packed=is_packed), None
+    y = op("Gemm", rows, op.fp32(weight), transB=1)
+    y = op("Mul", y, op.fp32(scale)) if scale else y
+    return op("Add", y, op.fp32(bias)) if bias else y
 
 
 def _gated(op: Body, projected: str, alpha: str, beta: str, limit: str) -> str:

@@ -1,6 +1,7 @@
 #include "ops/norm/cpu.h"
 
 #include "ops/moe/moe.h"
+#include "ops/weight_only/cpu.h"
 
 namespace ortops {
 namespace {
@@ -50,12 +51,26 @@ std::vector<float> input_of(const MoEParams& p, Context& context) {
   return x;
 }
 
-// An expert's weight in fp32, without its scales: itself, or a copy in `room`.
+void dequantize_expert(const MoEParams& p, const Experts& layer, int expert, std::span<float> to,
+                       Context& context) {
+  std::vector<uint16_t> narrow(p.dtype == DType::kFloat32 ? 0 : to.size());
+  void* rounded = narrow.empty() ? static_cast<void*>(to.data()) : narrow.data();
+  dequantize_cpu(layer.in_groups, int64_t{expert} * layer.rows, layer.rows, rounded, p.dtype, context);
+  context.parallel_for(narrow.size(), 1, [&](int64_t begin, int64_t end) {
+    cpu::load_floats(rounded, p.dtype, begin, end - begin, to.data() + begin);
+  });
+}
+
+// An expert's weight in fp32, without its rows' scales: itself, or a copy in `room`.
 const float* weight_of(const MoEParams& p, const Experts& layer, int expert, std::vector<float>& room,
                        Context& context) {
   const int64_t count = int64_t{layer.rows} * layer.terms, first = expert * count;
   if (p.weight_dtype == DType::kFloat32) return static_cast<const float*>(layer.weight) + first;
   room.resize(count);
+  if (layer.in_groups.codes) {
+    dequantize_expert(p, layer, expert, room, context);
+    return room.data();
+  }
   context.parallel_for(count, 1, [&](int64_t begin, int64_t end) {
     if (!layer.scale)
       return cpu::load_floats(layer.weight, p.dtype, first + begin, end - begin, &room[begin]);

@@ -2,34 +2,57 @@
 
 #include "ops/activation/activation.h"
 #include "ops/norm/eps.h"
+#include "ops/weight_only/weight_inputs.h"
 
 namespace ortops {
 namespace {
 
 constexpr int64_t kMaxCount = 1 << 28;  // of pairs, of columns, and of all experts' rows
 
+bool has_groups(const Call& call) {
+  return call.attribute<int64_t>("group_size") != 0 || call.input("up_weight").dtype == DType::kInt32;
+}
+
+WeightInputs weight_inputs(const std::string& layer) {
+  return {layer + "_weight", layer + "_scale", layer + "_zero_point"};
+}
+
+void check_without_groups(const Call& call, const WeightInputs& names, const Shape& rows) {
+  const Tensor& scale = call.input(names.scale);
+  const DType dtype = call.input(names.codes).dtype;
+  if (scale && scale.dtype != DType::kFloat32)
+    throw TypeError(concat("MoE: ", names.scale, " has dtype ", scale.dtype, ", expected float32"));
+  call.require_shape(names.scale, rows, "the weight's rows");
+  call.require(bool(scale) == (dtype != call.input("x").dtype), names.scale,
+               scale ? " is for weights of 8 bits, and these are " : " is missing for weights in ", dtype);
+  call.require(!call.input(names.zero_point), names.zero_point, " is only for int4 codes: leave it out");
+  call.require(!call.attribute<bool>("fp4"), "fp4 is for 4-bit codes in int32, and the weights are ", dtype);
+}
+
 void check_experts(const Call& call) {
   call.require_rank("up_weight", 3, "[experts, 2 * inner, hidden]");
   const Shape &x = call.input("x").shape, &up = call.input("up_weight").shape;
-  const int64_t experts = up[0], hidden = x.back();
-  call.require(experts >= 1 && experts <= kMaxExperts && up[1] >= 2 && up[1] % 2 == 0 && up[2] == hidden,
-               "up_weight has shape ", up, ", expected [1 to ", kMaxExperts, " experts, 2 * inner, ", hidden,
-               "], with the gate's rows and then the up rows");
+  const int64_t experts = up[0], hidden = x.back(), inner = up[1] / 2;
+  const bool is_packed = call.input("up_weight").dtype == DType::kInt32;
+  call.require(experts >= 1 && experts <= kMaxExperts && inner >= 1 && up[1] % 2 == 0 &&
+                   (is_packed || up[2] == hidden),
+               "up_weight has shape ", up, ", expected [1 to ", kMaxExperts, " experts, 2 * inner, ",
+               is_packed ? up[2] : hidden, "], with the gate's rows and then the up rows");
   call.require(std::max(up[1], hidden) <= kMaxCount / experts, "up_weight has shape ", up,
                ", expected at most ", kMaxCount, " rows over all experts, in it and in down_weight");
-  call.require_shape("down_weight", {experts, hidden, up[1] / 2}, "[experts, hidden, inner], by up_weight");
+  if (!is_packed)
+    call.require_shape("down_weight", {experts, hidden, inner}, "[experts, hidden, inner], by up_weight");
   call.require_shape("router_logits", x.with_last(experts), "the tokens of x, and the experts of up_weight");
 
-  const DType dtype = call.input("up_weight").dtype;
-  for (const std::string layer : {"up", "down"}) {
-    const Shape rows = call.input(layer + "_weight").shape.without_last();
-    for (const char* name : {"_bias", "_scale"}) call.require_shape(layer + name, rows, "the weight's rows");
-    const bool has_scale(call.input(layer + "_scale"));
-    call.require(
-        has_scale == (dtype != call.input("x").dtype), layer,
-        has_scale ? "_scale is for weights of 8 bits, and these are " : "_scale is missing for weights in ",
-        dtype);
-  }
+  const auto check_layer = [&](const std::string& layer, const Shape& rows, int64_t terms) {
+    call.require_shape(layer + "_bias", rows, "the weight's rows");
+    has_groups(call) ? check_quantized_weight(call, weight_inputs(layer), rows, terms)
+                     : check_without_groups(call, weight_inputs(layer), rows);
+  };
+  check_layer("up", {experts, 2 * inner}, hidden);
+  check_layer("down", {experts, hidden}, inner);
+  call.require(bool(call.input("up_zero_point")) == bool(call.input("down_zero_point")),
+               "up_zero_point and down_zero_point need each other: pass both or neither");
 }
 
 Gate checked_gate(const Call& call) {
@@ -61,22 +84,30 @@ OutputShapes infer(const Call& call) {
   return {x};
 }
 
-Experts experts_of(const Call& call, const std::string& layer) {
-  const Tensor& weight = call.input(layer + "_weight");
-  return {weight.data, call.input(layer + "_scale").floats(), call.input(layer + "_bias").data,
-          int(weight.shape[1]), int(weight.shape[2])};
+Experts experts_of(const Call& call, const std::string& layer, int64_t terms) {
+  const WeightInputs names = weight_inputs(layer);
+  const Tensor& weight = call.input(names.codes);
+  const bool in_groups = has_groups(call);
+  return {
+      .weight = weight.data,
+      .scale = in_groups ? nullptr : call.input(names.scale).floats(),
+      .bias = call.input(layer + "_bias").data,
+      .rows = int(weight.shape[1]),
+      .terms = int(terms),
+      .in_groups = in_groups ? quantized_weight_of(call, names, terms) : QuantizedWeight{},
+  };
 }
 
 MoEParams params_of(const Call& call) {
   const Tensor &x = call.input("x"), &logits = call.input("router_logits"), &norm = call.input("norm_weight");
-  const Experts down = experts_of(call, "down");
+  const Experts up = experts_of(call, "up", x.shape.back()), down = experts_of(call, "down", up.rows / 2);
   return {
       .x = x.data,
       .logits = logits.data,
       .norm_weight = norm.data,
       .residual = call.input("residual").data,
       .y = call.output("y").data,
-      .up = experts_of(call, "up"),
+      .up = up,
       .down = down,
       .tokens = int(x.shape.without_last().numel()),
       .hidden = down.rows,
@@ -96,19 +127,21 @@ MoEParams params_of(const Call& call) {
 }  // namespace
 
 static Op moe_op() {
-  const Types fp32 = one_of({DType::kFloat32});
+  const Types scales = like("x", {DType::kFloat32}), zero_points = one_of({DType::kInt8});
   return {
       .name = "MoE",
       .inputs = {{"x", floats()},
                  {"router_logits", like("x", {DType::kFloat32})},
-                 {"up_weight", like("x", {DType::kInt8, DType::kFloat8E4M3})},
+                 {"up_weight", like("x", {DType::kInt8, DType::kFloat8E4M3, DType::kInt32})},
                  {"down_weight", like("up_weight")},
                  {"up_bias", like("x"), kOptional},
                  {"down_bias", like("x"), kOptional},
-                 {"up_scale", fp32, kOptional},
-                 {"down_scale", fp32, kOptional},
+                 {"up_scale", scales, kOptional},
+                 {"down_scale", scales, kOptional},
                  {"norm_weight", like("x", {DType::kFloat32}), kOptional},
-                 {"residual", like("x"), kOptional}},
+                 {"residual", like("x"), kOptional},
+                 {"up_zero_point", zero_points, kOptional},
+                 {"down_zero_point", zero_points, kOptional}},
       .outputs = {{"y", like("x")}},
       .attributes = {{"top_k", int64_t{0}, kRequired},
                      {"normalize", true},
@@ -116,7 +149,9 @@ static Op moe_op() {
                      {"alpha", 1.0f},
                      {"beta", 0.0f},
                      {"limit", 0.0f},
-                     {"eps", 1e-6f}},
+                     {"eps", 1e-6f},
+                     {"group_size", int64_t{0}},
+                     {"fp4", false}},
       .infer = infer,
       .cpu = kernel<params_of, moe_cpu>,
       .cuda = ORTOPS_IF_CUDA(kernel<params_of, moe_cuda>),

@@ -17,13 +17,13 @@ constexpr int kWholeRow = 30;  // as a group_shift
 ORTOPS_ANY_DEVICE int word_of_column(int col) { return col / kPackCodes * 4 + col / 2 % 4; }
 ORTOPS_ANY_DEVICE int shift_of_column(int col) { return col / 8 % 4 * 4 + col % 2 * 16; }
 
-// A weight is (code - zero point) * scale, rounded to x's dtype. The rows are counted over all experts.
+// A weight is (code - zero point) * scale, rounded to x's dtype. A dense layer is one expert.
 struct QuantizedWeight {
-  const void* codes;         // [rows, row_bytes()]
-  const void* scale;         // [rows, groups()], of x's dtype for 4 bits, and of fp32 for 8
+  const void* codes;         // [experts, rows, row_bytes()]
+  const void* scale;         // [experts, groups(), rows], of x's dtype for 4 bits, and of fp32 for 8
   const int8_t* zero_point;  // as scale, or null
   Codes kind;
-  int cols;
+  int rows, cols;
   int group_shift;  // log2 of a group's columns
 
   ORTOPS_ANY_DEVICE bool has_4_bits() const { return kind == Codes::kInt4 || kind == Codes::kFp4; }
