@@ -46,14 +46,15 @@ def _turned(module: Any, weight: Tensor) -> Tensor:
     return weight.mT if is_transposed else weight
 
 
-def _working_copy(model: Any, device: torch.device) -> Any:
-    """In fp32. A large weight gets to the device as it is read."""
+def _copy_on(model: Any, device: torch.device, floats: torch.dtype | None = None) -> Any:
+    """A large weight gets to the device, and is cast, as it is read."""
     copy: Any = inference_copy(model)
-    copy.config._experts_implementation, copy.config.return_dict = "eager", True
+    for module in copy.modules():
+        vars(module).pop("forward", None)  # a wrapper such as accelerate's, which would call the original
     buffers = set(copy.buffers())
 
     def moved(name: str, x: Tensor) -> Tensor:
-        there = converted(x, device, torch.float32 if x.is_floating_point() else x.dtype)
+        there = converted(x, device, floats if floats and x.is_floating_point() else x.dtype)
         return values_of(there) if x in buffers or is_small(name, x) else there
 
     replace_tensors(copy, moved)
@@ -96,7 +97,9 @@ class _Pass:
         self._settings, self._dtype, self._file = settings, dtype, CodeFile(folder)
         self._names = {module: name for name, module in model.named_modules()}
         self._device = int4.working_device(model.device)
-        self._working, self.result = _working_copy(model, self._device), inference_copy(model)
+        self._working = _copy_on(model, self._device, torch.float32)
+        self._working.config._experts_implementation, self._working.config.return_dict = "eager", True
+        self.result = _copy_on(model, model.device)
         self._waiting: dict[str, Callable[..., None]] = {}  # by the name of the module that a hook is on
         self._is_real = torch.empty(0)
         self._advance: Callable[[int], object] = lambda _: None

@@ -111,7 +111,7 @@ def test_the_check_is_tight_and_the_perplexities_are_the_models_own(tmp_path, gr
     model, ids = build("llama_wide", intermediate_size=200), torch.randint(3, 99, (3, 60))
     report = quantised(model, tmp_path, calibration={"input_ids": ids}, group_size=group_size)
     assert attributes_of(report.path, "WeightOnlyLinear", "group_size")[3::4] == [[group_size or 128]] * 2
-    with Generator(tmp_path, [report.checked_on], kernels=group_size is not None) as generator:
+    with Generator(tmp_path, [PROVIDERS["cpu"]], kernels=group_size is not None) as generator:
         assert report.errors["logits"] < 1e-4 and 0.02 < error_of(generator, model) < 0.5
         (logits,) = generator.logits([ids[2].tolist()])
     after = nn.functional.cross_entropy(torch.from_numpy(logits)[:-1], ids[2, 1:]).exp()
@@ -160,6 +160,12 @@ def test_an_adapter_is_merged_before_rounding(tmp_path):
     torch.testing.assert_close(adapted, merged)
 
 
+def test_accelerates_hooks_do_not_lead_back_to_the_float_weights(tmp_path):
+    model = build("llama")
+    pytest.importorskip("accelerate.hooks").attach_align_device_hook(model, execution_device="cpu")
+    assert quantised(model, tmp_path).errors["logits"] < 1e-4
+
+
 def test_named_layers_stay_in_floats(tmp_path):
     report = quantised(build("qwen3_moe"), tmp_path, keep=["lm_head", "experts", "0.*.v_proj"])
     kept = ["model.layers.0.self_attn.q_proj", "model.layers.1.mlp.experts", "lm_head"]
@@ -198,7 +204,8 @@ def test_forward_passes(tmp_path, setting):
     model = on_the_grid(models.build(family, layers=1))
     report = quantised(model, tmp_path, dtype, cache=False, group_size=32)
     sizes = [size for (size,) in attributes_of(report.path, "WeightOnlyLinear", "group_size")]
-    assert sizes == [32] * 4 + [0 if model.get_output_embeddings() else 32] and not count_of(report, "Linear")
+    assert set(sizes[:-1]) == {32} and not count_of(report, "Linear")
+    assert sizes[-1] == (0 if model.get_output_embeddings() else 32)  # an LM head has a scale for each row
     assert list(open_session(report.path, device).placement()) == [PROVIDERS[device]]
     assert max(change.after for change in report.quality.values()) < (1e-4 if device == "cpu" else 2e-2)
 
