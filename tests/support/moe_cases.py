@@ -3,6 +3,8 @@
 import torch
 from torch.nn import functional as F
 
+from tests.support.weight_only_cases import random_weight
+
 GPT_OSS = {"alpha": 1.702, "beta": 1.0, "limit": 7.0}
 ALL_INPUTS = "up_bias down_bias norm_weight residual"
 _FP32_STEP = torch.finfo(torch.float32).eps
@@ -19,8 +21,7 @@ def _weight(prefix, shape, dtype, q_dtype, device):
     return {f"{prefix}_weight": codes.to(q_dtype), f"{prefix}_scale": scale[..., 0]}
 
 
-def moe_inputs(tokens, experts, width, inner, dtype, names="", *, q_dtype=None, fp32="", device="cpu"):
-    """`tokens` is a count or a shape. `names` lists the optional inputs, and `fp32` those in fp32."""
+def _without_weights(tokens, experts, width, inner, dtype, names, fp32, device):
     tokens = (tokens,) if isinstance(tokens, int) else tokens
 
     def random(*shape):
@@ -35,9 +36,24 @@ def moe_inputs(tokens, experts, width, inner, dtype, names="", *, q_dtype=None, 
         "residual": random(*tokens, width),
     }
     wanted = ["x", "router_logits", *names.split()]
-    inputs = {name: floats[name].to(torch.float32 if name in fp32.split() else dtype) for name in wanted}
+    return {name: floats[name].to(torch.float32 if name in fp32.split() else dtype) for name in wanted}
+
+
+def moe_inputs(tokens, experts, width, inner, dtype, names="", *, q_dtype=None, fp32="", device="cpu"):
+    """`tokens` is a count or a shape. `names` lists the optional inputs, and `fp32` those in fp32."""
+    inputs = _without_weights(tokens, experts, width, inner, dtype, names, fp32, device)
     inputs |= _weight("up", (experts, 2 * inner, width), dtype, q_dtype, device)
     return inputs | _weight("down", (experts, width, inner), dtype, q_dtype, device)
+
+
+def grouped_moe_inputs(kind, tokens, experts, width, inner, dtype, names="", *, device="cpu"):
+    """The inputs, and the two weights that they stand for."""
+    inputs, weights = _without_weights(tokens, experts, width, inner, dtype, names, "", device), {}
+    for layer, shape in (("up", (experts, 2 * inner, width)), ("down", (experts, width, inner))):
+        *parts, weights[f"{layer}_weight"] = random_weight(kind, shape, dtype, device=device)
+        named = zip(("weight", "scale", "zero_point"), parts, strict=True)
+        inputs |= {f"{layer}_{name}": part for name, part in named if part is not None}
+    return inputs, weights
 
 
 def logits_for(counts, dtype):
