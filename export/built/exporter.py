@@ -206,7 +206,7 @@ class BuiltExport:
         with step("running eager torch", options.verbose):
             eager = eager_copy(source.model)
             if run_encoder and self._unrounded is not None:
-                int4_check.read_encoder_file(eager, self._unrounded, self._decoder, run_encoder, source.dtype)
+                int4_check.read_encoder_file(eager, source.model, self._decoder, run_encoder, source.dtype)
             if samples:
                 cases = sample_cases(eager, self._decoder, samples.held_out, report)
             else:

@@ -47,8 +47,8 @@ def _written(parts: list[Tensor], layer: Linear, shape: list[int], dtype: torch.
 
 
 def _in_order(name: str, norm: Norm, order: Tensor) -> NamedNorm:
-    weight, bias = (None if x is None else x.detach().cpu()[order] for x in (norm.weight, norm.bias))
-    return NamedNorm(f"{name}.norm", replace(norm, weight=weight, bias=bias))
+    bias = None if norm.bias is None else norm.bias[order]
+    return NamedNorm(f"{name}.norm", replace(norm, weight=norm.weight[order], bias=bias))
 
 
 def _each_part(layer: Linear) -> Iterator[Linear]:

@@ -84,7 +84,7 @@ def load_model(
             ) from error
         if layout:
             _require_importable(name, layout, is_built and not config.is_encoder_decoder, adapter, quantises)
-        importer = layout and Importer(name, layout)
+        importer = Importer(name, layout) if layout else None
         own = adapter.checkpoint.or_else(checkpoint, _GENERATION_FILE) if adapter else checkpoint
         settings = own.read(_GENERATION_FILE) if is_built else {}
         if dtype is None and config.dtype == torch.bfloat16 and environment.cuda_problems():

@@ -4,7 +4,6 @@ import json
 from unittest import mock
 
 import onnx
-import peft
 import pytest
 import torch
 import transformers as hf
@@ -459,14 +458,18 @@ def test_scales_outside_the_dtype_are_refused(tmp_path, factor):
     assert_refused(tmp_path, quantised, "q_proj has a scale of .* outside the range of float16", dtype="fp16")
 
 
+def test_an_adapter_on_quantised_weights_is_refused(tmp_path):
+    peft, model = pytest.importorskip("peft"), build("llama", **SMALL)
+    quantised, _ = save_quantised(model, tmp_path, awq())
+    peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"])).save_pretrained(tmp_path / "lora")
+    assert_refused(tmp_path, quantised, "merging an adapter", adapter=tmp_path / "lora")
+
+
 def test_what_would_change_the_weights_is_refused(tmp_path):
-    model = build("llama", **SMALL)
-    quantised, _ = save_quantised(model, tmp_path, ACT_ORDER)
+    quantised, _ = save_quantised(build("llama", **SMALL), tmp_path, ACT_ORDER)
     assert_refused(tmp_path, quantised, r"already quantised \(GPTQ\).*leave quantize out", quantize="int8")
     assert_refused(tmp_path, quantised, "only a decoder with a cache", cache=False)
     assert_refused(tmp_path, quantised, "o_proj has act-order.*tp=1", tp=2)
-    peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"])).save_pretrained(tmp_path / "lora")
-    assert_refused(tmp_path, quantised, "merging an adapter", adapter=tmp_path / "lora")
     write_settings(quantised, gptq(group_size=64)._replace(file="quantize_config.json"))
     assert_refused(tmp_path, quantised, "quantize_config.json .* make the two agree")
 

@@ -162,7 +162,7 @@ def _zero_points(layer: Layer, scheme: _Scheme, codes: Tensor, block: tuple[int,
         words = layer.take(key, [torch.int32], [ceil_div(rows * bits, 32), groups])
 
         def unpacked(packed: Tensor) -> Tensor:
-            return (fields(packed.T, bits, rows).T - 2 ** (bits - 1)).view(torch.int8)
+            return fields(packed.T, bits, rows).T.sub(2 ** (bits - 1)).view(torch.int8)
 
         points = derived(words, unpacked, [rows, groups], torch.int8)
     else:

@@ -122,7 +122,7 @@ class Gptq(Layout):
             # Version 1 stores one less. GPTQModel subtracts from whole words, so a 0 borrows from the next.
             if self._borrows:
                 return fields(packed + (2**32 - 1) // (2**bits - 1), bits, rows).T
-            return ((fields(packed, bits, rows) + 1) & (2**bits - 1)).T
+            return (fields(packed, bits, rows) + 1).bitwise_and(2**bits - 1).T
 
         least, most = map(int, unpacked(values_of(words)).aminmax())
         if least == most == middle:

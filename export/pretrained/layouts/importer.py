@@ -37,7 +37,7 @@ class Importer:
 
     def plain_tensors(self, saved: dict[str, Tensor], kind: Any, config: Any) -> dict[str, Tensor]:
         """For a model of this `kind`. A quantised head unties `config`'s embeddings."""
-        left, made = dict(saved), {}
+        left, made = dict(saved), dict[str, Tensor]()
         for name in dict.fromkeys(key.rpartition(".")[0] for key in saved):
             found = self.layout.read(Layer(self._checkpoint, name, left))
             made |= {f"{name}.{key}": x for key, x in found.items()}

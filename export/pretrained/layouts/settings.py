@@ -64,7 +64,7 @@ def find_layout(checkpoint: Checkpoint, config: Any) -> Layout | None:
     for attribute in reversed(_ATTRIBUTES):
         if values := vars(config).pop(attribute, None):
             settings = Settings(f"the {attribute} of {checkpoint.name}", values)
-    if own := _in_own_file(checkpoint, settings and method_of(settings.values)):
+    if own := _in_own_file(checkpoint, method_of(settings.values) if settings else None):
         settings = _joined(settings, own) if settings else own
     if settings is None:
         return None
