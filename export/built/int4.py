@@ -160,7 +160,7 @@ class _Pass:
             size = self._group_size(name, moe.down.weights[0].shape[-1], share.down.weights[0].shape[-1])
             self._before(name, functools.partial(self._round_experts, moe.module, size))
 
-    def _round_experts(self, module: Any, group_size: int, rows: Tensor, chosen: Tensor, _: Tensor) -> None:
+    def _round_experts(self, module: Any, group_size: int, rows: Tensor, chosen: Tensor, *_: Tensor) -> None:
         name, parameters = self._names[module], ("gate_up_proj", "down_proj")
         up, down = (_turned(module, getattr(module, parameter).detach()) for parameter in parameters)
         experts = int4.FloatExperts(up, getattr(module, "gate_up_proj_bias", None), module._apply_gate, down)

@@ -55,8 +55,8 @@ def hessian_of(layer: str, rows: Tensor) -> Tensor:
 
 def _carry(hessians: Tensor) -> _Carry:
     backwards = hessians.diagonal(dim1=1, dim2=2).argsort(dim=1, stable=True)
-    batches, order = torch.arange(len(hessians), device=hessians.device)[:, None, None], backwards.flip(1)
-    factor = torch.linalg.cholesky(hessians[batches, backwards[:, :, None], backwards[:, None]])
+    order, columns = backwards.flip(1), backwards[:, None].expand_as(hessians)
+    factor = torch.linalg.cholesky(hessians.gather(1, columns.mT).gather(2, columns))
     factor = factor.mT.flip(1, 2)  # lower, and factor.T @ factor is the Hessian in order
     pivots = factor.diagonal(dim1=1, dim2=2).clone()
     return _Carry(order, factor.div_(pivots[:, :, None]), pivots.square().gather(1, order.argsort(1)))
@@ -71,7 +71,7 @@ def _best_grids(groups: Tensor, costs: Tensor, dtype: torch.dtype) -> tuple[Tens
     zeros = (-low * shares / scales).round().clamp(max=_LARGEST_CODE)
 
     def cost(scale: Tensor, zero: Tensor) -> Tensor:
-        nearest = (groups / scale).round_().clamp_(-zero, _LARGEST_CODE - zero).mul_(scale)
+        nearest: Tensor = (groups / scale).round_().clamp_(-zero, _LARGEST_CODE - zero).mul_(scale)
         return nearest.sub_(groups).square_().mul_(costs).sum(-1, keepdim=True)
 
     best = torch.stack(list(map(cost, scales, zeros))).argmin(0, keepdim=True)
@@ -82,7 +82,7 @@ def _grids(weights: Tensor, costs: Tensor, group_size: int, dtype: torch.dtype) 
     """[B, N, G] each."""
 
     def grouped(x: Tensor) -> Tensor:
-        return F.pad(x, (0, -x.shape[-1] % group_size)).unflatten(-1, (-1, group_size))
+        return torch.unflatten(F.pad(x, (0, -x.shape[-1] % group_size)), -1, (-1, group_size))
 
     step = max((_CPU_CHUNK if weights.is_cpu else _GPU_CHUNK) // costs.numel(), 1)
     found = [_best_grids(grouped(rows), grouped(costs)[:, None], dtype) for rows in weights.split(step, 1)]

@@ -31,7 +31,7 @@ def working_device(home: torch.device) -> torch.device:
 def dequantised(rounded: Rounded, group_size: int) -> Tensor:
     """In fp32, on the codes' device."""
     codes, scales, zero_points = rounded
-    groups = F.pad(codes, (0, -codes.shape[-1] % group_size)).unflatten(-1, (-1, group_size)).float()
+    groups = torch.unflatten(F.pad(codes, (0, -codes.shape[-1] % group_size)), -1, (-1, group_size)).float()
     return groups.sub_(zero_points[..., None]).mul_(scales[..., None]).flatten(-2)[..., : codes.shape[-1]]
 
 

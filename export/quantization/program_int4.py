@@ -55,12 +55,11 @@ def _gated(call: dict[str, Any], y: Tensor) -> Tensor:
     if limit := call["limit"]:
         gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
     function = next(name for name, gated in GATED.items() if gated == call["activation"])
-    gate = (
-        gate * (call["alpha"] * gate).sigmoid()
-        if function == "silu"
-        else activation_reference("MoE", gate, function)
-    )
-    return gate * (up + call["beta"])
+    if function == "silu":
+        gate = gate * (gate * float(call["alpha"])).sigmoid()
+    else:
+        gate = activation_reference("MoE", gate, function)
+    return gate * (up + float(call["beta"]))
 
 
 def _experts_key(mixture: Node) -> tuple[str, str]:

@@ -10,7 +10,8 @@ import torch
 from ortops.formats.four_bit import GROUP_SIZES
 from ortops.report import Report
 
-_QUANTISED_DTYPES = {"int4": torch.int4, "int8": torch.int8, "fp8": torch.float8_e4m3fn}
+# Of the codes, before those of int4 are packed.
+_QUANTISED_DTYPES = {"int4": torch.uint8, "int8": torch.int8, "fp8": torch.float8_e4m3fn}
 _GROUP_SIZE = 128
 
 ADVICE = "try scales for each token, another alpha, keeping some layers, or other calibration examples"
@@ -76,7 +77,7 @@ class Quantization:
     @property
     def is_weight_only(self) -> bool:
         """So the file computes what eager torch does with the dequantised weights."""
-        return self.dtype == torch.int4
+        return self.name == "int4"
 
     @property
     def advice(self) -> str:

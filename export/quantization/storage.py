@@ -37,7 +37,7 @@ class CodeFile:
         """Gives it back deferred."""
         start, shape, dtype = self._file.seek(0, 2), x.shape, x.dtype
         try:
-            self._file.write(x.cpu().contiguous().view(torch.uint8).numpy().data)
+            self._file.write(x.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
             self._file.flush()
         except OSError as error:
             raise OSError(f"calibration needs room for the codes in {self._folder}: {error}") from error
@@ -45,7 +45,7 @@ class CodeFile:
         def read() -> Tensor:
             values = torch.empty(shape, dtype=dtype, device="cpu")
             self._file.seek(start)
-            self._file.readinto(values.view(torch.uint8).numpy().data)
+            self._file.readinto(values.view(-1).view(torch.uint8).numpy().data)
             return values
 
         return DeferredTensor.of(read, shape, dtype)

@@ -124,6 +124,17 @@ def test_an_encoders_rounding_does_not_loosen_the_check_of_its_decoder(tmp_path)
     assert max(report.errors.values()) < 1e-4 and report.quality["error of the encoder"].after > 0.01
 
 
+@pytest.mark.parametrize("name", ["gpt2", "gpt_oss"])
+def test_the_error_is_least_on_tokens_like_those_of_calibration(tmp_path, name):
+    model, errors = build(name), []
+    ids = torch.randint(3, 7, (11, 60))
+    for calibration in (ids[1:], ids[1:] + 50):
+        quantised(model, tmp_path, calibration={"input_ids": calibration}, keep="lm_head", check=False)
+        (found,) = Generator(tmp_path).logits([ids[0].tolist()])
+        errors.append(logit_error(found, eager_logits(model, ids[0]), may_reroute=True))
+    assert errors[0] < 0.8 * errors[1]
+
+
 def test_padding_does_not_count_in_calibration(tmp_path):
     """Token 0 pads the shorter sequences, and is in none of them."""
     model, written = build("llama"), []
