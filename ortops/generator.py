@@ -17,11 +17,12 @@ from ortops.arguments import require_integer
 from ortops.calls.call import Call
 from ortops.calls.requests import RequestMaker, sources_of
 from ortops.distributed.mesh import Mesh
-from ortops.engine import kv_cache
+from ortops.engine import kv_cache as cache_memory
 from ortops.engine.core import Setup
 from ortops.engine.device import Device
 from ortops.engine.encoder_session import EncoderSession
 from ortops.engine.engine import Engine
+from ortops.engine.key_smoothing import smooth_keys
 from ortops.engine.model import Model
 from ortops.engine.request import Source
 from ortops.engine.scoring import Scorer
@@ -64,7 +65,7 @@ class Generator:
     `providers` is as for `InferenceSession`. On a GPU a step is a CUDA graph, unless `cuda_graph=False`.
     `max_length` limits the tokens in a prompt's KV cache; by default the model's positions do. A step has up
     to `chunk_tokens` tokens, of up to `max_batch` prompts. The KV cache grows on demand, up to `cache_bytes`,
-    and prefixes in it are reused, unless `reuse_prefixes=False`.
+    and prefixes in it are reused, unless `reuse_prefixes=False`. With `kv_cache="fp8"` it has 8 bits a value.
     With `kernels=False` stock ONNX Runtime runs the bodies.
     A folder's draft head is used, unless `draft=False`; `draft=True` insists on one.
     A sharded folder runs under torchrun, and every rank must make the same calls.
@@ -80,6 +81,7 @@ class Generator:
         chunk_tokens: int = 2048,
         max_batch: int = 256,
         cache_bytes: int | None = None,
+        kv_cache: str | None = None,
         reuse_prefixes: bool = True,
         kernels: bool = True,
         draft: bool | None = None,
@@ -89,6 +91,8 @@ class Generator:
         self.chunk_tokens = require_integer("chunk_tokens", chunk_tokens, 1)
         max_batch = require_integer("max_batch", max_batch, 1, 2**16)
         cap = None if cache_bytes is None else require_integer("cache_bytes", cache_bytes, 1)
+        if kv_cache not in (None, "fp8"):
+            raise ValueError(f"kv_cache is {kv_cache!r}, expected 'fp8', or None for the export's dtype")
         self.max_length = settings.max_length
         if max_length is not None:
             self.max_length = require_integer("max_length", max_length, 1)
@@ -106,11 +110,13 @@ class Generator:
 
         device = Device(mesh.providers if mesh and providers is None else providers, bool(cuda_graph))
         path = folder / decoder_file(mesh.tp_rank if mesh else 0, settings.tp)
-        model = Model(device, path, cuda_graph, kernels)
+        model = Model(device, path, cuda_graph, kernels, kv_cache == "fp8")
         if model.outputs["logits"].axes[1] != settings.vocab_size:
             raise damaged(folder, f"{path.name} is of another model")
         self.session, self.cuda_graph = model.session, model.cuda_graph
         drafter = Drafter(model, folder, self.max_length) if self.draft else None
+        if model.has_fp8_cache:
+            smooth_keys(model, drafter.head if drafter else None, settings)
         has_encoder = settings.decoder_start_token_id is not None
         encoder = EncoderSession(device, folder / ENCODER_FILE, kernels) if has_encoder else None
         features, text = encoder.features if encoder else None, Text(folder)
@@ -118,7 +124,7 @@ class Generator:
         self.has_tokenizer, self.has_chat_template = text.has_tokenizer, (folder / TEMPLATE_FILE).exists()
         self.takes_audio = features is not None
 
-        limit = cap or kv_cache.usual_cache_bytes(device.gpu)
+        limit = cap or cache_memory.usual_cache_bytes(device.gpu)
         if mesh:  # the ranks must plan and draw alike
             limit, entropy = mesh.from_first((limit, secrets.randbits(128)))
         setup = Setup(
@@ -127,7 +133,7 @@ class Generator:
             drafter,
             encoder,
             SingleOps(device, kernels),
-            kv_cache.BLOCK_SIZE,
+            cache_memory.BLOCK_SIZE,
             cache_bytes=limit,
             fills_cache=cap is not None,
             reuses_prefixes=bool(reuse_prefixes),

@@ -61,6 +61,35 @@ def cached_attention(
     return y, keys, values
 
 
+def prepared_heads(
+    qkv: Tensor,
+    positions: Tensor,
+    num_heads: int,
+    dtype: torch.dtype,
+    cos: Tensor | None,
+    sin: Tensor | None,
+    q_norm: Tensor | None,
+    k_norm: Tensor | None,
+    eps: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Of qkv [...,heads,D]: q and k after QK-norm and RoPE, rounded to `dtype`, and v."""
+    kv_heads, size = (qkv.shape[-2] - num_heads) // 2, qkv.shape[-1]
+    q, k, v = qkv.split([num_heads, kv_heads, kv_heads], -2)
+
+    def prepared(x: Tensor, gains: Tensor | None) -> Tensor:
+        if gains is not None:
+            is_whole = q_norm is not None and len(q_norm) > size
+            x = x * (x.square().mean((-2, -1) if is_whole else -1, keepdim=True) + eps).rsqrt()
+            x = x * gains.view(-1, size)
+            x = x.to(dtype).to(x.dtype) if is_whole else x
+        if cos is not None and sin is not None:
+            (low, high), c, s = x.chunk(2, -1), cos[positions].unsqueeze(-2), sin[positions].unsqueeze(-2)
+            x = torch.cat([low * c - high * s, high * c + low * s], -1)
+        return x.to(dtype)
+
+    return prepared(q, q_norm), prepared(k, k_norm), v
+
+
 def cached_attention_reference(
     qkv: Tensor,
     key_cache: Tensor,
@@ -84,22 +113,9 @@ def cached_attention_reference(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Queries and keys are rounded to the KV cache's dtype before they meet, as in the kernels."""
     kv_heads, size = key_cache.shape[2:]
-    counts = [num_heads, kv_heads, kv_heads]
-    q, k, v = widen(qkv).unflatten(2, (sum(counts), size)).split(counts, 2)
-
-    def prepared(x: Tensor, gains: Tensor | None) -> Tensor:
-        if gains is not None:
-            is_whole = q_norm is not None and len(q_norm) > size
-            x = x * (x.square().mean((2, 3) if is_whole else 3, keepdim=True) + eps).rsqrt()
-            x = x * gains.view(-1, size)
-            x = x.to(key_cache.dtype).to(x.dtype) if is_whole else x
-        if cos is not None and sin is not None:
-            (low, high), c, s = x.chunk(2, -1), cos[positions][:, :, None], sin[positions][:, :, None]
-            x = torch.cat([low * c - high * s, high * c + low * s], -1)
-        return x.to(key_cache.dtype)
-
-    y, keys, values = torch.zeros_like(q), key_cache.clone(), value_cache.clone()
-    q, k = prepared(q, q_norm), prepared(k, k_norm)
+    heads = widen(qkv).unflatten(2, (num_heads + 2 * kv_heads, size))
+    q, k, v = prepared_heads(heads, positions, num_heads, key_cache.dtype, cos, sin, q_norm, k_norm, eps)
+    y, keys, values = heads.new_zeros(q.shape), key_cache.clone(), value_cache.clone()
     for row, kept in enumerate(positions >= 0):
         if not kept.any():
             continue

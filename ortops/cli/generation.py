@@ -46,6 +46,7 @@ def open_generator(arguments: Namespace, tree: DynamicTree | StaticTree | None) 
         max_length=arguments.max_length,
         max_batch=arguments.max_batch,
         cache_bytes=arguments.cache_bytes,
+        kv_cache=arguments.kv_cache,
         kernels=not arguments.stock,
         draft=True if tree else False if arguments.no_draft else None,
     )

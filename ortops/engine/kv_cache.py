@@ -4,6 +4,8 @@ import math
 import os
 from collections.abc import Sequence
 
+from onnx import TensorProto
+
 from ortops import _C
 from ortops.engine.model import Model
 from ortops.formats.generation import CROSS
@@ -22,14 +24,14 @@ def usual_cache_bytes(gpu: int | None) -> int:
 
 
 class Storage:
-    """One graph's caches of one group: [caches, blocks, block size, heads, head size].
+    """One graph's caches of one group and one shape: [caches, blocks, block size, heads, head size].
 
     For the GPU's kernels all addresses are reserved at once, since CUDA graphs hold them, and memory is
     committed as blocks are needed. Otherwise a larger array replaces this one.
     """
 
-    def __init__(self, model: Model, group: str, block_size: int) -> None:
-        self._model, self.names = model, model.caches[group]
+    def __init__(self, model: Model, group: str, names: Sequence[str], block_size: int) -> None:
+        self._model, self.group, self.names = model, group, names
         axes, self._type = model.inputs[self.names[0]]
         self._block = (block_size, *map(int, axes[2:]))
         self.block_bytes = math.prod(self._block) * NUMPY_DTYPES[self._type].itemsize  # of one cache
@@ -71,7 +73,29 @@ class Storage:
     def buffers(self) -> dict[str, Buffer]:
         assert self.all
         shape = self.all.shape[1:]
-        return {name: self.all.part(index * math.prod(shape), shape) for index, name in enumerate(self.names)}
+        return {
+            name: self.all.part(index * math.prod(shape), shape)._replace(
+                onnx_type=self._model.inputs[name].onnx_type
+            )
+            for index, name in enumerate(self.names)
+        }
+
+    def as_floats(self) -> Buffer:
+        """For an op that only moves slots. Four codes of 8 bits make a float."""
+        assert self.all
+        if NUMPY_DTYPES[self._type].itemsize > 1:
+            return self.all
+        *others, size = self.all.shape
+        return self.all._replace(onnx_type=TensorProto.FLOAT, shape=(*others, size // 4))
+
+
+def _storages_of(model: Model, block_size: int) -> list[Storage]:
+    """An 8-bit cache has one for its codes, and one for their scales."""
+    alike: dict[tuple[str, int | str], list[str]] = {}
+    for group, names in model.caches.items():
+        for name in names:
+            alike.setdefault((group, model.inputs[name].axes[-1]), []).append(name)
+    return [Storage(model, group, names, block_size) for (group, _), names in alike.items()]
 
 
 class KVCache:
@@ -79,15 +103,13 @@ class KVCache:
 
     def __init__(self, models: Sequence[Model], block_size: int) -> None:
         self.block_size = block_size
-        self.storages = {
-            model: {group: Storage(model, group, block_size) for group in model.caches} for model in models
-        }
+        self.storages = {model: _storages_of(model, block_size) for model in models}
         self.groups = list(
             dict.fromkeys(group for model in models for group in model.caches if group != CROSS)
         )
-        everything = [storage for storages in self.storages.values() for storage in storages.values()]
+        self._all = [storage for storages in self.storages.values() for storage in storages]
         self.block_bytes = sum(
-            len(storage.names) * storage.block_bytes for storage in everything
+            len(storage.names) * storage.block_bytes for storage in self._all
         )  # one of each group
         self.capacity = 0  # the most blocks of each group
         self.moves = 0  # counts the changes of address
@@ -96,7 +118,7 @@ class KVCache:
         self.capacity = min(blocks, _MOST_SLOTS // self.block_size)
 
     def grow(self, group: str, blocks: int) -> bool:
-        for storage in (storages[group] for storages in self.storages.values() if group in storages):
+        for storage in (storage for storage in self._all if storage.group == group):
             before = storage.all
             has_grown = storage.grow(blocks, self.capacity)
             self.moves += storage.all is not before
@@ -105,4 +127,4 @@ class KVCache:
         return True
 
     def buffers(self, model: Model) -> dict[str, Buffer]:
-        return {name: x for storage in self.storages[model].values() for name, x in storage.buffers().items()}
+        return {name: x for storage in self.storages[model] for name, x in storage.buffers().items()}

@@ -8,6 +8,7 @@ import numpy as np
 from ortops import _C
 from ortops.engine.device import Device
 from ortops.engine.runs import Graph, Run
+from ortops.formats.fp8_cache import KEY_OFFSET, KEY_SCALE, MAX_PREFILLS, with_fp8_cache
 from ortops.formats.generation import BLOCKS_PREFIX, NEW_PREFIX, TABLE_PREFIX, damaged
 from ortops.formats.migration import current_graph
 from ortops.runtime.arrays import Buffer
@@ -16,8 +17,12 @@ STEP_INPUTS = ("input_ids", "positions", "query_starts", "cache_lengths", "logit
 
 
 class Model(Graph):
-    def __init__(self, device: Device, path: Path, cuda_graph: bool | None, kernels: bool) -> None:
-        graph = current_graph(path)
+    def __init__(
+        self, device: Device, path: Path, cuda_graph: bool | None, kernels: bool, fp8_cache: bool = False
+    ) -> None:
+        graph, self.has_fp8_cache = current_graph(path), fp8_cache
+        if fp8_cache:
+            graph = with_fp8_cache(graph, path)
         super().__init__(device, graph, kernels, path.parent if isinstance(graph, bytes) else None)
         self._path = path
         self.caches: dict[str, list[str]] = {}  # the inputs of each group of layers
@@ -28,7 +33,13 @@ class Model(Graph):
         self.require(
             [*STEP_INPUTS, *(self.tables or [f"{TABLE_PREFIX}*"]), "max_queries", "balance"], ["logits"]
         )
-        self.is_fused = any(f"{_C.DOMAIN}::PagedAttention" in kinds for kinds in self.placement.values())
+        self.key_smoothing: dict[str, Buffer] = {}  # neutral, until `smooth_keys`
+        for name, declared in self.inputs.items():
+            if name.startswith((KEY_OFFSET, KEY_SCALE)):
+                self.key_smoothing[name] = buffer = device.empty(*declared.layout({}))
+                device.write(buffer, np.full(buffer.shape, name.startswith(KEY_SCALE)))
+        attention = f"{_C.DOMAIN}::{'Quant' * fp8_cache}PagedAttention"
+        self.is_fused = any(attention in kinds for kinds in self.placement.values())
         # The GPU's kernels touch only the blocks that a step names, where a function body reads them all.
         self.is_fused_on_gpu = self.is_fused and self.is_all_on_gpu
         if cuda_graph and not self.is_fused_on_gpu:
@@ -40,11 +51,18 @@ class Model(Graph):
             raise damaged(self._path, f"its graph lacks {', '.join(sorted(missing))}")
 
     def bound(
-        self, buffers: Mapping[str, Buffer], results: Mapping[str, Buffer], max_queries: int, balance: bool
+        self,
+        buffers: Mapping[str, Buffer],
+        results: Mapping[str, Buffer],
+        max_queries: int,
+        balance: bool,
+        max_prefills: int | None = None,
     ) -> Run:
         """Takes its inputs from `buffers`. Without `ancestors` there, each token follows the one before."""
         hints = {"max_queries": max_queries, "balance": balance}
+        hints[MAX_PREFILLS] = buffers["cache_lengths"].shape[0] if max_prefills is None else max_prefills
         given = {name: Buffer.of(np.array([value], np.int64)) for name, value in hints.items()}
+        given |= self.key_smoothing
         if "ancestors" in self.inputs and "ancestors" not in buffers:
             sizes = {"tokens": buffers["positions"].shape[0], "tree": 0}
             given["ancestors"] = self.device.empty(*self.inputs["ancestors"].layout(sizes))

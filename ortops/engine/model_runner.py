@@ -81,7 +81,8 @@ class ModelRunner:
             sources = [request.source for request in plan.encoded if request.source]
             blocks = [request.source_blocks for request in plan.encoded]
             self._encoder.run(sources, blocks, self._cache.buffers(self._model))
-        step: Step = self._kept(Step, StepShape.of(plan, self._model.is_fused_on_gpu))
+        shape = StepShape.of(plan, self._model.is_fused_on_gpu)
+        step: Step = self._kept(Step, shape.with_prefills(plan) if self._model.has_fp8_cache else shape)
         drawn_from = step.start(plan, self._rows)
         self._rows, self._round = {entry.request: row for row, entry in enumerate(entries)}, None
         if features := step.results.get("features"):

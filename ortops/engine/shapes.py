@@ -47,6 +47,7 @@ class StepShape(NamedTuple):
     width: int  # of the block tables
     source_width: int
     balance: bool
+    max_prefills: int | None = None  # sequences with more than one token
 
     @staticmethod
     def of(plan: Plan, rounds_up: bool, decode_rows: int | None = None) -> "StepShape":
@@ -68,6 +69,11 @@ class StepShape(NamedTuple):
         return StepShape(
             tokens, rows, max_queries, width, sources and power_of_two(sources), _needs_balance(entries)
         )
+
+    def with_prefills(self, plan: Plan) -> "StepShape":
+        """An 8-bit KV cache sizes its prefill by their number, which goes up in steps of four."""
+        count = max(sum(entry.size > 1 for entry in plan.entries), 4)
+        return self._replace(max_prefills=min(4 ** ((count - 1).bit_length() + 1 >> 1), self.sequences))
 
     def table_layouts(self, cache: KVCache) -> dict[str, Layout]:
         shapes = {TABLE_PREFIX + group: [self.sequences, self.width] for group in cache.groups}

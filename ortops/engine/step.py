@@ -68,7 +68,10 @@ class Step:
         self._input_ids, self.tokens = device.scratch("input_ids", [tokens], _INT), ids.part(0, [rows])
         names = ["logits", *["features"] * bool(drafter)]
         self.results = {name: workspace.result(model, name, rows=rows, tokens=tokens) for name in names}
-        inputs, hints = {**given, "input_ids": self._input_ids}, (shape.max_queries, shape.balance)
+        inputs, hints = (
+            {**given, "input_ids": self._input_ids},
+            (shape.max_queries, shape.balance, shape.max_prefills),
+        )
         runs = [
             ops.take(ids, given["id_places"], self._input_ids),
             model.bound(inputs | cache.buffers(model), self.results, *hints),

@@ -13,7 +13,9 @@ from ortops.runtime.arrays import Buffer
 class Drafter:
     def __init__(self, target: Model, folder: Path, max_length: int | None) -> None:
         self._device, self.max_length = target.device, max_length
-        self.head = head = Model(target.device, folder / DRAFT_FILE, target.cuda_graph, target.kernels)
+        self.head = head = Model(
+            target.device, folder / DRAFT_FILE, target.cuda_graph, target.kernels, target.has_fp8_cache
+        )
         head.require(["hidden_rows", "ancestors", "features"], ["hidden"])
         target.require(["ancestors"], ["features"])
         given, taken = target.outputs["features"], head.inputs["features"]

@@ -121,12 +121,10 @@ class Round:
 
     def _drafting_runs(self) -> Iterator[Queued]:
         drafter, accepted, given = self._drafter, self._accept.outputs, self._controls.buffers
-        for group, storage in self._workspace.cache.storages[self._workspace.model].items():
-            assert storage.all
-            moved = {"cache": storage.all, "lengths": given["lengths"], "nodes": accepted["nodes"]}
-            yield self._ops(
-                "EagleMove", moved | {"block_table": given[TABLE_PREFIX + group]}, {"new_cache": storage.all}
-            )
+        for storage in self._workspace.cache.storages[self._workspace.model]:
+            cache, table = storage.as_floats(), given[TABLE_PREFIX + storage.group]
+            moved = {"cache": cache, "lengths": given["lengths"], "nodes": accepted["nodes"]}
+            yield self._ops("EagleMove", moved | {"block_table": table}, {"new_cache": cache})
         path = _pick(accepted, "positions", "hidden_rows", "logit_rows")
         inputs = path | {"input_ids": accepted["tokens"], "cache_lengths": given["lengths"]}
         yield (head := self._head_run(inputs, self.results["features"]))

@@ -8,6 +8,16 @@ namespace ortops {
 
 constexpr int kMaxTree = 256;  // columns of an ancestor mask
 
+// What QuantPagedAttention adds, whose caches hold 8-bit codes.
+struct Codes {
+  void* scales;            // [blocks, block size, kv_heads, 2], in the dtype
+  const void* old_scales;  // may be the same
+  int64_t scale_bytes;
+  const float *key_offset, *key_scale;  // [kv_heads, head_size], or null
+  int most_prefills;                    // rows of more than one token
+  bool are_used;
+};
+
 // q is the joined qkv, and k and v are the new KV cache. `queries` and `keys` are the most tokens and slots
 // of a row.
 struct CachedAttentionParams : AttentionParams {
@@ -31,10 +41,15 @@ struct CachedAttentionParams : AttentionParams {
   const uint8_t* ancestors;  // [tokens, tree], or null
   int tree;
 
+  Codes codes;
+
   ORTOPS_ANY_DEVICE int joined_heads() const { return is_cross ? heads : heads + 2 * kv_heads; }
 };
 
 void cached_attention_cpu(const CachedAttentionParams& params, Context& context);
 void cached_attention_cuda(const CachedAttentionParams& params, Context& context);
+
+// The part of that for 8-bit caches. The decode kernel takes the rows of up to `most_decoded` tokens.
+void coded_attention_cuda(const CachedAttentionParams& params, int most_decoded, Context& context);
 
 }  // namespace ortops

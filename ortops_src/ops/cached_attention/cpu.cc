@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "core/cpu_numeric.h"
+#include "ops/cached_attention/codes.h"
 #include "ops/cached_attention/rules.h"
 
 namespace ortops {
@@ -12,13 +13,17 @@ using Params = CachedAttentionParams;
 
 void check_bounds(const Params& p) {
   require_value(p.row_starts[0] == 0, "query_starts begins at ", p.row_starts[0], ", expected 0");
+  int prefills = 0;
   for (int batch = 0; batch < p.batch; ++batch) {
     const int start = p.row_starts[batch], end = p.row_starts[batch + 1];
     require_value(start <= end && end <= p.tokens, "query_starts[", batch + 1, "] is ", end, ", expected ",
                   start, " to ", p.tokens, " (the tokens)");
     require_value(end - start <= p.queries, "sequence ", batch, " has ", end - start,
                   " tokens, and max_queries is ", p.queries);
+    prefills += end - start > 1;
   }
+  require_value(!p.codes.are_used || prefills <= p.codes.most_prefills, prefills,
+                " sequences have more than one token, and max_prefills is ", p.codes.most_prefills);
 }
 
 Run checked_run(const Params& p, int batch) {
@@ -116,6 +121,40 @@ void rotate(const Params& p, std::span<float> head, int64_t position) {
   }
 }
 
+void round_to_dtype(const Params& p, std::span<float> values) {
+  cpu::dispatch_float(p.dtype, [&]<typename T>() {
+    for (float& value : values) value = T(value);
+  });
+}
+
+void write_head(const Params& p, bool is_value, int place, int kv_head, std::span<const float> head) {
+  void* cache = (is_value ? p.v : p.k).data;
+  const int64_t offset = offset_in(p.k, p, 0, place, kv_head);
+  if (!p.codes.are_used) return cpu::store_floats(head.data(), p.head_size, cache, p.dtype, offset);
+  float largest = 0;
+  for (float value : head) largest = std::isnan(value) ? value : std::max(largest, std::fabs(value));
+  float scale = scale_for(largest, is_value);
+  round_to_dtype(p, {&scale, 1});
+  cpu::store_floats(&scale, 1, p.codes.scales, p.dtype, scales_at(p, place, kv_head) + is_value);
+  std::ranges::transform(head, static_cast<uint8_t*>(cache) + offset, [&](float value) -> uint8_t {
+    return is_value ? cpu::to_float8_e4m3(value / scale)
+                    : cpu::to_int8(std::max(value / scale, -kLargestKeyCode));
+  });
+}
+
+void read_head(const Params& p, bool is_value, int place, int kv_head, std::span<float> head) {
+  const void* cache = (is_value ? p.v : p.k).data;
+  const int64_t offset = offset_in(p.k, p, 0, place, kv_head);
+  if (!p.codes.are_used) return cpu::load_floats(cache, p.dtype, offset, p.head_size, head.data());
+  float scale;
+  cpu::load_floats(p.codes.scales, p.dtype, scales_at(p, place, kv_head) + is_value, 1, &scale);
+  const uint8_t* codes = static_cast<const uint8_t*>(cache) + offset;
+  std::transform(codes, codes + p.head_size, head.begin(), [&](uint8_t code) {
+    return scale * (is_value ? cpu::from_float8_e4m3(code) : float(int8_t(code)));
+  });
+  round_to_dtype(p, head);
+}
+
 // Writes a token's queries to `q`, which is laid out as y, and its keys and values to the KV cache.
 void place_token(const Params& p, const Run& run, int batch, int token, void* q) {
   float values[kMaxHeadSize];
@@ -125,10 +164,15 @@ void place_token(const Params& p, const Run& run, int batch, int token, void* q)
     cpu::load_floats(p.q.data, p.dtype, offset_in(p.q, p, 0, run.start + token, index), p.head_size, values);
     if (p.q_norm && !is_value) normalise(p, head, is_query ? p.q_norm : p.k_norm);
     if (p.cos && !is_value) rotate(p, head, p.positions[run.start + token]);
-    const int64_t offset = is_query ? offset_in(p.y, p, 0, run.start + token, index)
-                                    : offset_in(p.k, p, 0, place_of(p, batch, run.slot_of(token)),
-                                                (index - p.heads) % p.kv_heads);
-    cpu::store_floats(values, p.head_size, is_query ? q : is_value ? p.v.data : p.k.data, p.dtype, offset);
+    if (p.codes.are_used) {
+      round_to_dtype(p, head);
+      for (int col = 0; col < p.head_size; ++col) head[col] = smoothed(p, index, col, head[col]);
+    }
+    if (is_query) {
+      cpu::store_floats(values, p.head_size, q, p.dtype, offset_in(p.y, p, 0, run.start + token, index));
+    } else {
+      write_head(p, is_value, place_of(p, batch, run.slot_of(token)), (index - p.heads) % p.kv_heads, head);
+    }
   }
 }
 
@@ -137,19 +181,18 @@ void attend(const Params& p, const Run& run, int batch, int token, int head, con
   const std::vector<int> slots = seen_slots(p, run, token);
   const int64_t own = offset_in(p.y, p, 0, run.start + token, head);
   std::vector<float> query(p.head_size), row(p.head_size), weights(slots.size());
-  const auto read = [&](const Tokens& cache, int slot) {
-    const int64_t offset = offset_in(cache, p, 0, place_of(p, batch, slot), head / (p.heads / p.kv_heads));
-    cpu::load_floats(cache.data, p.dtype, offset, p.head_size, row.data());
+  const auto read = [&](bool is_value, int slot) {
+    read_head(p, is_value, place_of(p, batch, slot), head / (p.heads / p.kv_heads), row);
   };
   cpu::load_floats(q, p.dtype, own, p.head_size, query.data());
   for (size_t distance = 0; distance < slots.size(); ++distance) {
-    read(p.k, slots[distance]);
+    read(false, slots[distance]);
     weights[distance] = score_of(p, head, cpu::dot(query, row), distance);
   }
   cpu::softmax_in_place(weights, sink_of(p, head));
   std::vector<double> y(p.head_size);
   for (size_t distance = 0; distance < slots.size(); ++distance) {
-    read(p.v, slots[distance]);
+    read(true, slots[distance]);
     for (int col = 0; col < p.head_size; ++col) y[col] += weights[distance] * row[col];
   }
   std::ranges::copy(y, row.begin());
@@ -166,12 +209,21 @@ void prefill(const Params& cached, const Run& run, int batch, void* q, Context& 
   p.q = {static_cast<char*>(q) + skipped, 0, p.y.token_stride};
   p.y.data = static_cast<char*>(p.y.data) + skipped;
   std::vector<char> copies(2 * p.keys * width * element);
+  std::vector<float> head(p.head_size);
   char* to = copies.data();
   for (Tokens* cache : {&p.k, &p.v}) {
     const Tokens from = std::exchange(*cache, {to, 0, width});
-    for (int slot = first; slot < end; ++slot) {
-      const int64_t offset = place_of(cached, batch, slot) * from.token_stride * element;
-      to = std::copy_n(static_cast<const char*>(from.data) + offset, width * element, to);
+    for (int slot = first; slot < end; ++slot, to += width * element) {
+      const int place = place_of(cached, batch, slot);
+      if (!cached.codes.are_used) {
+        std::copy_n(static_cast<const char*>(from.data) + place * from.token_stride * element,
+                    width * element, to);
+      } else {
+        for (int kv_head = 0; kv_head < p.kv_heads; ++kv_head) {
+          read_head(cached, cache == &p.v, place, kv_head, head);
+          cpu::store_floats(head.data(), p.head_size, to, p.dtype, kv_head * p.head_size);
+        }
+      }
     }
   }
   attention_cpu(p, context);
@@ -193,10 +245,11 @@ void cached_attention_cpu(const Params& p, Context& context) {
       if (!is_prefill(p, run.size)) decoded.emplace_back(batch, token);
     }
   }
-  if (p.k.data != p.old_keys)
-    std::copy_n(static_cast<const char*>(p.old_keys), p.cache_bytes, static_cast<char*>(p.k.data));
-  if (p.v.data != p.old_values)
-    std::copy_n(static_cast<const char*>(p.old_values), p.cache_bytes, static_cast<char*>(p.v.data));
+  const auto keep = [](const void* old, int64_t bytes, void* to) {
+    if (to != old) std::copy_n(static_cast<const char*>(old), bytes, static_cast<char*>(to));
+  };
+  keep(p.old_keys, p.cache_bytes, p.k.data), keep(p.old_values, p.cache_bytes, p.v.data);
+  keep(p.codes.old_scales, p.codes.scale_bytes, p.codes.scales);
 
   const int64_t y_bytes = p.tokens * p.y.token_stride * float_bytes(p.dtype);
   std::fill_n(static_cast<char*>(p.y.data), y_bytes, 0);  // for padding

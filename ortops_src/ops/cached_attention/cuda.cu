@@ -27,7 +27,8 @@ void align(T*& data, int64_t bytes, Context& context) {
 // A lone row does not pay for both launches.
 int most_decoded_tokens(const CachedAttentionParams& p) {
   constexpr int kLargestKeyTile = 128;
-  const bool has_whole_tiles = !p.paging.table || (1 << p.paging.shift >= kLargestKeyTile && p.paging.blocks);
+  const bool has_whole_tiles =
+      !p.paging.table || ((p.codes.are_used || 1 << p.paging.shift >= kLargestKeyTile) && p.paging.blocks);
   if (!is_prefill(p, p.queries) || !has_whole_tiles) return std::min(p.queries, p.tokens);
   const bool may_mix = p.row_starts && (p.batch > 1 || p.tree);
   return may_mix ? std::max({p.tree, 16 * p.kv_heads / p.heads, 1}) : 0;
@@ -41,9 +42,11 @@ void cached_attention_cuda(const CachedAttentionParams& given, Context& context)
     align(p.k.data, p.cache_bytes, context);
     p.old_keys = p.k.data, p.old_values = p.v.data = cross_values(p);
   }
-  require_value(aligned_to_16(p.y.data, p.k.data, p.v.data), "the outputs must start on 16-byte boundaries");
+  require_value(aligned_to_16(p.y.data, p.k.data, p.v.data, p.codes.scales),
+                "the outputs must start on 16-byte boundaries");
   copy(p.k.data, p.old_keys, p.cache_bytes, context);
   copy(p.v.data, p.old_values, p.cache_bytes, context);
+  copy(p.codes.scales, p.codes.old_scales, p.codes.scale_bytes, context);
   if (!p.tokens) return;
 
   const int64_t element = float_bytes(p.dtype);
@@ -59,10 +62,11 @@ void cached_attention_cuda(const CachedAttentionParams& given, Context& context)
   }
   dispatch_float(p.dtype, [&]<typename T>() {
     if (p.norms_all_heads) apply_whole_norms<T>(p, context);
+    const int most_tokens = most_decoded_tokens(p);
+    if (p.codes.are_used) return coded_attention_cuda(p, most_tokens, context);
     dispatch_head_size<64, 128, kMaxHeadSize>(p.head_size, [&]<int kDim>() {
-      const int most_tokens = most_decoded_tokens(p);
       if (most_tokens < p.queries) launch_prefill<T, kDim>(p, most_tokens + 1, context);
-      if (most_tokens) launch_decode<T, kDim>(p, most_tokens, context);
+      if (most_tokens) launch_decode<DecodeTiling<T, kDim>>(p, most_tokens, context);
     });
   });
 }

@@ -32,21 +32,33 @@ inline void choose_splits(DecodeWork& work, int64_t unsplit_blocks, int64_t slot
 // Small caches come to L2 whole, before the kernel's turn. Larger ones would only displace what is there, so
 // their lines leave first. The largest dense ones stream fastest if that holds for a part of their lines,
 // not all or none.
-inline void choose_use_of_l2(DecodeWork& work, int64_t blocks) {
-  const int64_t bytes = int64_t{work.batch} * work.keys * work.k.token_stride * float_bytes(work.dtype);
+inline void choose_use_of_l2(DecodeWork& work, int64_t blocks, int element_bytes) {
+  const int64_t bytes = int64_t{work.batch} * work.keys * work.k.token_stride * element_bytes;
   if (bytes <= 4 << 20 && !work.balance.shares && !work.is_cross)
     work.prefetch_bytes = ceil_div(bytes, blocks * 128) * 128;
   work.evicted_first = work.prefetch_bytes ? 0 : bytes <= 128 << 20 || work.paging.table ? 1 : 0.25f;
   if (!uses_sm90_kernels()) work.prefetch_bytes = 0;  // only a kernel that starts early gains from it
 }
 
-template <typename T, int kDim>
-void launch_decode(const CachedAttentionParams& p, int most_tokens, Context& context) {
-  using Tile = DecodeTiling<T, kDim>;
-  const bool needs_distances = p.alibi_slopes || p.distance_bias || (p.window && p.window < p.tree);
-  const auto kernel = p.softcap || needs_distances ? decode_attention_kernel<T, kDim, Scores::kOfAny>
-                      : p.ancestors                ? decode_attention_kernel<T, kDim, Scores::kOfTree>
-                                                   : decode_attention_kernel<T, kDim, Scores::kOfChain>;
+// 8-bit caches have the special kernels only for 16-bit heads of the common sizes.
+template <typename Tile>
+auto decode_kernel_for(const CachedAttentionParams& p) {
+  if constexpr (!Tile::kHasCodes || (Tile::kDim <= 128 && sizeof(typename Tile::T) == 2)) {
+    const bool needs_distances = p.alibi_slopes || p.distance_bias || (p.window && p.window < p.tree);
+    if (!p.softcap && !needs_distances) {
+      return p.ancestors ? decode_attention_kernel<Tile, Scores::kOfTree>
+                         : decode_attention_kernel<Tile, Scores::kOfChain>;
+    }
+  }
+  return decode_attention_kernel<Tile, Scores::kOfAny>;
+}
+
+// With an 8-bit cache, an earlier launch has `placed` the heads.
+template <typename Tile>
+void launch_decode(const CachedAttentionParams& p, int most_tokens, Context& context,
+                   PlacedTree placed = {}) {
+  using T = typename Tile::T;
+  const auto kernel = decode_kernel_for<Tile>(p);
   DecodeWork work{p, most_tokens, p.heads / p.kv_heads};
   const int64_t group_rows = int64_t{most_tokens} * work.group;
   work.row_tiles = ceil_div(group_rows, Tile::kRows);
@@ -81,7 +93,7 @@ void launch_decode(const CachedAttentionParams& p, int most_tokens, Context& con
                            device_attribute(cudaDevAttrMultiProcessorCount);
   const bool has_waves = !work.balance.shares && 2 * blocks > 3 * resident;
   work.stages = std::min<int64_t>(has_waves ? 2 : most_stages, ceil_div(rounds, splits.count));
-  choose_use_of_l2(work, blocks);
+  choose_use_of_l2(work, blocks, sizeof(typename Tile::Stored));
 
   const int64_t rows = int64_t{p.tokens} * p.heads, packs = p.head_size / 4;
   const bool in_cluster = work.merge == Merge::kInCluster, in_grid = work.merge == Merge::kInGrid;
@@ -92,7 +104,10 @@ void launch_decode(const CachedAttentionParams& p, int most_tokens, Context& con
     splits.values = static_cast<float4*>(context.scratch(shares * (packs * sizeof(float4) + sizeof(float2))));
     splits.levels_and_sums = reinterpret_cast<float2*>(splits.values + shares * packs);
   }
-  if (p.ancestors) work.placed = place_tree<T, kDim>(p, most_tokens, context);
+  if constexpr (!Tile::kHasCodes) {
+    if (p.ancestors) placed = place_tree<T, Tile::kDim>(p, most_tokens, context);
+  }
+  work.placed = placed;
   launch(kernel, blocks, Tile::kThreads, stream_of(context), work,
          Tile::shared_bytes(work.stages, in_cluster ? received : 0),
          in_grid ? Start::kTogether : Start::kEarly, in_cluster ? splits.count : 1);

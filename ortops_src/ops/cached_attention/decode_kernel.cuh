@@ -1,7 +1,7 @@
 // Decode (few tokens). A block takes one kv head, 16 of the rows that share it (a row is one head of one
-// token), and a split of the slots. It writes the new tokens in its split, unless they are a tree, and each
-// warp then streams its own tiles of keys. Blocks of other rows may write the same slots meanwhile, with the
-// same bits.
+// token), and a split of the slots. It writes the new tokens in its split, unless they are a tree or the
+// cache has 8 bits, and each warp then streams its own tiles of keys. Blocks of other rows may write the same
+// slots meanwhile, with the same bits.
 #pragma once
 
 #include <cooperative_groups.h>
@@ -12,6 +12,8 @@
 #include "ops/attention/scores.cuh"
 #include "ops/attention/sm80_mma.cuh"
 #include "ops/cached_attention/balance.cuh"
+#include "ops/cached_attention/coded_tile.cuh"
+#include "ops/cached_attention/codes.h"
 #include "ops/cached_attention/heads.cuh"
 #include "ops/cached_attention/partial.cuh"
 #include "ops/cached_attention/visibility.cuh"
@@ -32,13 +34,17 @@ struct DecodeWork : CachedAttentionParams {
   Merge merge;
   int prefetch_bytes;   // of each cache, for each block; with a block table, any but 0
   float evicted_first;  // from L2, as a share of what it has read
-  PlacedTree placed;    // with ancestors
+  PlacedTree placed;    // with ancestors, or with an 8-bit cache
 };
 
 constexpr int kShortSlots = 4096;
 
-template <typename T, int kDim>
+template <typename Element, int kPaddedDim>
 struct DecodeTiling {
+  using T = Element;
+  using Stored = T;  // in the KV cache
+  static constexpr bool kHasCodes = false;
+  static constexpr int kDim = kPaddedDim;
   static constexpr int kRowBytes = kDim * sizeof(T), kKeys = 16, kRows = 16, kMostStages = 3;
   static constexpr int kWarps = kRowBytes <= 256 ? 4 : kRowBytes <= 512 ? 2 : 1, kThreads = 32 * kWarps;
   static constexpr int kRound = kWarps * kKeys;  // a split's length is a multiple of this
@@ -50,6 +56,25 @@ struct DecodeTiling {
       T k[kKeys][Warp::kPitch], v[kKeys][Warp::kPitch];
     };
     float result[kRows][kDim + 8];  // a warp's share, in its first stage
+  };
+
+  // A warp's two GEMMs.
+  struct Mma {
+    const T* q;
+    __device__ __forceinline__ Mma(const T* q, float*) : q(q) {}
+    __device__ __forceinline__ void add_scores(const Stage& tile, Fragment<kKeys> (&scores)[1]) const {
+      WarpMma<Warp>::add_scores(q, tile.k[0], scores);
+    }
+    __device__ __forceinline__ void add_values(Fragment<kKeys> (&weights)[1], const Stage& tile,
+                                               Fragment<kDim> (&result)[1]) const {
+      WarpMma<Warp>::add_values(weights, tile.v[0], result);
+    }
+    static __device__ __forceinline__ void store_row(float* row, Fragment<kDim>& result, int half) {
+      unrolled<kDim / 8>([&](int eight) {
+        *reinterpret_cast<float2*>(row + WarpMma<Warp>::result_col(eight)) = {result.at(half, eight, 0),
+                                                                              result.at(half, eight, 1)};
+      });
+    }
   };
 
   // After this come the stages, [stages, kWarps], and then a cluster's shares.
@@ -71,13 +96,39 @@ struct DecodeTiling {
   static_assert(shared_bytes(2, 0) <= kPortableSharedBytes);
 };
 
+// For an 8-bit cache. Its tiles are half as large, so a Stage holds those of two stages.
+template <typename T, int kDim>
+struct CodedTiling : DecodeTiling<T, kDim> {
+  using Plain = DecodeTiling<T, kDim>;
+  using Stored = uint8_t;
+  using Mma = CodedMma<typename Plain::Warp>;
+  static constexpr bool kHasCodes = true;
+  static constexpr int kMostStages = sizeof(T) == 2 ? 4 : 2;
+
+  union Overlaid {
+    CodedTile<T, kDim> tiles[2];
+    float result[Plain::kRows][kDim + 8];
+  };
+  struct Apart {  // fp32 widens each tile into the result's memory
+    CodedTile<T, kDim> tiles[2];
+    float result[Plain::kRows][kDim + 8];
+  };
+  using Stage = std::conditional_t<sizeof(T) == 2, Overlaid, Apart>;
+
+  static constexpr int shared_bytes(int stages, int shares) {
+    return Plain::shared_bytes(0, shares) + (stages + 1) / 2 * Plain::kWarps * sizeof(Stage);
+  }
+};
+
 // The first two have no soft cap and no bias. A tree's window then spans all of it, so only marks count
 // there.
 enum class Scores { kOfChain, kOfTree, kOfAny };
 
-template <typename T, int kDim, Scores kScores>
+template <typename Tile, Scores kScores>
 class DecodeBlock {
-  using Tile = DecodeTiling<T, kDim>;
+  static constexpr int kDim = Tile::kDim;
+  using T = typename Tile::T;
+  using Stored = typename Tile::Stored;
   using Warp = typename Tile::Warp;
   using Part = HeadPart<T, kDim>;
   static constexpr int kKeys = Tile::kKeys, kRows = Tile::kRows, kPacks = Tile::kPacks;
@@ -90,8 +141,8 @@ class DecodeBlock {
     first_row = index % p.row_tiles * kRows, batch = index / p.row_tiles;
     rows = pinned(min(kRows, p.most_tokens * p.group - first_row));
     batch = pinned(batch), kv_head = pinned(kv_head), split = pinned(split);
-    keys = pinned(static_cast<T*>(p.k.data) + kv_head * p.head_size);
-    values = pinned(static_cast<T*>(p.v.data) + kv_head * p.head_size);
+    keys = pinned(static_cast<Stored*>(p.k.data) + kv_head * p.head_size);
+    values = pinned(static_cast<Stored*>(p.v.data) + kv_head * p.head_size);
   }
 
   // What needs no input.
@@ -126,7 +177,11 @@ class DecodeBlock {
     choose_slots();
 #pragma unroll 1
     for (int stage = 0; stage < p.stages; ++stage) fetch(first_key() + stage * Tile::kRound, stage);
-    if (begin < end) has_tree() ? read_queries() : place_heads();
+    if constexpr (Tile::kHasCodes) {
+      if (begin < end) read_queries();
+    } else {
+      if (begin < end) has_tree() ? read_queries() : place_heads();
+    }
     __syncthreads();
     attend();
     __syncthreads();
@@ -151,7 +206,7 @@ class DecodeBlock {
       if (threadIdx.x < 2 && bytes > 0) prefetch(start, bytes);
       return;
     }
-    const int peers = gridDim.x / p.batch, slot_bytes = p.k.token_stride * sizeof(T);
+    const int peers = gridDim.x / p.batch, slot_bytes = p.k.token_stride * sizeof(Stored);
     const int slot = (blockIdx.x - batch * peers + threadIdx.x / 2 * peers) * kKeys;
     if (threadIdx.x >= 32 || slot >= p.keys) return;
     const int place = p.paging.place_in(__ldcg(p.paging.entry_of(batch, slot)), slot);
@@ -184,8 +239,15 @@ class DecodeBlock {
   __device__ __forceinline__ auto& stage_of(int of_warp, int stage) const {
     return reinterpret_cast<typename Tile::Stage*>(&shared + 1)[stage * Tile::kWarps + of_warp];
   }
+  __device__ __forceinline__ auto& tile_of(int stage) const {
+    if constexpr (Tile::kHasCodes) {
+      return stage_of(warp, stage / 2).tiles[stage % 2];
+    } else {
+      return stage_of(warp, stage);
+    }
+  }
   __device__ __forceinline__ float4* received_values() const {
-    return reinterpret_cast<float4*>(&stage_of(0, p.stages));
+    return reinterpret_cast<float4*>(&stage_of(0, Tile::kHasCodes ? (p.stages + 1) / 2 : p.stages));
   }
   __device__ __forceinline__ float2* received_levels_and_sums() const {
     return reinterpret_cast<float2*>(received_values() + Tile::received_shares(rows));
@@ -270,31 +332,57 @@ class DecodeBlock {
             __ballot_sync(~0u, mine < end && shared.tree.any_row_sees(mine - run.tree_start(p)));
       const int place = place_of(p, batch, key);
       wanted = wanted.from(place < 0 ? kKeys : first_seen - key);
-      auto& tiles = stage_of(warp, stage);
-      const RowCover<Warp, 32> cover;
-      const uint32_t to = shared_address(tiles.k[cover.row] + cover.col);
-      const int64_t from = (max(place, 0) + cover.row) * p.k.token_stride + cover.col;
       uint64_t policy;
       if (p.evicted_first > 0) {
         asm("createpolicy.fractional.L2::evict_first.b64 %0, %1;" : "=l"(policy) : "f"(p.evicted_first));
       } else {
         asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
       }
-      unrolled<2 * kKeys / cover.kRowStep>([&](int i) {
-        const int row = i * cover.kRowStep;  // of the keys' tile and the values' together
-        unrolled<kDim / cover.kColStep>([&](int part) {
-          const int col = part * cover.kColStep;
-          const uint32_t reads =
-              cover.col + col < p.head_size ? wanted.words[0] >> cover.row & 1 << row % kKeys : 0;
-          asm volatile(
-              "{ .reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async.cg.shared.global.L2::cache_hint.L2::128B "
-              "[%0], [%1], 16, skip, %3; }" ::"r"(to + uint32_t((row * Warp::kPitch + col) * sizeof(T))),
-              "l"((row < kKeys ? keys : values) + from + row % kKeys * p.k.token_stride + col), "r"(reads),
-              "l"(policy));
-        });
-      });
+      start_tile(tile_of(stage), max(place, 0), wanted.words[0], policy);
     }
     commit_copies();
+  }
+
+  // From the slot at `place` on. Those without a bit in `wanted` become zeros.
+  template <typename Tiles>
+  __device__ __forceinline__ void start_tile(Tiles& tiles, int place, uint32_t wanted,
+                                             uint64_t policy) const {
+    if constexpr (Tile::kHasCodes) {
+      // The other kv heads' blocks read the same sectors, so the scales stay in L2.
+      if (const int key = threadIdx.x % 32; key < kKeys) {
+        start_small_copy<2 * sizeof(T)>(
+            tiles.scales + key, static_cast<const T*>(p.codes.scales) + scales_at(p, place + key, kv_head),
+            wanted >> key & 1);
+      }
+      if (p.head_size % 16) return start_narrow_tile(tiles, place, wanted);
+    }
+    using Rows = Tiling<Stored, kDim, 1, 1, kKeys, 1, 1>;
+    const RowCover<Rows, 32> cover;
+    const uint32_t to = shared_address(tiles.k[cover.row] + cover.col);
+    const int64_t from = (place + cover.row) * p.k.token_stride + cover.col;
+    unrolled<2 * kKeys / cover.kRowStep>([&](int i) {
+      const int row = i * cover.kRowStep;  // of the keys' tile and the values' together
+      unrolled<kDim / cover.kColStep>([&](int part) {
+        const int col = part * cover.kColStep;
+        const uint32_t reads = cover.col + col < p.head_size ? wanted >> cover.row & 1 << row % kKeys : 0;
+        asm volatile(
+            "{ .reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async.cg.shared.global.L2::cache_hint.L2::128B "
+            "[%0], [%1], 16, skip, %3; }" ::"r"(to + uint32_t((row * Rows::kPitch + col) * sizeof(Stored))),
+            "l"((row < kKeys ? keys : values) + from + row % kKeys * p.k.token_stride + col), "r"(reads),
+            "l"(policy));
+      });
+    });
+  }
+
+  // For heads of codes that start off 16-byte boundaries.
+  template <typename Tiles>
+  __device__ __forceinline__ void start_narrow_tile(Tiles& tiles, int place, uint32_t wanted) const {
+    const int key = threadIdx.x % kKeys, is_value = threadIdx.x % 32 / kKeys;
+    const Stored* from = (is_value ? values : keys) + (place + key) * p.k.token_stride;
+#pragma unroll 1
+    for (int col = 0; col < kDim; col += 8)
+      start_small_copy<8>((is_value ? tiles.v : tiles.k)[key] + col, from + col,
+                          col < p.head_size && wanted >> key & 1);
   }
 
   __device__ __forceinline__ RowView view_of(int row) const {
@@ -306,6 +394,7 @@ class DecodeBlock {
   // Leaves the warp's share in the memory of its stages.
   __device__ __forceinline__ void attend() const {
     const RowView views[2] = {view_of(fragment_row(0)), view_of(fragment_row(1))};
+    const typename Tile::Mma mma(shared.q[0], stage_of(warp, 0).result[0]);
     Fragment<kDim> result[1] = {};
     OnlineSoftmax<false> softmax;
     float sums[2] = {};
@@ -314,7 +403,7 @@ class DecodeBlock {
          key += Tile::kRound, stage = stage + 1 == p.stages ? 0 : stage + 1) {
       wait_for_oldest_fetch();
       Fragment<kKeys> scores[1] = {};
-      WarpMma<Warp>::add_scores(shared.q[0], stage_of(warp, stage).k[0], scores);
+      mma.add_scores(tile_of(stage), scores);
       uint32_t marks[2] = {~0u, ~0u};
       if constexpr (kScores == Scores::kOfTree)
         unrolled<2>(
@@ -332,7 +421,7 @@ class DecodeBlock {
       });
       if (__any_sync(~0u, softmax.raise(p, scores[0]))) softmax.rescale(result[0]);
       unrolled<2>([&](int half) { sums[half] = softmax.weigh(p, half, softmax.shift(half), scores[0]); });
-      WarpMma<Warp>::add_values(scores, stage_of(warp, stage).v[0], result);
+      mma.add_values(scores, tile_of(stage), result);
       __syncwarp();
       fetch(key + p.stages * Tile::kRound, stage);
     }
@@ -344,10 +433,7 @@ class DecodeBlock {
       const int row = fragment_row(half);
       if (fragment_col() == 0)
         shared.levels_and_sums[warp][row] = {sum == 0 ? -INFINITY : softmax.shift(half), sum};
-      unrolled<kDim / 8>([&](int eight) {
-        *reinterpret_cast<float2*>(&stage_of(warp, 0).result[row][WarpMma<Warp>::result_col(eight)]) = {
-            result[0].at(half, eight, 0), result[0].at(half, eight, 1)};
-      });
+      mma.store_row(stage_of(warp, 0).result[row], result[0], half);
     });
   }
 
@@ -407,18 +493,17 @@ class DecodeBlock {
   const int warp = threadIdx.x / 32;
   int batch, kv_head, first_row, rows, split;
   int item = 0, share_count = 1;  // with a balance: the block's share, and how many its sequence has
-  T *keys, *values;               // of the kv head, in the cache's first slot
+  Stored *keys, *values;          // of the kv head, in the cache's first slot
   Run run;
   int first_seen = 0;
   int begin = 0, end = 0;  // of the block's slots
 };
 
-template <typename T, int kDim, Scores kScores>
-__global__ void __launch_bounds__(DecodeTiling<T, kDim>::kThreads)
+template <typename Tile, Scores kScores>
+__global__ void __launch_bounds__(Tile::kThreads)
     decode_attention_kernel(const __grid_constant__ DecodeWork p) {
   extern __shared__ uint4 decode_memory[];
-  DecodeBlock<T, kDim, kScores> block(
-      p, *reinterpret_cast<typename DecodeTiling<T, kDim>::Shared*>(decode_memory));
+  DecodeBlock<Tile, kScores> block(p, *reinterpret_cast<typename Tile::Shared*>(decode_memory));
   allow_early_start();
   block.prepare();
   wait_for_earlier_kernel();

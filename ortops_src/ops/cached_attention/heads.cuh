@@ -98,6 +98,12 @@ class HeadPart {
     inside() ? store_to(head) : store(head + 2 * col_, Pack<T, 8>{});
   }
 
+  // Calls visit(values, col) for each four of its columns.
+  template <typename Visit>
+  __device__ __forceinline__ void for_halves(Visit visit) {
+    if (inside()) visit(low_, col_), visit(high_, half_ + col_);
+  }
+
  private:
   __device__ __forceinline__ bool inside() const { return col_ < half_; }
 

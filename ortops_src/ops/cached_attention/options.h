@@ -71,7 +71,8 @@ inline CachedAttentionParams shared_params(const Call& call) {
   p.is_cross = !call.input("value_cache");
   p.heads = call.attribute<int64_t>("num_heads"), p.kv_heads = cache.shape[2] >> p.is_cross;
   p.head_size = cache.shape[3], p.dtype = qkv.dtype;
-  p.tokens = qkv.shape.without_last().numel(), p.cache_bytes = cache.shape.numel() * float_bytes(p.dtype);
+  p.tokens = qkv.shape.without_last().numel();
+  p.cache_bytes = cache.shape.numel() * (cache.dtype == DType::kInt8 ? 1 : float_bytes(p.dtype));
   const auto tokens = [&](const Tensor& tensor, int64_t heads) {
     return Tokens{tensor.data, 0, heads * p.head_size};
   };

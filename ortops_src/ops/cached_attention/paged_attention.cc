@@ -79,6 +79,35 @@ CachedAttentionParams params_of(const Call& call) {
   return p;
 }
 
+OutputShapes infer_quant(const Call& call) {
+  OutputShapes shapes = infer(call);
+  const Shape& cache = call.input("key_cache").shape;
+  call.require_shape("cache_scales", cache.with_last(2), "a key's and a value's for each head of key_cache");
+  for (const char* name : {"key_offset", "key_scale"})
+    call.require_shape(name, {cache[2], cache[3]}, "the heads of key_cache, and their size");
+  call.require(
+      !call.input("key_offset") || !(call.input("sinks") || call.attribute<float>("softcap")),
+      "key_offset shifts a query's scores, which would change the result with sinks or softcap: omit it");
+  const int64_t most = call.host_integer("max_prefills").value_or(0);
+  call.require(most >= 0, "max_prefills is ", most, ", expected the most sequences with more than one token");
+  shapes.push_back(cache.with_last(2));
+  return shapes;
+}
+
+CachedAttentionParams quant_params_of(const Call& call) {
+  const Tensor& scales = call.input("cache_scales");
+  CachedAttentionParams p = params_of(call);
+  p.codes = {
+      .scales = call.output("new_cache_scales").data,
+      .old_scales = scales.data,
+      .scale_bytes = scales.shape.numel() * float_bytes(p.dtype),
+      .key_offset = call.input("key_offset").floats(),
+      .key_scale = call.input("key_scale").floats(),
+      .most_prefills = int(std::min<int64_t>(call.host_integer("max_prefills").value_or(p.batch), p.batch)),
+      .are_used = true};
+  return p;
+}
+
 }  // namespace
 
 static Op paged_attention_op() {
@@ -112,6 +141,28 @@ static Op paged_attention_op() {
   };
 }
 
-const Registered kOps{paged_attention_op};
+// PagedAttention's signature, with 8-bit caches and their scales.
+static Op quant_paged_attention_op() {
+  const Types fp32 = one_of({DType::kFloat32}), int8 = one_of({DType::kInt8}),
+              fp8 = one_of({DType::kFloat8E4M3});
+  Op op = paged_attention_op();
+  op.name = "QuantPagedAttention";
+  const auto caches = op.inputs.begin() + index_of(op.inputs, "key_cache");
+  caches[0] = {"key_cache", int8}, caches[1] = {"value_cache", fp8};
+  op.inputs.insert(caches + 2, {"cache_scales", like("qkv")});
+  op.inputs.insert(op.inputs.end(), {{"key_offset", fp32, kOptional},
+                                     {"key_scale", fp32, kOptional},
+                                     host_integer("max_prefills", kOptional)});
+  op.outputs = {{"y", like("qkv")},
+                {"new_key_cache", int8},
+                {"new_value_cache", fp8},
+                {"new_cache_scales", like("qkv")}};
+  op.infer = infer_quant;
+  op.cpu = kernel<quant_params_of, cached_attention_cpu>;
+  op.cuda = ORTOPS_IF_CUDA(kernel<quant_params_of, cached_attention_cuda>);
+  return op;
+}
+
+const Registered kOps{paged_attention_op, quant_paged_attention_op};
 
 }  // namespace ortops

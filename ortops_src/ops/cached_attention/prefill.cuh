@@ -35,7 +35,7 @@ static __global__ void __launch_bounds__(32) find_runs_kernel(const PrefillWork 
 
 // A whole warp calls this, for a token that no row has. Decode does it, if it runs.
 template <typename T>
-__device__ __forceinline__ void fill_rowless(const PrefillWork& p, unsigned token) {
+__device__ __forceinline__ void fill_rowless(const CachedAttentionParams& p, unsigned token) {
   const uint32_t word = has_sound_bounds(p) ? 0 : ~0u;
   uint4* packs = reinterpret_cast<uint4*>(static_cast<T*>(p.y.data) + token * p.y.token_stride);
   for (int pack = threadIdx.x % 32; pack < p.y.token_stride / kFullPack<T>; pack += 32)

@@ -20,6 +20,21 @@ struct TreeWork : CachedAttentionParams {
   unsigned blocks_each;  // of a token: those for its heads, and then one for its mask
 };
 
+// A whole block of kMaxTree threads calls this.
+__device__ __forceinline__ void pack_ancestors(const CachedAttentionParams& p, const Run& run, int token,
+                                               uint32_t* bits) {
+  const bool is_seen = run.has(token) && run.is_ancestor(p, token, run.tree_start(p) + threadIdx.x);
+  const uint32_t word = __ballot_sync(~0u, is_seen);
+  if (threadIdx.x % 32 == 0) bits[int64_t{run.start + token} * kTreeWords + threadIdx.x / 32] = word;
+}
+
+template <typename T>
+PlacedTree room_to_place(const CachedAttentionParams& p, Context& context) {
+  const int64_t tokens = p.tokens, elements = tokens * p.y.token_stride;
+  T* q = static_cast<T*>(context.scratch(elements * sizeof(T) + tokens * kTreeWords * sizeof(uint32_t)));
+  return {q, reinterpret_cast<uint32_t*>(q + elements)};
+}
+
 template <typename T, int kDim>
 __global__ void __launch_bounds__(kMaxTree) place_tree_kernel(const TreeWork p) {
   constexpr int kLanes = HeadPart<T, kDim>::kLanes;
@@ -33,20 +48,16 @@ __global__ void __launch_bounds__(kMaxTree) place_tree_kernel(const TreeWork p) 
     const int index = block * (kMaxTree / kLanes) + threadIdx.x / kLanes;
     return place_heads<T, kDim>(p, run, batch, token, index, p.placed.q);
   }
-  const bool is_seen = run.has(token) && run.is_ancestor(p, token, run.tree_start(p) + threadIdx.x);
-  const uint32_t bits = __ballot_sync(~0u, is_seen);
-  if (threadIdx.x % 32 == 0) p.placed.bits[int64_t{row} * kTreeWords + threadIdx.x / 32] = bits;
+  pack_ancestors(p, run, token, p.placed.bits);
 }
 
 template <typename T, int kDim>
 PlacedTree place_tree(const CachedAttentionParams& p, int most_tokens, Context& context) {
-  const int64_t tokens = p.tokens, elements = tokens * p.y.token_stride;
-  T* q = static_cast<T*>(context.scratch(elements * sizeof(T) + tokens * kTreeWords * sizeof(uint32_t)));
-  TreeWork work{p, {q, reinterpret_cast<uint32_t*>(q + elements)}, most_tokens};
+  TreeWork work{p, room_to_place<T>(p, context), most_tokens};
   work.blocks_each = ceil_div(p.joined_heads() * HeadPart<T, kDim>::kLanes, kMaxTree) + 1;
   prefer_shared_memory_to_l1(place_tree_kernel<T, kDim>);
-  launch(place_tree_kernel<T, kDim>, tokens * work.blocks_each, kMaxTree, stream_of(context), work, 0,
-         Start::kEarly);
+  launch(place_tree_kernel<T, kDim>, int64_t{p.tokens} * work.blocks_each, kMaxTree, stream_of(context), work,
+         0, Start::kEarly);
   return work.placed;
 }
 

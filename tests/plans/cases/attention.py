@@ -1,6 +1,6 @@
 """Attention, with and without a KV cache, and what prepares its heads."""
 
-from tests.plans.cases.case import BOOL, F32, INT32, INT64, tensor
+from tests.plans.cases.case import BOOL, F32, FP8, INT8, INT32, INT64, tensor
 from tests.plans.cases.models import ALL
 
 _LONGEST = 2**20
@@ -85,7 +85,7 @@ def _cached_attention(d):
     return given | _cache_options(d, heads, kv_heads, size, slots)
 
 
-def _paged_attention(d):
+def _paged_attention(d, crosses=True):
     heads, kv_heads, size = _heads(d)
     batch, longest, slots, tree = _step(d, heads)
     tokens, block_size = d.pick(batch * longest, batch - 1 + longest), d.pick(16, 128, 128, 256)
@@ -101,7 +101,7 @@ def _paged_attention(d):
         "balance": d.pick(None, 0, 1),
         "num_heads": heads,
     }
-    if d.flip(0.1):  # cross-attention
+    if d.flip(0.1) and crosses:  # cross-attention
         cache = d.floats(blocks, block_size, 2 * kv_heads, size)
         return given | {"qkv": d.floats(tokens, heads * size), "key_cache": cache}
     given |= dict.fromkeys(["key_cache", "value_cache"], d.floats(blocks, block_size, kv_heads, size))
@@ -110,6 +110,18 @@ def _paged_attention(d):
         "ancestors": tree and tensor(BOOL, tokens, tree),
     }
     return given | _cache_options(d, heads, kv_heads, size, slots)
+
+
+def _quant_paged_attention(d):
+    given = _paged_attention(d, crosses=False)
+    shape = given["key_cache"].shape
+    return given | {
+        "key_cache": tensor(INT8, *shape),
+        "value_cache": tensor(FP8, *shape),
+        "cache_scales": d.floats(*shape[:3], 2),
+        "key_scale": d.maybe(tensor(F32, *shape[2:])),
+        "max_prefills": d.pick(1, 4, 16),
+    }
 
 
 def _rope(d):
@@ -138,6 +150,7 @@ MAKERS = {
     "AttentionGrad": _attention_grad,
     "CachedAttention": _cached_attention,
     "PagedAttention": _paged_attention,
+    "QuantPagedAttention": _quant_paged_attention,
     "QKNormRoPE": _rope,
     "QKNormRoPEGrad": _rope_grad,
     "AlibiBias": lambda d: {"slopes": tensor(F32, d.up_to(128)), "key_length": d.up_to(_LONGEST)},

@@ -1,5 +1,6 @@
 """Examples of attention, with and without a KV cache, and of what prepares its heads."""
 
+import ml_dtypes
 import numpy as np
 
 from tests.support.nodes.node import Node, run_raw
@@ -128,12 +129,12 @@ def _cached_attention(d):
     return given
 
 
-def _paged_attention(d):
+def _paged_attention(d, crosses=True):
     size, kv_heads, block_size, is_cross = (
         _head_size(d),
         d.size(1, 2),
         d.size(16, 16, 128, 128, 128),
-        d.flip(0.2),
+        d.flip(0.2) and crosses,
     )
     heads, batch = kv_heads * d.size(2, 1, 4), d.size(2, 3, 1, 6)
     kinds = d.size([3, 1], [1], [1], [20, 0, 1, 5], [150, 1, 5, 70, 0], [70, 1, 64])
@@ -175,6 +176,20 @@ def _paged_attention(d):
         angles = d.factors((used + spans).max(), size // 2, low=0, high=6)
         given |= {"cos": np.cos(angles), "sin": np.sin(angles)}
     return _with_head_options(d, given, kv_heads, size)
+
+
+def _quant_paged_attention(d):
+    given = _paged_attention(d, crosses=False)
+    *slots, kv_heads, size = shape = given["key_cache"].shape
+    may_shift = given["sinks"] is None and given["softcap"] is None
+    return given | {
+        "key_cache": d.quantised(np.int8, *shape),
+        "value_cache": d.quantised(ml_dtypes.float8_e4m3fn, *shape),
+        "cache_scales": (d.factors(*slots, kv_heads, 2) / 64).astype(d.dtype),
+        "key_offset": d.maybe(d.floats(kv_heads, size, dtype=np.float32)) if may_shift else None,
+        "key_scale": d.maybe(d.factors(kv_heads, size)),
+        "max_prefills": d.maybe(np.int64((np.diff(given["query_starts"]) > 1).sum())),
+    }
 
 
 def _qk_norm_rope(d):
@@ -220,6 +235,7 @@ MAKERS = {
     "AttentionGrad": _attention_grad,
     "CachedAttention": _cached_attention,
     "PagedAttention": _paged_attention,
+    "QuantPagedAttention": _quant_paged_attention,
     "QKNormRoPE": _qk_norm_rope,
     "QKNormRoPEGrad": _qk_norm_rope_grad,
     "AlibiBias": lambda d: {

@@ -23,6 +23,8 @@ def _tolerance(node):
     found = [_TOLERANCES.get(x.dtype.name, 2e-4) for x in node.inputs.values()]
     if node.op == "FusedQuantLinear":
         found.append(_OF_FLIPPED_ROUNDING[node.inputs["weight"].dtype.name])
+    if node.op == "QuantPagedAttention":
+        found.append(_OF_FLIPPED_ROUNDING["int8"])
     if node.attributes.get("tf32") or (node.op == "QuantLinear" and node.inputs["x"].dtype != np.int8):
         found.append(_TOLERANCES["float16"])
     return max(found)

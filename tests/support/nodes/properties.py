@@ -84,7 +84,7 @@ def check_raw(node, device, unaligned=False, fills=(0xFF, 0)):
     if error:
         assert device == "cpu" or node.op == "AllReduce", f"{error} for {node}"
         return None
-    if device == "cuda" and node.op == "PagedAttention" and writes_a_shared_block(node):
+    if device == "cuda" and node.op.endswith("PagedAttention") and writes_a_shared_block(node):
         return found
     for fill in fills[1:]:
         assert_same(node, found, run_raw(node, device, fill, unaligned))
