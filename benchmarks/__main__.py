@@ -15,9 +15,9 @@ from tests.support.harness import gpu_problems
 
 # Those with wall times go first: once the profiler has run, every launch takes longer.
 FAMILIES = ["encoder", "traced", "embedding", "optimized"]
-FAMILIES += ["decode", "quant_decode", "generic", "speculative", "trained_pair", "lengths"]
+FAMILIES += ["decode", "quant_decode", "four_bit_decode", "generic", "speculative", "trained_pair", "lengths"]
 FAMILIES += ["norm", "matmul", "softmax", "attention", "cached_attention", "few_rows", "quant", "sampling"]
-FAMILIES += ["moe", "eagle", "row_grad", "attention_grad", "training"]
+FAMILIES += ["four_bit", "moe", "eagle", "row_grad", "attention_grad", "training"]
 PEERS = ["stock ORT", "torch", "torch.compile", "torch flash", "torch efficient", "torch cuDNN", "torch flex"]
 PEERS += [
     "torch, fast sums",
@@ -25,7 +25,9 @@ PEERS += [
     "ortops generic",
     "ortops fp8",
     "ortops fp16",
+    "ortops bf16",
     "MatMulNBits",
+    "MatMulNBits, fpA_intB",
     "plain decoding",
 ]
 PEERS += ["stock ORT, sm_80 attention", "ORT's optimizer", "our export"]
@@ -43,9 +45,10 @@ def table(results: list[dict[str, Any]]) -> str:
             f"{times[name]:.{2 if times[name] < 10 else 1}f}" if name in times else ""
             for name in ("ortops", *peers)
         ]
-        ratio = min(times[peer] for peer in peers if peer in times) / times["ortops"]
+        best = min((times[peer] for peer in peers if peer in times), default=None)
+        ratio = f"{best / times['ortops']:.2f}" if best else ""
         share = f"{times['copy'] / times['ortops']:.0%}" if "copy" in times else ""
-        lines.append([result["name"], *cells, f"{ratio:.2f}", *[share] * with_copy])
+        lines.append([result["name"], *cells, ratio, *[share] * with_copy])
     return _markdown(lines)
 
 

@@ -38,10 +38,11 @@ def checked_against_eager(
     return result.logits, result.past_key_values
 
 
-def copy_for(generator: Generator) -> Run:
-    """Of the bytes that a step at batch 1 reads."""
+def copy_for(generator: Generator, batch: int = 1) -> Run:
+    """Of the bytes that a step reads."""
     setup = generator._engine.setup
-    return device_copy(setup.settings.weight_bytes + Traffic(setup.settings, setup.model).of(CONTEXT))
+    cache_bytes = batch * Traffic(setup.settings, setup.model).of(CONTEXT)
+    return device_copy(setup.settings.weight_bytes + cache_bytes)
 
 
 class Contest:

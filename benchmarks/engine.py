@@ -1,4 +1,4 @@
-"""The engine under load, in fp16: python -m benchmarks.engine [SHAPE] [--vllm PYTHON]"""
+"""The engine under load: python -m benchmarks.engine [SHAPE] [--int4] [--vllm PYTHON] [--parts PART ...]"""
 
 import argparse
 import json
@@ -16,18 +16,21 @@ from typing import Any
 
 import torch
 
+from benchmarks import four_bit_llamas
 from benchmarks.decode import assert_best
 from benchmarks.llamas import config_of, random_llama
 from ortops import Generator
 from ortops.export import export_pretrained
 
 REQUESTS, LENGTHS = 256, (100, 1024)
-_CHECKED_ANSWERS = 8
+BATCHES, PROMPT, SHORT, LONG = (1, 8, 32), 880, 16, 272  # so steps are at contexts of 896 to 1152
+_REPEATS, _CHECKED_ANSWERS = 3, 8
+_PARTS = ("steps", "first", "mix", "profile")
 _KINDS = {
     "decode attention": "decode_attention|shares",
     "prefill attention": "attention_sm|place_heads|find_runs|list_tiles",
     "MoE": "moe_",
-    "GEMMs": "few_rows|linear|gemm|nvjet|cutlass|splitK",
+    "GEMMs": "few_rows|linear|weight_only|gemm|nvjet|cutlass|splitK",
 }
 
 Work = dict[str, list[Any]]  # "prompts", and the "counts" of their new tokens
@@ -47,6 +50,38 @@ def mix(prompt_seed: int, is_warm_up: bool = False) -> Work:
     return {"prompts": [random_prompt(draw, length) for length, _ in lengths], "counts": counts}
 
 
+def step_calls(batch: int) -> list[Work]:
+    """Pairs of a long and a short call, of which the first is a warm-up."""
+    draw = random.Random(100 + batch)
+    return [
+        {"prompts": [random_prompt(draw, PROMPT) for _ in range(batch)], "counts": [count] * batch}
+        for count in (LONG, SHORT) * (1 + _REPEATS)
+    ]
+
+
+def step_seconds(results: list[Result]) -> float:
+    """Of a token, over those by which the two calls of a pair differ."""
+    pairs = zip(results[2::2], results[3::2], strict=True)
+    return statistics.median(long[0] - short[0] for long, short in pairs) / (LONG - SHORT)
+
+
+def workloads() -> dict[str, list[Work]]:
+    """By name, the calls that a peer runs too."""
+    steps = {f"batch {batch}": step_calls(batch) for batch in BATCHES}
+    return steps | {"the mix": [mix(2, is_warm_up=True), mix(3)]}
+
+
+def seconds_of(name: str, results: list[Result]) -> float:
+    return results[-1][0] if name == "the mix" else step_seconds(results)
+
+
+def figure_of(name: str, results: list[Result]) -> str:
+    seconds = seconds_of(name, results)
+    if name == "the mix":
+        return f"{sum(map(len, results[-1][1])) / seconds:.0f} tokens/s, in {seconds:.2f} s"
+    return f"{seconds * 1e6:.0f} us a step"
+
+
 def _timed(work: Callable[[], Any]) -> tuple[float, Any]:
     start = time.perf_counter()
     result = work()
@@ -63,9 +98,8 @@ def _used_bytes() -> int:
 
 
 class _Trial:
-    def __init__(self, shape: str, folder: str) -> None:
-        self.model = random_llama(shape, "cuda")
-        export_pretrained(self.model, folder, check=False)  # the answers are checked
+    def __init__(self, model: Any, folder: str | Path) -> None:
+        self.model = model
         torch.cuda.empty_cache()
         seconds, self.generator = _timed(lambda: Generator(folder, cuda_graph=True))
         self._draw, before = random.Random(1), _used_bytes()
@@ -80,20 +114,21 @@ class _Trial:
         ids = torch.tensor([prompt + answer[:-1]], device="cuda")
         assert_best(self.model(ids, logits_to_keep=len(answer), use_cache=False).logits, [answer])
 
-    def step(self, batch: int) -> float:
-        """The seconds of a token, over the 256 by which two calls differ: at contexts of 896 to 1152."""
-        times = [
-            [
-                self._run([random_prompt(self._draw, 880) for _ in range(batch)], count)[0]
-                for count in (272, 16)
-            ]
-            for _ in range(4)
-        ]
-        seconds = statistics.median((long - short) / 256 for long, short in times[1:])
-        print(f"a step at batch {batch}: {seconds * 1e6:.0f} us")
-        return seconds
+    def check(self, calls: list[Work], results: list[Result]) -> None:
+        """Some answers of the last call with the longest ones."""
+        index = max(reversed(range(len(calls))), key=lambda i: sum(calls[i]["counts"]))
+        (prompts, counts), answers = calls[index].values(), results[index][1]
+        assert list(map(len, answers)) == counts
+        for row in range(0, len(prompts), max(len(prompts) // _CHECKED_ANSWERS, 1)):
+            self._check(prompts[row], answers[row])
 
-    def first_tokens(self, step_seconds: float) -> None:
+    def run(self, calls: list[Work]) -> list[Result]:
+        results = [self._run(*call.values()) for call in calls]
+        assert not self.generator.statistics.cached_tokens
+        self.check(calls, results)
+        return results
+
+    def first_tokens(self, step: float) -> None:
         firsts, seconds = [self._run([random_prompt(self._draw, 2048)], 1)[0] for _ in range(11)], []
         print(f"the first token of 2048: {statistics.median(firsts[2:]) * 1e3:.1f} ms")
         for _ in range(7):
@@ -105,18 +140,8 @@ class _Trial:
         took, cached = statistics.median(seconds[2:]), self.generator.statistics.cached_tokens
         print(
             f"the first token of a second turn, with {cached} of {len(prompt)} tokens cached: "
-            f"{took * 1e3:.1f} ms, or {took / step_seconds:.2f} decode steps"
+            f"{took * 1e3:.1f} ms, or {took / step:.2f} decode steps"
         )
-
-    def rate(self) -> float:
-        self._run(*mix(2, is_warm_up=True).values())
-        work = mix(3)
-        seconds, answers = self._run(*work.values())
-        assert list(map(len, answers)) == work["counts"] and not self.generator.statistics.cached_tokens
-        for row in range(0, REQUESTS, REQUESTS // _CHECKED_ANSWERS):
-            self._check(work["prompts"][row], answers[row])
-        print(f"the mix: {(rate := sum(work['counts']) / seconds):.0f} tokens/s, in {seconds:.2f} s")
-        return rate
 
 
 def print_profile(generator: Generator, work: Work) -> None:
@@ -144,41 +169,73 @@ def print_profile(generator: Generator, work: Work) -> None:
     )
 
 
-def run_vllm(python: str, config: Any, calls: list[Work], shapes: Any = None) -> list[Result]:
-    """`shapes` are those of the weights, by name, where they must be the seeded ones."""
+def run_vllm(
+    python: str, model: Any, work: dict[str, list[Work]], shapes: Any = None
+) -> dict[str, list[Result]]:
+    """`model` is a checkpoint's folder, or a config. `shapes`, by name, ask for the seeded weights."""
     with tempfile.TemporaryDirectory() as folder:
-        config.save_pretrained(folder)
-        Path(folder, "calls.json").write_text(json.dumps(calls))
+        if isinstance(model, Path):
+            for file in model.resolve().iterdir():
+                Path(folder, file.name).symlink_to(file)
+        else:
+            model.save_pretrained(folder)
+        Path(folder, "calls.json").write_text(json.dumps([call for calls in work.values() for call in calls]))
         if shapes:
             Path(folder, "shapes.json").write_text(json.dumps(shapes))
         script = Path(__file__).with_name("vllm_peer.py")
         subprocess.run([python, "-P", script, folder], stdout=sys.stderr, check=True)
-        return json.loads(Path(folder, "results.json").read_text())
+        results = iter(json.loads(Path(folder, "results.json").read_text()))
+    return {name: [next(results) for _ in calls] for name, calls in work.items()}
 
 
-def vllm_rate(shape: str, python: str) -> float:
-    _, (seconds, _) = run_vllm(python, config_of(shape), [mix(2, is_warm_up=True), mix(3)])
-    return sum(mix(3)["counts"]) / seconds
+def _trial_of(shape: str, is_int4: bool, folder: str) -> _Trial:
+    if is_int4:
+        exported = four_bit_llamas.exported(shape, four_bit_llamas.SYMMETRIC)
+        return _Trial(four_bit_llamas.dequantised_llama(shape, four_bit_llamas.SYMMETRIC), exported)
+    model = random_llama(shape, "cuda")
+    export_pretrained(model, folder, check=False)  # the answers are checked
+    return _Trial(model, folder)
+
+
+def _arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.engine", description=__doc__)
+    parser.add_argument("shape", nargs="?", default="8B")
+    parser.add_argument(
+        "--int4", action="store_true", help="one checkpoint for both sides, with its LM head in fp16"
+    )
+    parser.add_argument("--vllm", metavar="PYTHON", help="an interpreter that has vLLM, to time it too")
+    parser.add_argument("--parts", nargs="+", choices=_PARTS, default=_PARTS)
+    arguments = parser.parse_args()
+    if "first" in arguments.parts and "steps" not in arguments.parts:
+        parser.error("the first tokens are compared with a step: add steps to --parts")
+    return arguments
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.engine", description=__doc__)
-    parser.add_argument("shape", nargs="?", default="8B")
-    parser.add_argument("--vllm", metavar="PYTHON", help="an interpreter that has vLLM, to time it too")
-    arguments = parser.parse_args()
-    peer = arguments.vllm and vllm_rate(arguments.shape, arguments.vllm)  # first, as it takes the whole GPU
-    print(
-        f"{torch.cuda.get_device_name()}, {arguments.shape}"
-        + (f"; vLLM: {peer:.0f} tokens/s" if peer else "")
-    )
+    arguments = _arguments()
+    shape, is_int4, parts = arguments.shape, arguments.int4, arguments.parts
+    work = {k: calls for k, calls in workloads().items() if ("mix" if k == "the mix" else "steps") in parts}
+    theirs, ours = {}, {}
+    if arguments.vllm and work:  # first, as it takes the whole GPU
+        model = four_bit_llamas.checkpoint(shape, four_bit_llamas.SYMMETRIC) if is_int4 else config_of(shape)
+        theirs = run_vllm(arguments.vllm, model, work)
+    print(f"{torch.cuda.get_device_name()}, {shape} in {'int4' if is_int4 else 'fp16'}")
+    for name, results in theirs.items():
+        print(f"vLLM, {name}: {figure_of(name, results)}")
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
-        trial = _Trial(arguments.shape, folder)
-        steps = {batch: trial.step(batch) for batch in (1, 8, 32)}
-        trial.first_tokens(steps[1])
-        rate = trial.rate()
-        if peer:
-            print(f"that is {rate / peer:.2f}x vLLM")
-        print_profile(trial.generator, mix(4))
+        trial = _trial_of(shape, is_int4, folder)
+        for name, calls in work.items():
+            ours[name] = trial.run(calls)
+            ratio = theirs and seconds_of(name, theirs[name]) / seconds_of(name, ours[name])
+            print(f"{name}: {figure_of(name, ours[name])}" + (f"; {ratio:.2f}x vLLM" if ratio else ""))
+        if "first" in parts:
+            trial.first_tokens(step_seconds(ours["batch 1"]))
+        if "profile" in parts:
+            print_profile(trial.generator, mix(4))
+        if is_int4 and theirs:  # in fp16 it has weights of its own
+            for name, results in theirs.items():
+                trial.check(work[name], results)
+            print("vLLM's answers pass the same check")
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from unittest import mock
 
 import torch
+import transformers as hf
 
 from benchmarks.driver import GENERIC, Row, Run, our_node
 from benchmarks.llamas import SHAPES, config_of
@@ -31,12 +32,20 @@ def _row(name: str, rows: int, outputs: int, inner: int, folded: str, **options:
     return Row(f"{name} {rows}x{outputs}x{inner}", ours, peers)
 
 
+def gemms_of(config: hf.LlamaConfig) -> list[tuple[str, tuple[int, int, str], dict[str, str]]]:
+    """Each one's name, its N, K and the input that it folds in, and its options."""
+    width, inner = config.hidden_size, config.intermediate_size
+    qkv = width + 2 * config.num_key_value_heads * config.head_dim
+    return [
+        ("qkv", (qkv, width, "norm_weight"), {}),
+        ("out", (width, width, "residual"), {}),
+        ("gate and up", (2 * inner, width, "norm_weight"), {"activation": "swiglu"}),
+        ("down", (width, inner, "residual"), {}),
+    ]
+
+
 def rows() -> Iterator[Row]:
     for config in map(config_of, SHAPES):
-        width, inner = config.hidden_size, config.intermediate_size
-        qkv = width + 2 * config.num_key_value_heads * config.head_dim
         for count in map(int, os.environ.get("ROWS", "1 8 32 64 128").split()):
-            yield _row("qkv", count, qkv, width, "norm_weight")
-            yield _row("out", count, width, width, "residual")
-            yield _row("gate and up", count, 2 * inner, width, "norm_weight", activation="swiglu")
-            yield _row("down", count, width, inner, "residual")
+            for name, sizes, options in gemms_of(config):
+                yield _row(name, count, *sizes, **options)

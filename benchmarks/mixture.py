@@ -5,7 +5,6 @@ experts that they took.
 """
 
 import argparse
-import random
 import statistics
 import tempfile
 from typing import Any
@@ -14,14 +13,25 @@ import torch
 import transformers as hf
 
 from benchmarks.driver import Row, device_copy, measure
-from benchmarks.engine import Result, Work, mix, print_profile, random_prompt, run_ours, run_vllm
+from benchmarks.engine import (
+    LONG,
+    PROMPT,
+    SHORT,
+    Result,
+    Work,
+    figure_of,
+    mix,
+    print_profile,
+    run_ours,
+    run_vllm,
+    seconds_of,
+    workloads,
+)
 from benchmarks.vllm_peer import seeded_weight
 from ortops import Generator
 from ortops.engine.statistics import Traffic
 from ortops.export import export_pretrained
 
-_BATCHES, _REPEATS = (1, 8, 32), 3
-_PROMPT, _SHORT, _LONG = 880, 16, 272  # a step is timed over the tokens by which two calls differ
 _MOST_MEAN_GAP = 0.05  # from eager torch's best logit to the chosen token's. A random token's is about 4
 
 
@@ -51,17 +61,6 @@ def seeded_model(config: Any) -> Any:
     return model
 
 
-def _calls() -> list[Work]:
-    """For each batch a warm-up and then pairs of a long and a short call, and last the mix."""
-    draw = random.Random(1)
-    steps: list[Work] = [
-        {"prompts": [random_prompt(draw, _PROMPT) for _ in range(batch)], "counts": [count] * batch}
-        for batch in _BATCHES
-        for count in (_LONG, _SHORT) * (1 + _REPEATS)
-    ]
-    return [*steps, mix(2, is_warm_up=True), mix(3)]
-
-
 def _read_eagerly(model: Any, prompts: list[list[int]], answers: list[list[int]]) -> tuple[float, float]:
     """The answers' mean gap, and the distinct experts of a layer in one of their steps."""
     ids = torch.tensor([p + a[:-1] for p, a in zip(prompts, answers, strict=True)], device="cuda")
@@ -76,31 +75,25 @@ def _read_eagerly(model: Any, prompts: list[list[int]], answers: list[list[int]]
     return gap, is_used.sum(2).float().mean().item()
 
 
-def _report(side: str, model: Any, calls: list[Work], results: list[Result]) -> list[float]:
+def _report(
+    side: str, model: Any, work: dict[str, list[Work]], results: dict[str, list[Result]]
+) -> list[float]:
     """Gives the seconds of each batch's step, and of the mix."""
-    times, each = [], 2 * (1 + _REPEATS)
-    for index, batch in enumerate(_BATCHES):
-        timed = range(index * each + 2, (index + 1) * each, 2)
-        step = statistics.median(results[i][0] - results[i + 1][0] for i in timed) / (_LONG - _SHORT)
-        gap, experts = _read_eagerly(model, calls[timed[0]]["prompts"], results[timed[0]][1])
-        print(
-            f"{side}, batch {batch}: {step * 1e6:.0f} us a step, {experts:.1f} experts a layer, gap {gap:.4f}"
-        )
-        times.append(step)
-    seconds, answers = results[-1]
-    gaps = [
-        _read_eagerly(model, [calls[-1]["prompts"][i]], [answers[i]])[0] for i in range(0, len(answers), 32)
-    ]
-    print(
-        f"{side}, the mix: {sum(calls[-1]['counts']) / seconds:.0f} tokens/s, gap {statistics.mean(gaps):.4f}"
-    )
-    return [*times, seconds]
+    for name, calls in work.items():
+        if name == "the mix":
+            pairs = list(zip(calls[-1]["prompts"], results[name][-1][1], strict=True))[::32]
+            note = f"gap {statistics.mean(_read_eagerly(model, [p], [a])[0] for p, a in pairs):.4f}"
+        else:  # the first long call after the warm-up
+            gap, experts = _read_eagerly(model, calls[2]["prompts"], results[name][2][1])
+            note = f"{experts:.1f} experts a layer, gap {gap:.4f}"
+        print(f"{side}, {name}: {figure_of(name, results[name])}, {note}")
+    return [seconds_of(name, results[name]) for name in work]
 
 
 def _print_share(generator: Generator, step_seconds: float) -> None:
     setup = generator._engine.setup
     moved = setup.settings.weight_bytes + Traffic(setup.settings, setup.model).of(
-        _PROMPT + (_SHORT + _LONG) // 2
+        PROMPT + (SHORT + LONG) // 2
     )
     copy_time = measure(Row("copy", device_copy(moved), {}, "wall")).microseconds["ortops"]
     print(f"batch 1 reads {moved / 1e9:.2f} GB, at {copy_time / step_seconds / 1e6:.0%} of a copy's speed")
@@ -113,18 +106,19 @@ def main() -> None:
         "--layers", type=int, default=48, help="a layer takes 1.25 GB of the disk, and twice that of the GPU"
     )
     arguments = parser.parse_args()
-    config, calls = config_of(arguments.layers), _calls()
+    config, work = config_of(arguments.layers), workloads()
     with torch.device("meta"):
         shapes = {name: x.shape for name, x in hf.Qwen3MoeForCausalLM(config).named_parameters()}
-    theirs = arguments.vllm and run_vllm(arguments.vllm, config, calls, shapes)  # it takes the whole GPU
+    theirs = arguments.vllm and run_vllm(arguments.vllm, config, work, shapes)  # it takes the whole GPU
     print(f"{torch.cuda.get_device_name()}, {arguments.layers} layers")
     model = seeded_model(config)
-    peer_times = theirs and _report("vLLM", model, calls, theirs)
+    peer_times = theirs and _report("vLLM", model, work, theirs)
     with tempfile.TemporaryDirectory() as folder:
         export_pretrained(model, folder, check=False)  # the answers are checked
         torch.cuda.empty_cache()
         generator = Generator(folder, cuda_graph=True)
-        times = _report("ortops", model, calls, [run_ours(generator, *call.values()) for call in calls])
+        ours = {name: [run_ours(generator, *call.values()) for call in calls] for name, calls in work.items()}
+        times = _report("ortops", model, work, ours)
         if peer_times:
             print("times vLLM's speed:", *(f"{a / b:.2f}" for a, b in zip(peer_times, times, strict=True)))
         _print_share(generator, times[0])

@@ -15,7 +15,7 @@ _STOCK = """out0 = com.microsoft.MoE<k = {}, normalize_routing_weights = 1, acti
     swiglu_fusion = 1>(x, router_logits, up_weight, "", down_weight)"""
 
 
-def _logits(tokens: int, experts: int, is_skewed: bool) -> Tensor:
+def logits_of(tokens: int, experts: int, is_skewed: bool = False) -> Tensor:
     """With Gumbel noise, a token's best expert has a chance of 1 / its rank if skewed, as in Zipf's law.
 
     Only their order is kept, so that no two are equal in bf16.
@@ -69,5 +69,5 @@ def rows() -> Iterator[Row]:
         for tokens in map(int, os.environ.get("TOKENS", "1 4 32 256 2048 8192").split()):
             for routing in ("even", "skewed")[: 1 + (tokens > 1)]:
                 x = torch.randn(tokens, width, device="cuda").bfloat16()
-                inputs = layer | {"x": x, "router_logits": _logits(tokens, experts, routing == "skewed")}
+                inputs = layer | {"x": x, "router_logits": logits_of(tokens, experts, routing == "skewed")}
                 yield _row(f"{model}, {tokens} tokens, {routing}", inputs, stock_weights, top_k)

@@ -1,7 +1,8 @@
 """Times vLLM with random weights: python benchmarks/vllm_peer.py FOLDER
 
 FOLDER has a config.json, and calls.json with the prompts and token counts of each call. results.json then has
-each call's seconds and answers. If shapes.json lists the weights, they are those of `seeded_weight`.
+each call's seconds and answers. The weights are those of model.safetensors, if there is one, or those of
+`seeded_weight`, if shapes.json lists them.
 It imports nothing of ours, so it can run in an environment of its own.
 """
 
@@ -55,7 +56,7 @@ def main(folder: str) -> None:
     batch = max(len(call["prompts"]) for call in calls)
     engine = LLM(
         model=folder,
-        load_format="dummy",
+        load_format="safetensors" if Path(folder, "model.safetensors").exists() else "dummy",
         worker_extension_cls="__main__.SeededWorker",
         skip_tokenizer_init=True,
         enable_prefix_caching=False,  # no two prompts share a prefix
