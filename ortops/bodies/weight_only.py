@@ -71,17 +71,19 @@ def dequantised(op: Body, codes: str, scale: str, zero_point: str | None, x: str
 
 def weight_only_linear(op: Body) -> list[str]:
     # Constant folding would hold each step of every layer's dequantisation at once, at many times the size of
-    # the file. So the weight's parts are reshaped to their own shapes, by way of a value that needs x.
-    nothing = op("Min", op("Size", "x"), op.integer(0))
+    # the file. So each part of the weight first passes a node that changes nothing, but needs x.
+    zero = op("Min", op("Size", op.fp32("x")), op.integer(0))
 
     def unfolded(name: str) -> str:
-        return op("Reshape", name, op("Add", op("Shape", name), nothing), allowzero=1)
+        return op("Reshape", name, op("Expand", zero, op.ints(2)))  # a size of 0 keeps its axis
 
     is_packed = has_4_bits(op, "WeightOnlyLinear", "weight")
+    if op.element_type("weight") == TensorProto.FLOAT8E4M3FN:  # for which Reshape lacks kernels
+        codes = op("DequantizeLinear", "weight", op("Add", op.fp32(zero), 1))
+    else:
+        codes = unfolded("weight")
     zero_point = unfolded("zero_point") if op.has("zero_point") else None
-    weight = dequantised(
-        op, unfolded("weight"), unfolded("weight_scale"), zero_point, "x", is_packed=is_packed
-    )
+    weight = dequantised(op, codes, unfolded("weight_scale"), zero_point, "x", is_packed=is_packed)
     x = op("Gather", op.fp32("x"), "order", axis=-1) if op.has("order") else "x"
     return [fused_layer(op, "WeightOnlyLinear", x, weight)]
 

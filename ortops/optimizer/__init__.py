@@ -10,6 +10,7 @@ from ortops import formats
 from ortops.formats.saving import staged
 from ortops.optimizer import files, packing, passes, precision
 from ortops.optimizer.checking import check_against
+from ortops.optimizer.exact_source import inexact_nodes
 from ortops.optimizer.examples import Examples
 from ortops.optimizer.nodes import drop_unused_outputs
 from ortops.optimizer.padding import of_blind_queries
@@ -57,11 +58,13 @@ def optimize(
                 provider = fitness.provider_for_check(source)
             facts = Probe(model, source, [provider]).trials(inputs)
         with step("rewriting", verbose):
-            graph = passes.rewritten(model, facts, pack_tokens)
+            inexact = set(inexact_nodes(model))
+            graph = passes.rewritten(model, facts, pack_tokens, will_be_narrowed=narrow is not None)
             padding = packing.rewrite(graph) if pack_tokens else of_blind_queries(graph)
             precision.lower(graph, narrow, tf32)
             model = graph.model
             drop_unused_outputs(model.graph)
+            replaced = inexact - set(inexact_nodes(model))
             report.left = [
                 Left(str(x.name or x.outputs[0].name), x.op_type, why) for x, why in graph.left().items()
             ]
@@ -70,7 +73,7 @@ def optimize(
         with step("writing", verbose):
             report.count_nodes(stage.save(files.with_opset_for_bodies(model), external_data, inline=False))
         with step("checking against the source", verbose):
-            check_against(source, stage.model, provider, inputs, dtypes, tolerance, padding, report)
+            check_against(source, stage.model, provider, inputs, dtypes, tolerance, padding, replaced, report)
     if verbose:
         print(report, file=sys.stderr)
     return report

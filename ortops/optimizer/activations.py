@@ -141,7 +141,12 @@ def _join_gate(graph: Graph, x: ir.Value, activation: str, y: ir.Value) -> bool:
     if activation not in _GATED or not (product := sole_user(y, "Mul")):
         return False
     gate, up = (views.as_columns(graph, value) for value in (x, other_input(product, y)))
-    if not (gate and up and linear.can_join([gate.layer, up.layer]) and len(gate.indices) == len(up.indices)):
+    if not (
+        gate
+        and up
+        and linear.can_join(graph, [gate.layer, up.layer])
+        and len(gate.indices) == len(up.indices)
+    ):
         return False
     if not all(_has_no_other_use(part.layer.outputs[0], [*x.consumers(), product]) for part in (gate, up)):
         return False
@@ -161,7 +166,7 @@ def _rewrite(graph: Graph, layer: ir.Node) -> None:
 
 
 def rewrite(graph: Graph) -> None:
-    for node in graph.nodes("ortops.Linear", "ortops.QuantLinear"):
+    for node in graph.nodes(*linear.LAYERS):
         with graph.attempt(node):
             if linear.plain_layer(graph, node.outputs[0]):
                 _rewrite(graph, node)

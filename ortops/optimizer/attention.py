@@ -37,7 +37,7 @@ def _one_gemm(graph: Graph, *parts: Heads) -> ir.Value | None:
     layers: list[Any] = [
         part.columns is not None and linear.plain_layer(graph, part.source) for part in parts
     ]
-    if not linear.can_join(layers):
+    if not linear.can_join(graph, layers):
         return None
     return linear.joined(
         graph, [linear.Columns(x, part.columns) for x, part in zip(layers, parts, strict=True)]

@@ -1,6 +1,6 @@
 """Runs an optimised file and its source, for the checker."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -8,9 +8,9 @@ import numpy as np
 import onnx
 
 from ortops import _C
+from ortops.optimizer.exact_source import open_source
 from ortops.optimizer.examples import Examples, Feed
 from ortops.optimizer.padding import Padding
-from ortops.optimizer.probing import as_written
 from ortops.report import Report
 from ortops.runtime.session import InferenceSession, quiet_options
 from ortops.verify import parity
@@ -35,10 +35,9 @@ def _has_nan(outputs: Outputs) -> bool:
 
 
 def _of_source(
-    source: Path, provider: str, examples: Examples, pads_left: bool, report: Report
+    session: InferenceSession, source: Path, examples: Examples, pads_left: bool, report: Report
 ) -> list[_Case]:
     """A made-up size may be past a limit of the source's own, and made-up values outside what it takes."""
-    session = InferenceSession(source, [provider], sess_options=as_written())
     cases, failures = [_Case(feed, _results(session, feed), "usual", False) for feed in examples.given], []
     for kind, feeds in examples.for_check(report, pads_left):
         for feed in feeds:
@@ -74,15 +73,20 @@ def check_against(
     dtypes: Iterable[object],
     tolerance: float | None,
     padding: Padding | None,
+    replaced: Collection[str],
     report: Report,
 ) -> None:
-    """Results at `padding` count, unless the file packs its tokens, or some query sees no key."""
+    """Results at `padding` count, unless the file packs its tokens, or some query sees no key.
+
+    `replaced` is for `open_source`.
+    """
     report.checked_on = provider
     advice = _ROUNDING * any("Quantize" in op for op in report.standard)
     checker = Checker(report, "the source", dtypes, tolerance, advice=advice)
     is_packed = "PackTokens" in report.fused
     pads_left = padding is not None and not is_packed  # which tries the proof that zeros go unread
-    cases = _of_source(source, provider, examples, pads_left, report)  # one model in memory at a time
+    # One model is in memory at a time.
+    cases = _of_source(open_source(source, provider, replaced), source, examples, pads_left, report)
     with checker.running("opening"):
         session = InferenceSession(written, [provider])
 

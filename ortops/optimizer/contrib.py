@@ -21,6 +21,7 @@ _BIASES = {
     "ms.SkipLayerNormalization": 4,
     "ms.SkipSimplifiedLayerNormalization": 3,
 }
+_MATMULS = ("MatMul", "ms.MatMulNBits")
 _ATTRIBUTES = dict.fromkeys(["num_heads", "scale", "unidirectional", "mask_filter_value", "qkv_hidden_sizes"])
 _ATTRIBUTES |= {"do_rotary": 0, "past_present_share_buffer": 0}
 
@@ -36,7 +37,7 @@ def split_biases(graph: Graph) -> None:
         place = _BIASES[kind(node)]
         x, *_, bias = inputs_of(node, place + 1)
         with graph.attempt(node):
-            if bias and ("Skip" in node.op_type or made_by(x, "MatMul", "Gemm", "ms.FusedMatMul")):
+            if bias and ("Skip" in node.op_type or made_by(x, *_MATMULS, "Gemm", "ms.FusedMatMul")):
                 _add_to_input(graph, node, 0, bias)
                 node.resize_inputs(place)
                 node.op_type = "Gelu" if node.op_type == "BiasGelu" else node.op_type
@@ -44,7 +45,7 @@ def split_biases(graph: Graph) -> None:
         *parts, bias = inputs_of(node, 4)
         with graph.attempt(node):
             if graph.is_constant(bias) and all(
-                made_by(x, "MatMul") and sole_user(x, kind(node)) for x in parts
+                made_by(x, *_MATMULS) and sole_user(x, kind(node)) for x in parts
             ):
                 ends = np.cumsum([graph.shape(x)[-1] for x in parts])
                 for place, part in enumerate(np.split(graph.constant(bias), ends[:-1])):

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import onnx_ir as ir
 
 from ortops import _C
-from ortops.optimizer import views
+from ortops.optimizer import linear, views
 from ortops.optimizer.graph import Graph
 from ortops.optimizer.nodes import arguments, kind, made_by
 from ortops.optimizer.proof.algebra import Dims, equal
@@ -24,7 +24,7 @@ def _projected_from(value: ir.Value) -> Any:
     """The input of the GEMM that q, k or v comes from."""
     while (node := value.producer()) and node.inputs and node.inputs[0]:
         value = node.inputs[0]
-        if kind(node) in ("ortops.Linear", "ortops.QuantLinear"):
+        if kind(node) in linear.LAYERS:
             break
     return value
 

@@ -20,7 +20,7 @@ Made = TypeVar("Made")
 
 _NEVER_REWRITTEN = {
     **dict.fromkeys(["If", "Loop", "Scan"], "the nodes of a subgraph are not rewritten"),
-    **dict.fromkeys(["MatMulInteger", "MatMulNBits", "QLinearMatMul", "QAttention"], "it is quantised"),
+    **dict.fromkeys(["MatMulInteger", "QLinearMatMul", "QAttention"], "it is quantised"),
     "GroupQueryAttention": "it has a KV cache; `ortops export` writes decoders for generation",
 }
 
@@ -32,9 +32,18 @@ class UnfitError(Exception):
 class Graph:
     """New nodes go last, and `tidy` puts them in their places."""
 
-    def __init__(self, model: ir.Model, facts: dict[ir.Value, Facts], keeps_averages: bool = False) -> None:
-        """With `keeps_averages`, a query that a finite mask leaves without a key has the source's result."""
-        self.keeps_averages = keeps_averages
+    def __init__(
+        self,
+        model: ir.Model,
+        facts: dict[ir.Value, Facts],
+        keeps_averages: bool = False,
+        will_be_narrowed: bool = False,
+    ) -> None:
+        """With `keeps_averages`, a query that a finite mask leaves without a key has the source's result.
+
+        With `will_be_narrowed`, our fp32 nodes are going to run in 16 bits.
+        """
+        self.keeps_averages, self.will_be_narrowed = keeps_averages, will_be_narrowed
         self.blinding: set[ir.Value] = set()  # the masks that may give such a query zeros
         self.model, self._facts = model, facts
         self.shapes = Shapes(model, facts)

@@ -6,12 +6,20 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from ortops.formats.four_bit import MIDDLE_ZERO_POINT
 from ortops.optimizer.graph import Graph, UnfitError
 from ortops.optimizer.nodes import arguments, attribute, inputs_of, made_by, other_input, sole_user
 from ortops.optimizer.proof.algebra import equal
 
-_FOR_EACH_COLUMN = ("weight", "bias", "weight_scale")
-_OBSTACLES = {"row_count", "residual", "zero_point"}
+# For each kind of layer, the inputs that have an axis with one entry for each column of the result.
+_COLUMN_AXES = {
+    "Linear": {"weight": 0, "bias": 0},
+    "QuantLinear": {"weight": 0, "bias": 0, "weight_scale": 0},
+    "WeightOnlyLinear": {"weight": 0, "bias": 0, "weight_scale": 1, "zero_point": 1},
+}
+LAYERS = tuple(f"ortops.{op}" for op in _COLUMN_AXES)
+_OMITTED = {"bias": 0, "zero_point": MIDDLE_ZERO_POINT}
+_OBSTACLES = {"row_count", "residual", "row_sum"}  # the last comes with QuantLinear's zero_point
 
 
 class Columns(NamedTuple):
@@ -22,50 +30,57 @@ class Columns(NamedTuple):
 
 
 def plain_layer(graph: Graph, value: ir.Value) -> Any:
-    """The Linear or QuantLinear that gives the value, if it has constant weights and no activation."""
-    if not (node := made_by(value, "ortops.Linear", "ortops.QuantLinear")):
+    """The one of `LAYERS` that gives the value, if it has constant weights and no activation."""
+    if not (node := made_by(value, *LAYERS)):
         return None
     given = arguments(node)
-    weights = [given[name] for name in _FOR_EACH_COLUMN if name in given]
+    weights = [given[name] for name in _COLUMN_AXES[node.op_type] if name in given]
     is_plain = given.get("activation", "none") == "none" and not given.keys() & _OBSTACLES
     return node if is_plain and all(map(graph.is_constant, weights)) else None
 
 
 def _common(layer: ir.Node) -> dict[str, Any]:
-    given = {name: x for name, x in arguments(layer).items() if name not in _FOR_EACH_COLUMN}
+    given = {name: x for name, x in arguments(layer).items() if name not in _COLUMN_AXES[layer.op_type]}
     return {"tf32": False} | given | {"activation": "none"}
 
 
-def can_join(layers: Sequence[Any]) -> bool:
-    return all(x and x.op_type == layers[0].op_type and _common(x) == _common(layers[0]) for x in layers)
+def can_join(graph: Graph, layers: Sequence[Any]) -> bool:
+    def traits(layer: ir.Node) -> object:
+        return layer.op_type, graph[arguments(layer)["weight"]].dtype, _common(layer)
+
+    return all(layers) and all(traits(layer) == traits(layers[0]) for layer in layers)
 
 
 def joined(graph: Graph, parts: Sequence[Columns], activation: str = "none") -> ir.Value:
-    """One Linear for the columns of several that `can_join`."""
+    """One layer for the columns of several that `can_join`."""
     layers, first = [arguments(part.layer) for part in parts], parts[0].layer
     indices = np.concatenate([part.indices for part in parts])
 
-    def stacked(name: str) -> ir.Value | None:
+    def stacked(name: str, axis: int) -> ir.Value | None:
         if not (like := next((layer[name] for layer in layers if name in layer), None)):
             return None
-        if all(part.layer is first for part in parts) and np.array_equal(
-            indices, range(graph.shape(like)[0])
-        ):
+        shape = graph.shape(like)
+        if all(part.layer is first for part in parts) and np.array_equal(indices, range(shape[axis])):
             return like  # type: ignore[no-any-return]
         readers = [name in layer and graph.reader(layer[name]) for layer in layers]
         picks = list(zip(readers, (part.indices for part in parts), strict=True))
+
+        def shape_for(columns: Any) -> tuple[int, ...]:
+            return (*shape[:axis], len(columns), *shape[axis + 1 :])
+
+        def picked(read: Any, at: Any) -> Any:
+            return read().take(at, axis) if read else np.full(shape_for(at), _OMITTED[name], np.int8)
+
         return graph.once(  # layers may share their weights
             (*(part.indices.tobytes() for part in parts), *(layer.get(name) for layer in layers)),
             lambda: graph.weight(
-                lambda: np.concatenate(
-                    [read()[at] if read else np.zeros(len(at), np.int8) for read, at in picks]
-                ),
+                lambda: np.concatenate([picked(*pick) for pick in picks], axis),
                 graph[like].dtype,
-                (len(indices), *graph.shape(like)[1:]),
+                shape_for(indices),
             ),
         )
 
-    given = _common(first) | {name: stacked(name) for name in _FOR_EACH_COLUMN}
+    given = _common(first) | {name: stacked(name, axis) for name, axis in _COLUMN_AXES[first.op_type].items()}
     return graph.ours(first.op_type, **given | {"activation": activation})[0]
 
 
@@ -98,7 +113,7 @@ def next_with_vector(graph: Graph, y: ir.Value, op: str) -> tuple[ir.Value, ir.V
     return y, None
 
 
-def _unflattened(graph: Graph, x: ir.Value, y: ir.Value) -> tuple[ir.Value, ir.Value]:
+def unflattened(graph: Graph, x: ir.Value, y: ir.Value) -> tuple[ir.Value, ir.Value]:
     """Gemm takes two axes only, so GPT-2 reshapes around it."""
     before, after = made_by(x, "Reshape"), sole_user(y, "Reshape")
     if not before or not after:
@@ -124,7 +139,7 @@ def _rewrite(graph: Graph, node: ir.Node) -> None:
         raise UnfitError("what it adds is not a constant for each column")
     if not added and activation == "none":
         y, bias = next_with_vector(graph, y, "Add")
-    x, y = _unflattened(graph, x, y)
+    x, y = unflattened(graph, x, y)
     graph.replace(y, graph.ours("Linear", x=x, weight=weight, bias=bias, activation=activation)[0])
 
 

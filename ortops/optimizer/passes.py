@@ -1,5 +1,6 @@
 """The rewrites of an ONNX graph. The exporters and `optimize` run the same ones."""
 
+import functools
 from collections.abc import Mapping
 
 import onnx_ir as ir
@@ -10,6 +11,7 @@ from ortops.optimizer import (
     blindness,
     contrib,
     flattening,
+    four_bit,
     linear,
     modulation,
     norms,
@@ -24,6 +26,7 @@ from ortops.progress import track
 _PASSES = (
     contrib.split_biases,
     linear.rewrite,
+    four_bit.rewrite,
     patches.rewrite,
     activations.rewrite,
     norms.rewrite,
@@ -50,14 +53,17 @@ def _run(graph: Graph) -> Graph:
     return graph
 
 
-def rewritten(model: ir.Model, facts: Mapping[ir.Value, Facts], ignores_padding: bool) -> Graph:
+def rewritten(
+    model: ir.Model, facts: Mapping[ir.Value, Facts], ignores_padding: bool, will_be_narrowed: bool = False
+) -> Graph:
     """Masks are faster than biases, but give zeros to a query that sees no key.
 
     They stay if that provably goes unread, or the caller `ignores_padding`. `model` may be changed.
     """
+    graph_of = functools.partial(Graph, will_be_narrowed=will_be_narrowed)
     if ignores_padding:
-        return _run(Graph(model, dict(facts)))
+        return _run(graph_of(model, dict(facts)))
     copy = model.clone()
     twins = zip(_values(model), _values(copy), strict=True)
-    graph = _run(Graph(copy, {twin: facts[x] for x, twin in twins if x in facts}))
-    return graph if blindness.goes_unread(graph) else _run(Graph(model, dict(facts), keeps_averages=True))
+    graph = _run(graph_of(copy, {twin: facts[x] for x, twin in twins if x in facts}))
+    return graph if blindness.goes_unread(graph) else _run(graph_of(model, dict(facts), keeps_averages=True))

@@ -10,8 +10,9 @@ from ortops.runtime import arrays
 _NAMES = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
 _NAMES |= {"float16": ir.DataType.FLOAT16, "bfloat16": ir.DataType.BFLOAT16}
 # The inputs that are narrowed. Attention's bias, RoPE's tables and the norms' weights may stay fp32.
-_NARROWED = {
+_NARROWED: dict[str, tuple[str, ...]] = {
     "Linear": ("x", "weight", "bias"),
+    "WeightOnlyLinear": ("x", "bias", "residual"),
     "LayerNorm": ("x", "residual"),
     "RMSNorm": ("x", "residual", "addend"),
     "AdaptiveNorm": ("x", "residual", "gate", "scale", "shift"),
@@ -45,8 +46,10 @@ def lower(graph: Graph, dtype: ir.DataType | None, tf32: bool) -> None:
         if graph[node.outputs[0]].dtype != ir.DataType.FLOAT:
             continue
         if dtype:
-            given = arguments(node)
-            given |= {n: _narrowed(graph, given[n], dtype) for n in _NARROWED[node.op_type] if n in given}
+            given, names = arguments(node), _NARROWED[node.op_type]
+            if "weight_scale" in given and graph[given["weight"]].dtype == ir.DataType.INT32:
+                names += ("weight_scale",)  # which has x's dtype for 4-bit codes
+            given |= {name: _narrowed(graph, given[name], dtype) for name in names if name in given}
             graph.replace_node(node, graph.ours(node.op_type, **given))
         elif tf32 and node.op_type == "Linear":
             node.attributes.add(ir.AttrInt64("tf32", 1))

@@ -66,16 +66,21 @@ def _relative_to_one_folder(proto: onnx.ModelProto) -> str:
     return folder
 
 
+def session_as_written(proto: onnx.ModelProto, providers: list[Provider]) -> InferenceSession:
+    """Of a model from `files.load`."""
+    options = as_written()
+    options.add_session_config_entry(
+        "session.model_external_initializers_file_folder_path", _relative_to_one_folder(proto)
+    )
+    return InferenceSession(proto.SerializeToString(), providers, sess_options=options)
+
+
 class Probe:
     def __init__(self, model: ir.Model, path: Path, providers: list[Provider]) -> None:
         model.graph.sort()
         self._model, self._path, self._tensors = model, path, list(_tensors(model.graph))
-        options, proto = as_written(), self._with_probes()
-        options.add_session_config_entry(
-            "session.model_external_initializers_file_folder_path", _relative_to_one_folder(proto)
-        )
         try:
-            self._session = InferenceSession(proto.SerializeToString(), providers, sess_options=options)
+            self._session = session_as_written(self._with_probes(), providers)
         except (ValueError, NotImplementedError):
             InferenceSession(path, providers, sess_options=as_written())  # whose error names the file
             raise

@@ -13,7 +13,7 @@ from ortops.optimizer.proof.algebra import Dims, equal
 from ortops.optimizer.proof.shapes import BROADCASTING
 
 _OURS = ["Linear", "FusedLinear", "LayerNorm", "RMSNorm", "AdaptiveNorm", "MoE"]
-_OURS += ["Quantize", "QuantLinear", "LayerNormQuant", "RMSNormQuant"]
+_OURS += ["Quantize", "QuantLinear", "LayerNormQuant", "RMSNormQuant", "WeightOnlyLinear"]
 _ROW_INPUTS = ("x", "residual", "addend", "router_logits", "row_scale", "row_sum")
 ELEMENTWISE = (
     *BROADCASTING,

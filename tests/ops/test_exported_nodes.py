@@ -19,13 +19,14 @@ from tests.support.cache_cases import cache_inputs, rotary_inputs
 from tests.support.harness import DEVICES, each_device, has_fp8_gemms, on_gpu, open_session, run_stock
 from tests.support.linear_cases import fused_linear_inputs
 from tests.support.logits_cases import adjust_inputs
-from tests.support.moe_cases import ALL_INPUTS, GPT_OSS, moe_inputs
+from tests.support.moe_cases import ALL_INPUTS, GPT_OSS, grouped_moe_inputs, moe_inputs
 from tests.support.op_exports import exported_gradient_model, exported_model
 from tests.support.op_models import OpCall, direct_gradient_model, direct_model, upstream_feed
 from tests.support.paged_cases import paged_inputs, with_trees
 from tests.support.quant_cases import fused_inputs, producer_inputs, quant_linear_inputs
 from tests.support.rope_cases import rope_inputs
 from tests.support.sampling_cases import draw_inputs
+from tests.support.weight_only_cases import Kind, weight_only_inputs
 
 F32, F16, BF16, INT8, FP8 = torch.float32, torch.float16, torch.bfloat16, torch.int8, torch.float8_e4m3fn
 
@@ -204,7 +205,22 @@ def quantisation_calls(n):
     def fused(dtype, q_dtype, names):
         return fused_inputs(shape, 8 * n, dtype, q_dtype, names, norm_dtype=F32)
 
+    def weight_only(kind, dtype, names, **options):
+        inputs, _ = weight_only_inputs(kind, (n, 128 * n), 8 * n, dtype, names, norm_dtype=F32)
+        return call("weight_only_linear", inputs | (counted if names else {}), **kind.options, **options)
+
+    def experts(kind):
+        return call("moe", grouped_moe_inputs(kind, n, n, 32 * n, 64 * n, F16)[0], top_k=2, **kind.options)
+
+    folded = {"norm": "layer", "eps": 0.1, "zero_centered": True, "activation": "silu"}
     return {
+        "weight_only_fp4": weight_only(Kind("fp4", 32), BF16, ""),
+        "weight_only_fp8": weight_only(Kind("fp8", 0), F32, ""),
+        "weight_only_all": weight_only(
+            Kind("int4", 64, True), F16, "bias order norm_weight norm_bias residual", **folded
+        ),
+        "moe_int4": experts(Kind("int4", 32, True)),
+        "moe_fp4": experts(Kind("fp4", 32)),
         "rms_norm_quant": call("rms_norm_quant", rows(F16, INT8, "weight residual"), scale=40.0),
         "rms_norm_quant_fp8": call(
             "rms_norm_quant", rows(BF16, FP8, "weight bias"), dtype=FP8, **norm_options

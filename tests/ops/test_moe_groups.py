@@ -1,4 +1,4 @@
-"""MoE with weights in groups, against float64. What only chooses among the CUDA kernels runs on a GPU alone."""
+"""MoE with weights in groups, against float64. What only chooses among CUDA kernels runs on a GPU alone."""
 
 import itertools
 import math
@@ -47,6 +47,11 @@ def test_each_kind(backend, dtype, kind):
             inputs, weights = grouped_moe_inputs(kind, 70, 4, width, inner, dtype, names, device=op.device)
             for tokens in (1, 3, 70) if op.device == "cuda" else (9,):
                 check(op, first_tokens(inputs, tokens), weights)
+
+
+@each_code
+def test_the_body_needs_no_bf16_kernel_of_the_cpu_provider(kind):
+    check(node("body-cpu", kind, top_k=2), *grouped_moe_inputs(kind, 3, 4, 136, 8, BF16, ALL_INPUTS))
 
 
 @each_float

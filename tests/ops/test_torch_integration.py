@@ -40,6 +40,7 @@ class EveryOp(nn.Module):
         )
         self.register_buffer("slopes", ops.alibi_slopes(2))
         self.register_buffer("tree", torch.tensor([[[0, 1], [0, 2], [-1, -1]]], dtype=torch.int32))
+        self.register_buffer("words", ops.pack_4bit(torch.randint(0, 16, (16, 16), dtype=torch.uint8)))
         self.eval()
 
     def forward(self, x):
@@ -74,6 +75,7 @@ class EveryOp(nn.Module):
         experts = self.up.view(4, 8, 16), self.down.view(4, 16, 4)
         return (
             ops.moe(x, x[..., :4], *experts, top_k=2, norm_weight=self.gain, limit=1),
+            ops.weight_only_linear(x, self.words, self.down[:1] / 8, group_size=32, residual=y),
             ops.rms_norm(y, self.gain, addend=x),
             ops.attention(heads, heads, heads, sinks=self.slopes),
             *adapted,

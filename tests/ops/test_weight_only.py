@@ -4,6 +4,7 @@ import itertools
 import math
 import random
 
+import ml_dtypes
 import numpy as np
 import onnxruntime as ort
 import pytest
@@ -144,6 +145,12 @@ def test_each_weight_is_read_back_bit_for_bit(backend, dtype, kind):
             assert_equal(found, weight.T, inputs | {"x": identity[:rows]})
 
 
+@each_code
+def test_the_body_needs_no_bf16_kernel_of_the_cpu_provider(kind):
+    op = node("body-cpu", kind, norm="layer")
+    check(op, *weight_only_inputs(kind, (3, 136), 10, BF16, EVERYTHING))
+
+
 @each_float
 @each_kind
 def test_the_reference(dtype, kind):
@@ -244,13 +251,17 @@ def test_unaligned_inputs(backend, kind):
             check(op, inputs | {name: shifted}, weight)
 
 
+def as_array(x):
+    return x.view(INT8).numpy().view(ml_dtypes.float8_e4m3fn) if x.dtype == FP8 else x.numpy()
+
+
 def model_with_constants(inputs, **attributes):
     """Its only input is x."""
     dtypes = {known.name: inputs.get(known.name) for known in _C.OPS["WeightOnlyLinear"].inputs}
     dtypes = {name: None if x is None else x.dtype for name, x in dtypes.items()}
     model = node_model("WeightOnlyLinear", dtypes, {"y": inputs["x"].dtype}, **attributes)
     del model.graph.input[1:]
-    constants = (numpy_helper.from_array(x.numpy(), name) for name, x in inputs.items() if name != "x")
+    constants = (numpy_helper.from_array(as_array(x), name) for name, x in inputs.items() if name != "x")
     model.graph.initializer.extend(constants)
     return model
 
@@ -265,7 +276,9 @@ def test_constant_weights_give_the_bits_of_weights_that_are_inputs(device):
 
 
 @pytest.mark.parametrize(
-    ("opset", "kind"), [(15, INT4), (18, Kind("fp4", 32)), (23, Kind("int8", 128))], ids=str
+    ("opset", "kind"),
+    [(15, INT4), (18, Kind("fp4", 32)), (19, Kind("fp8", 128)), (23, Kind("int8", 128))],
+    ids=str,
 )
 def test_stock_onnx_runtime_keeps_the_weight_as_small_as_it_is(tmp_path, opset, kind):
     """Even where the shape of x is known, it cannot fold any step of the dequantisation."""

@@ -11,6 +11,7 @@ from ortops.runtime import arrays
 from tests.support.harness import both_gpu_paths, each_device
 from tests.support.nodes.draw import Draw
 from tests.support.nodes.node import GROUP, Node, register_lone_group, run_raw
+from tests.support.nodes.weight_only import quantized_weight
 
 ELEMENTS = int(os.environ.get("ELEMENTS", 2**31 + 2**25))
 d = Draw(1, small=True)  # fp16
@@ -68,6 +69,10 @@ def gemms():
                 norm_weight=d.floats(x.shape[1]),
             )
         )
+    for n, k in ((64, 1024), (1040, 64)):
+        codes, scale, _ = quantized_weight(d, ("int4", 64), (n, k), False)
+        weight = {"weight": codes, "weight_scale": scale, "order": np.arange(k, dtype=INT32)[::-1].copy()}
+        found.append(case("WeightOnlyLinear", {"x": d.floats(3, k)}, **weight, group_size=64))
     for rows, weight in (in_8_bits(3, 64, 1024), in_8_bits(3, 1040, 64)):
         found.append(case("QuantLinear", rows, **weight, target_type=d.floats()))
         found.append(case("FusedQuantLinear", {"x": d.floats(*rows["x"].shape)}, **weight))

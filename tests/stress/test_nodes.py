@@ -1,6 +1,5 @@
 """Seeded hand-built nodes of every op: valid, or with wrong ranks, dtypes, attributes and values."""
 
-import itertools
 import os
 import re
 from collections import Counter
@@ -11,7 +10,7 @@ import pytest
 from tests.support.harness import both_gpu_paths, each_device, has_sm90_kernels, kernels_of
 from tests.support.nodes import faults
 from tests.support.nodes.comparison import assert_close
-from tests.support.nodes.examples import OPS, SWEPT_SEEDS, example
+from tests.support.nodes.examples import OPS, example, swept_seeds
 from tests.support.nodes.node import open_node, register_lone_group, run_in, run_raw, runnable
 from tests.support.nodes.properties import check_raw, is_tame, output_bytes, refusal
 
@@ -63,7 +62,7 @@ def test_the_sanitizers_examples_launch_every_kernel(monkeypatch):
     register_lone_group("cuda")
 
     def run_all():
-        for op, seed in itertools.product(OPS, range(SWEPT_SEEDS)):
+        for op, seed in [(name, seed) for name in OPS for seed in range(swept_seeds(name))]:
             node = example(op, seed)
             for generic in "01":
                 monkeypatch.setenv("ORTOPS_GENERIC_KERNELS", generic)

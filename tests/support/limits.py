@@ -46,6 +46,11 @@ def in_int8(columns):
     return "QuantLinear", given | {"target_type": (HALF,), "scale": (FLOAT,)}
 
 
+def in_4_bits(rows=1, columns=8):
+    weight = {"weight": (INT32, rows, 4 * -(-columns // 32)), "weight_scale": (HALF, -(-columns // 32), rows)}
+    return "WeightOnlyLinear", weight | {"x": (HALF, 1, columns), "group_size": 32}
+
+
 def routed(tokens=1, experts=32, top_k=1, inner=1):
     weights = {"up_weight": (HALF, experts, 2 * inner, 1), "down_weight": (HALF, experts, 1, inner)}
     return "MoE", weights | {"x": (HALF, tokens, 1), "router_logits": (HALF, tokens, experts), "top_k": top_k}
@@ -72,5 +77,7 @@ LIMITS = {
     "chosen experts": (32, 1, lambda n: routed(experts=99, top_k=n)),
     "routed tokens": (2**28, 1, routed),
     "experts' rows": (2**28, 2, lambda n: routed(experts=1, inner=n // 2)),
+    "4-bit columns": (2**24, 1, lambda n: in_4_bits(columns=n)),
+    "4-bit rows": (2**28, 1, in_4_bits),
     "int8 columns": (131071, 1, in_int8),
 }

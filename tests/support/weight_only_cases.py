@@ -110,7 +110,7 @@ def weight_only_inputs(kind, shape, outputs, dtype, names="", *, activation="non
 
 
 def assert_weight_only(inputs, weight, y, *, activation=None, norm="rms", eps=1e-6, zero_centered=False, **_):
-    """Holds y to float64, in which only the weight and the norm's result are rounded, as the op defines it."""
+    """Holds y to float64, in which only the weight and the norm's result are rounded."""
     dtype, step, weight = inputs["x"].dtype, torch.finfo(y.dtype).eps, weight.to(y.device).double()
     floats = ("x", "bias", "norm_weight", "norm_bias", "residual")
     wide = {name: inputs[name].to(y.device).double() for name in floats if name in inputs}

@@ -42,6 +42,7 @@ _BY_ROW = (
     *("ms.Attention", "ms.MultiHeadAttention", "ms.GroupQueryAttention", "ms.MatMulNBits", "ms.FusedGemm"),
     *("ms.EmbedLayerNormalization", "ortops.Linear", "ortops.FusedLinear", "ortops.Attention"),
     *("ortops.Quantize", "ortops.QuantLinear", "ortops.LayerNormQuant", "ortops.RMSNormQuant"),
+    "ortops.WeightOnlyLinear",
 )
 
 

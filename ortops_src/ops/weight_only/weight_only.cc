@@ -11,12 +11,13 @@ namespace {
 WeightInputs weight_inputs() { return {"weight", "weight_scale", "zero_point"}; }
 
 OutputShapes infer(const Call& call) {
-  check_folded_norm(call);
-  call.require(call.attribute<std::string>("norm") == "layer" || !call.input("norm_bias"),
-               "norm_bias needs the norm layer: leave it out for rms");
+  call.require_rank_at_least("x", 1);
   call.require_rank("weight", 2, "[N, K] for 8-bit codes, or [N, 4 * ceil(K / 32)] for 4-bit codes");
   const Shape &x = call.input("x").shape, &weight = call.input("weight").shape;
   check_quantized_weight(call, weight_inputs(), {weight[0]}, x.back());
+  check_folded_norm(call);
+  call.require(call.attribute<std::string>("norm") == "layer" || !call.input("norm_bias"),
+               "norm_bias needs the norm layer: leave it out for rms");
   call.require_shape("order", {x.back()}, "the last axis of x");
   call.require_shape("bias", {weight[0]}, "the rows of weight");
   const NamedActivation& activation = read_activation(call);

@@ -1,8 +1,10 @@
 """Linear layers in each form, and mixtures of experts."""
 
-from tests.plans.cases.case import EIGHT_BITS, F32, Tensor, tensor
+from ortops.formats.four_bit import words_for
+from tests.plans.cases.case import EIGHT_BITS, F32, INT8, INT32, Tensor, tensor
 from tests.plans.cases.models import ALL, MIXTURES
 from tests.support.nodes.rows import ACTIVATIONS
+from tests.support.nodes.weight_only import KINDS
 
 
 def _sizes(d):
@@ -66,6 +68,23 @@ def _fused_quant_linear(d):
     return given | {"scale": d.maybe(tensor(F32), 0.3), "smoothing": smoothing}
 
 
+def _in_groups(d, kind, shape, has_zero_points, names=("weight", "weight_scale", "zero_point")):
+    (codes, group_size), (*experts, n, k) = kind, shape
+    of_groups = (*experts, -(-k // group_size) if group_size else 1, n)
+    if "8" in codes:
+        parts = Tensor(EIGHT_BITS[codes == "fp8"], shape), Tensor(F32, of_groups), None
+    else:
+        zero_point = Tensor(INT8, of_groups) if has_zero_points and codes == "int4" else None
+        parts = tensor(INT32, *experts, n, words_for(k)), d.floats(*of_groups), zero_point
+    return dict(zip(names, parts, strict=True)) | {"group_size": group_size, "fp4": codes == "fp4"}
+
+
+def _weight_only_linear(d):
+    given = _fused_linear(d)
+    given |= {"order": d.maybe(tensor(INT32, given["x"].shape[1]), 0.2), "row_count": d.row_count()}
+    return given | _in_groups(d, d.choice(KINDS), given["weight"].shape, d.flip())
+
+
 def _moe(d):
     model, dtype = d.choice(MIXTURES), d.pick(d.dtype, d.dtype, *EIGHT_BITS)
     hidden, inner, experts, top_k = model.hidden, model.inner, model.experts, model.top_k
@@ -76,10 +95,14 @@ def _moe(d):
         hidden, inner = (size + -size % 16 for size in (hidden, inner))
     x = d.floats(d.rows(), hidden)
     given = {"x": x, "router_logits": d.weights(x.shape[0], experts), "top_k": top_k}
+    kind, has_zero_points = d.maybe(d.choice([kind for kind in KINDS if kind[1]]), 0.4), d.flip()
     for layer, n, k in (("up", 2 * inner, hidden), ("down", hidden, inner)):
         given[f"{layer}_weight"] = tensor(dtype, experts, n, k)
         given[f"{layer}_bias"] = d.maybe(d.floats(experts, n))
         given[f"{layer}_scale"] = tensor(F32, experts, n) if dtype in EIGHT_BITS else None
+        if kind:
+            names = [f"{layer}_{name}" for name in ("weight", "scale", "zero_point")]
+            given |= _in_groups(d, kind, (experts, n, k), has_zero_points, names)
     return given | {"norm_weight": d.maybe(d.weights(hidden)), "residual": d.maybe(x)}
 
 
@@ -89,5 +112,6 @@ MAKERS = {
     "FusedLinear": _fused_linear,
     "QuantLinear": _quant_linear,
     "FusedQuantLinear": _fused_quant_linear,
+    "WeightOnlyLinear": _weight_only_linear,
     "MoE": _moe,
 }

@@ -8,7 +8,7 @@ from tests.plans.cards import CARDS
 from tests.plans.cases import attention, decoding, gemms, rows
 from tests.plans.cases.case import Case, Draw, Tensor
 from tests.support.limits import LIMITS
-from tests.support.nodes.examples import SWEPT_SEEDS, example
+from tests.support.nodes.examples import example, swept_seeds
 
 _MAKERS = rows.MAKERS | gemms.MAKERS | attention.MAKERS | decoding.MAKERS
 _LARGEST_MEMORY = max(card.memory_gib for card in CARDS) << 30
@@ -51,7 +51,7 @@ def _at_stated_limits():
 def all_cases():
     cases = list(_at_stated_limits())
     for op in _C.OPS:
-        small = [Case.of_node(example(op, seed, small=True)) for seed in range(SWEPT_SEEDS)]
+        small = [Case.of_node(example(op, seed, small=True)) for seed in range(swept_seeds(op))]
         seeded = list(filter(_fits_a_card, _seeded(op)))
         cases += [*small, *seeded, *_with_empty_axes(small + seeded[: len(seeded) // 20])]
     return cases

@@ -8,13 +8,16 @@ import warnings
 import numpy as np
 
 from tests.support.nodes import faults
-from tests.support.nodes.examples import OPS, SWEPT_SEEDS, example
+from tests.support.nodes.examples import OPS, example, swept_seeds
 from tests.support.nodes.node import register_lone_group, runnable
 from tests.support.nodes.properties import check_raw
 
 
 def may_use_cublaslt_in_16_bits(node, may_be_ours, is_generic):
     """True unless the node is well inside what docs/ops/gemm.md gives to our kernels."""
+    if node.op == "WeightOnlyLinear":
+        x = node.inputs.get("x", np.float32(0))
+        return x.dtype != np.float32 and not (may_be_ours and x.shape[-1] % 16 == 0)
     if node.op not in ("MatMul", "Linear", "FusedLinear"):
         return False
     if all(x.dtype in (np.float32, np.int32) for x in node.inputs.values()) and not node.attributes.get(
@@ -41,7 +44,9 @@ def sweep(op, device, is_generic, arguments):
 
     valid = ((runnable(example(op, seed), device), seed % 4 == 3) for seed in itertools.count())
     kept = (entry for entry in valid if not is_left_out(entry[0], not entry[1]))
-    for node, unaligned in itertools.islice(kept, arguments.valid):
+    for node, unaligned in itertools.islice(
+        kept, swept_seeds(op) if arguments.valid is None else arguments.valid
+    ):
         assert check_raw(node, device, unaligned, fills=[None]) is not None
     wrong = itertools.filterfalse(
         is_left_out, (runnable(faults.spoilt(op, seed), device) for seed in range(arguments.wrong))
@@ -52,7 +57,7 @@ def sweep(op, device, is_generic, arguments):
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("device", choices=["cpu", "cuda"])
 parser.add_argument("ops", nargs="*", default=OPS)
-parser.add_argument("--valid", type=int, default=SWEPT_SEEDS, help="nodes of each op")
+parser.add_argument("--valid", type=int, help="nodes of each op")
 parser.add_argument("--wrong", type=int, default=200, help="nodes of each op")
 parser.add_argument("--own-gemms", action="store_true", help="none on cuBLASLt's tensor-core kernels")
 arguments = parser.parse_args()

@@ -5,13 +5,17 @@ import functools
 import numpy as np
 
 from ortops import _C
-from tests.support.nodes import attention, moe, rows, trees
+from tests.support.nodes import attention, moe, rows, trees, weight_only
 from tests.support.nodes.draw import Draw
 from tests.support.nodes.node import Node
 
-_MAKERS = rows.MAKERS | attention.MAKERS | trees.MAKERS | moe.MAKERS
+_MAKERS = rows.MAKERS | attention.MAKERS | trees.MAKERS | moe.MAKERS | weight_only.MAKERS
 OPS = list(_C.OPS)
-SWEPT_SEEDS = 24  # of each op, under a sanitizer
+
+
+def swept_seeds(op):
+    """How many of an op's examples run under a sanitizer."""
+    return 3 * len(moe.LAYOUTS) if op == "MoE" else 24
 
 
 def example(op, seed, small=False):

@@ -3,10 +3,11 @@
 import numpy as np
 
 from tests.support.nodes.draw import EIGHT_BITS
+from tests.support.nodes.weight_only import quantized_weight
 
 INT8, FP8 = EIGHT_BITS
-# Tokens, experts, top_k, hidden size, inner size, the weights' 8 bits, and the routing.
-_LAYOUTS = [
+# Tokens, experts, top_k, hidden size, inner size, the weights' 8 bits or kind of groups, and the routing.
+LAYOUTS = [
     (1, 9, 3, 272, 144, None, "even"),
     (330, 7, 2, 144, 80, None, "uneven"),
     (4, 40, 8, 144, 48, INT8, "nan"),
@@ -15,6 +16,11 @@ _LAYOUTS = [
     (520, 2, 1, 2056, 24, None, "one expert"),
     (70, 5, 3, 131, 67, None, "uneven"),
     (2100, 300, 4, 16, 24, None, "nan"),
+    (1, 6, 3, 272, 144, ("int4", 128), "even"),
+    (330, 7, 2, 144, 80, ("fp4", 32), "uneven"),
+    (12, 9, 2, 80, 272, ("int4", 32), "nan"),
+    (150, 5, 2, 144, 48, ("fp8", 128), "one expert"),
+    (7, 4, 2, 37, 21, ("int4", 64), "even"),
 ]
 
 
@@ -31,7 +37,7 @@ def _logits(d, tokens, experts, routing):
 
 
 def _moe(d):
-    layout = _LAYOUTS[d.seed // 3 % len(_LAYOUTS)]
+    layout = LAYOUTS[d.seed // 3 % len(LAYOUTS)]
     if d.small:
         layout = d.pick(2, 7), d.pick(3, 5), d.pick(1, 2), d.pick(8, 13), d.pick(6, 16), layout[5], "even"
     tokens, experts, top_k, width, inner, q_dtype, routing = layout
@@ -48,10 +54,17 @@ def _moe(d):
         "beta": d.maybe(1.0),
         "limit": d.maybe(1.5),
     }
+    has_zero_points = isinstance(q_dtype, tuple) and d.flip()
     for layer, rows, terms in (("up", 2 * inner, width), ("down", width, inner)):
         given[f"{layer}_bias"] = d.maybe(d.floats(experts, rows))
         if q_dtype is None:
             given[f"{layer}_weight"] = d.floats(experts, rows, terms, scale=terms**-0.5)
+        elif isinstance(q_dtype, tuple):
+            parts = quantized_weight(d, q_dtype, (experts, rows, terms), has_zero_points)
+            given |= zip(
+                (f"{layer}_{name}" for name in ("weight", "scale", "zero_point")), parts, strict=True
+            )
+            given |= {"group_size": q_dtype[1], "fp4": q_dtype[0] == "fp4"}
         else:
             given[f"{layer}_weight"] = d.quantised(q_dtype, experts, rows, terms)
             given[f"{layer}_scale"] = d.factors(experts, rows) / np.float32(64 * terms**0.5)

@@ -176,8 +176,7 @@ def _matmul(d):
     }
 
 
-def _linear(d):
-    m, n, k = _gemm_sizes(d)
+def linear_of(d, m, n, k):
     return {
         "x": d.floats(m, k),
         "weight": d.floats(n, k, scale=k**-0.5),
@@ -187,12 +186,17 @@ def _linear(d):
     }
 
 
+def _linear(d):
+    return linear_of(d, *_gemm_sizes(d))
+
+
 def _residual_for(d, given):
     return d.maybe(d.floats(len(given["x"]), len(given["weight"]) // (1 + ("glu" in given["activation"]))))
 
 
-def _fused_linear(d):
-    given, norm = _linear(d), d.pick("rms", "layer")
+def folded_around(d, given):
+    """A linear layer with a norm and a residual."""
+    norm = d.pick("rms", "layer")
     weight = d.maybe(d.floats(given["x"].shape[1], dtype=d.pick(d.dtype, np.float32)), 0.7)
     has_bias = weight is not None and norm == "layer" and d.flip()
     return given | {
@@ -203,6 +207,10 @@ def _fused_linear(d):
         "norm": norm,
         "zero_centered": d.flip(),
     }
+
+
+def _fused_linear(d):
+    return folded_around(d, _linear(d))
 
 
 def _in_8_bits(d, given):
