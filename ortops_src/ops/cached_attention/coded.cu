@@ -12,9 +12,10 @@ void coded_attention_cuda(const CachedAttentionParams& p, int most_decoded, Cont
       most_decoded < p.queries || p.queries > 32 ? list_rows(p, most_decoded, context) : CodedRows{};
   dispatch_float(p.dtype, [&]<typename T>() {
     dispatch_head_size<64, 128, kMaxHeadSize>(p.head_size, [&]<int kDim>() {
-      const PlacedTree placed = code_heads<T, kDim>(p, rows.runs, !most_decoded, context);
+      PlacedTree placed;
+      const auto place = [&] { return placed = code_heads<T, kDim>(p, rows.runs, !most_decoded, context); };
+      most_decoded ? launch_decode<CodedTiling<T, kDim>>(p, most_decoded, context, place) : void(place());
       if (rows.count) launch_coded_prefill<T>(rows, placed.q, context);
-      if (most_decoded) launch_decode<CodedTiling<T, kDim>>(p, most_decoded, context, placed);
     });
   });
 }

@@ -24,9 +24,15 @@ __device__ __forceinline__ void code_head(const CodingWork& p, const Run& run, i
   Part part(p, is_live, run.start + token, index);
   float largest = 0;
   part.for_halves([&](Floats<4>& x, int col) {
+    Floats<4> offset{}, scale{{1, 1, 1, 1}};
+    if (is_live && !is_value) {
+      const int channel = first_channel(p, index) + col;
+      if (p.codes.key_offset && index >= p.heads) offset = to_floats(load<4>(p.codes.key_offset + channel));
+      if (p.codes.key_scale) scale = to_floats(load<4>(p.codes.key_scale + channel));
+    }
     x = to_floats(to_pack<T>(x));
     unrolled<4>([&](int i) {
-      if (is_live) x[i] = smoothed(p, index, col + i, x[i]);
+      x[i] = smoothed(x[i], offset[i], scale[i], index < p.heads);
       largest = max_or_nan(largest, fabsf(x[i]));
     });
   });
@@ -52,11 +58,34 @@ __device__ __forceinline__ void code_head(const CodingWork& p, const Run& run, i
   });
 }
 
+// Or these latencies would follow those of the token's row and slot, one after another.
+template <typename T, int kDim>
+__device__ __forceinline__ void prefetch_head(const CodingWork& p, int token, int index) {
+  const int col = threadIdx.x % HeadPart<T, kDim>::kLanes * 8;
+  if (col >= p.head_size || index >= p.joined_heads()) return;
+  prefetch_to_l2(static_cast<const T*>(p.q.data) + offset_in(p.q, p, 0, token, index) + col);
+  if (!p.runs) {  // a guess, for rows of equal sizes
+    const int row = min(token / p.queries, p.batch - 1);
+    prefetch_to_l2(p.cache_lengths + row), prefetch_to_l2(p.row_starts + row);
+    if (8 * threadIdx.x < p.paging.width) prefetch_to_l2(p.paging.entry_of(row, 0) + 8 * threadIdx.x);
+  }
+  if (index >= p.heads + p.kv_heads) return;
+  if (p.codes.key_offset) prefetch_to_l2(p.codes.key_offset + first_channel(p, index) + col);
+  if (p.codes.key_scale) prefetch_to_l2(p.codes.key_scale + first_channel(p, index) + col);
+  if (const int64_t position = p.positions[token]; p.cos && position >= 0 && position < p.position_limit) {
+    const int64_t at = (position * p.head_size + col) / 2;
+    prefetch_to_l2(p.cos + at), prefetch_to_l2(p.sin + at);
+  }
+}
+
 template <typename T, int kDim>
 __global__ void __launch_bounds__(kMaxTree) code_heads_kernel(const __grid_constant__ CodingWork p) {
   constexpr int kLanes = HeadPart<T, kDim>::kLanes;
   const unsigned block = blockIdx.x % p.blocks_each, among_all = blockIdx.x / p.blocks_each;
-  take_turn();
+  const int index = block * (kMaxTree / kLanes) + threadIdx.x / kLanes;
+  wait_for_earlier_kernel();
+  allow_early_start();  // only now, as the decode kernel reads the step and the old slots before its own wait
+  prefetch_head<T, kDim>(p, among_all, index);
   const int batch = row_of(p, among_all);
   Run run;
   if (p.runs) {
@@ -70,8 +99,7 @@ __global__ void __launch_bounds__(kMaxTree) code_heads_kernel(const __grid_const
   } else if (p.ancestors && block + 1 == p.blocks_each) {
     pack_ancestors(p, run, token, p.placed.bits);
   } else {
-    code_head<T, kDim>(p, run, token, block * (kMaxTree / kLanes) + threadIdx.x / kLanes,
-                       run.has(token) ? place_of(p, batch, run.slot_of(token)) : -1);
+    code_head<T, kDim>(p, run, token, index, run.has(token) ? place_of(p, batch, run.slot_of(token)) : -1);
   }
 }
 

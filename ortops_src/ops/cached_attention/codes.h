@@ -20,14 +20,14 @@ ORTOPS_ANY_DEVICE int64_t scales_at(const CachedAttentionParams& p, int place, i
   return 2 * (int64_t{place} * p.kv_heads + kv_head);
 }
 
-// A key's channel as the cache has it, and a query's to match. `index` counts the heads of q, then k, then v.
-ORTOPS_ANY_DEVICE float smoothed(const CachedAttentionParams& p, int index, int col, float x) {
-  if (index >= p.heads + p.kv_heads) return x;
-  const bool is_query = index < p.heads;
-  const int channel = (is_query ? index / (p.heads / p.kv_heads) : index - p.heads) * p.head_size + col;
-  const float scale = p.codes.key_scale ? p.codes.key_scale[channel] : 1;
-  if (is_query) return x * scale;
-  return (p.codes.key_offset ? x - p.codes.key_offset[channel] : x) / scale;
+// Of a head of q or k, among those of key_offset and key_scale. `index` counts the heads of q, and then of k.
+ORTOPS_ANY_DEVICE int first_channel(const CachedAttentionParams& p, unsigned index) {
+  return (index < unsigned(p.heads) ? index * p.kv_heads / p.heads : index - p.heads) * p.head_size;
+}
+
+// A key's channel as the cache has it, or a query's to match.
+ORTOPS_ANY_DEVICE float smoothed(float x, float offset, float scale, bool is_query) {
+  return is_query ? x * scale : (x - offset) / scale;
 }
 
 }  // namespace ortops

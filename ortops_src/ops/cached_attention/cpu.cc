@@ -127,6 +127,15 @@ void round_to_dtype(const Params& p, std::span<float> values) {
   });
 }
 
+void smooth(const Params& p, int index, std::span<float> head) {
+  const float *offsets = p.codes.key_offset, *scales = p.codes.key_scale;
+  round_to_dtype(p, head);
+  for (int channel = first_channel(p, index); float& x : head) {
+    x = smoothed(x, offsets ? offsets[channel] : 0, scales ? scales[channel] : 1, index < p.heads);
+    ++channel;
+  }
+}
+
 void write_head(const Params& p, bool is_value, int place, int kv_head, std::span<const float> head) {
   void* cache = (is_value ? p.v : p.k).data;
   const int64_t offset = offset_in(p.k, p, 0, place, kv_head);
@@ -164,10 +173,7 @@ void place_token(const Params& p, const Run& run, int batch, int token, void* q)
     cpu::load_floats(p.q.data, p.dtype, offset_in(p.q, p, 0, run.start + token, index), p.head_size, values);
     if (p.q_norm && !is_value) normalise(p, head, is_query ? p.q_norm : p.k_norm);
     if (p.cos && !is_value) rotate(p, head, p.positions[run.start + token]);
-    if (p.codes.are_used) {
-      round_to_dtype(p, head);
-      for (int col = 0; col < p.head_size; ++col) head[col] = smoothed(p, index, col, head[col]);
-    }
+    if (p.codes.are_used && !is_value) smooth(p, index, head);
     if (is_query) {
       cpu::store_floats(values, p.head_size, q, p.dtype, offset_in(p.y, p, 0, run.start + token, index));
     } else {

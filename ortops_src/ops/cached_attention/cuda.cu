@@ -60,13 +60,19 @@ void cached_attention_cuda(const CachedAttentionParams& given, Context& context)
   for (const float** table : {&p.cos, &p.sin}) {
     if (*table) align(*table, p.position_limit * p.head_size / 2 * sizeof(float), context);
   }
+  for (const float** channels : {&p.codes.key_offset, &p.codes.key_scale}) {
+    if (*channels) align(*channels, p.kv_heads * p.head_size * sizeof(float), context);
+  }
   dispatch_float(p.dtype, [&]<typename T>() {
     if (p.norms_all_heads) apply_whole_norms<T>(p, context);
     const int most_tokens = most_decoded_tokens(p);
     if (p.codes.are_used) return coded_attention_cuda(p, most_tokens, context);
     dispatch_head_size<64, 128, kMaxHeadSize>(p.head_size, [&]<int kDim>() {
       if (most_tokens < p.queries) launch_prefill<T, kDim>(p, most_tokens + 1, context);
-      if (most_tokens) launch_decode<DecodeTiling<T, kDim>>(p, most_tokens, context);
+      if (!most_tokens) return;
+      launch_decode<DecodeTiling<T, kDim>>(p, most_tokens, context, [&] {
+        return p.ancestors ? place_tree<T, kDim>(p, most_tokens, context) : PlacedTree{};
+      });
     });
   });
 }

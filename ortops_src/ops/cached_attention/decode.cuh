@@ -53,10 +53,9 @@ auto decode_kernel_for(const CachedAttentionParams& p) {
   return decode_attention_kernel<Tile, Scores::kOfAny>;
 }
 
-// With an 8-bit cache, an earlier launch has `placed` the heads.
-template <typename Tile>
-void launch_decode(const CachedAttentionParams& p, int most_tokens, Context& context,
-                   PlacedTree placed = {}) {
+// place() comes just before the kernel, and gives what it has placed of the heads, if anything.
+template <typename Tile, typename Place>
+void launch_decode(const CachedAttentionParams& p, int most_tokens, Context& context, Place place) {
   using T = typename Tile::T;
   const auto kernel = decode_kernel_for<Tile>(p);
   DecodeWork work{p, most_tokens, p.heads / p.kv_heads};
@@ -104,10 +103,7 @@ void launch_decode(const CachedAttentionParams& p, int most_tokens, Context& con
     splits.values = static_cast<float4*>(context.scratch(shares * (packs * sizeof(float4) + sizeof(float2))));
     splits.levels_and_sums = reinterpret_cast<float2*>(splits.values + shares * packs);
   }
-  if constexpr (!Tile::kHasCodes) {
-    if (p.ancestors) placed = place_tree<T, Tile::kDim>(p, most_tokens, context);
-  }
-  work.placed = placed;
+  work.placed = place();
   launch(kernel, blocks, Tile::kThreads, stream_of(context), work,
          Tile::shared_bytes(work.stages, in_cluster ? received : 0),
          in_grid ? Start::kTogether : Start::kEarly, in_cluster ? splits.count : 1);

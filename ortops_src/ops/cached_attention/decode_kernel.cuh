@@ -167,19 +167,14 @@ class DecodeBlock {
     }
     if (p.paging.table) prefetch_indices();
     const bool is_sound = has_sound_bounds(p);
-    if (p.row_starts) fill_tokens_from(is_sound ? p.row_starts[p.batch] : 0, is_sound ? 0 : ~0u);
-    if (!share_count) return;
-    run = find_run(p, batch, 0, is_sound ? p.most_tokens : 0);
-    if (has_tree()) {
-      shared.tree.read(p.placed.bits + int64_t{run.start} * kTreeWords, run.size, shared.tokens, rows);
-      __syncthreads();
-    }
-    choose_slots();
-#pragma unroll 1
-    for (int stage = 0; stage < p.stages; ++stage) fetch(first_key() + stage * Tile::kRound, stage);
     if constexpr (Tile::kHasCodes) {
-      if (begin < end) read_queries();
+      start_on_codes(is_sound);
+      if (!share_count) return;
     } else {
+      if (p.row_starts) fill_rowless(is_sound);
+      if (!share_count) return;
+      find_slots(is_sound);
+      start_stages();
       if (begin < end) has_tree() ? read_queries() : place_heads();
     }
     __syncthreads();
@@ -190,6 +185,38 @@ class DecodeBlock {
   }
 
  private:
+  __device__ __forceinline__ void find_slots(bool is_sound) {
+    run = find_run(p, batch, 0, is_sound ? p.most_tokens : 0);
+    if (has_tree()) {
+      shared.tree.read(p.placed.bits + int64_t{run.start} * kTreeWords, run.size, shared.tokens, rows);
+      __syncthreads();
+    }
+    choose_slots();
+  }
+
+  __device__ __forceinline__ void start_stages() const {
+#pragma unroll 1
+    for (int stage = 0; stage < p.stages; ++stage) fetch(first_key() + stage * Tile::kRound, stage);
+  }
+
+  // The kernel before this one writes the queries, a tree's mask and the new slots. All else is read beside
+  // it.
+  __device__ __forceinline__ void start_on_codes(bool is_sound) {
+    if (has_tree()) wait_for_earlier_kernel();
+    if (share_count) {
+      find_slots(is_sound);
+      if (min(end, begin + p.stages * Tile::kRound) > run.slot) wait_for_earlier_kernel();
+      start_stages();
+    }
+    wait_for_earlier_kernel();
+    if (begin < end) read_queries();
+    fill_rowless(is_sound);
+  }
+
+  __device__ __forceinline__ void fill_rowless(bool is_sound) const {
+    fill_tokens_from(is_sound ? p.row_starts[p.batch] : 0, is_sound ? 0 : ~0u);
+  }
+
   // A prefetch to L2 does no harm, whatever the earlier kernel writes. So the lengths and the block table
   // that steer it may be stale.
   __device__ __forceinline__ void prefetch_caches() const {
@@ -332,21 +359,14 @@ class DecodeBlock {
             __ballot_sync(~0u, mine < end && shared.tree.any_row_sees(mine - run.tree_start(p)));
       const int place = place_of(p, batch, key);
       wanted = wanted.from(place < 0 ? kKeys : first_seen - key);
-      uint64_t policy;
-      if (p.evicted_first > 0) {
-        asm("createpolicy.fractional.L2::evict_first.b64 %0, %1;" : "=l"(policy) : "f"(p.evicted_first));
-      } else {
-        asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
-      }
-      start_tile(tile_of(stage), max(place, 0), wanted.words[0], policy);
+      start_tile(tile_of(stage), max(place, 0), wanted.words[0]);
     }
     commit_copies();
   }
 
   // From the slot at `place` on. Those without a bit in `wanted` become zeros.
   template <typename Tiles>
-  __device__ __forceinline__ void start_tile(Tiles& tiles, int place, uint32_t wanted,
-                                             uint64_t policy) const {
+  __device__ __forceinline__ void start_tile(Tiles& tiles, int place, uint32_t wanted) const {
     if constexpr (Tile::kHasCodes) {
       // The other kv heads' blocks read the same sectors, so the scales stay in L2.
       if (const int key = threadIdx.x % 32; key < kKeys) {
@@ -360,6 +380,12 @@ class DecodeBlock {
     const RowCover<Rows, 32> cover;
     const uint32_t to = shared_address(tiles.k[cover.row] + cover.col);
     const int64_t from = (place + cover.row) * p.k.token_stride + cover.col;
+    uint64_t policy;
+    if (p.evicted_first > 0) {
+      asm("createpolicy.fractional.L2::evict_first.b64 %0, %1;" : "=l"(policy) : "f"(p.evicted_first));
+    } else {
+      asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+    }
     unrolled<2 * kKeys / cover.kRowStep>([&](int i) {
       const int row = i * cover.kRowStep;  // of the keys' tile and the values' together
       unrolled<kDim / cover.kColStep>([&](int part) {
@@ -506,7 +532,7 @@ __global__ void __launch_bounds__(Tile::kThreads)
   DecodeBlock<Tile, kScores> block(p, *reinterpret_cast<typename Tile::Shared*>(decode_memory));
   allow_early_start();
   block.prepare();
-  wait_for_earlier_kernel();
+  Tile::kHasCodes ? see_ended_kernels() : wait_for_earlier_kernel();
   block.compute();
 }
 
