@@ -255,7 +255,7 @@ def test_a_second_export_replaces_only_its_own_files(tmp_path):
         (torch.nn.Linear(2, 2), {}, TypeError, "Linear is not a transformers model"),
         ("/no/such/folder", {}, ValueError, "/no/such/folder is not a transformers model"),
         ("any", {"dtype": torch.int8}, ValueError, "dtype is torch.int8, expected one of"),
-        ("any", {"quantize": "int4"}, ValueError, "quantize is 'int4'"),
+        ("any", {"quantize": "int3"}, ValueError, "quantize is 'int3'"),
     ],
     ids=["module", "folder", "dtype", "quantize"],
 )
