@@ -141,9 +141,12 @@ def normalised(
     x: Tensor, weight: Tensor, bias: Tensor | None, norm: str, eps: float, zero_centered: bool
 ) -> Tensor:
     """A folded norm as an op of its own."""
+    y: Tensor
     if norm == "rms":
-        return rms_norm(x, weight, eps, zero_centered=zero_centered)
-    return layer_norm(x, weight, bias, eps, zero_centered=zero_centered)
+        y = rms_norm(x, weight, eps, zero_centered=zero_centered)
+    else:
+        y = layer_norm(x, weight, bias, eps, zero_centered=zero_centered)
+    return y
 
 
 def fused_linear(

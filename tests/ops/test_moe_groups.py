@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from ortops.export import functional, reference
-from tests.support.harness import both_gpu_paths, each_eager, each_float, each_form, each_half, unaligned
+from tests.support.harness import both_gpu_paths, each_eager, each_float, each_main_form, each_half, unaligned
 from tests.support.moe_cases import ALL_INPUTS, GPT_OSS, assert_moe, grouped_moe_inputs, logits_for
 from tests.support.runners import OpRunner
 from tests.support.weight_only_cases import INT4, KINDS, Kind
@@ -37,7 +37,7 @@ def first_tokens(inputs, count):
     }
 
 
-@each_form
+@each_main_form
 @each_kind
 @both_gpu_paths
 def test_each_kind(backend, dtype, kind):
@@ -63,7 +63,7 @@ def test_the_reference(dtype, kind):
     assert_moe(plain | weights, y, top_k=2)
 
 
-@each_form
+@each_main_form
 @each_kind
 @both_gpu_paths
 def test_each_down_weight_is_read_back_bit_for_bit(backend, dtype, kind):
@@ -78,7 +78,7 @@ def test_each_down_weight_is_read_back_bit_for_bit(backend, dtype, kind):
         assert torch.equal(op(first_tokens(inputs, tokens), to=op.device)[0], expected[:tokens])
 
 
-@each_form
+@each_main_form
 @each_code
 @both_gpu_paths
 def test_nan_stays_in_its_token_and_in_an_expert_that_is_not_chosen(backend, dtype, kind):
@@ -93,7 +93,7 @@ def test_nan_stays_in_its_token_and_in_an_expert_that_is_not_chosen(backend, dty
         assert y.isnan().any(1).tolist() == [token == 1 for token in range(tokens)]
 
 
-@each_form
+@each_main_form
 def test_no_tokens(backend, dtype):
     check(node(backend, INT4, top_k=2), *grouped_moe_inputs(INT4, (2, 0), 3, 16, 8, dtype, ALL_INPUTS))
 

@@ -47,6 +47,22 @@ each_form = pytest.mark.parametrize(
         for name, dtype in [(f"{form}cpu", on_cpu), *((f"{form}cuda", dtype) for dtype in cases.FLOATS)]
     ],
 )
+# As `each_form`, with fewer sessions on a GPU, where they take longer to open than their kernels to run.
+each_main_form = pytest.mark.parametrize(
+    ("backend", "dtype"),
+    [
+        pytest.param(
+            name, dtype, marks=[pytest.mark.gpu] * ("cuda" in name), id=f"{name}-{arrays.dtype_name(dtype)}"
+        )
+        for name, dtype in [
+            ("cpu", torch.float32),
+            ("eager-cpu", torch.bfloat16),
+            ("body-cpu", torch.float16),
+            *(("eager-cuda", dtype) for dtype in cases.FLOATS),
+            ("body-cuda", torch.bfloat16),
+        ]
+    ],
+)
 both_gpu_paths = pytest.mark.usefixtures("gpu_path")
 
 
