@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from ortops.export import functional, reference
-from tests.support.harness import both_gpu_paths, each_eager, each_float, each_main_form, each_half, unaligned
+from tests.support.harness import both_gpu_paths, each_eager, each_float, each_half, each_main_form, unaligned
 from tests.support.moe_cases import ALL_INPUTS, GPT_OSS, assert_moe, grouped_moe_inputs, logits_for
 from tests.support.runners import OpRunner
 from tests.support.weight_only_cases import INT4, KINDS, Kind
