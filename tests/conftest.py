@@ -8,7 +8,8 @@ import onnxruntime as ort
 import pytest
 import torch
 
-from tests.support import hub, quick_exports
+from ortops.export import deferred
+from tests.support import heap, hub, quick_exports
 from tests.support.harness import gpu_problems, has_fp8_gemms
 
 
@@ -43,7 +44,8 @@ def pytest_configure(config):
     elif config.getoption("numprocesses", None):
         os.environ.setdefault("OMP_NUM_THREADS", "1")  # for the workers' numpy
     quick_exports.install()
-    gc.set_threshold(20_000)  # imports and traces make millions of objects
+    heap.tune()
+    deferred._TRIM_BYTES = 2**30  # test_export_memory.py has the real one, in a process of its own
 
 
 def pytest_collectstart():
@@ -91,7 +93,9 @@ def turn_on_the_gpu(config, is_alone):
 def pytest_runtest_protocol(item):
     """Shared fixtures use the GPU too, and so does an export's check in a test without the marker."""
     if gpu_problems():
-        return (yield)
+        result = yield
+        heap.freeze_survivors()  # not on a GPU, where a frozen cycle could keep its memory
+        return result
     is_alone = item.get_closest_marker("gpu") and item.get_closest_marker("whole_gpu")
     with turn_on_the_gpu(item.config, is_alone):
         if not is_alone:

@@ -32,6 +32,6 @@ def warm_up():
 # Large tensors reuse freed memory, where each would fault its pages in anew.
 ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)
 ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
-gc.set_threshold(20_000)
+gc.set_threshold(100_000)
 warm_up()
 gc.freeze()

@@ -223,4 +223,4 @@ def main(device, folder, layouts, names, exported_by_all):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    quick_exports.on_one_stack_chunk(main)(*sys.argv[1:])
