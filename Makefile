@@ -10,9 +10,9 @@ JOBS ?= auto
 ORT_INCLUDE ?= build/ort-header/include/onnxruntime/core/session
 NATIVE = $(shell find ortops_src tests examples -name '*.[ch]' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test test-gpu plans native asan sanitize memcheck racecheck initcheck bench build docs lint format abi
+.PHONY: demo test test-gpu plans native asan asan-build sanitize memcheck racecheck initcheck bench build docs lint format abi
 
-demo test plans native asan memcheck racecheck initcheck bench docs lint format: $(SETUP)
+demo test plans native asan asan-build memcheck racecheck initcheck bench docs lint format: $(SETUP)
 
 # REQUIREMENTS has further ones for pip, such as torch==2.13.0.
 build:
@@ -36,10 +36,11 @@ native: $(ORT_INCLUDE)/onnxruntime_c_api.h
 	ORT_INCLUDE=$(ORT_INCLUDE) $(RUN) -m pytest -q tests/runtime/native.py $(ARGS)
 
 # The CPU kernels under ASan and UBSan. -S keeps an editable install from taking the place of their build.
-ASAN = -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS -O1 -g1
-asan:
+ASAN = -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS -Og -g1
+asan-build:
 	ORTOPS_CUDA=OFF $(RUN) -m pip install --quiet --no-deps --upgrade --target build/asan/site \
 		-C build-dir=build/asan -C cmake.build-type=Debug -C cmake.define.CMAKE_CXX_FLAGS_DEBUG="$(ASAN)" -C install.strip=false .
+asan: asan-build
 	PYTHONPATH=build/asan/site:$$($(RUN) -c 'import site; print(*site.getsitepackages(), sep=":")') \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 $(RUN) -S -m tests.support.nodes cpu $(ARGS)
