@@ -19,11 +19,13 @@ template <int kMantissaBits, int kBias>
 uint32_t round_magnitude(float magnitude) {
   constexpr int kDropped = 23 - kMantissaBits;
   constexpr float kSmallestNormal = 1.0f / (1 << (kBias - 1));
-  if (magnitude < kSmallestNormal) {
-    return static_cast<uint32_t>(std::nearbyint(magnitude * (1 << (kBias - 1 + kMantissaBits))));
-  }
+  // Its last place is the smallest subnormal, so adding it rounds. Unlike nearbyint, that vectorises.
+  constexpr float kRounder = kSmallestNormal * (1 << kDropped);
+  const uint32_t subnormal =
+      std::bit_cast<uint32_t>(magnitude + kRounder) - std::bit_cast<uint32_t>(kRounder);
   const uint32_t bits = std::bit_cast<uint32_t>(magnitude) - ((127 - kBias) << 23);
-  return (bits + (1 << (kDropped - 1)) - 1 + (bits >> kDropped & 1)) >> kDropped;
+  const uint32_t normal = (bits + (1 << (kDropped - 1)) - 1 + (bits >> kDropped & 1)) >> kDropped;
+  return magnitude < kSmallestNormal ? subnormal : normal;
 }
 
 struct Float16 {
@@ -32,7 +34,7 @@ struct Float16 {
   explicit Float16(float value) {
     const uint32_t magnitude =
         std::isnan(value) ? 0x7e00 : std::min(round_magnitude<10, 15>(std::fabs(value)), 0x7c00u);
-    bits = std::signbit(value) << 15 | magnitude;
+    bits = (std::bit_cast<uint32_t>(value) >> 16 & 0x8000) | magnitude;
   }
 
   operator float() const {
