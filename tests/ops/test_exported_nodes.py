@@ -16,6 +16,7 @@ from ortops.export.ops.embedding import EMBEDDING_GRAD
 from tests.support import cases, memo
 from tests.support.adaptive_cases import adaptive_inputs
 from tests.support.cache_cases import cache_inputs, rotary_inputs
+from tests.support.coded_cases import coded_inputs
 from tests.support.harness import DEVICES, each_device, has_fp8_gemms, on_gpu, open_session, run_stock
 from tests.support.linear_cases import fused_linear_inputs
 from tests.support.logits_cases import adjust_inputs
@@ -324,6 +325,16 @@ def engine_calls(n):
             "paged_attention", with_trees(paged(F16), n) | extras, num_heads=4, **options
         ),
         "paged_attention_cross": call("paged_attention", paged(F32, cross=True), num_heads=4),
+        "quant_paged_attention": call(
+            "quant_paged_attention", coded_inputs(paged(BF16), offset=True), num_heads=4
+        ),
+        "quant_paged_attention_all": call(
+            "quant_paged_attention",
+            coded_inputs(with_trees(paged(F16), n), scale=True) | extras,
+            num_heads=4,
+            max_prefills=64,
+            **options,
+        ),
         "adjust_logits": call("adjust_logits", dict(list(adjusted.items())[:5])),
         "adjust_logits_all": call("adjust_logits", adjusted | {"timestamp_ids": ints([[3, 7, 9]] * n)}),
         "token_log_probs": call("token_log_probs", scored),

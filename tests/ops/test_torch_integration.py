@@ -41,6 +41,8 @@ class EveryOp(nn.Module):
         self.register_buffer("slopes", ops.alibi_slopes(2))
         self.register_buffer("tree", torch.tensor([[[0, 1], [0, 2], [-1, -1]]], dtype=torch.int32))
         self.register_buffer("words", ops.pack_4bit(torch.randint(0, 16, (16, 16), dtype=torch.uint8)))
+        self.register_buffer("keys", torch.randint(-127, 128, (1, 16, 1, 8), dtype=torch.int8))
+        self.register_buffer("values", torch.randn(1, 16, 1, 8).to(torch.float8_e4m3fn))
         self.eval()
 
     def forward(self, x):
@@ -110,9 +112,13 @@ class EveryOp(nn.Module):
         paged = ops.paged_attention(
             qkv, zero, bounds, zero + 3, zero[None], cache, cache, num_heads=2, balance=0
         )
+        codes = self.keys, self.values, cache[..., :2].abs() / 64
+        coded = ops.quant_paged_attention(
+            x[:1, 0].repeat(1, 2), zero, bounds, zero + 3, zero[None], *codes, num_heads=2
+        )
         penalty = self.gain[:1].abs()
         logits = ops.adjust_logits(paged[0], zero[None], bounds + 2, bounds, zero, repetition_penalty=penalty)
-        return *paged, logits, *ops.token_log_probs(logits, zero, top=2)
+        return *paged, coded[0], logits, *ops.token_log_probs(logits, zero, top=2)
 
     def speculate(self, x, draft_ids):
         ops, paths, lengths = self.ops, self.tree, self.tree[:, 0, 0]
