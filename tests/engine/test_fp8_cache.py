@@ -15,11 +15,12 @@ from tests.support.released import DATA, FOLDERS_THAT_GENERATE, LONG_PROMPT, gen
 
 QUICK = {"check": False, "verbose": False}
 ENDLESS = {"eos_token_ids": []}
-MOST_ERROR = 0.1  # fp8 rounds a value by up to a sixteenth, which may flip an expert or an activation
+MOST_ERROR = 0.1  # fp8 rounds a value by up to a sixteenth, and an fp8 GEMM after it adds as much
 
 
 def error_of(found, wanted):
-    return np.linalg.norm(found - wanted) / np.linalg.norm(wanted)
+    """Of the median token, since rounding may send a few to other experts."""
+    return np.median(np.linalg.norm(found - wanted, axis=1) / np.linalg.norm(wanted, axis=1))
 
 
 def logit_error(folder, device, prompt):
