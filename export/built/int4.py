@@ -20,7 +20,7 @@ from ortops.export.built.families import adapter_for
 from ortops.export.deferred import converted, is_small, replace_tensors, values_of
 from ortops.export.quantization import int4
 from ortops.export.quantization.gptq import Rounded
-from ortops.export.quantization.samples import Inputs, spread
+from ortops.export.quantization.samples import Inputs, first_tokens, spread
 from ortops.export.quantization.settings import KEPT, Quantization
 from ortops.export.quantization.storage import CodeFile, StoredWeight
 from ortops.export.traced.models import inference_copy
@@ -101,7 +101,8 @@ class _Pass:
         self._working.config._experts_implementation, self._working.config.return_dict = "eager", True
         self.result = _copy_on(model, model.device)
         self._waiting: dict[str, Callable[..., None]] = {}  # by the name of the module that a hook is on
-        self._is_real = torch.empty(0)
+        self._recorded: dict[str, list[Tensor]] = {}  # the inputs of those modules for lone first tokens
+        self._is_real, self._only_records = torch.empty(0), False
         self._advance: Callable[[int], object] = lambda _: None
         self.left: list[Left] = []
 
@@ -117,8 +118,15 @@ class _Pass:
 
     def _before(self, name: str, work: Callable[..., None]) -> None:
         def hook(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-            if waiting := self._waiting.pop(name, None):
-                waiting(*(x.reshape(len(self._is_real), -1)[self._is_real] for x in inputs))
+            rows = [x.reshape(len(self._is_real), -1)[self._is_real] for x in inputs]
+            if self._only_records:
+                self._recorded[name] = [
+                    x.to("cpu", torch.bfloat16 if x.is_floating_point() else None) for x in rows
+                ]
+            elif waiting := self._waiting.pop(name, None):
+                for index, earlier in enumerate(self._recorded.pop(name, ())):
+                    rows[index] = torch.cat([rows[index], earlier.to(rows[index])])
+                waiting(*rows)
                 self._advance(1)
 
         self._waiting[name] = work
@@ -180,7 +188,16 @@ class _Pass:
     def _round_head(self, name: str, weight: Tensor, rows: Tensor) -> None:
         self._replace([name], "weight", self._file.add_int8(name, *int4.round_head(name, weight, rows)))
 
+    def _record_first_tokens(self, examples: Sequence[Inputs]) -> None:
+        """In a pass of their own, as padding them to the samples' length would cost far more."""
+        ids = first_tokens(examples, self._working.config.vocab_size).to(self._device)
+        self._is_real, self._only_records = torch.ones_like(ids[:, 0], dtype=torch.bool), True
+        parity.run_eager(self._working, Example((), {"input_ids": ids, "use_cache": False}))
+        self._only_records = False
+
     def run(self, examples: Sequence[Inputs]) -> None:
+        if not self._working.config.is_encoder_decoder:  # whose decoder always starts with the same token
+            self._record_first_tokens(examples)
         inputs, self._is_real = _batch(self._working, examples, self._device)
         self._advance = counting(len(self._waiting), "layer")
         parity.run_eager(self._working, Example((), inputs | {"use_cache": False}))

@@ -15,6 +15,7 @@ Inputs = dict[str, Tensor]  # of one sequence, without padding
 Item = TypeVar("Item")
 
 _PASSAGE_CHARACTERS, _PASSAGE_TOKENS, _MOST_PASSAGES = 4000, 1024, 20
+_OWN_OPENINGS, _OTHER_OPENINGS = 32, 224
 _TEXT_TOKENS, _MOST_TEXTS = 512, 200
 
 
@@ -58,6 +59,16 @@ def listed_examples(calibration: Iterable[Any]) -> list[Any]:
 def spread(items: Sequence[Item], most: int) -> list[Item]:
     count = min(len(items), most)
     return [items[index * len(items) // count] for index in range(count)]
+
+
+def first_tokens(examples: Sequence[Inputs], vocabulary: int) -> Tensor:
+    """[count, 1]: those of a decoder's examples, and an even sample of all tokens.
+
+    The first token becomes an attention sink, with activations unlike any other's. A few passages show too
+    few of them, and a sink that rounding spoils harms its whole sequence, or overflows fp16.
+    """
+    own = [int(inputs["input_ids"][0, 0]) for inputs in examples] * _OWN_OPENINGS
+    return torch.tensor(own[:_OWN_OPENINGS] + spread(range(vocabulary), _OTHER_OPENINGS))[:, None]
 
 
 def _passages(texts: Sequence[str]) -> list[str]:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ortops.export.options import Options, Source
-from ortops.export.quantization.samples import Samples
+from ortops.export.quantization.samples import Samples, first_tokens
 from ortops.export.traced.exporter import TracedExport
 from ortops.export.traced.models import inference_copy
 from ortops.export.verify import parity
@@ -33,13 +33,16 @@ def trace_forward_pass(stage: Stage, source: Source, options: Options) -> Traced
         refill = (lambda example: example) if source.examples else tokens.refill
         reference = parity.Reference.for_pretrained(model, cast, refill)
         reference = reference._replace(module=source.with_head(reference.module))
+    samples = source.samples and _shaped_like(source.samples, examples[0])
+    if samples and _needs_first_tokens(source, options):
+        samples = _with_first_tokens(samples, model.config.vocab_size)
     export = TracedExport(
         stage,
         module,
         examples,
         axes,
         options,
-        samples=source.samples and _shaped_like(source.samples, examples[0]),
+        samples=samples,
         reference=reference,
         unread=source.unread or (),
     )
@@ -59,6 +62,30 @@ def _with_two_rows(example: dict[str, Any], axes: Mapping[str, Any]) -> list[dic
     if all(len(example[name]) > 1 for name in batched):
         return []
     return [example | {name: torch.cat([example[name]] * 2) for name in batched}]
+
+
+def _needs_first_tokens(source: Source, options: Options) -> bool:
+    """For a decoder in int4, unless the caller chose its inputs or their sizes."""
+    model, settings = source.model, options.quantization
+    is_decoder = (
+        model.can_generate() and model.main_input_name == "input_ids" and not model.config.is_encoder_decoder
+    )
+    return bool(
+        is_decoder
+        and settings
+        and settings.is_weight_only
+        and not (source.examples or options.dynamic_shapes)
+    )
+
+
+def _with_first_tokens(samples: Samples, vocabulary: int) -> Samples:
+    """Each is followed by another, as a traced graph may need two tokens."""
+    like, ids = samples.calibration[0], first_tokens(samples.calibration, vocabulary)
+    batch = {
+        name: x[:, :2].expand(len(ids), -1) if isinstance(x, torch.Tensor) else x for name, x in like.items()
+    }
+    batch["input_ids"] = torch.cat([ids, ids.flip(0)], 1).to(like["input_ids"])
+    return samples._replace(calibration=[*samples.calibration, batch])
 
 
 def _shaped_like(samples: Samples, traced: dict[str, Any]) -> Samples:

@@ -9,7 +9,7 @@ from torch import nn
 
 from ortops import Generator, cli
 from ortops.export import ParityError, export_pretrained, to_onnx
-from ortops.export.quantization import program_int4
+from ortops.export.quantization import int4, program_int4
 from ortops.export.traced import fusion
 from ortops.export.traced.fusion.graph import arguments, set_arguments
 from ortops.formats import four_bit
@@ -135,8 +135,25 @@ def test_the_error_is_least_on_tokens_like_those_of_calibration(tmp_path, name):
     assert errors[0] < 0.8 * errors[1]
 
 
-def test_padding_does_not_count_in_calibration(tmp_path):
+@pytest.mark.parametrize("cache", [True, False], ids=["built", "traced"])
+def test_calibration_sees_many_first_tokens(tmp_path, monkeypatch, cache):
+    """The first position has a channel to itself, as an attention sink does."""
+    model, seen = build("gpt2", n_layer=1), {}
+    model.transformer.wpe.weight[0, 5] = 30
+
+    def recording(name, rows, hessian_of=int4.hessian_of):
+        seen[name] = rows
+        return hessian_of(name, rows)
+
+    monkeypatch.setattr(int4, "hessian_of", recording)
+    quantised(model, tmp_path, cache=cache, check=False)
+    rows = seen["transformer.h.0.attn.c_attn"]
+    assert len(rows[rows[:, 5] > 0.9 * rows[:, 5].max()].unique(dim=0)) >= 99
+
+
+def test_padding_does_not_count_in_calibration(tmp_path, monkeypatch):
     """Token 0 pads the shorter sequences, and is in none of them."""
+    monkeypatch.setattr("ortops.export.built.int4.first_tokens", lambda *_: torch.tensor([[3]]))
     model, written = build("llama"), []
     calibration = calibration_for(model)
     for value in (0.1, 50.0):
