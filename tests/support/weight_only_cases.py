@@ -1,11 +1,13 @@
 """Weights in groups, with the values that they stand for, and WeightOnlyLinear's float64 check."""
 
+import math
 from typing import NamedTuple
 
 import torch
 
 from ortops.export import functional, reference
 from ortops.export.ops.activation import activated_width
+from ortops.export.ops.weight_only import dequantize_reference
 
 
 class Kind(NamedTuple):
@@ -109,7 +111,22 @@ def weight_only_inputs(kind, shape, outputs, dtype, names="", *, activation="non
     return inputs | {name: optional[name]() for name in names.split()}, weight
 
 
-def assert_weight_only(inputs, weight, y, *, activation=None, norm="rms", eps=1e-6, zero_centered=False, **_):
+def assert_weight_only(inputs, weight, y, **options):
+    """The CUDA kernel for one or two rows of int4 in groups of 128 multiplies the weight unrounded."""
+    *rows, columns = inputs["x"].shape
+    codes, scale = inputs["weight"], inputs["weight_scale"]
+    is_int4 = codes.dtype == torch.int32 and not options.get("fp4")
+    try:
+        _assert_product(inputs, weight, y, **options)
+    except AssertionError:
+        if not (y.is_cuda and math.prod(rows) <= 2 and is_int4 and len(scale) == -(-columns // 128)):
+            raise
+        zero_point = inputs.get("zero_point")
+        exact = dequantize_reference(codes, scale, zero_point, columns=columns, group_size=128, fp4=False)
+        _assert_product(inputs, exact, y, **options)
+
+
+def _assert_product(inputs, weight, y, *, activation=None, norm="rms", eps=1e-6, zero_centered=False, **_):
     """Holds y to float64, in which only the weight and the norm's result are rounded."""
     dtype, step, weight = inputs["x"].dtype, torch.finfo(y.dtype).eps, weight.to(y.device).double()
     floats = ("x", "bias", "norm_weight", "norm_bias", "residual")

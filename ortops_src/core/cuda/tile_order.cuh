@@ -47,13 +47,11 @@ class OneGroup {
 };
 
 // Groups whose sizes only the device knows. Whole warps call these. A lane holds one of 32 groups at a time.
-template <int kTileRows>
-class ListedGroups {
+template <int kTileRows, typename Starts>
+class GroupsFrom {
  public:
   // `starts` is [count + 1].
-  __device__ ListedGroups(const int32_t* starts, int count) : starts_(starts), count_(count) {
-    read_groups(0);
-  }
+  __device__ GroupsFrom(Starts starts, int count) : starts_(starts), count_(count) { read_groups(0); }
 
   __device__ unsigned tile_rows() const {
     unsigned sum = 0;
@@ -91,11 +89,14 @@ class ListedGroups {
     end_ += earlier_tile_rows;
   }
 
-  const int32_t* starts_;
+  Starts starts_;
   int count_, first_ = 0;
   int start_, rows_;  // of the lane's group
   unsigned end_;      // of its rows of tiles
 };
+
+template <int kTileRows>
+using ListedGroups = GroupsFrom<kTileRows, const int32_t*>;
 
 struct GemmTile {
   RowGroup group;

@@ -96,4 +96,19 @@ bool try_few_rows(const FusedQuantLinearParams& given, Context& context) {
   return try_launch(work, context);
 }
 
+bool try_few_rows(const WeightOnlyParams& given, Context& context) {
+  const MatmulParams& p = given.linear.matmul;
+  const int most_bytes = uses_tma() ? 4 * kMostHeldBytes : kMostHeldBytes;  // of x
+  if (!weight_only::can_unpack(given.weight, p.a, p.dtype) || !fits(p.m, p.n, p.k, 8) ||
+      2 * p.m * p.k > most_bytes)
+    return false;
+  Work work = work_of(p);
+  work.weight = given.weight.codes, work.weight_pairs = given.weight.row_bytes() / 2;
+  work.in_groups = given.weight, work.format = weight_only::format_of(given.weight);
+  work.x_panels = 2 * weight_only::chunks_in_line(work.format);
+  if (given.linear.norm)
+    add_norm(work, *given.linear.norm), work.starts_early &= given.linear.norm_is_constant;
+  return try_launch(work, context);
+}
+
 }  // namespace ortops::cuda

@@ -17,12 +17,8 @@ constexpr int kMostHeldBytes = 32 << 10;  // of an x without a norm
 
 // Gives the blocks. All take the same number of passes, or nearly.
 template <typename Form>
-int divide(Work& work, int most_warps = kWarps) {
+int divide_in_passes(Work& work, int most_warps, int most_half_rows) {
   const int multiprocessors = device_attribute(cudaDevAttrMultiProcessorCount);
-  // Each pass reads x again, unless it is held. Then few rows are best, if k has a share for every warp.
-  const int most_half_rows = !Form::kHoldsX                                           ? 32
-                             : work.weight_pairs < kWarps * Form::kDepth * kLinePairs ? 16
-                                                                                      : 8;
   const int pairs = work.gated ? work.y_cols : ceil_div(work.y_cols, 2);
   const int passes_each = ceil_div(pairs, multiprocessors * most_half_rows);
   work.half_rows = std::max<int>(ceil_div(pairs, multiprocessors * passes_each), 8);
@@ -37,6 +33,19 @@ int divide(Work& work, int most_warps = kWarps) {
   return ceil_div(work.passes, passes_each);
 }
 
+template <typename Form>
+int divide(Work& work, int most_warps = kWarps) {
+  // Each pass reads x again, unless it is held. Then few rows are best, if k has a share for every warp.
+  int best = !Form::kHoldsX ? 32 : work.weight_pairs < kWarps * Form::kDepth * kLinePairs ? 16 : 8;
+  // Unpacking takes time, so no warp should idle. A pass's end takes about half as long as a step.
+  for (int half_rows = 8, least = INT_MAX; Form::kUnpacks && half_rows <= 8 * most_warps; half_rows *= 2) {
+    const int blocks = divide_in_passes<Form>(work, most_warps, half_rows);
+    const int cost = ceil_div(work.passes, blocks) * (2 * work.steps + 1);
+    if (cost < least) least = cost, best = half_rows;
+  }
+  return divide_in_passes<Form>(work, most_warps, best);
+}
+
 // Gives the bytes of shared memory, which exceed `room` only if two stages do.
 template <typename Form>
 int lay_out(Work& work, int blocks, int room, int most_stages) {
@@ -44,7 +53,7 @@ int lay_out(Work& work, int blocks, int room, int most_stages) {
   const int x_bytes = Form::kHoldsX ? 0 : work.step_panels * 8 * Form::kGroups * kLineBytes;
   work.copied_bytes = weight_bytes + x_bytes;
   work.stage_bytes = ceil_div(weight_bytes, 1024) * 1024 + x_bytes;
-  const int held = Form::kHoldsX ? work.steps * work.step_panels * work.rows * kLineBytes : 0;
+  const int held = Form::kHoldsX ? work.steps * work.step_panels * work.x_panels * work.rows * kLineBytes : 0;
   const int shares = (work.k_warps - 1) * work.row_warps * Form::kGroups * 32 * sizeof(float4);
   const int steps_each = ceil_div(work.passes, blocks) * work.steps;
   work.stages = std::min({std::max((room - held - shares) / work.stage_bytes, 2), most_stages, steps_each});
@@ -69,6 +78,9 @@ void dispatch_form(const Work& work, Body body) {
     body.template operator()<Form<T, Q, kMostGroups, false>>();
   };
   const auto with_result = [&]<typename T>() {
+    if (work.in_groups.codes && work.format == weight_only::Format::kInt4ByChunk && work.rows <= 2)
+      return body.template operator()<Form<T, T, 1, true, Scaling::kOfSums>>();
+    if (work.in_groups.codes) return body.template operator()<Form<T, T, 1, true, Scaling::kOfWeights>>();
     if (work.operand_dtype == DType::kInt8) return with_types.template operator()<T, int8_t>();
     if (work.operand_dtype == DType::kFloat8E4M3) return with_types.template operator()<T, __nv_fp8_e4m3>();
     with_types.template operator()<T, T>();

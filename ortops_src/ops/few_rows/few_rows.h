@@ -4,11 +4,13 @@
 
 #include "ops/matmul/fused_linear.h"
 #include "ops/quant_linear/quant_linear.h"
+#include "ops/weight_only/weight_only.h"
 
 namespace ortops::cuda {
 
 bool try_few_rows(const FusedLinearParams& params, Context& context);
 bool try_few_rows(const QuantLinearParams& params, Context& context);
 bool try_few_rows(const FusedQuantLinearParams& params, Context& context);
+bool try_few_rows(const WeightOnlyParams& params, Context& context);
 
 }  // namespace ortops::cuda

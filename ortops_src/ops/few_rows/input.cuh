@@ -33,8 +33,8 @@ class HeldInput {
       my_scale = pinned(
           pack == 0 ? memory + p.statistics_offset + offsetof(RowStatistics, row_scales) + 4 * row : 0u);
     // The last step may reach past k.
-    for (int index = p.x_pairs / 8 + pack; has_row && index < 8 * p.steps * p.step_panels << halved;
-         index += 32 * team)
+    for (int index = p.x_pairs / 8 + pack;
+         has_row && index < 8 * p.steps * p.step_panels * p.x_panels << halved; index += 32 * team)
       halved ? void(shared_at<uint2>(place_of(index)) = {}) : void(shared_at<uint4>(place_of(index)) = {});
   }
 

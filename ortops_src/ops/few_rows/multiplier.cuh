@@ -3,6 +3,7 @@
 
 #include "core/cuda/sixteen_bit.cuh"
 #include "ops/few_rows/output.cuh"
+#include "ops/few_rows/unpacking_multiplier.cuh"
 
 namespace ortops::cuda::few_rows {
 
@@ -70,5 +71,8 @@ class Multiplier {
   const Work& p;
   uint32_t my_weights[kDepth], my_x[kDepth], x_step;
 };
+
+template <typename Form>
+using MultiplierOf = std::conditional_t<Form::kUnpacks, UnpackingMultiplier<Form>, Multiplier<Form>>;
 
 }  // namespace ortops::cuda::few_rows

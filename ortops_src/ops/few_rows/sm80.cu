@@ -118,10 +118,12 @@ __global__ void __launch_bounds__(32 * kWarps, 2) few_rows_sm80_kernel(const __g
     Output<Form> output(p, memory, row_warp, k_warp);
     output.read_row_scales();
     output.read_addends();
-    const Multiplier<Form> multiplier(p, memory, row_warp, k_warp);
+    MultiplierOf<Form> multiplier(p, memory, row_warp, k_warp);
+    if constexpr (Form::kUnpacks) multiplier.start();
     input.finish_norm_weight();
     input.template finish_reading<kMostStages>(multiplies ? p.stages : 0);
     output.take_held_row_scales();
+    if constexpr (Form::kUnpacks) multiplier.finish_start();
     if (multiplies) multiplier.run(ring, output);
   } else if (multiplies) {
     ring.fill();

@@ -10,7 +10,7 @@ namespace {
 static_assert(kLinePairs == kPanelCols);
 constexpr int kMostStages = 16;
 
-// A large weight takes a whole multiprocessor's memory. Two such blocks side by side are far slower.
+// A large weight takes a whole multiprocessor's memory. Two of its blocks side by side are far slower.
 constexpr int kSharedBytes = 226 << 10;
 
 struct HopperWork : Work {
@@ -26,7 +26,7 @@ struct Signals {
 // A tensor map can count in panels only if they are whole. Otherwise each is a copy of its own.
 template <typename Form>
 __host__ __device__ __forceinline__ bool copies_by_panel(const Work& p) {
-  return sizeof(typename Form::Q) == 1 && p.weight_pairs % kPanelCols != 0;
+  return (sizeof(typename Form::Q) == 1 || Form::kUnpacks) && p.weight_pairs % kPanelCols != 0;
 }
 
 // One thread starts every copy.
@@ -41,11 +41,12 @@ __device__ __forceinline__ void produce(const HopperWork& p, Signals& signals, c
   };
   // The weight is read once, and should not push the activations and small caches out of L2.
   const auto start_weights = [&](const Cursor& at) {
+    // A pass beyond the weight only holds its multiprocessor, and TMA is slow to fill in zeros.
+    const int row = Form::kUnpacks && at.pass * p.pass_cols >= p.y_cols ? 0 : at.pass * p.pass_cols;
     signals.full[at.stage].arrive_and_expect(p.copied_bytes);
     for_copies(at, [&](int i, int col, int panel) {
       start_box(kEarlyEviction, p.weights, signals.full[at.stage],
-                memory + at.stage * p.stage_bytes + i * 2 * p.half_rows * kLineBytes, col,
-                at.pass * p.pass_cols, 0, panel);
+                memory + at.stage * p.stage_bytes + i * 2 * p.half_rows * kLineBytes, col, row, 0, panel);
     });
   };
   const auto start_x = [&](const Cursor& at) {
@@ -99,10 +100,10 @@ struct RingReader {
 
 // Few enough that the next kernel's block fits beside this one's, where their shared memory allows.
 template <typename Form>
-constexpr int kRegisters = sizeof(typename Form::Q) == 1 && Form::kHoldsX ? 96
-                           : Form::kGroups <= 2                           ? 80
-                           : Form::kGroups == 4                           ? 96
-                                                                          : 168;
+constexpr int kRegisters = Form::kUnpacks || (sizeof(typename Form::Q) == 1 && Form::kHoldsX) ? 96
+                           : Form::kGroups <= 2                                               ? 80
+                           : Form::kGroups == 4                                               ? 96
+                                                                                              : 168;
 
 // After the warps that multiply comes one that starts the TMA loads.
 template <typename Form>
@@ -125,7 +126,7 @@ __global__ void __maxnreg__(kRegisters<Form>) few_rows_kernel(const __grid_const
 
   const uint32_t memory = shared_address(few_rows_memory);
   const int k_warp = pinned(warp_index() / p.row_warps), row_warp = warp_index() % p.row_warps;
-  const Multiplier<Form> multiplier(p, memory, row_warp, k_warp);
+  MultiplierOf<Form> multiplier(p, memory, row_warp, k_warp);
   RingReader ring{p, pinned(shared_address(&signals)), steps};
   Output<Form> output(p, memory, row_warp, k_warp);
   allow_early_start();
@@ -139,8 +140,10 @@ __global__ void __maxnreg__(kRegisters<Form>) few_rows_kernel(const __grid_const
     if (!p.starts_early) wait_for_earlier_kernel();
     input.start_norm_weight();
     input.finish_norm_weight();
+    if constexpr (Form::kUnpacks) multiplier.start();
     wait();
     input.start_reading();
+    if constexpr (Form::kUnpacks) multiplier.finish_start();
     input.finish_reading();
     output.take_held_row_scales();
   } else {
@@ -149,10 +152,33 @@ __global__ void __maxnreg__(kRegisters<Form>) few_rows_kernel(const __grid_const
   if (k_warp < p.k_warps) multiplier.run(ring, output);
 }
 
+// A 4-bit GEMM is so short that its ring should fill while the kernel before it runs, so each takes about
+// half of a multiprocessor's memory. But two blocks of one kernel must never meet there, or it takes twice as
+// long. An MLP's GEMMs follow another one at once: if that has a block on every multiprocessor, each has room
+// for just one of theirs. All others take a little more than half. Gives the bytes, and sets the blocks.
+template <typename Form>
+int lay_out_in_halves(Work& work, int& blocks) {
+  constexpr int kUnderHalf = 111 << 10, kOverHalf = 114 << 10;
+  const int multiprocessors = device_attribute(cudaDevAttrMultiProcessorCount);
+  const auto bytes_in = [&](int room) -> int {
+    return lay_out<Form>(work, blocks, room - 1024, kMostStages) + sizeof(Signals);
+  };
+  if (4 * blocks < 3 * multiprocessors) return bytes_in(kSharedBytes);
+  blocks = multiprocessors, work.passes = std::max(work.passes, blocks);
+  const bool is_of_mlp = work.gated || work.x_pairs > 2 * work.y_cols;
+  const bool is_vocabulary = !work.gated && work.y_cols > 30000;
+  if (const int room = is_of_mlp ? kUnderHalf : kOverHalf;
+      work.rows <= 2 && !is_vocabulary && bytes_in(room) <= room)
+    return is_of_mlp ? bytes_in(room) : room;
+  return std::max(bytes_in(kSharedBytes), kOverHalf);
+}
+
 template <typename Form>
 void launch_form(HopperWork work, cudaStream_t stream) {
-  const int blocks = divide<Form>(work);
-  const int shared_bytes = lay_out<Form>(work, blocks, kSharedBytes, kMostStages) + sizeof(Signals);
+  int blocks = divide<Form>(work);
+  const int shared_bytes = Form::kUnpacks
+                               ? lay_out_in_halves<Form>(work, blocks)
+                               : lay_out<Form>(work, blocks, kSharedBytes, kMostStages) + sizeof(Signals);
   const bool by_panel = copies_by_panel<Form>(work);
   const int64_t pairs = work.weight_pairs, cols = by_panel ? pairs : kPanelCols;
   const MapAxis panels{pairs / cols, cols, by_panel ? 1 : work.step_panels};

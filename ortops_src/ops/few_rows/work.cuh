@@ -10,6 +10,7 @@
 #include "core/cuda/fragment.cuh"
 #include "core/cuda/shared_memory.cuh"
 #include "ops/activation/functions.h"
+#include "ops/weight_only/unpacking.cuh"
 
 namespace ortops::cuda::few_rows {
 
@@ -20,14 +21,19 @@ constexpr int kNormPacks = 3;                                 // of a held x, th
 // Of the warps that have one row of a held x.
 inline int team_size(int rows) { return kWarps / rows; }
 
+// What a weight's group scales multiply.
+enum class Scaling { kNone, kOfWeights, kOfSums };
+
 // x's rows count in groups of eight. With one group it may be held whole, for the life of the block.
 // Otherwise each step brings its panels of x.
-template <typename Element, typename Narrow, int kGroupCount, bool kHolds>
+template <typename Element, typename Narrow, int kGroupCount, bool kHolds, Scaling kWhere = Scaling::kNone>
 struct Form {
   using T = Element;  // of y
   using Q = Narrow;   // of the operands: T, or 8 bits
   static constexpr int kGroups = kGroupCount;
   static constexpr bool kHoldsX = kHolds;
+  static constexpr Scaling kScaling = kWhere;
+  static constexpr bool kUnpacks = kWhere != Scaling::kNone;
   static constexpr int kDepth = kHolds ? 2 : 1;  // a warp's panels in a step
 };
 
@@ -43,6 +49,10 @@ struct Work {
 
   const float *weight_scale, *row_scale, *static_scale;  // as in QuantLinear
   bool quantises;                                        // x comes as T, for operands of 8 bits
+
+  QuantizedWeight in_groups;  // or without codes
+  weight_only::Format format;
+  int x_panels = 1;  // that go with one of the weight
 
   const void *norm_weight, *norm_bias;  // or null; the first is the smoothing, unless x is normalised
   bool normalises, norm_is_fp32, subtract_mean, zero_centered;

@@ -2,35 +2,12 @@
 #pragma once
 
 #include "core/op.h"
-#include "ops/activation/functions.h"
+#include "ops/activation/gate.h"
 #include "ops/weight_only/quantized_weight.h"
 
 namespace ortops {
 
 constexpr int kMaxExperts = 1024, kMaxTopK = 32;
-
-// From a gate's sum and its up sum to an expert's hidden value.
-struct Gate {
-  Activation activation;
-  float alpha, beta;
-  float limit;  // infinite for none
-
-  // Calls body(function of the two sums), so that the activation is chosen once, outside its loop.
-  template <typename Body>
-  ORTOPS_ANY_DEVICE void with_function(Body body) const {
-    const auto gated = [&](auto function) {
-      body([function, limit = limit, beta = beta](float gate, float up) {  // NaN passes the clamps
-        return function(gate > limit ? limit : gate) * ((up > limit    ? limit
-                                                         : up < -limit ? -limit
-                                                                       : up) +
-                                                        beta);
-      });
-    };
-    if (activation == Activation::kSilu) return gated([alpha = alpha](float x) { return swish(x, alpha); });
-    if (activation == Activation::kGelu) return gated([](float x) { return gelu(x); });
-    gated([](float x) { return gelu_tanh(x); });
-  }
-};
 
 // One linear layer for each expert. Pointers to what does not apply are null.
 struct Experts {
