@@ -90,7 +90,7 @@ void launch_decode(const CachedAttentionParams& p, int most_tokens, Context& con
   const int64_t resident = device_attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor) /
                            (Tile::shared_bytes(most_stages, 0) + 1024) *
                            device_attribute(cudaDevAttrMultiProcessorCount);
-  const bool has_waves = !work.balance.shares && 2 * blocks > 3 * resident;
+  const bool has_waves = !work.balance.shares && 2 * blocks > (Tile::kHasCodes ? 1 : 3) * resident;
   work.stages = std::min<int64_t>(has_waves ? 2 : most_stages, ceil_div(rounds, splits.count));
   choose_use_of_l2(work, blocks, sizeof(typename Tile::Stored));
 
