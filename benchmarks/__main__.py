@@ -10,6 +10,7 @@ from typing import Any
 import onnxruntime
 import torch
 
+from benchmarks import checks
 from benchmarks.driver import measure
 from tests.support.harness import gpu_problems
 
@@ -83,7 +84,7 @@ def main() -> None:
     machine = f"{torch.cuda.get_device_name()}, {versions}"
     torch.manual_seed(0)
     for family in sorted(arguments.families, key=FAMILIES.index):
-        results = []
+        results, earlier_failures = [], len(checks.failures)
         with torch.cuda.stream(torch.cuda.Stream()), torch.no_grad():
             for row in map(measure, importlib.import_module(f"benchmarks.{family}").rows()):
                 results.append(
@@ -91,12 +92,15 @@ def main() -> None:
                 )
                 times = ", ".join(f"{name} {time:.2f} us" for name, time in row.microseconds.items())
                 print(f"{row.name}: {times}", file=sys.stderr)
+        if len(checks.failures) > earlier_failures:
+            continue
         report = f"{machine}\n\n{table(results)}{memory_table(results)}"
         (arguments.output / f"{family}.json").write_text(
             json.dumps({"machine": machine, "rows": results}, indent=1)
         )
         (arguments.output / f"{family}.md").write_text(report)
-        print(report)
+        print(report, flush=True)
+    checks.exit_if_wrong()
 
 
 if __name__ == "__main__":

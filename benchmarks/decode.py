@@ -23,7 +23,8 @@ CONTEXT, CHUNK = 1024, 2048
 def assert_best(logits: Tensor, tokens: Tensor | list) -> None:
     """Each token must be eager torch's best, but for fp16's rounding."""
     chosen = logits.gather(-1, torch.as_tensor(tokens, device=logits.device)[..., None])[..., 0]
-    assert (logits.amax(-1) - chosen).max() < 0.05
+    gap = (logits.amax(-1) - chosen).max().item()
+    assert gap < 0.05, f"a token is {gap:.3f} below the best logit"
 
 
 def checked_against_eager(

@@ -1,6 +1,7 @@
 """The engine under load: python -m benchmarks.engine [SHAPE] [--int4] [--vllm PYTHON] [--parts PART ...]"""
 
 import argparse
+import gc
 import json
 import random
 import re
@@ -17,6 +18,7 @@ from typing import Any
 import torch
 
 from benchmarks import four_bit_llamas
+from benchmarks.checks import checking, exit_if_wrong
 from benchmarks.decode import assert_best
 from benchmarks.llamas import config_of, random_llama
 from ortops import Generator
@@ -98,8 +100,7 @@ def _used_bytes() -> int:
 
 
 class _Trial:
-    def __init__(self, model: Any, folder: str | Path) -> None:
-        self.model = model
+    def __init__(self, folder: str | Path) -> None:
         torch.cuda.empty_cache()
         seconds, self.generator = _timed(lambda: Generator(folder, cuda_graph=True))
         self._draw, before = random.Random(1), _used_bytes()
@@ -110,25 +111,14 @@ class _Trial:
     def _run(self, prompts: list[list[int]], counts: Any) -> Result:
         return run_ours(self.generator, prompts, counts)
 
-    def _check(self, prompt: list[int], answer: list[int]) -> None:
-        ids = torch.tensor([prompt + answer[:-1]], device="cuda")
-        assert_best(self.model(ids, logits_to_keep=len(answer), use_cache=False).logits, [answer])
-
-    def check(self, calls: list[Work], results: list[Result]) -> None:
-        """Some answers of the last call with the longest ones."""
-        index = max(reversed(range(len(calls))), key=lambda i: sum(calls[i]["counts"]))
-        (prompts, counts), answers = calls[index].values(), results[index][1]
-        assert list(map(len, answers)) == counts
-        for row in range(0, len(prompts), max(len(prompts) // _CHECKED_ANSWERS, 1)):
-            self._check(prompts[row], answers[row])
-
     def run(self, calls: list[Work]) -> list[Result]:
         results = [self._run(*call.values()) for call in calls]
-        assert not self.generator.statistics.cached_tokens
-        self.check(calls, results)
+        with checking("no prefix is reused"):
+            assert not self.generator.statistics.cached_tokens
         return results
 
-    def first_tokens(self, step: float) -> None:
+    def first_tokens(self, step: float) -> tuple[list[Work], list[Result]]:
+        """Gives the last call, to be checked."""
         firsts, seconds = [self._run([random_prompt(self._draw, 2048)], 1)[0] for _ in range(11)], []
         print(f"the first token of 2048: {statistics.median(firsts[2:]) * 1e3:.1f} ms")
         for _ in range(7):
@@ -136,12 +126,12 @@ class _Trial:
             prompt = first_turn + self._run([first_turn], 20)[1][0] + random_prompt(self._draw, 50)
             took, (answer,) = self._run([prompt], 1)
             seconds.append(took)
-        self._check(prompt, answer)
         took, cached = statistics.median(seconds[2:]), self.generator.statistics.cached_tokens
         print(
             f"the first token of a second turn, with {cached} of {len(prompt)} tokens cached: "
             f"{took * 1e3:.1f} ms, or {took / step:.2f} decode steps"
         )
+        return [{"prompts": [prompt], "counts": [1]}], [(took, [answer])]
 
 
 def print_profile(generator: Generator, work: Work) -> None:
@@ -188,13 +178,24 @@ def run_vllm(
     return {name: [next(results) for _ in calls] for name, calls in work.items()}
 
 
-def _trial_of(shape: str, is_int4: bool, folder: str) -> _Trial:
+def _model_and_export(shape: str, is_int4: bool, folder: str) -> tuple[Callable[[], Any], str | Path]:
+    """The first gives the model in eager torch."""
     if is_int4:
-        exported = four_bit_llamas.exported(shape, four_bit_llamas.SYMMETRIC)
-        return _Trial(four_bit_llamas.dequantised_llama(shape, four_bit_llamas.SYMMETRIC), exported)
+        kind = four_bit_llamas.SYMMETRIC
+        return lambda: four_bit_llamas.dequantised_llama(shape, kind), four_bit_llamas.exported(shape, kind)
     model = random_llama(shape, "cuda")
     export_pretrained(model, folder, check=False)  # the answers are checked
-    return _Trial(model, folder)
+    return lambda: model, folder
+
+
+def _check(model: Any, calls: list[Work], results: list[Result]) -> None:
+    """Some answers of the last call with the longest ones."""
+    index = max(reversed(range(len(calls))), key=lambda i: sum(calls[i]["counts"]))
+    (prompts, counts), answers = calls[index].values(), results[index][1]
+    assert list(map(len, answers)) == counts
+    for row in range(0, len(prompts), max(len(prompts) // _CHECKED_ANSWERS, 1)):
+        ids = torch.tensor([prompts[row] + answers[row][:-1]], device="cuda")
+        assert_best(model(ids, logits_to_keep=counts[row], use_cache=False).logits, [answers[row]])
 
 
 def _arguments() -> argparse.Namespace:
@@ -221,21 +222,27 @@ def main() -> None:
         theirs = run_vllm(arguments.vllm, model, work)
     print(f"{torch.cuda.get_device_name()}, {shape} in {'int4' if is_int4 else 'fp16'}")
     for name, results in theirs.items():
-        print(f"vLLM, {name}: {figure_of(name, results)}")
+        print(f"vLLM, {name}: {figure_of(name, results)}", flush=True)
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
-        trial = _trial_of(shape, is_int4, folder)
+        load_model, exported = _model_and_export(shape, is_int4, folder)
+        trial = _Trial(exported)
         for name, calls in work.items():
             ours[name] = trial.run(calls)
             ratio = theirs and seconds_of(name, theirs[name]) / seconds_of(name, ours[name])
-            print(f"{name}: {figure_of(name, ours[name])}" + (f"; {ratio:.2f}x vLLM" if ratio else ""))
+            beside = f"; {ratio:.2f}x vLLM" if ratio else ""
+            print(f"{name}: {figure_of(name, ours[name])}{beside}", flush=True)
         if "first" in parts:
-            trial.first_tokens(step_seconds(ours["batch 1"]))
+            work["a second turn"], ours["a second turn"] = trial.first_tokens(step_seconds(ours["batch 1"]))
         if "profile" in parts:
             print_profile(trial.generator, mix(4))
-        if is_int4 and theirs:  # in fp16 it has weights of its own
-            for name, results in theirs.items():
-                trial.check(work[name], results)
-            print("vLLM's answers pass the same check")
+        del trial  # its KV cache may leave no room for the eager model
+        gc.collect()
+        model = load_model()
+        for side, results in {"ortops": ours, "vLLM": theirs if is_int4 else {}}.items():
+            for name in results:  # in fp16, vLLM has weights of its own
+                with checking(f"{side}, {name}"):
+                    _check(model, work[name], results[name])
+    exit_if_wrong()
 
 
 if __name__ == "__main__":

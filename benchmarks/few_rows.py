@@ -7,6 +7,7 @@ from unittest import mock
 import torch
 import transformers as hf
 
+from benchmarks.checks import checking
 from benchmarks.driver import GENERIC, Row, Run, our_node
 from benchmarks.llamas import SHAPES, config_of
 from ortops.export import functional
@@ -23,13 +24,13 @@ def _generic(run: Run) -> Run:
 
 def _row(name: str, rows: int, outputs: int, inner: int, folded: str, **options: str) -> Row:
     inputs = fused_linear_inputs((rows, inner), outputs, torch.float16, folded, device="cuda", **options)
-    ours = our_node(
-        "fused_linear", "FusedLinear", inputs, options, lambda y: assert_fused_linear(inputs, *y, **options)
-    )
-    with mock.patch.dict(os.environ, GENERIC):
+    title = f"{name} {rows}x{outputs}x{inner}"
+    check = checking(title)(lambda y: assert_fused_linear(inputs, *y, **options))
+    ours = our_node("fused_linear", "FusedLinear", inputs, options, check)
+    with checking(f"{title}, generic"), mock.patch.dict(os.environ, GENERIC):
         assert_fused_linear(inputs, functional.fused_linear(**inputs, **options), **options)
     peers = {"ortops generic": _generic(ours), "cuBLAS": lambda: inputs["x"] @ inputs["weight"].T}
-    return Row(f"{name} {rows}x{outputs}x{inner}", ours, peers)
+    return Row(title, ours, peers)
 
 
 def gemms_of(config: hf.LlamaConfig) -> list[tuple[str, tuple[int, int, str], dict[str, str]]]:

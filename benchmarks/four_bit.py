@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from benchmarks import moe
+from benchmarks.checks import checking
 from benchmarks.driver import Row, device_copy, our_node
 from benchmarks.few_rows import gemms_of
 from benchmarks.four_bit_llamas import GROUP_SIZE, dequantised, rounded
@@ -28,7 +29,9 @@ def _stored(weight: Tensor, names: str) -> dict[str, Tensor]:
 def _gemm(name: str, rows: int, outputs: int, inner: int, folded: str, **options: Any) -> Row:
     inputs = fused_linear_inputs((rows, inner), outputs, torch.float16, folded, device="cuda", **options)
     stored = _stored(inputs["weight"], "weight weight_scale zero_point")
+    title = f"{name} {rows}x{outputs}x{inner}"
 
+    @checking(title)
     def check(results: list[Tensor]) -> None:
         """The norm's rounding, which float64 lacks, is multiplied by a gate's other half."""
         exact = reference.fused_linear(**{key: x.double() for key, x in inputs.items()}, **options)
@@ -40,7 +43,7 @@ def _gemm(name: str, rows: int, outputs: int, inner: int, folded: str, **options
     peers: dict[str, Any] = {"ortops fp16": lambda: functional.fused_linear(**inputs, **options)}
     if rows <= 128:
         peers["copy"] = device_copy(sum(x.nbytes for x in stored.values()))
-    return Row(f"{name} {rows}x{outputs}x{inner}", ours, peers)
+    return Row(title, ours, peers)
 
 
 def _mixtures(model: str, experts: int, width: int, inner: int, top_k: int) -> Iterator[Row]:
@@ -55,9 +58,8 @@ def _mixtures(model: str, experts: int, width: int, inner: int, top_k: int) -> I
             layer | {"x": x, "router_logits": logits},
             {"top_k": top_k, "group_size": GROUP_SIZE},
         )
-        ours = our_node(
-            "moe", "MoE", inputs | stored, settings, lambda y: assert_moe(inputs, *y, top_k=top_k)
-        )
+        check = checking(f"{model}, {tokens} tokens")(lambda y: assert_moe(inputs, *y, top_k=top_k))
+        ours = our_node("moe", "MoE", inputs | stored, settings, check)
         used = len(logits.topk(top_k).indices.unique())
         copy = device_copy(used * sum(x[0].nbytes for x in stored.values()))
         peers = {"ortops bf16": lambda: functional.moe(**inputs, top_k=top_k), "copy": copy}

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 import torch
 
 from benchmarks.bare_steps import bare_step
+from benchmarks.checks import checking
 from benchmarks.decode import CHUNK, CONTEXT, checked_against_eager, copy_for
 from benchmarks.driver import Row, Run
 from benchmarks.four_bit_llamas import FP16, INT4, dequantised_llama, exported
@@ -25,7 +26,8 @@ def _rows_of(shape: str) -> Iterator[Row]:
     def checked_step(generator: Generator, batch: int, length: int, decodes: bool) -> Run:
         prompts = torch.randint(model.config.vocab_size, (batch, length)).tolist()
         run, tokens = bare_step(generator, prompts, decodes)
-        checked_against_eager(model, prompts, tokens)
+        with checking(f"{shape}, {batch} x {length} tokens"):
+            checked_against_eager(model, prompts, tokens)
         torch.cuda.empty_cache()
         return run
 

@@ -1,7 +1,7 @@
 """Llamas as 4-bit checkpoints, and their exports: python -m benchmarks.four_bit_llamas SHAPE KIND ...
 
 They are kept in the folder that EXPORTS names, and else made anew by each benchmark. This command fills that
-folder, mostly on the CPU. Empty it when the exporter changes.
+folder. Once the checkpoints are there, their exports need no GPU. Empty it when the exporter changes.
 """
 
 import argparse
@@ -133,11 +133,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.four_bit_llamas", description=__doc__)
     parser.add_argument("shape")
     parser.add_argument("kinds", nargs="+", choices=KINDS)
+    parser.add_argument("--checkpoints", action="store_true", help="only those, without the exports")
     arguments = parser.parse_args()
     if not os.environ.get("EXPORTS"):
         parser.error("EXPORTS is not set: name a folder to keep the exports in")
+    if arguments.checkpoints and FP16 in arguments.kinds:
+        parser.error(f"{FP16} has no checkpoint of its own: name {INT4}")
     for kind in arguments.kinds:
-        print(exported(arguments.shape, kind))
+        print((checkpoint if arguments.checkpoints else exported)(arguments.shape, kind))
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import transformers as hf
 
+from benchmarks.checks import checking, exit_if_wrong
 from benchmarks.driver import Row, device_copy, measure
 from benchmarks.engine import (
     LONG,
@@ -68,7 +69,6 @@ def _read_eagerly(model: Any, prompts: list[list[int]], answers: list[list[int]]
     result = model(ids, logits_to_keep=count, use_cache=False, output_router_logits=True)
     chosen = result.logits.gather(2, torch.tensor(answers, device="cuda")[..., None])[..., 0]
     gap = (result.logits.amax(2) - chosen).float().mean().item()
-    assert gap < _MOST_MEAN_GAP, gap
     routers = torch.stack(result.router_logits).unflatten(1, ids.shape)[:, :, -count:]
     experts = routers.topk(config.num_experts_per_tok).indices  # [layers, batch, steps, top k]
     is_used = torch.zeros_like(routers, dtype=torch.bool).scatter_(3, experts, True).any(1)
@@ -82,11 +82,14 @@ def _report(
     for name, calls in work.items():
         if name == "the mix":
             pairs = list(zip(calls[-1]["prompts"], results[name][-1][1], strict=True))[::32]
-            note = f"gap {statistics.mean(_read_eagerly(model, [p], [a])[0] for p, a in pairs):.4f}"
+            gaps = [_read_eagerly(model, [p], [a])[0] for p, a in pairs]
+            gap, note = max(gaps), f"gap {statistics.mean(gaps):.4f}"
         else:  # the first long call after the warm-up
             gap, experts = _read_eagerly(model, calls[2]["prompts"], results[name][2][1])
             note = f"{experts:.1f} experts a layer, gap {gap:.4f}"
-        print(f"{side}, {name}: {figure_of(name, results[name])}, {note}")
+        print(f"{side}, {name}: {note}")
+        with checking(f"{side}, {name}"):
+            assert gap < _MOST_MEAN_GAP, gap
     return [seconds_of(name, results[name]) for name in work]
 
 
@@ -111,18 +114,24 @@ def main() -> None:
         shapes = {name: x.shape for name, x in hf.Qwen3MoeForCausalLM(config).named_parameters()}
     theirs = arguments.vllm and run_vllm(arguments.vllm, config, work, shapes)  # it takes the whole GPU
     print(f"{torch.cuda.get_device_name()}, {arguments.layers} layers")
+    for name, results in (theirs or {}).items():
+        print(f"vLLM, {name}: {figure_of(name, results)}", flush=True)
     model = seeded_model(config)
     peer_times = theirs and _report("vLLM", model, work, theirs)
     with tempfile.TemporaryDirectory() as folder:
         export_pretrained(model, folder, check=False)  # the answers are checked
         torch.cuda.empty_cache()
         generator = Generator(folder, cuda_graph=True)
-        ours = {name: [run_ours(generator, *call.values()) for call in calls] for name, calls in work.items()}
+        ours = {}
+        for name, calls in work.items():
+            ours[name] = [run_ours(generator, *call.values()) for call in calls]
+            print(f"ortops, {name}: {figure_of(name, ours[name])}", flush=True)
         times = _report("ortops", model, work, ours)
         if peer_times:
             print("times vLLM's speed:", *(f"{a / b:.2f}" for a, b in zip(peer_times, times, strict=True)))
         _print_share(generator, times[0])
         print_profile(generator, mix(4))
+    exit_if_wrong()
 
 
 if __name__ == "__main__":

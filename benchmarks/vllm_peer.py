@@ -78,6 +78,7 @@ def main(folder: str) -> None:
         seconds = time.perf_counter() - start
         answers = [list(output.outputs[0].token_ids) for output in outputs]
         assert list(map(len, answers)) == call["counts"]
+        print(f"{len(answers)} prompts, {sum(call['counts'])} new tokens: {seconds:.4f} s", flush=True)
         results.append((seconds, answers))
     Path(folder, "results.json").write_text(json.dumps(results))
 
