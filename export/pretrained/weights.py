@@ -62,8 +62,8 @@ def load_deferred(
     """`kind.from_pretrained`, which still renames, converts and ties the tensors, and reports on them."""
     import transformers
 
-    named, others = getattr(config, "transformers_weights", None), importer.layout.files if importer else []
-    files = _weight_files(checkpoint, readable, named, others)
+    usual = [*importer.layout.files, *_FILES, *importer.layout.last_files] if importer else [*_FILES]
+    files = _weight_files(checkpoint, readable, getattr(config, "transformers_weights", None), usual)
     tensors = {name: x for file in files for name, x in _tensors_in(file)}
     if importer:
         tensors = importer.plain_tensors(tensors, kind, config)
@@ -91,13 +91,13 @@ def _settled(name: str, x: Tensor) -> Tensor:
     return x.read() if is_small(name, x) else DeferredTensor.of(x.read, x.shape, x.dtype)
 
 
-def _weight_files(checkpoint: Checkpoint, readable: str, named: str | None, others: list[str]) -> list[str]:
-    """`named` is the file that the config names, and `others` are those of a quantising library."""
+def _weight_files(checkpoint: Checkpoint, readable: str, named: str | None, usual: list[str]) -> list[str]:
+    """`named` is the file that the config names, in place of the first of the `usual` ones that exists."""
     from transformers.utils.hub import get_checkpoint_shard_files
 
     if named and (Path(named).is_absolute() or ".." in Path(named).parts):
         raise ValueError(f"transformers_weights in {checkpoint.name} is {named}, expected a file inside it")
-    names = (named,) if named else (*others, *_FILES)
+    names = [named] if named else list(dict.fromkeys(usual))
     if not (found := next(filter(None, map(checkpoint._replace(name=readable).find, names)), None)):
         raise FileNotFoundError(f"{checkpoint.name} has no weights, expected {' or '.join(names)}")
     if found.suffix != ".json":

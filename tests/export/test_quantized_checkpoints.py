@@ -213,13 +213,48 @@ def test_a_quantised_head_is_not_tied_to_the_embedding(tmp_path):
         assert torch.equal(model.get_parameter(name), expected)
 
 
-def test_autogptq_names_its_own_file(tmp_path):
-    format = gptq(model_file_base_name="gptq_model-4bit-32g")._replace(file="quantize_config.json")
-    quantised, plain = save_quantised(build("llama", **SMALL), tmp_path, format)
-    torch.save(load_file(quantised / "model.safetensors"), quantised / "gptq_model-4bit-32g.bin")
-    (quantised / "model.safetensors").unlink()
+def assert_read(quantised, plain):
     expected = load_file(plain / "model.safetensors")[f"{Q}.weight"]
     assert torch.equal(loaded(quantised).get_parameter(f"{Q}.weight"), expected)
+
+
+@pytest.mark.parametrize(
+    ("base", "file"), [("own", "own.bin"), (None, "gptq_model-4bit-32g.bin"), ("own", "own.bin.index.json")]
+)
+def test_autogptq_names_its_own_file(tmp_path, base, file):
+    format = gptq(model_file_base_name=base)._replace(file="quantize_config.json")
+    quantised, plain = save_quantised(build("llama", **SMALL), tmp_path, format)
+    tensors = load_file(quantised / "model.safetensors")
+    if file.endswith(".json"):
+        index = {"metadata": {}, "weight_map": dict.fromkeys(tensors, "shard.bin")}
+        (quantised / file).write_text(json.dumps(index))
+    torch.save(tensors, quantised / ("shard.bin" if file.endswith(".json") else file))
+    (quantised / "model.safetensors").unlink()
+    assert_read(quantised, plain)
+
+
+AUTOROUND = {"autoround_version": "0.16.1", "provider": "auto-round", "data_type": "int", "iters": 50}
+
+
+@pytest.mark.parametrize(
+    "format",
+    [
+        gptq(writer="gptqmodel", hyb_act=False, pack_impl="cpu"),
+        gptq(**AUTOROUND, act_bits=16, super_bits=None),
+        awq(**AUTOROUND, to_quant_block_names="model.layers"),
+        fp8_blocks(**AUTOROUND | {"data_type": "fp"}, bits=8, group_size=[128, 128], sym=True, act_bits=8),
+        Format({"quant_algo": "FP8", "quant_library": "modelopt"}, fp8_layer()),
+    ],
+)
+def test_a_library_may_say_how_it_found_the_weights(tmp_path, format):
+    assert_read(*save_quantised(build("llama", **SMALL), tmp_path, format))
+
+
+def test_a_config_without_a_method_takes_that_of_the_librarys_file(tmp_path):
+    format = gptq()._replace(file="quantize_config.json")
+    quantised, plain = save_quantised(build("llama", **SMALL), tmp_path, format)
+    write_settings(quantised, Format({"bits": 4}, None))
+    assert_read(quantised, plain)
 
 
 MIXTURES = {
@@ -365,6 +400,8 @@ def with_weights(**changes):
         (gptq(rotation="hadamard").settings, "Hadamard transforms"),
         (gptq(pack_dtype="int16").settings, "pack_dtype='int16'"),
         (gptq(shuffled=False).settings, "shuffled=False, a setting that ortops does not know"),
+        (gptq(**AUTOROUND, rotation_config={"size": 32}).settings, "rotation_config=.* does not know"),
+        (gptq(**AUTOROUND | {"data_type": "nv_fp"}).settings, "data_type='nv_fp'"),
         (awq(version="GEMV").settings, "version='GEMV', expected 'gemm'"),
         (awq(backend="llm-awq").settings, "backend='llm-awq'"),
         (with_weights(format="nvfp4-pack-quantized"), "format='nvfp4-pack-quantized'"),
@@ -389,6 +426,12 @@ def test_gguf_is_refused(tmp_path):
     (tmp_path / "model.gguf").write_bytes(b"GGUF")
     for name in (tmp_path, tmp_path / "model.gguf"):
         assert_refused(tmp_path, name, "is in GGUF")
+
+
+def test_mlx_is_refused(tmp_path):
+    settings = {"group_size": 64, "bits": 4}
+    hf.LlamaConfig(architectures=["LlamaForCausalLM"], quantization=settings).save_pretrained(tmp_path)
+    assert_refused(tmp_path, tmp_path, "quantised with MLX")
 
 
 def relabelled(format, **settings):
@@ -416,6 +459,7 @@ def put(key, make):
         (relabelled(gptq(), checkpoint_format="gptq_v2"), None, "zero points are 7 instead of 8"),
         (relabelled(ACT_ORDER, desc_act=False), None, "desc_act is false"),
         (relabelled(gptq(), dynamic={"-:.*": {}}), None, "its dynamic settings leave it out"),
+        (awq(), put("act.scales", lambda _: torch.ones(64)), "AWQ's scaled activations"),
         (gptq(8, 128, sym=False), None, "asymmetric 8-bit"),
         (compressed_int(8, 128, symmetric=False), None, "asymmetric 8-bit"),
         (compressed_int(ignore=["re:.*q_proj"]), None, "q_proj in .* is in `ignore`"),

@@ -47,6 +47,8 @@ class Awq(Layout):
 
     def read(self, layer: Layer) -> Mapping[str, Tensor]:
         if layer.peek("qweight") is None:
+            if layer.peek("scales") is not None and layer.peek("qzeros") is None:
+                raise layer.refusal("has scales for an activation, and ortops lacks AWQ's scaled activations")
             return {}
         words = layer.take("qweight", [torch.int32], [None, None])
         columns, rows = len(words), 8 * words.shape[1]

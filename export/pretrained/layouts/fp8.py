@@ -63,7 +63,7 @@ class ModelOpt(_Fp8Layout):
         settings.require_only("""
             quant_method quant_algo group_size producer exclude_modules ignore config_groups kv_cache_scheme
             kv_cache_quant_algo kv_cache_quantized_layers kv_cache_schema_version
-            kv_cache_deployment_supported
+            kv_cache_deployment_supported quant_library
         """)
         if has_blocks:
             size = settings.group_size("group_size", 8, 128)

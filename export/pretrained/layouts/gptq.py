@@ -33,6 +33,7 @@ HARMLESS = """
     batch_size model_seqlen pad_token_id cache_block_outputs block_name_to_quantize lm_head
     module_name_preceding_first_block modules_in_block_to_quantize model_name_or_path model_file_base_name
     backend use_cuda_fp16 use_exllama disable_exllama exllama_config max_input_length
+    hyb_act pack_impl v2 v2_alpha gptaq foem hessian failsafe fallback
 """
 LACKING = {
     "is_marlin_format": "Marlin's layout",
@@ -57,6 +58,10 @@ class _Scheme(NamedTuple):
         return _Scheme(bits, settings.group_size("group_size", bits), desc_act, sym)
 
 
+def _files(base: str) -> list[str]:
+    return [f"{base}.{kind}{shards}" for kind in ("safetensors", "bin") for shards in ("", ".index.json")]
+
+
 class Gptq(Layout):
     name = "GPTQ"
     transposes_conv1d = True
@@ -71,9 +76,10 @@ class Gptq(Layout):
         if base := settings.get("model_file_base_name"):
             if Path(str(base)).name != base:
                 raise settings.refusal("model_file_base_name", "expected the name of a file in its folder")
-            self.files = [f"{base}.safetensors", f"{base}.bin"]
+            self.files = _files(base)
         self._borrows = "gptqmodel" in str(settings.part("meta").get("quantizer")).lower()
         self._scheme, dynamic = _Scheme.of(settings), settings.part("dynamic")
+        self.last_files = _files(f"gptq_model-{self._scheme.bits}bit-{self._scheme.group_size or -1}g")
         self._overrides = []
         for key in dynamic.values:
             changes = dynamic.part(key)

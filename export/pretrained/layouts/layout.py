@@ -128,6 +128,7 @@ class Layout(ABC):
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.files: list[str] = []  # that may hold the tensors, before transformers' own
+        self.last_files: list[str] = []  # and after them
         self.quantises_activations = self.quantises_cache = False
 
     @abstractmethod
