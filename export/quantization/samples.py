@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from ortops.export.quantization.texts import DEFAULT_FILE, read_texts
+from ortops.export.quantization.texts import DEFAULT_FILE, read_texts, require_characters
 
 Inputs = dict[str, Tensor]  # of one sequence, without padding
 Item = TypeVar("Item")
@@ -112,8 +112,10 @@ def _from_texts(model: Any, tokenizer: Any, texts: Sequence[str]) -> list[Inputs
 def _sequences_of(batch: Mapping[str, Any], needed: Sequence[str]) -> list[Inputs]:
     if missing := [name for name in needed if name not in batch]:
         raise ValueError(f"a calibration example has {list(batch)}, and lacks {missing[0]}")
-    tensors = {name: torch.as_tensor(given) for name, given in batch.items()}
-    if flat := [name for name in needed if tensors[name].ndim < 2]:
+    # Row by row, as a tokenizer that does not pad gives lists of unequal lengths.
+    read = (*needed, "token_type_ids", "attention_mask", "decoder_attention_mask")
+    tensors = {name: list(map(torch.as_tensor, batch[name])) for name in read if name in batch}
+    if flat := [name for name in needed if any(row.ndim == 0 for row in tensors[name])]:
         raise ValueError(f"a calibration example's {flat[0]} has no batch axis")
     found = []
     for row in range(len(tensors[needed[0]])):
@@ -151,6 +153,11 @@ def load(calibration: Any) -> list[Any]:
         raise ValueError(
             "calibration is neither a file, nor a list of texts, nor a list of mappings of inputs"
         )
+    if isinstance(given[0], str):
+        for number, text in enumerate(given, 1):
+            require_characters(text, f"calibration text {number}")
+        if not any(given):
+            raise ValueError("the calibration has no text")
     return given
 
 

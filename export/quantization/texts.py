@@ -6,6 +6,13 @@ from pathlib import Path
 
 DEFAULT_FILE = Path(__file__).with_name("default_text.txt")
 _PLAIN_SUFFIXES, _JSON_SUFFIXES = (".txt", ".text", ".md", ""), (".jsonl", ".ndjson")
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
+
+
+def require_characters(text: str, place: str) -> None:
+    """JSON's escapes can hold half of a surrogate pair, which no tokenizer takes."""
+    if half := _SURROGATE.search(text):
+        raise ValueError(f"{place} has {half[0]!r}, which is half of a character: remove it")
 
 
 def _text_of_record(line: str, place: str) -> str:
@@ -21,6 +28,7 @@ def _text_of_record(line: str, place: str) -> str:
             else repr(text)[:40]
         )
         raise ValueError(f'{place} has {found}, expected a string, or an object with the string "text"')
+    require_characters(text, place)
     return text
 
 

@@ -40,6 +40,7 @@ def test_files_as_people_save_them(tmp_path, encoding, newline, name):
         ("a.jsonl", b'"fine"\n\n{"text": "cut', ValueError, "a.jsonl, line 3, is not JSON"),
         ("a.jsonl", b'{"body": "x"}', ValueError, r"line 1, has the fields \['body'\], expected a string"),
         ("a.jsonl", b'{"text": null}', ValueError, "line 1, has None, expected a string"),
+        ("a.jsonl", b'"cut \\ud83d"', ValueError, "line 1, has .*ud83d', which is half of a character"),
     ],
 )
 def test_files_that_are_refused(tmp_path, name, content, error, message):
@@ -75,8 +76,22 @@ def test_a_short_text_is_divided_if_it_can_be(characters, lengths):
     assert tokenizer.backend_tokenizer.to_str() == saved
 
 
-def test_padding_is_left_out_of_given_inputs():
-    batch = {"input_ids": [[5, 6, 7], [0, 8, 9]], "attention_mask": [[1, 1, 1], [0, 1, 1]]}
+@pytest.mark.parametrize(
+    ("texts", "message"), [(["fine", "\udc80"], "text 2 has .* half of a character"), ([""], "has no text")]
+)
+def test_texts_that_are_refused(texts, message):
+    with pytest.raises(ValueError, match=message):
+        samples.load(texts)
+
+
+@pytest.mark.parametrize(
+    "batch",
+    [
+        {"input_ids": [[5, 6, 7], [0, 8, 9]], "attention_mask": [[1, 1, 1], [0, 1, 1]]},
+        {"input_ids": [[5, 6, 7], [8, 9]], "attention_mask": [[1, 1, 1], [1, 1]], "text": ["abc", "de"]},
+    ],
+)
+def test_padding_is_left_out_of_given_inputs(batch):
     (first,), (second,) = samples.samples_for(build("llama"), None, [batch])
     assert (first["input_ids"].tolist(), second["input_ids"].tolist()) == ([[5, 6, 7]], [[8, 9]])
 
