@@ -268,6 +268,16 @@ def test_a_quantised_export_is_fused_as_its_float_form(tmp_path, name, device):
     assert_like_source(source, report.path, feed, device, tolerance=2e-2)
 
 
+def test_attention_is_fused_after_a_quantised_embedding(tmp_path):
+    plain = plain_exports.export(plain_exports.build("llama"), tmp_path / "plain.onnx", 18, dynamo=False)
+    model = quantised(onnx.load(plain), block_size=32, op_types_to_quantize=("MatMul", "Gather"))
+    assert "GatherBlockQuantized" in [node.op_type for node in model.graph.node]
+    report = optimize(saved(model, tmp_path), tmp_path / "out.onnx", dtype="fp16")
+    assert report.fused["Attention"] and not report.left
+    feed = {key: x[:2].numpy() for key, x in plain_exports.tokens(3, 40).items()}
+    assert_like_source(tmp_path / "in.onnx", report.path, feed, tolerance=2e-2)
+
+
 def generative_decoder(layers=2):
     """As onnxruntime-genai's builder writes one: contrib norms, and GroupQueryAttention with RoPE."""
     cache = "float16[batch_size,2,{}_sequence_length,32] {}"

@@ -157,6 +157,8 @@ class Shapes:
             return [(*rows[: len(shape) - 1], *map(sympy.Integer, shape[-1:])) for shape in shapes]
         if op in ("MatMul", "ms.FusedMatMul"):
             return [self._matmul(node, self.of(x), self.of(second))]
+        if op == "ms.GatherBlockQuantized" and node.outputs[0] in self._facts:
+            return [self._gathered(node, self.of(x), self.of(second))]
         if op == "Reshape":
             return [self._reshaped(node, self.of(x), second)]
         if op == "Flatten":
@@ -198,6 +200,14 @@ class Shapes:
         same, columns = b[-2:][:: -1 if attribute(node, "transB") else 1]
         self.learn([inner], [same])
         return [*self.broadcast(a[:-2], b[:-2]), rows, columns]
+
+    def _gathered(self, node: ir.Node, table: Dims, ids: Dims) -> list[Expr]:
+        """A table of bytes packs several codes into each, so a trial gives the fixed sizes after the ids'."""
+        axis = attribute(node, "gather_axis", 0) % len(table)
+        if not all(size.is_Integer for size in table):
+            raise UnprovenError
+        rest = self._facts[node.outputs[0]].shapes[0][axis + len(ids) :]
+        return [*table[:axis], *ids, *map(sympy.Integer, rest)]
 
     def _joined(self, shapes: list[Dims], axis: int) -> list[Expr]:
         joined, axis = list(shapes[0]), axis % len(shapes[0])
