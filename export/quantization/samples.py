@@ -148,7 +148,7 @@ def load(calibration: Any) -> list[Any]:
     """`export_pretrained`'s argument as a list of texts, or of mappings."""
     if calibration is None or isinstance(calibration, str | os.PathLike):
         return read_texts(DEFAULT_FILE if calibration is None else Path(calibration))
-    given = [calibration] if isinstance(calibration, Mapping) else list(calibration)
+    given: list[Any] = [calibration] if isinstance(calibration, Mapping) else list(calibration)
     if not given or not any(all(isinstance(item, kind) for item in given) for kind in (str, Mapping)):
         raise ValueError(
             "calibration is neither a file, nor a list of texts, nor a list of mappings of inputs"
