@@ -1,5 +1,6 @@
 // Chooses between the GEMVs of a decode step and the grouped GEMMs.
 #include "ops/moe/decode.cuh"
+#include "ops/moe/four_bit_decode.cuh"
 #include "ops/moe/grouped.cuh"
 #include "ops/moe/sorting.cuh"
 #include "ops/weight_only/tiled_gemm.h"
@@ -67,7 +68,12 @@ int most_decoded_tokens(const MoEParams& p) {
 
 void moe_cuda(const MoEParams& p, Context& context) {
   dispatch_float(p.dtype, [&]<typename T>() {
-    if (p.up.in_groups.codes) return run_grouped<T>(p, context);
+    if (p.up.in_groups.codes) {
+      if constexpr (sizeof(T) == 2) {
+        if (try_four_bit_decode<T>(p, context)) return;
+      }
+      return run_grouped<T>(p, context);
+    }
     dispatch_weight<T>(p.weight_dtype, [&]<typename W>() {
       if (p.tokens > most_decoded_tokens(p) || !try_decode<T, W>(p, context)) run_grouped<T>(p, context);
     });

@@ -27,6 +27,20 @@ __device__ __forceinline__ void choose_all(const MoEParams& p, Choice* choices) 
   if (rank < p.top_k) choices[token * p.top_k + rank] = choice;
 }
 
+__device__ __forceinline__ void prefetch_norm_weight(const MoEParams& p) {
+  const int bytes = p.norm_weight ? p.hidden * (p.norm_dtype == DType::kFloat32 ? 4 : 2) : 0;
+  if (const int at = (blockIdx.x * kDecodeThreads + threadIdx.x) * 32; at < bytes)
+    prefetch_to_l2(static_cast<const char*>(p.norm_weight) + at);
+}
+
+template <typename T>
+__device__ __forceinline__ void hold_hidden_values(const MoEParams& p, const T* gated, T* held) {
+  constexpr int kWidth = kFullPack<T>;
+#pragma unroll 4
+  for (int at = threadIdx.x * kWidth; at < p.pairs() * p.inner; at += kDecodeThreads * kWidth)
+    store(held + at, load_mutable<kWidth>(gated + at));
+}
+
 // x in shared memory, through the norm. All global loads are in the constructor, so that none queues behind
 // the weights. The warps that choose experts take no part.
 template <typename T>
@@ -92,9 +106,7 @@ __global__ void __launch_bounds__(kDecodeThreads, 2)
     moe_decode_up_kernel(const __grid_constant__ DecodeWork p) {
   extern __shared__ uint4 gemv_memory[];
   __shared__ Choice choices[kMostDecodeTokens * kMaxTopK];
-  const int norm_bytes = p.norm_weight ? p.hidden * (p.norm_dtype == DType::kFloat32 ? 4 : 2) : 0;
-  if (const int at = (blockIdx.x * kDecodeThreads + threadIdx.x) * 32; at < norm_bytes)
-    prefetch_to_l2(static_cast<const char*>(p.norm_weight) + at);
+  prefetch_norm_weight(p);
   wait_for_earlier_kernel();
   allow_early_start();  // only now, so that the second kernel may read the logits from its start on
 
@@ -122,7 +134,6 @@ __global__ void __launch_bounds__(kDecodeThreads, 2)
 template <typename T, typename W>
 __global__ void __launch_bounds__(kDecodeThreads, 2)
     moe_decode_down_kernel(const __grid_constant__ DecodeWork p) {
-  constexpr int kWidth = kFullPack<T>;
   extern __shared__ uint4 gemv_memory[];
   __shared__ Choice choices[kMostDecodeTokens * kMaxTopK];
   T* held = reinterpret_cast<T*>(gemv_memory + p.stages * kBlockStageBytes / 16);
@@ -146,9 +157,7 @@ __global__ void __launch_bounds__(kDecodeThreads, 2)
   T residual = residual_at(threadIdx.x);
   wait_for_earlier_kernel();
 
-#pragma unroll 4
-  for (int at = threadIdx.x * kWidth; at < p.pairs() * p.inner; at += kDecodeThreads * kWidth)
-    store(held + at, load_mutable<kWidth>(static_cast<const T*>(p.gated) + at));
+  hold_hidden_values(p, static_cast<const T*>(p.gated), held);
   __syncthreads();
   stream.run([&](unsigned item) { return held + 2 * item / cols * p.inner; },
              [&](unsigned item, float first, float second) {

@@ -30,7 +30,9 @@ struct QuantizedWeight {
   ORTOPS_ANY_DEVICE int row_bytes() const {
     return has_4_bits() ? (cols + kPackCodes - 1) / kPackCodes * 16 : cols;
   }
-  ORTOPS_ANY_DEVICE int groups() const { return group_shift == kWholeRow ? 1 : ((cols - 1) >> group_shift) + 1; }
+  ORTOPS_ANY_DEVICE int groups() const {
+    return group_shift == kWholeRow ? 1 : ((cols - 1) >> group_shift) + 1;
+  }
 };
 
 }  // namespace ortops

@@ -55,7 +55,13 @@ __device__ __forceinline__ uint32_t masked_onto(uint32_t bits, uint32_t mask, ui
   return bits;
 }
 
-// A lane's word of a pack. `group` has the scale, and above it the zero point plus the offset.
+// A group as one word: its scale's bits, and above them the zero point plus the offset.
+template <typename T>
+__device__ __forceinline__ uint32_t group_of(uint32_t scale, uint32_t zero_point) {
+  return scale + (masked_onto(zero_point, kZeroPointMask, kOffsetBits<T>) << 16);
+}
+
+// The weights of a pack's word: a pair for each eight of its columns.
 template <typename T, Format kFormat>
 __device__ __forceinline__ Pack<T, 8> unpacked(uint32_t word, uint32_t group) {
   constexpr bool kIsHalf = std::is_same_v<T, __half>;
@@ -147,12 +153,11 @@ class GroupReader {
   template <Format kFormat>
   __device__ __forceinline__ void take() {
     unrolled<count_of(kFormat)>([&](int i) {
-      groups_[i] = scales_[i];
-      if (kFormat < Format::kFp4) groups_[i] += masked_onto(zeros_[i], kZeroPointMask, kOffsetBits<T>) << 16;
+      groups_[i] = kFormat < Format::kFp4 ? group_of<T>(scales_[i], zeros_[i]) : scales_[i];
     });
   }
 
-  // The lane's own item: the scale, and for int4 above it the zero point plus the offset.
+  // The lane's own item.
   __device__ __forceinline__ uint32_t operator[](int i) const { return groups_[i]; }
 
  private:
