@@ -170,6 +170,44 @@ def test_the_gemms_of_a_large_layer(q_dtype, rows):
         assert_fused_quant_linear(inputs, functional.fused_quant_linear(**inputs, **options), **options)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("form", ["per token", "static", "gate"])
+@pytest.mark.parametrize(
+    ("dtype", "rows", "outputs", "inner"),
+    [
+        (torch.float16, 4100, 3056, 768),
+        (torch.bfloat16, 20001, 528, 400),
+        (torch.float16, 16000, 768, 16),
+    ],
+    ids=str,
+)
+def test_many_rows_in_fp8_with_a_short_k(form, dtype, rows, outputs, inner):
+    """Hopper's blocks then keep their weights. Of 132, the spare ones change them once or twice, or there are
+    none. A row count leaves a block few tiles, or none."""
+    names, options = FORMS[form]
+    given = (rows, inner), outputs, dtype, torch.float8_e4m3fn, names.replace("residual", "")
+    inputs = quant_linear_inputs(*given, device="cuda", **options)
+    y = functional.quant_linear(**inputs, dtype=dtype, **options)
+    assert_quant_linear(inputs, y, **options)
+    for count in (0, 1, 600, rows - 1000):
+        row_count = torch.tensor([count], dtype=torch.int32, device="cuda")
+        counted = functional.quant_linear(**inputs, dtype=dtype, row_count=row_count, **options)
+        assert torch.equal(counted[:count], y[:count])
+
+
+@pytest.mark.gpu
+@each_q_dtype
+@pytest.mark.parametrize("form", ["per token", "static"])
+def test_the_gemms_of_a_short_sequence(q_dtype, form):
+    """On Hopper each block has one narrow tile, and an epilogue of its own."""
+    names, options = FORMS[form]
+    for dtype, rows in [(torch.float16, 128), (torch.bfloat16, 77), (torch.float16, 40)]:
+        for outputs, inner in [(2304, 768), (768, 3072), (3080, 784)]:
+            given = (rows, inner), outputs, dtype, q_dtype, names
+            inputs = quant_linear_inputs(*given, device="cuda", **options)
+            assert_quant_linear(inputs, functional.quant_linear(**inputs, dtype=dtype, **options), **options)
+
+
 @each_eager
 @both_gpu_paths
 @pytest.mark.parametrize("count", [0, 1, 129, 700])
@@ -207,9 +245,13 @@ def test_unaligned_views(device, name):
 
 
 @each_device
-@pytest.mark.parametrize("rows", [1, 20, 64, 1100])
-def test_constant_weights_give_the_bits_of_weights_that_are_inputs(device, rows):
-    inputs = fused_inputs((rows, 1024), 4096, torch.float16, torch.int8, "bias norm_weight")
+@pytest.mark.parametrize(
+    ("shape", "outputs"),
+    [*(((rows, 1024), 4096) for rows in (1, 20, 64, 100, 1100)), ((100, 3072), 768)],
+    ids=str,
+)
+def test_constant_weights_give_the_bits_of_weights_that_are_inputs(device, shape, outputs):
+    inputs = fused_inputs(shape, outputs, torch.float16, torch.int8, "bias norm_weight")
     (expected,) = fused_node(device)(inputs)
     model = node_model(
         "FusedQuantLinear", {name: x.dtype for name, x in inputs.items()}, {"y": torch.float16}

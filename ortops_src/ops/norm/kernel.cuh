@@ -18,6 +18,14 @@ __device__ void prefetch_inputs(const NormParams& p, int64_t row, const T* x, co
   if (has_residual) prefetch_row(residual + ahead, p.cols);
 }
 
+// As prefetch_smoothing.
+template <typename W>
+__device__ __forceinline__ void prefetch_parameters(const NormParams& p) {
+  if (blockIdx.x > 0) return;
+  if (p.weight) prefetch_row(static_cast<const W*>(p.weight), p.cols);
+  if (p.bias) prefetch_row(static_cast<const W*>(p.bias), p.cols);
+}
+
 // One thread's share of a row of x + residual. With kHeld = 0 the row is too long for registers, and each
 // pass reads it again.
 template <typename T, typename Share>
@@ -127,6 +135,7 @@ __device__ __forceinline__ void clamp(Floats<N>& y, const NormParams& p) {
 template <typename T, typename W, typename Share>
 __global__ void __launch_bounds__(1024, 1) norm_kernel(const NormParams p) {
   __shared__ ReductionBuffer buffers[2];
+  if (Share::kHeld == 1) prefetch_parameters<W>(p);
   take_turn();
   if (block_is_unused(p.row_count, p.rows)) return;
   const Share share(p.rows, p.cols);
@@ -156,6 +165,7 @@ __global__ void __launch_bounds__(1024, 1) norm_kernel(const NormParams p) {
 template <typename T, typename W, typename Share>
 __global__ void __launch_bounds__(1024, 1) norm_quant_kernel(const NormParams p) {
   __shared__ ReductionBuffer buffers[2];
+  if (Share::kHeld == 1) prefetch_parameters<W>(p);
   take_turn();
   const Share share(p.rows, p.cols);
   const ParameterRow<W, Share> weight(p.weight, share), bias(p.bias, share);

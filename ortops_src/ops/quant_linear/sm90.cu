@@ -3,6 +3,7 @@
 
 #include "ops/quant_linear/sm90.cuh"
 #include "ops/quant_linear/sm90.h"
+#include "ops/quant_linear/sm90_short_k.cuh"
 
 namespace ortops::cuda {
 namespace {
@@ -37,6 +38,7 @@ void choose_tiles(const QuantLinearParams& p, cudaStream_t stream) {
 bool try_tiles_sm90(const QuantLinearParams& p, Context& context) {
   const bool fits = p.k > 0 && p.k % 16 == 0 && p.m <= 1 << 30 && aligned_to_16(p.x, p.weight);
   if (!fits || !uses_sm90_kernels()) return false;
+  if (quant_linear::short_k::try_launch(p, stream_of(context))) return true;
   p.operand_dtype == DType::kInt8 ? choose_tiles<int8_t>(p, stream_of(context))
                                   : choose_tiles<__nv_fp8_e4m3>(p, stream_of(context));
   return true;

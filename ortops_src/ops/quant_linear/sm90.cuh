@@ -24,6 +24,8 @@ struct Work {
   TensorMap y_map;              // with panels
   TiledGemm gemm;
   bool has_panels;
+  bool is_plain;   // each block has one tile, which suits a PlainStrip
+  bool is_brief;   // and takes about as long as a launch
   int x_box_rows;  // filling rows past the end with zeros would take longer than reading them
   unsigned steps;  // of each tile
   uint64_t weight_policy;
@@ -36,6 +38,7 @@ struct Shared {
     Panel<typename Tile::Q, Tile::kHalf> halves[2];
   } stages[Tile::kStages];
   union {
+    Panel<__half, 16> plain[Tile::kWarps];
     Panel<__half, 16> panels[Tile::kHalf >= kPanelCols ? Tile::kWarps : 1][2];
     typename Strip<Tile::kHalf>::Staging staging[Tile::kWarps];
   };
@@ -65,6 +68,12 @@ __device__ __forceinline__ void start_weight(const Work& work, Shared<Tile>& sha
   });
 }
 
+// In a run of brief kernels, early launches would pile up several deep, and slow the kernel that is at work.
+__device__ __forceinline__ void take_turn_of(const Work& work) {
+  if (work.is_brief) wait_for_earlier_kernel();
+  take_turn();
+}
+
 // A constant weight fills the ring while the kernel before this one runs.
 template <typename Tile>
 __device__ __forceinline__ void produce(const Work& work, Shared<Tile>& shared) {
@@ -74,16 +83,20 @@ __device__ __forceinline__ void produce(const Work& work, Shared<Tile>& shared) 
 #pragma unroll 1
   for (unsigned item = 0; item < early; ++item)
     start_weight(work, shared, item, item, p.halves_of(first.across, Tile::kHalf));
-  take_turn();
+  const auto start_x = [&](unsigned item, unsigned step, int row) {
+    start_box(work.x_map, shared.ring.full_of(item), &shared.stages[item % Tile::kStages].x,
+              int(step * kPanelCols), row);
+  };
+  take_turn_of(work);
+#pragma unroll 1
+  for (unsigned item = 0; item < early; ++item) start_x(item, item, first.row);
 
   unsigned item = 0;
   for_tiles<Tile>(p, rows_in_use(p.row_count, p.m), [&](int row, Halves halves) {
+    unsigned step = item ? 0 : early;
 #pragma unroll 1
-    for (unsigned step = 0; step < work.steps; ++step, ++item) {
-      if (item >= early) start_weight(work, shared, item, step, halves);
-      start_box(work.x_map, shared.ring.full_of(item), &shared.stages[item % Tile::kStages].x,
-                int(step * kPanelCols), row);
-    }
+    for (item += step; step < work.steps; ++step, ++item)
+      start_weight(work, shared, item, step, halves), start_x(item, step, row);
   });
 }
 
@@ -140,9 +153,29 @@ __device__ __forceinline__ void take_tiles(const Work& work, Shared<Tile>& share
   });
 }
 
+// Before its turn it finds its tile, and asks L2 for the scales, and for the steps past the ring.
+template <typename Tile>
+__device__ __forceinline__ void take_plain_tile(const Work& work, Shared<Tile>& shared, int warp) {
+  const TiledGemm& p = work.gemm;
+  const GemmTile tile = TileScheduler<Tile::kRows>(p.across, int(p.m)).at(0);
+  const int col = tile.across * Tile::kCols;
+  if (warp == 2) p.prefetch<Tile::kHalf>(p.m, {col, col + Tile::kHalf});
+  if (const unsigned step = Tile::kStages + threadIdx.x % 32;
+      warp < 2 && tile.row == 0 && step < work.steps && work.steps <= 32)
+    prefetch_box(work.weight_map, int(step * kPanelCols), col + warp * Tile::kHalf);
+  take_turn_of(work);
+  PlainStrip<Tile::kCols> result(p, tile.row + 16 * warp, col);
+  Fragment<Tile::kCols, SumOf<typename Tile::Q>> sums = {};
+  multiply(shared, 0, 0, work.steps, sums);
+  result.write(sums, shared.plain[warp]);
+}
+
 template <typename Tile>
 __device__ __forceinline__ void consume(const Work& work, Shared<Tile>& shared, int warp) {
   constexpr bool kHasRoom = Tile::kCols < 256;  // in registers
+  if constexpr (Tile::kHalf < kPanelCols) {
+    if (work.is_plain) return take_plain_tile(work, shared, warp);
+  }
   take_turn();
   if constexpr (Tile::kHalf >= kPanelCols) {
     if (work.has_panels) {
@@ -177,9 +210,12 @@ int64_t tiles_of(const QuantLinearParams& p) {
 }
 
 template <typename Tile>
-void launch_tiles(const QuantLinearParams& p, cudaStream_t stream) {
+void launch_tiles(QuantLinearParams p, cudaStream_t stream) {
   static_assert(sizeof(Shared<Tile>) <= 227 << 10);
+  const bool at_once = tiles_of<Tile>(p) <= device_attribute(cudaDevAttrMultiProcessorCount);
+  if (at_once) p.row_count = nullptr;  // reading it would take time, and save none
   const bool has_panels = Tile::kHalf >= kPanelCols && suits_panels(p);
+  const bool is_plain = Tile::kHalf < kPanelCols && at_once && suits_panels(p) && !p.gated && !p.residual;
   const int x_box_rows = std::min<int64_t>(p.m, Tile::kRows);
   // A weight that is read once should not push the activations and small caches out of L2.
   const Work work{tensor_map(p.x, p.k / 2, {{p.m, p.k / 2, x_box_rows}}),
@@ -187,11 +223,14 @@ void launch_tiles(const QuantLinearParams& p, cudaStream_t stream) {
                   has_panels ? tensor_map(p.y, p.y_cols, {{p.m, p.y_cols, 16}}) : TensorMap{},
                   TiledGemm(p, Tile::kHalf),
                   has_panels,
+                  is_plain,
+                  is_plain && p.m > 64 && p.m <= 128 && p.n * p.k <= 3 << 20,
                   x_box_rows,
                   static_cast<unsigned>(ceil_div(p.k, kStepTerms)),
                   p.m <= Tile::kRows ? kEarlyEviction : kNormalEviction};
-  launch_persistent(quant_linear_sm90_kernel<Tile>, tiles_of<Tile>(p), Tile::kThreads, sizeof(Shared<Tile>),
-                    work, stream);
+  const auto kernel = quant_linear_sm90_kernel<Tile>;
+  prefer_shared_memory_to_l1(kernel);
+  launch_persistent(kernel, tiles_of<Tile>(p), Tile::kThreads, sizeof(Shared<Tile>), work, stream);
 }
 
 }  // namespace ortops::cuda::quant_linear::sm90

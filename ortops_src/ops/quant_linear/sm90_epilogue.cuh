@@ -1,5 +1,5 @@
-// The epilogue of Hopper's wide tiles for an aligned 16-bit y. The sums stay in their threads, and TMA writes
-// y while the next tile's MMAs run.
+// The epilogues of Hopper's tiles for an aligned 16-bit y. The sums stay in their threads. In wide tiles, TMA
+// writes y while the next tile's MMAs run.
 #pragma once
 
 #include "core/cuda/sm90_tiles.cuh"
@@ -12,6 +12,57 @@ inline bool suits_panels(const QuantLinearParams& p) {
   return p.dtype != DType::kFloat32 && !p.zero_point && p.y_cols % 8 == 0 &&
          aligned_to_16(p.weight_scale, p.bias, p.residual, p.y);
 }
+
+// Two biases of y's dtype.
+__device__ __forceinline__ float2 pair_of(uint32_t bits, DType dtype) {
+  const Floats pair = dtype == DType::kFloat16 ? to_floats(Pack<__half, 2>{{bits}})
+                                               : to_floats(Pack<__nv_bfloat16, 2>{{bits}});
+  return {pair[0], pair[1]};
+}
+
+// As Strip, without a gate or a residual, for a narrow tile that is its block's only one. Its time is that of
+// its instructions, each fetched for one use, so a thread reads its own scales and biases.
+template <int kCols>
+class PlainStrip {
+ public:
+  __device__ __forceinline__ PlainStrip(const TiledGemm& p, int first_row, int first_col)
+      : p(p), first_row_(first_row), first_col_(first_col) {
+    unrolled<2>([&](int lower) {
+      row_scales_[lower] = p.given_scale(min(first_row + fragment_row(lower), int(p.m) - 1));
+    });
+    unrolled<kCols / 8>([&](int eight) {
+      const unsigned pair = min(first_col + 8 * eight + fragment_col(), int(p.n) - 2) / 2u;
+      scales_[eight] = __ldcg(reinterpret_cast<const float2*>(p.weight_scale) + pair);
+      if (p.bias) biases_[eight] = __ldcg(static_cast<const uint32_t*>(p.bias) + pair);
+    });
+  }
+
+  template <typename Sum>
+  __device__ __forceinline__ void write(Fragment<kCols, Sum>& sums, Panel<__half, 16>& staging) {
+    unrolled<2>([&](int lower) { row_scales_[lower] = p.factor_from(row_scales_[lower]); });
+    Fragment<kCols> values;
+    values.for_all([&](float& value, int lower, int eight, int odd) {
+      const float2 scale = scales_[eight], bias = pair_of(biases_[eight], p.dtype);
+      value = value_of_sum(sums.at(lower, eight, odd)) * row_scales_[lower] * (odd ? scale.y : scale.x) +
+              (odd ? bias.y : bias.x);
+    });
+    with_16_bit_activation(p.activation, [&](auto function) {
+      values.for_all([&](float& value, int, int, int) { value = function(value); });
+    });
+    const auto put = [&]<typename T>(T* y) {
+      store_fragment(values, reinterpret_cast<Panel<T, 16>&>(staging), y + first_row_ * p.n + first_col_, p.n,
+                     int(p.m) - first_row_, int(p.n) - first_col_);
+    };
+    p.dtype == DType::kFloat16 ? put(static_cast<__half*>(p.y)) : put(static_cast<__nv_bfloat16*>(p.y));
+  }
+
+ private:
+  const TiledGemm& p;
+  int first_row_, first_col_;
+  float row_scales_[2];
+  float2 scales_[kCols / 8];
+  uint32_t biases_[kCols / 8] = {};
+};
 
 // As Strip. A round takes a panel's columns of each half.
 template <int kHalf>
@@ -106,13 +157,7 @@ class PanelStrip {
     const auto passed = [](float2 pair, int eight, int odd) {
       return __shfl_sync(~0u, odd ? pair.y : pair.x, 4 * eight + threadIdx.x % 4);
     };
-    float2 bias{};
-    if (p.bias) {
-      const uint32_t bits = biases_[0][half];
-      const Floats pair = p.dtype == DType::kFloat16 ? to_floats(Pack<__half, 2>{{bits}})
-                                                     : to_floats(Pack<__nv_bfloat16, 2>{{bits}});
-      bias = {pair[0], pair[1]};
-    }
+    const float2 bias = pair_of(biases_[0][half], p.dtype);
     unrolled<2 * Values::kEights>([&](int i) {
       const int eight = i / 2, odd = i % 2;
       const float factor = passed(scales_[0][half], eight, odd), addend = passed(bias, eight, odd);

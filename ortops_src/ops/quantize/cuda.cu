@@ -35,9 +35,10 @@ void quantize_cuda(const QuantizeParams& given, Context& context) {
   dispatch_float(given.dtype, [&]<typename T>() {
     QuantizeParams p = given;
     p.rows_ahead = rows_to_prefetch(p.cols * sizeof(T) * (p.gated ? 2 : 1));
+    if (p.rows * p.cols <= 1 << 20) p.row_count = nullptr;  // reading it would take more time than it saves
     const bool aligned = aligned_to_16(p.x, p.quantised.q, p.quantised.smoothing);
     dispatch_quantised_rows<T>(p.rows, p.cols, aligned, [&]<typename Share>() {
-      launch_rows<Share>(quantize_kernel<T, Share>, stream_of(context), p, Start::kEarly);
+      launch_quantising<Share>(quantize_kernel<T, Share>, stream_of(context), p);
     });
   });
 }

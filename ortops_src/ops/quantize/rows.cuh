@@ -58,6 +58,13 @@ __device__ __forceinline__ void prefetch_smoothing(const Quantisation& to, int c
   if (to.smoothing && blockIdx.x == 0) prefetch_row(to.smoothing, cols);
 }
 
+// As launch_rows. A small launch lies between two GEMMs, and must not keep the second from starting early.
+template <typename Share, typename Params>
+void launch_quantising(void (*kernel)(Params), cudaStream_t stream, const Params& p) {
+  if (Share::kHeld == 1) prefer_shared_memory_to_l1(kernel);
+  launch_rows<Share>(kernel, stream, p, Start::kEarly);
+}
+
 // As dispatch_rows, with one layout for all rows that are no whole packs: the GEMMs are slow there too.
 template <typename T, typename Body>
 void dispatch_quantised_rows(int64_t rows, int cols, bool aligned, Body body) {

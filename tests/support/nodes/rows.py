@@ -213,15 +213,27 @@ def _fused_linear(d):
     return folded_around(d, _linear(d))
 
 
-def _in_8_bits(d, given):
-    (n, k), dtype = given["weight"].shape, d.pick(*EIGHT_BITS)
+def _in_8_bits(d, given, dtypes=EIGHT_BITS):
+    (n, k), dtype = given["weight"].shape, d.pick(*dtypes)
     return given | {
         "weight": d.quantised(dtype, n, k),
         "weight_scale": d.factors(n) / np.float32(64 * k**0.5),
     }
 
 
+def _many_rows_in_fp8(d):
+    """The least for Hopper's kernel for a short k, in which some blocks change their weights."""
+    given = linear_of(d, 18600, 520, 144) | {"activation": "gelu", "row_count": None}
+    return _in_8_bits(d, given, EIGHT_BITS[1:]) | {
+        "x": d.quantised(EIGHT_BITS[1], *given["x"].shape),
+        "target_type": d.floats(),
+        "scale": np.float32(64),
+    }
+
+
 def _quant_linear(d):
+    if d.seed == 10 and not d.small:  # aligned, and in fp16
+        return _many_rows_in_fp8(d)
     given = _in_8_bits(d, _linear(d))
     (m, k), n = given["x"].shape, len(given["weight"])
     given |= {
