@@ -17,6 +17,11 @@ from benchmarks.stock_decoder import NBitsDecoder
 from ortops import Generator
 
 _VARIANTS = {"default": "MatMulNBits", "fpA_intB": "MatMulNBits, fpA_intB"}  # the latter has groups of 32
+_IN_A_ROW = 50
+
+
+def _repeated(run: Run) -> Run:
+    return lambda: [run() for _ in range(_IN_A_ROW)]
 
 
 def _rows_of(shape: str) -> Iterator[Row]:
@@ -44,6 +49,10 @@ def _rows_of(shape: str) -> Iterator[Row]:
                 peers[_VARIANTS[variant]] = stock.step(batch, 1, CONTEXT)
         title = f"prefill of {CHUNK}" if part == "prefill" else f"batch {part}"
         yield Row(f"{shape}, {title}", ours, peers, "wall")
+        if part == "prefill":  # at the power limit, a call's clock depends on the calls before it
+            back_to_back = {name: _repeated(run) for name, run in peers.items()}
+            yield Row(f"{shape}, {_IN_A_ROW} prefills in a row", _repeated(ours), back_to_back, "one call")
+            back_to_back.clear()
         peers.clear()  # before the next ones take their memory
 
 

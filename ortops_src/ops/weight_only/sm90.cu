@@ -75,6 +75,7 @@ __device__ __forceinline__ void load_x(const Work& p, Memory& shared) {
       });
     }
     __syncwarp();
+    tile.prefetch_residual();
   }
 }
 

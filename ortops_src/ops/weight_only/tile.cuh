@@ -98,6 +98,15 @@ struct Tile {
       prefetch_to_l2(data + (first_scale(half) + group * weight.rows + mine) * bytes);
   }
 
+  // By a warp, shortly before the epilogue, which has registers for only a few loads at a time.
+  __device__ __forceinline__ void prefetch_residual() const {
+    const int first = col(0) + threadIdx.x % 8 * 32;
+    if (!p.residual || p.shares || first >= min(p.y_cols(), col(1) + kHalfRows)) return;
+#pragma unroll 1
+    for (int token = row + threadIdx.x % 32 / 8; token < row + tokens; token += 4)
+      prefetch_to_l2(static_cast<const uint16_t*>(p.residual) + int64_t{token} * p.y_cols() + first);
+  }
+
   const TileWork& p;
   const int expert, row, tokens;
   const int split, across, first_line, end_line;
