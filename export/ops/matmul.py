@@ -1,7 +1,7 @@
 """MatMul, Linear and FusedLinear."""
 
 import functools
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -141,12 +141,9 @@ def normalised(
     x: Tensor, weight: Tensor, bias: Tensor | None, norm: str, eps: float, zero_centered: bool
 ) -> Tensor:
     """A folded norm as an op of its own."""
-    y: Tensor
     if norm == "rms":
-        y = rms_norm(x, weight, eps, zero_centered=zero_centered)
-    else:
-        y = layer_norm(x, weight, bias, eps, zero_centered=zero_centered)
-    return y
+        return cast(Tensor, rms_norm(x, weight, eps, zero_centered=zero_centered))
+    return cast(Tensor, layer_norm(x, weight, bias, eps, zero_centered=zero_centered))
 
 
 def fused_linear(

@@ -211,7 +211,7 @@ def test_rows_past_the_row_count_reach_no_others(backend, dtype, form):
         inputs, weight = weight_only_inputs(INT4, (rows, 264), 48, dtype, names, **options)
         for count in sorted({rows, rows - 1, rows // 3, 0}, reverse=True):
             inputs["x"][count:] = math.nan
-            (y,) = op(inputs | {"row_count": torch.tensor([count], dtype=torch.int32)})
+            (y,) = op(inputs | {"row_count": torch.tensor([count], dtype=torch.int32)}, to=op.device)
             first = {name: x[:count] if name in ("x", "residual") else x for name, x in inputs.items()}
             assert_weight_only(first, weight, y[:count], **options)
 
