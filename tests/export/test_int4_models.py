@@ -234,7 +234,7 @@ def test_forward_passes(tmp_path, setting):
     sizes = [size for (size,) in attributes_of(report.path, "WeightOnlyLinear", "group_size")]
     assert set(sizes[:-1]) == {32} and not count_of(report, "Linear")
     assert sizes[-1] == (0 if model.get_output_embeddings() else 32)  # an LM head has a scale for each row
-    assert list(open_session(report.path, device).placement()) == [PROVIDERS[device]]
+    open_session(report.path, device)  # which asserts where our nodes run; shape arithmetic stays on the CPU
     assert max(change.after for change in report.quality.values()) < (1e-4 if device == "cpu" else 2e-2)
 
 
