@@ -32,27 +32,19 @@ from tests.support.harness import (
 )
 from tests.support.runners import OpRunner
 from tests.support.weight_only_cases import (
+    EVERYTHING,
+    FORMS,
     INT4,
     KINDS,
     Kind,
+    assert_equal,
     assert_weight_only,
-    described,
+    check_exact_on_gpu,
+    check_on_gpu,
     weight_only_inputs,
 )
 
 F32, F16, BF16, INT8, FP8 = torch.float32, torch.float16, torch.bfloat16, torch.int8, torch.float8_e4m3fn
-EVERYTHING = "bias order norm_weight norm_bias residual"
-FORMS = {
-    "plain": ("", {}),
-    "qkv": ("norm_weight", {"eps": 0.1}),
-    "out": ("residual", {}),
-    "ordered out": ("order bias residual", {}),
-    "gate": ("norm_weight", {"activation": "swiglu", "zero_centered": True}),
-    "layer norm": ("bias norm_weight norm_bias", {"norm": "layer", "activation": "gelu_tanh"}),
-    "biased gate": ("bias", {"activation": "geglu_tanh"}),
-    "relu": ("residual", {"activation": "relu"}),
-    "all": (EVERYTHING, {"norm": "layer", "activation": "geglu"}),
-}
 ROWS = (1, 8, 9, 32, 50, 128, 300)  # the kernel for few rows, each height of tile, and several tiles
 
 each_kind = pytest.mark.parametrize("kind", KINDS, ids=str)
@@ -71,33 +63,6 @@ def check(op, inputs, weight):
     (y,) = op(inputs, to=op.device)
     assert_weight_only(inputs, weight, y, **op.options)
     return y
-
-
-def check_on_gpu(kind, rows, outputs, inner, dtype, form):
-    names, options = FORMS[form]
-    outputs += outputs % 2 * ("glu" in options.get("activation", ""))
-    inputs, weight = weight_only_inputs(kind, (rows, inner), outputs, dtype, names, device="cuda", **options)
-    y = functional.weight_only_linear(**inputs, **kind.options, **options)
-    try:
-        assert_weight_only(inputs, weight, y, **options)
-    except AssertionError as error:
-        error.add_note(f"{kind}, {dtype}, {form}")
-        raise
-
-
-def assert_equal(found, expected, inputs):
-    wrong = (found != expected) & ~(found.isnan() & expected.isnan())
-    assert not wrong.any(), described(wrong, inputs)
-
-
-def check_exact_on_gpu(kind, rows, outputs, inner, dtype):
-    """`rows` is a list. Sums of small integers are exact in any order."""
-    given = {"scales": "whole", "device": "cuda"}
-    inputs, weight = weight_only_inputs(kind, (max(rows), inner), outputs, dtype, "bias residual", **given)
-    expected = (inputs["x"].double() @ weight.double().T + inputs["bias"] + inputs["residual"]).to(dtype)
-    for count in rows:
-        first = inputs | {name: inputs[name][:count] for name in ("x", "residual")}
-        assert_equal(functional.weight_only_linear(**first, **kind.options), expected[:count], first)
 
 
 @pytest.mark.parametrize("shape", [(5,), (3, 40), (2, 3, 96), (0, 8), (3, 0)], ids=str)

@@ -29,6 +29,18 @@ KINDS = [
     *(Kind(codes, size) for size in (128, 0) for codes in ("int8", "fp8")),
 ]
 INT4 = KINDS[0]
+EVERYTHING = "bias order norm_weight norm_bias residual"
+FORMS = {
+    "plain": ("", {}),
+    "qkv": ("norm_weight", {"eps": 0.1}),
+    "out": ("residual", {}),
+    "ordered out": ("order bias residual", {}),
+    "gate": ("norm_weight", {"activation": "swiglu", "zero_centered": True}),
+    "layer norm": ("bias norm_weight norm_bias", {"norm": "layer", "activation": "gelu_tanh"}),
+    "biased gate": ("bias", {"activation": "geglu_tanh"}),
+    "relu": ("residual", {"activation": "relu"}),
+    "all": (EVERYTHING, {"norm": "layer", "activation": "geglu"}),
+}
 
 
 def _e2m1(codes):
@@ -157,3 +169,30 @@ def described(wrong, inputs):
     return (
         f"{wrong.sum()} of {wrong.numel()} are wrong, in the rows {rows} and columns {columns}, for {shapes}"
     )
+
+
+def check_on_gpu(kind, rows, outputs, inner, dtype, form):
+    names, options = FORMS[form]
+    outputs += outputs % 2 * ("glu" in options.get("activation", ""))
+    inputs, weight = weight_only_inputs(kind, (rows, inner), outputs, dtype, names, device="cuda", **options)
+    y = functional.weight_only_linear(**inputs, **kind.options, **options)
+    try:
+        assert_weight_only(inputs, weight, y, **options)
+    except AssertionError as error:
+        error.add_note(f"{kind}, {dtype}, {form}")
+        raise
+
+
+def assert_equal(found, expected, inputs):
+    wrong = (found != expected) & ~(found.isnan() & expected.isnan())
+    assert not wrong.any(), described(wrong, inputs)
+
+
+def check_exact_on_gpu(kind, rows, outputs, inner, dtype):
+    """`rows` is a list. Sums of small integers are exact in any order."""
+    given = {"scales": "whole", "device": "cuda"}
+    inputs, weight = weight_only_inputs(kind, (max(rows), inner), outputs, dtype, "bias residual", **given)
+    expected = (inputs["x"].double() @ weight.double().T + inputs["bias"] + inputs["residual"]).to(dtype)
+    for count in rows:
+        first = inputs | {name: inputs[name][:count] for name in ("x", "residual")}
+        assert_equal(functional.weight_only_linear(**first, **kind.options), expected[:count], first)

@@ -34,7 +34,9 @@ struct Fragment {
 };
 
 // Through a shuffle, so that the compiler knows that a warp's lanes agree.
-__device__ __forceinline__ int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
+__device__ __forceinline__ unsigned uniform(unsigned value) { return __shfl_sync(~0u, value, 0); }
+
+__device__ __forceinline__ int warp_index() { return uniform(threadIdx.x / 32); }
 
 __device__ __forceinline__ bool is_first_lane() { return threadIdx.x % 32 == 0; }
 

@@ -8,8 +8,10 @@
 namespace ortops::cuda {
 
 // A block's consumer warpgroups come first, and then its producer. With kProducerRegisters, the producer
-// keeps so many and gives the others to the consumers, which only a whole warpgroup can do.
-template <int kGroupCount, int kProducerRegisters, bool kHasProducerGroup = (kProducerRegisters > 0)>
+// keeps so many and gives the others to the consumers, which only a whole warpgroup can do. At the launch, a
+// thread of each warpgroup has kRegisters between them.
+template <int kGroupCount, int kProducerRegisters, bool kHasProducerGroup = (kProducerRegisters > 0),
+          int kRegisters = 512>
 struct Roles {
   static constexpr int kGroups = kGroupCount, kWarps = 4 * kGroups;
   static constexpr int kThreads = 32 * kWarps + (kHasProducerGroup ? kWarpgroupThreads : 32);
@@ -21,8 +23,8 @@ struct Roles {
       if constexpr (kProducerRegisters > 0) cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
       produce();
     } else {
-      if constexpr (kProducerRegisters > 0)  // the warpgroups share 512 for each of their 128 threads
-        cutlass::arch::warpgroup_reg_alloc<(512 - kProducerRegisters) / kGroups / 8 * 8>();
+      if constexpr (kProducerRegisters > 0)
+        cutlass::arch::warpgroup_reg_alloc<(kRegisters - kProducerRegisters) / kGroups / 8 * 8>();
       consume(warp);
     }
   }

@@ -5,6 +5,7 @@
 #include <cutlass/arch/reg_reconfig.h>
 
 #include "core/cuda/fragment.cuh"
+#include "core/cuda/shared_memory.cuh"
 
 namespace ortops::cuda {
 
@@ -24,6 +25,11 @@ __device__ __forceinline__ void finish_shared_loads() {
 
 // Between a thread's stores to a buffer and the barrier after which TMA or wgmma reads it.
 __device__ __forceinline__ void publish_shared_stores() { finish_shared_loads(); }
+
+// By all threads of a cluster.
+__device__ __forceinline__ void sync_cluster() {
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
 
 class Barrier {
  public:
@@ -71,6 +77,30 @@ struct Ring {
   __device__ __forceinline__ void release_operand(unsigned item) {
     if (is_first_lane()) release(item);
   }
+};
+
+// A consumer's place in a ring. Its barriers are reached by an address that is worked out once.
+template <unsigned kStages>
+class RingCursor {
+ public:
+  __device__ __forceinline__ explicit RingCursor(Ring<kStages>& ring)
+      : ring_(pinned(shared_address(&ring))) {}
+
+  // Gives the next item's stage, once it has arrived.
+  __device__ __forceinline__ unsigned acquire() {
+    const unsigned stage = stage_;
+    shared_at<Ring<kStages>>(ring_).full[stage].wait(parity_);
+    if (++stage_ == kStages) stage_ = 0, parity_ ^= 1;
+    return stage;
+  }
+
+  __device__ __forceinline__ void release(unsigned stage) const {
+    shared_at<Ring<kStages>>(ring_).empty[stage].arrive();
+  }
+
+ private:
+  const uint32_t ring_;
+  unsigned stage_ = 0, parity_ = 0;
 };
 
 // The first kGroups warpgroups of a block take a resource in turn. With kThreads = 32, each warp does so only

@@ -1,5 +1,6 @@
-// The GEMM in tiles on Hopper. The consumers unpack the weight in registers, which wgmma reads. The weight
-// and x have a ring and a loader each, so that the weight's fills before the kernel's turn.
+// The GEMM in tiles on Hopper, for experts, and for a y whose rows TMA cannot store. The consumers unpack the
+// weight in registers, which wgmma reads. The weight and x have a ring and a loader each, so that the
+// weight's fills before the kernel's turn.
 #include "core/cuda/sm90_gemm.cuh"
 #include "ops/weight_only/tile.cuh"
 
@@ -15,7 +16,7 @@ struct Shared {
   static constexpr bool kIsWide = kTokens == kWideTokens;
   static constexpr int kRegisters = kIsWide ? 168 : 136;
   static constexpr unsigned kLines = kIsWide ? 3 : 5, kChunks = kIsWide ? 4 : 7;
-  using Block = Roles<2, kIsWide ? 40 : 0, true>;
+  using Block = Roles<2, kIsWide ? 56 : 0, true>;
 
   Panel<T, kHalfRows> lines[kLines][2];
   Panel<T, kTokens> chunks[kChunks][2];  // of x
@@ -79,30 +80,6 @@ __device__ __forceinline__ void load_x(const Work& p, Memory& shared) {
   }
 }
 
-// A consumer's place in a ring. Its barriers are reached by an address that is worked out once.
-template <unsigned kStages>
-class RingCursor {
- public:
-  __device__ __forceinline__ explicit RingCursor(Ring<kStages>& ring)
-      : ring_(pinned(shared_address(&ring))) {}
-
-  // Gives the next item's stage, once it has arrived.
-  __device__ __forceinline__ unsigned acquire() {
-    const unsigned stage = stage_;
-    shared_at<Ring<kStages>>(ring_).full[stage].wait(parity_);
-    if (++stage_ == kStages) stage_ = 0, parity_ ^= 1;
-    return stage;
-  }
-
-  __device__ __forceinline__ void release(unsigned stage) const {
-    shared_at<Ring<kStages>>(ring_).empty[stage].arrive();
-  }
-
- private:
-  const uint32_t ring_;
-  unsigned stage_ = 0, parity_ = 0;
-};
-
 template <typename Memory>
 class Consumer {
   using T = typename Memory::T;
@@ -145,7 +122,7 @@ class Consumer {
 #pragma unroll 1
     do {
       const unsigned stage = chunks.acquire(), used_line = line;
-      const Operand x(shared.chunks[stage]);
+      const Operand x(shared.chunks[uniform(stage)]);
       reader.unpack([&](int pack, Square<T>(&weights)[2][2]) {
         unrolled<16>([&](int i) { cute::warpgroup_fence_operand(weights[i / 8][i / 4 % 2].words[i % 4]); });
         unrolled<2>([&](int half) { pin(own(half)); });

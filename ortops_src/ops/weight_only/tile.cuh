@@ -34,6 +34,7 @@ constexpr int kGenericTokens = 64, kNarrowTokens = 32, kWideTokens = 128;  // th
 
 void launch_sm80(const TileWork& work, cudaStream_t stream);
 void launch_sm90(const TileWork& work, cudaStream_t stream);
+void launch_dense_sm90(const TiledGemm& gemm, cudaStream_t stream);
 
 // A dense layer is one expert.
 struct ExpertStarts {
@@ -82,20 +83,11 @@ struct Tile {
     return int64_t{expert} * p.weight.groups() * p.weight.rows + weight_row(half);
   }
 
-  // By a warp, as the line's codes are sent for. A lane has 64 bytes.
+  // By a warp, as the line's codes are sent for.
   __device__ __forceinline__ void prefetch_scales(int line) const {
-    const QuantizedWeight& weight = p.weight;
-    const int half = threadIdx.x % 32 / 16, piece = threadIdx.x % 8,
-              cols = kChunkCols * chunks_in_line(p.format);
-    const bool is_zero_point = threadIdx.x & 8;
-    const char* data = is_zero_point ? reinterpret_cast<const char*>(weight.zero_point)
-                                     : static_cast<const char*>(weight.scale);
-    const int bytes = is_zero_point ? 1 : weight.has_4_bits() ? 2 : 4, mine = piece * 64 / bytes;
-    if (!data || mine >= min(kHalfRows, p.y_cols() - col(half))) return;
-    const int last = (min((line + 1) * cols, weight.cols) - 1) >> weight.group_shift;
-#pragma unroll 1
-    for (int group = line * cols >> weight.group_shift; group <= last; ++group)
-      prefetch_to_l2(data + (first_scale(half) + group * weight.rows + mine) * bytes);
+    const int half = threadIdx.x % 32 / 16, chunks = chunks_in_line(p.format);
+    prefetch_groups(p.weight, first_scale(half), min(kHalfRows, p.y_cols() - col(half)), line * chunks,
+                    chunks);
   }
 
   // By a warp, shortly before the epilogue, which has registers for only a few loads at a time.

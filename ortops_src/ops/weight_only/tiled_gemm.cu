@@ -88,6 +88,12 @@ bool try_tiles(const TiledGemm& p, Context& context) {
   const bool has_pairs = p.y_cols() % 2 == 0 && aligned_to_16(p.bias, p.residual, p.y);
   if (!can_unpack(p.weight, p.x, p.dtype) || (p.starts && !has_pairs)) return false;
   const bool has_wgmma = ORTOPS_WITH_SM90 && uses_sm90_kernels();
+  if constexpr (ORTOPS_WITH_SM90) {
+    if (has_wgmma && !p.starts && p.y_cols() % 8 == 0 && aligned_to_16(p.y, p.residual)) {
+      launch_dense_sm90(p, stream_of(context));
+      return true;
+    }
+  }
   TileWork work{p, format_of(p.weight), has_pairs};
   const bool is_narrow = p.most_rows <= kNarrowTokens || (p.starts && p.rows <= 24 * p.experts);
   work.most_tokens = !has_wgmma ? kGenericTokens : is_narrow ? kNarrowTokens : kWideTokens;

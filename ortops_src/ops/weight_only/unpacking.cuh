@@ -169,25 +169,48 @@ class GroupReader {
   uint32_t scales_[kItems], zeros_[kItems], groups_[kItems];
 };
 
-// codes(row, pack) gives the lane's word of 4-bit codes, or the line of 8-bit ones. Calls
-// multiply(pack, operands), which are by 16 columns and then by pair of rows.
+// By 16 lanes: starts the scales and zero points of `rows` rows, from the one at `index` in the first group,
+// on their way to L2. A lane has 64 bytes.
+__device__ __forceinline__ void prefetch_groups(const QuantizedWeight& weight, int64_t index, int rows,
+                                                int first_chunk, int chunks) {
+  const bool is_zero_point = threadIdx.x & 8;
+  const char* data = is_zero_point ? reinterpret_cast<const char*>(weight.zero_point)
+                                   : static_cast<const char*>(weight.scale);
+  const int bytes = is_zero_point ? 1 : weight.has_4_bits() ? 2 : 4, mine = threadIdx.x % 8 * 64 / bytes;
+  if (!data || mine >= rows) return;
+  const int last = (min((first_chunk + chunks) * kChunkCols, weight.cols) - 1) >> weight.group_shift;
+#pragma unroll 1
+  for (int group = first_chunk * kChunkCols >> weight.group_shift; group <= last; ++group)
+    prefetch_to_l2(data + (index + group * weight.rows + mine) * bytes);
+}
+
+// codes(row, pack) gives the lane's word of 4-bit codes, or the line of 8-bit ones. `groups` last from a
+// chunk's first pack to its last. The operands are by 16 columns and then by pair of rows.
+template <typename T, Format kFormat, int kRows, int kChunks, typename CodesAt>
+__device__ __forceinline__ void unpack_pack(const GroupReader<T, kRows, kChunks>& reader, int chunk, int pack,
+                                            CodesAt codes, uint32_t (&groups)[kRows],
+                                            Square<T> (&operands)[2][kRows / 2]) {
+  unrolled<kRows>([&](int row) {
+    const int item = (scales_by_pack(kFormat) ? 4 * chunk + pack : chunk) * kRows + row;
+    if (pack == 0 || scales_by_pack(kFormat)) groups[row] = __shfl_sync(~0u, reader[item / 4], item % 4, 4);
+    Pack<T, 8> pairs;
+    if constexpr (has_4_bits(kFormat)) {
+      pairs = unpacked<T, kFormat>(codes(row, pack), groups[row]);
+    } else {
+      pairs = scaled_bytes<T, kFormat>(codes(row, pack), pack, __uint_as_float(groups[row]));
+    }
+    unrolled<4>([&](int i) { operands[i / 2][row / 2].words[i % 2 * 2 + row % 2] = pairs.words[i]; });
+  });
+}
+
+// Calls multiply(pack, operands) for each pack.
 template <typename T, Format kFormat, int kRows, int kChunks, typename CodesAt, typename Multiply>
 __device__ __forceinline__ void unpack_chunk(const GroupReader<T, kRows, kChunks>& reader, int chunk,
                                              CodesAt codes, Multiply multiply) {
   uint32_t groups[kRows];
   unrolled<4>([&](int pack) {
     Square<T> operands[2][kRows / 2];
-    unrolled<kRows>([&](int row) {
-      const int item = (scales_by_pack(kFormat) ? 4 * chunk + pack : chunk) * kRows + row;
-      if (pack == 0 || scales_by_pack(kFormat)) groups[row] = __shfl_sync(~0u, reader[item / 4], item % 4, 4);
-      Pack<T, 8> pairs;
-      if constexpr (has_4_bits(kFormat)) {
-        pairs = unpacked<T, kFormat>(codes(row, pack), groups[row]);
-      } else {
-        pairs = scaled_bytes<T, kFormat>(codes(row, pack), pack, __uint_as_float(groups[row]));
-      }
-      unrolled<4>([&](int i) { operands[i / 2][row / 2].words[i % 2 * 2 + row % 2] = pairs.words[i]; });
-    });
+    unpack_pack<T, kFormat>(reader, chunk, pack, codes, groups, operands);
     multiply(pack, operands);
   });
 }
