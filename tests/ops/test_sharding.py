@@ -96,11 +96,11 @@ def test_the_example(device, dp):
 
 def errors_of_rank(scenario, device, present=(0, 1), watched=0, timeout=4):
     """The other rank is left alone when one fails. Gives each error with its delay."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    with started(present, 2, port, "faults", device, scenario, timeout) as ranks:
-        output = ranks[watched].output(timeout=120)
+    with socket.socket() as holder:  # keeps the port from other tests, and lets rank 0 listen on it
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        with started(present, 2, holder.getsockname()[1], "faults", device, scenario, timeout) as ranks:
+            output = ranks[watched].output(timeout=120)
     return [(float(delay), text) for delay, text in re.findall(r"^after (\S+) s: (.*)", output, re.MULTILINE)]
 
 

@@ -32,13 +32,19 @@ __device__ __forceinline__ uint32_t pair_times(uint32_t pair, uint32_t factors) 
   return reinterpret_cast<const uint32_t&>(product);
 }
 
-// The fp8 codes in a word's bytes 1 and 3, times a pair of scales. A code's bits move to the low end of a
-// wider exponent, and a factor makes up for that one's bias. sm_80 has no instruction for the conversion.
+// The fp8 codes in a word's even or odd bytes, times a pair of scales. Without an instruction for the
+// conversion, a code's bits move to the low end of a wider exponent, and a factor makes up for that one's
+// bias.
 template <typename T>
-__device__ __forceinline__ uint32_t scaled_fp8_pair(uint32_t word, uint32_t scales) {
+__device__ __forceinline__ uint32_t scaled_fp8_pair(uint32_t word, int odd, uint32_t scales) {
   constexpr bool kIsHalf = std::is_same_v<T, __half>;
+#if __CUDA_ARCH__ >= 890
+  if constexpr (kIsHalf)
+    return pair_times<T>(widened_pair<T, __nv_fp8_e4m3>(__byte_perm(word, 0, 0x3120), odd).words[0], scales);
+#endif
   constexpr int kShift = kIsHalf ? 1 : 4;
   constexpr uint32_t kFactors = kIsHalf ? 0x5c005c00 : 0x7b807b80;  // 2^8, or 2^120
+  word <<= odd ? 0 : 8;
   const uint32_t low = (word & 0x80008000) | (word >> kShift & 0x7f007f00 >> kShift);
   // An fp16 scale is below 2^8, so it can take the factor, once for all of its codes.
   return kIsHalf ? pair_times<T>(low, pair_times<T>(scales, kFactors))
@@ -109,7 +115,7 @@ class CodedMma {
       unrolled<4>([&](int i) {
         uint32_t values[2];
         unrolled<2>([&](int eight) {
-          values[eight] = scaled_fp8_pair<T>(codes[i / 2 * 2 + eight] << (i % 2 ? 0 : 8), scales[eight]);
+          values[eight] = scaled_fp8_pair<T>(codes[i / 2 * 2 + eight], i % 2, scales[eight]);
         });
         mma_16bit<T>(result[0].values[4 * pair + i], a.words, values);
       });

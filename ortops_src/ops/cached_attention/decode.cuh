@@ -57,6 +57,7 @@ auto decode_kernel_for(const CachedAttentionParams& p) {
 template <typename Tile, typename Place>
 void launch_decode(const CachedAttentionParams& p, int most_tokens, Context& context, Place place) {
   using T = typename Tile::T;
+  static_assert(Tile::shared_bytes(2, 0) <= kPortableSharedBytes);
   const auto kernel = decode_kernel_for<Tile>(p);
   DecodeWork work{p, most_tokens, p.heads / p.kv_heads};
   const int64_t group_rows = int64_t{most_tokens} * work.group;

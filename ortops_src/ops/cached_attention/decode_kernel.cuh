@@ -39,14 +39,15 @@ struct DecodeWork : CachedAttentionParams {
 
 constexpr int kShortSlots = 4096;
 
-template <typename Element, int kPaddedDim>
+template <typename Element, int kPaddedDim, int kMostWarps = 4>
 struct DecodeTiling {
   using T = Element;
   using Stored = T;  // in the KV cache
   static constexpr bool kHasCodes = false;
   static constexpr int kDim = kPaddedDim;
   static constexpr int kRowBytes = kDim * sizeof(T), kKeys = 16, kRows = 16, kMostStages = 3;
-  static constexpr int kWarps = kRowBytes <= 256 ? 4 : kRowBytes <= 512 ? 2 : 1, kThreads = 32 * kWarps;
+  static constexpr int kWarps = kRowBytes <= 256 ? kMostWarps : kRowBytes <= 512 ? 2 : 1;
+  static constexpr int kThreads = 32 * kWarps;
   static constexpr int kRound = kWarps * kKeys;  // a split's length is a multiple of this
   static constexpr int kPacks = kDim / 4;        // of a row's result
   using Warp = Tiling<T, kDim, 1, 1, kKeys, 1, 1>;
@@ -93,13 +94,12 @@ struct DecodeTiling {
   static constexpr int shared_bytes(int stages, int shares) {
     return sizeof(Shared) + stages * kWarps * sizeof(Stage) + shares * (sizeof(float4) + sizeof(float2));
   }
-  static_assert(shared_bytes(2, 0) <= kPortableSharedBytes);
 };
 
-// For an 8-bit cache. Its tiles are half as large, so a Stage holds those of two stages.
-template <typename T, int kDim>
-struct CodedTiling : DecodeTiling<T, kDim> {
-  using Plain = DecodeTiling<T, kDim>;
+// For an 8-bit cache. Its tiles are half as large, so a Stage holds those of two stages. More warps hide
+// the time that the codes take to widen.
+template <typename T, int kDim, typename Plain = DecodeTiling<T, kDim, sizeof(T) == 2 ? 6 : 4>>
+struct CodedTiling : Plain {
   using Stored = uint8_t;
   using Mma = CodedMma<typename Plain::Warp>;
   static constexpr bool kHasCodes = true;
@@ -196,7 +196,10 @@ class DecodeBlock {
 
   __device__ __forceinline__ void start_stages() const {
 #pragma unroll 1
-    for (int stage = 0; stage < p.stages; ++stage) fetch(first_key() + stage * Tile::kRound, stage);
+    for (int stage = 0; stage < p.stages; ++stage) {
+      const int key = first_key() + stage * Tile::kRound;
+      fetch(key, block_of(key), stage);
+    }
   }
 
   // The kernel before this one writes the queries, a tree's mask and the new slots. All else is read beside
@@ -350,14 +353,19 @@ class DecodeBlock {
     __syncwarp();
   }
 
+  // An 8-bit cache's entry in its block table, which can then be read a tile's MMAs before the fetch.
+  __device__ __forceinline__ int block_of(int key) const {
+    return Tile::kHasCodes && key < end ? *p.paging.entry_of(batch, key) : 0;
+  }
+
   // Only what is seen: other slots may hold NaN, which a weight of 0 would not remove.
-  __device__ __forceinline__ void fetch(int key, int stage) const {
+  __device__ __forceinline__ void fetch(int key, int block, int stage) const {
     if (key < end) {
       Bits wanted = Bits<kKeys>::below(end - key);
       if (const int mine = key + threadIdx.x % 32; has_tree())
         wanted.words[0] =
             __ballot_sync(~0u, mine < end && shared.tree.any_row_sees(mine - run.tree_start(p)));
-      const int place = place_of(p, batch, key);
+      const int place = Tile::kHasCodes ? p.paging.place_in(block, key) : place_of(p, batch, key);
       wanted = wanted.from(place < 0 ? kKeys : first_seen - key);
       start_tile(tile_of(stage), max(place, 0), wanted.words[0]);
     }
@@ -427,6 +435,7 @@ class DecodeBlock {
     const int window = p.window ? p.window : INT_MAX;
     for (int key = first_key(), stage = 0; key < end;
          key += Tile::kRound, stage = stage + 1 == p.stages ? 0 : stage + 1) {
+      const int later = key + p.stages * Tile::kRound, block = block_of(later);
       wait_for_oldest_fetch();
       Fragment<kKeys> scores[1] = {};
       mma.add_scores(tile_of(stage), scores);
@@ -449,7 +458,7 @@ class DecodeBlock {
       unrolled<2>([&](int half) { sums[half] = softmax.weigh(p, half, softmax.shift(half), scores[0]); });
       mma.add_values(scores, tile_of(stage), result);
       __syncwarp();
-      fetch(key + p.stages * Tile::kRound, stage);
+      fetch(later, block, stage);
     }
 
     unrolled<2>([&](int half) {
@@ -526,7 +535,7 @@ class DecodeBlock {
 };
 
 template <typename Tile, Scores kScores>
-__global__ void __launch_bounds__(Tile::kThreads)
+__global__ void __launch_bounds__(Tile::kThreads, Tile::kWarps > 4 ? 2 : 0)
     decode_attention_kernel(const __grid_constant__ DecodeWork p) {
   extern __shared__ uint4 decode_memory[];
   DecodeBlock<Tile, kScores> block(p, *reinterpret_cast<typename Tile::Shared*>(decode_memory));
