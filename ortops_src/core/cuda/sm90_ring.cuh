@@ -26,11 +26,6 @@ __device__ __forceinline__ void finish_shared_loads() {
 // Between a thread's stores to a buffer and the barrier after which TMA or wgmma reads it.
 __device__ __forceinline__ void publish_shared_stores() { finish_shared_loads(); }
 
-// By all threads of a cluster.
-__device__ __forceinline__ void sync_cluster() {
-  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
-}
-
 class Barrier {
  public:
   __device__ __forceinline__ void init(int arrivals) { state_.init(arrivals); }

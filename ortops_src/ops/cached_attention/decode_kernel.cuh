@@ -354,6 +354,7 @@ class DecodeBlock {
   }
 
   // An 8-bit cache's entry in its block table, which can then be read a tile's MMAs before the fetch.
+  // The same would slow the loop of a large 16-bit cache by 7%.
   __device__ __forceinline__ int block_of(int key) const {
     return Tile::kHasCodes && key < end ? *p.paging.entry_of(batch, key) : 0;
   }

@@ -2,6 +2,7 @@
 // weight in registers, which wgmma reads. The weight and x have a ring and a loader each, so that the
 // weight's fills before the kernel's turn.
 #include "core/cuda/sm90_gemm.cuh"
+#include "ops/weight_only/sm90_lines.cuh"
 #include "ops/weight_only/tile.cuh"
 
 namespace ortops::cuda::weight_only {
@@ -30,7 +31,6 @@ struct Work : TileWork {
   int box_rows[2];
 };
 
-// A weight that is read once should not push x out of L2.
 template <typename Memory>
 __device__ __forceinline__ void load_weight(const Work& p, Memory& shared) {
   unsigned item = 0;
@@ -44,14 +44,8 @@ __device__ __forceinline__ void load_weight(const Work& p, Memory& shared) {
       tile.prefetch_scales(line);
       __syncwarp();
       if (!is_first_lane()) continue;
-      Barrier& arrival = shared.line_ring.full_of(item);
-      shared.line_ring.wait_for_room(item);
-      arrival.arrive_and_expect(sizeof(shared.lines[0]));
-      unrolled<2>([&](int half) {
-        start_box(is_read_once ? kEarlyEviction : kNormalEviction, p.weight_map, arrival,
-                  &shared.lines[item % Memory::kLines][half], line * kPanelCols,
-                  tile.expert * p.weight.rows + tile.weight_row(half));
-      });
+      start_line(p.weight_map, shared, item, line, is_read_once,
+                 [&](int half) { return tile.expert * p.weight.rows + tile.weight_row(half); });
     }
     __syncwarp();
   }

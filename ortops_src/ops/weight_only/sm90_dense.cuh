@@ -8,11 +8,12 @@
 #include <cooperative_groups.h>
 
 #include "core/cuda/sm90_gemm.cuh"
+#include "ops/weight_only/sm90_lines.cuh"
 #include "ops/weight_only/tile.cuh"
 
 namespace ortops::cuda::weight_only::dense {
 
-constexpr int kHalf = kPanelCols, kWarps = 8;
+constexpr int kHalf = kPanelCols;
 
 struct Work : TiledGemm {
   Format format;
@@ -43,7 +44,7 @@ struct Shared {
 
   union {
     Panel<T, kHalf> lines[kLines][2];
-    float4 sums[kIsLarge ? 1 : kTokens / 8][32 * kWarps];  // of a split, for its cluster's first block
+    float4 sums[kIsLarge ? 1 : kTokens / 8][32 * kTileWarps];  // of a split, for its cluster's first block
   };
   Panel<T, kTokens> stages[kStages][kPanels];
   Ring<kLines> line_ring;
@@ -55,14 +56,6 @@ struct Tile {
   int row, across;
   int first_chunk, end_chunk;
 };
-
-// A half's first column of y, and its first row of the weight.
-__device__ __forceinline__ int col_of(const Work& p, const Tile& tile, int half) {
-  return (p.gated ? tile.across : 2 * tile.across + half) * kHalf;
-}
-__device__ __forceinline__ int weight_row_of(const Work& p, const Tile& tile, int half) {
-  return col_of(p, tile, half) + (p.gated ? half * p.y_cols() : 0);
-}
 
 // Only a cluster's first split has any.
 template <typename Memory>
@@ -84,7 +77,6 @@ __device__ __forceinline__ void for_tiles(const Work& p, Visit visit) {
   }
 }
 
-// A weight that is read once should not push x out of L2.
 template <typename Memory>
 __device__ __forceinline__ void load_weight(const Work& p, Memory& shared) {
   unsigned item = 0;
@@ -92,18 +84,12 @@ __device__ __forceinline__ void load_weight(const Work& p, Memory& shared) {
   for_tiles<Memory>(p, [&](const Tile& tile) {
 #pragma unroll 1
     for (int chunk = tile.first_chunk; chunk < tile.end_chunk; chunk += step, ++item) {
-      prefetch_groups(p.weight, weight_row_of(p, tile, half), min(kHalf, p.y_cols() - col_of(p, tile, half)),
-                      chunk, step);
+      prefetch_groups(p.weight, p.weight_row_of(kHalf, tile.across, half),
+                      min(kHalf, p.y_cols() - p.col_of(kHalf, tile.across, half)), chunk, step);
       __syncwarp();
       if (!is_first_lane()) continue;
-      Barrier& arrival = shared.line_ring.full_of(item);
-      shared.line_ring.wait_for_room(item);
-      arrival.arrive_and_expect(sizeof(shared.lines[0]));
-      unrolled<2>([&](int half) {
-        start_box(p.rows <= p.tokens ? kEarlyEviction : kNormalEviction, p.weight_map, arrival,
-                  &shared.lines[item % Memory::kLines][half], chunk / step * kPanelCols,
-                  weight_row_of(p, tile, half));
-      });
+      start_line(p.weight_map, shared, item, chunk / step, p.rows <= p.tokens,
+                 [&](int half) { return p.weight_row_of(kHalf, tile.across, half); });
     }
     __syncwarp();
   });
@@ -131,7 +117,11 @@ __device__ __forceinline__ void load_x(const Work& p, Memory& shared) {
       fill_stage(p.x_map, kPanels, panel * kPanelCols, tile.row);
 #pragma unroll 1
     for (int half = 0; half < stages_of_results<Memory>(p, tile); ++half)
-      fill_stage(p.residual_map, !p.residual ? 0 : p.gated ? 1 : kPanels, col_of(p, tile, half), tile.row);
+      fill_stage(p.residual_map,
+                 !p.residual ? 0
+                 : p.gated   ? 1
+                             : kPanels,
+                 p.col_of(kHalf, tile.across, half), tile.row);
   });
 }
 
@@ -148,12 +138,12 @@ __device__ __forceinline__ void store_y(const Work& p, Memory& shared) {
       parities ^= 1 << stage;
       unrolled<Memory::kPanels>([&](int i) {
         if (i == 0 || !p.gated)
-          cute::SM90_TMA_STORE_2D::copy(&p.y_map, &shared.stages[stage][i], col_of(p, tile, half + i),
-                                        tile.row);
+          cute::SM90_TMA_STORE_2D::copy(&p.y_map, &shared.stages[stage][i],
+                                        p.col_of(kHalf, tile.across, half + i), tile.row);
       });
       cute::tma_store_arrive();
       cute::tma_store_wait<0>();
-      unrolled<kWarps>([&](int) { shared.x_ring.release(item); });
+      unrolled<kTileWarps>([&](int) { shared.x_ring.release(item); });
     }
   });
 }
@@ -190,8 +180,8 @@ class Consumer {
     constexpr bool kHas4Bits = has_4_bits(kFormat);
     GroupReader<T, 2, 2> groups(p.weight);
     const int lane = pinned(threadIdx.x) % 32, row = 8 * warp + lane / 4, half = groups.row_of_lane();
-    const int index = weight_row_of(p, tile, half) + row;
-    const bool has_row = col_of(p, tile, half) + row < p.y_cols();
+    const int index = p.weight_row_of(kHalf, tile.across, half) + row;
+    const bool has_row = p.col_of(kHalf, tile.across, half) + row < p.y_cols();
     // ldmatrix takes one row from a lane, and gives two packs of both halves.
     const uint32_t my_line =
         shared_address(shared.lines) +
@@ -244,13 +234,13 @@ class Consumer {
   // In the order of the splits.
   __device__ __forceinline__ void add_splits(const Tile& tile, Sums& sums) const {
     if (tile.first_chunk) {
-      in_order([] { cutlass::arch::NamedBarrier::sync(32 * kWarps, 0); });  // the lines are free
+      in_order([] { cutlass::arch::NamedBarrier::sync(32 * kTileWarps, 0); });  // the lines are free
       unrolled<Sums::kEights>([&](int i) {
         shared.sums[i][threadIdx.x] = {sums.values[i][0], sums.values[i][1], sums.values[i][2],
                                        sums.values[i][3]};
       });
     }
-    sync_cluster();
+    cooperative_groups::this_cluster().sync();
 #pragma unroll 1
     for (int split = 1; split < p.splits && !tile.first_chunk; ++split) {
       const auto* theirs = cooperative_groups::this_cluster().map_shared_rank(shared.sums, split);
@@ -267,8 +257,8 @@ class Consumer {
       wait_for_earlier_kernel();
       unrolled<2>([&](int half) {
         const int row = 8 * warp + fragment_row(0);
-        const T* from = static_cast<const T*>(p.bias) + weight_row_of(p, tile, half) + row;
-        const float bias = col_of(p, tile, half) + row < p.y_cols() ? float(__ldcg(from)) : 0;
+        const T* from = static_cast<const T*>(p.bias) + p.weight_row_of(kHalf, tile.across, half) + row;
+        const float bias = p.col_of(kHalf, tile.across, half) + row < p.y_cols() ? float(__ldcg(from)) : 0;
         sums.for_row(half, [&](float& sum, int, int) { sum += bias; });
       });
     }
@@ -319,23 +309,25 @@ __global__ void __launch_bounds__(Memory::Block::kThreads, Memory::kBlocksAtOnce
   extern __shared__ __align__(1024) uint4 dense_memory[];
   auto& shared = *reinterpret_cast<Memory*>(dense_memory);
   const bool has_splits = !Memory::kIsLarge && p.splits > 1;
-  if (threadIdx.x == 0) unrolled<Memory::kStages>([&](int i) { shared.results[i].init(32 * kWarps); });
-  open_ring(shared.line_ring, 32 * kWarps, p.weight_map);
-  open_ring(shared.x_ring, kWarps, p.x_map, p.y_map);
+  if (threadIdx.x == 0) unrolled<Memory::kStages>([&](int i) { shared.results[i].init(32 * kTileWarps); });
+  open_ring(shared.line_ring, 32 * kTileWarps, p.weight_map);
+  open_ring(shared.x_ring, kTileWarps, p.x_map, p.y_map);
   __syncthreads();
   allow_early_start();
   if (!p.starts_early) wait_for_earlier_kernel();
   Memory::Block::run(
       [&] {
-        if (warp_index() == kWarps) load_weight(p, shared);
-        if (warp_index() == kWarps + 1 && is_first_lane()) load_x(p, shared);
+        if (warp_index() == kTileWarps) load_weight(p, shared);
+        if (warp_index() == kTileWarps + 1 && is_first_lane()) load_x(p, shared);
         __syncwarp();
-        if (has_splits) for_tiles<Memory>(p, [](const Tile&) { sync_cluster(); });  // that of add_splits
-        if (warp_index() == kWarps + 2 && is_first_lane()) store_y(p, shared);
+        // The barrier of add_splits counts these threads too.
+        if (has_splits) for_tiles<Memory>(p, [](const Tile&) { cooperative_groups::this_cluster().sync(); });
+        if (warp_index() == kTileWarps + 2 && is_first_lane()) store_y(p, shared);
         __syncwarp();
       },
       [&](int warp) __attribute__((always_inline)) { Consumer<Memory>(p, shared, warp).run(); });
-  if (has_splits) sync_cluster();  // as the first block reads the others' memory
+  // The first block reads the others' memory.
+  if (has_splits) cooperative_groups::this_cluster().sync();
 }
 
 }  // namespace ortops::cuda::weight_only::dense

@@ -72,12 +72,9 @@ struct Tile {
     return min(end_line * chunks_in_line(p.format), p.chunks);
   }
 
-  // A half's first column of y, and its first row among the expert's.
-  __device__ __forceinline__ int col(int half) const {
-    return (p.gated ? across : 2 * across + half) * kHalfRows;
-  }
+  __device__ __forceinline__ int col(int half) const { return p.col_of(kHalfRows, across, half); }
   __device__ __forceinline__ int weight_row(int half) const {
-    return col(half) + (p.gated ? half * p.y_cols() : 0);
+    return p.weight_row_of(kHalfRows, across, half);
   }
   __device__ __forceinline__ int64_t first_scale(int half) const {
     return int64_t{expert} * p.weight.groups() * p.weight.rows + weight_row(half);

@@ -24,6 +24,15 @@ struct TiledGemm {
   bool starts_early;  // the weight and `starts` may be read before the kernel's turn
 
   ORTOPS_ANY_DEVICE int y_cols() const { return weight.rows >> gated; }
+
+  // A tile has two halves of `height` weight rows: adjacent ones, or the gate's and the up rows.
+  // These give a half's first column of y, and its first row among the expert's.
+  ORTOPS_ANY_DEVICE int col_of(int height, int across, int half) const {
+    return (gated ? across : 2 * across + half) * height;
+  }
+  ORTOPS_ANY_DEVICE int weight_row_of(int height, int across, int half) const {
+    return col_of(height, across, half) + (gated ? half * y_cols() : 0);
+  }
 };
 
 // Gives false, with nothing launched, for operands that the tensor cores cannot take.
