@@ -44,9 +44,14 @@ class Body:
             expected = _ATTRIBUTE_TYPES[type(known.default)]
             if known.name not in self._attributes or self._attributes[known.name].type != expected:
                 kind = AttributeProto.AttributeType.Name(expected)
-                raise ValueError(
-                    f"{node.op_type}: the node {node.name!r} needs the {kind} attribute {known.name}"
-                )
+                raise self.refusal(f"the node {node.name!r} needs the {kind} attribute {known.name}")
+
+    def refusal(self, reason: str) -> ValueError:
+        return ValueError(f"{self._op.name}: {reason}")
+
+    def require_fp8(self) -> None:
+        if self.opset < 19:
+            raise self.refusal(f"the model has opset {self.opset}, and fp8 needs 19 or later")
 
     def has(self, input_name: str) -> bool:
         return bool(self._inputs.get(input_name))
@@ -59,9 +64,7 @@ class Body:
 
     def value_of(self, attribute: str) -> Any:
         if self._attributes[attribute].ref_attr_name:
-            raise ValueError(
-                f"{self._op.name}: {attribute} comes from an enclosing function; inline that first"
-            )
+            raise self.refusal(f"{attribute} comes from an enclosing function; inline that first")
         value = helper.get_attribute_value(self._attributes[attribute])
         return value.decode() if isinstance(value, bytes) else value
 
@@ -72,9 +75,7 @@ class Body:
     def element_type(self, input_name: str) -> int:
         number = self._element_types.get(self._inputs[input_name])
         if not number:
-            raise ValueError(
-                f"{self._op.name}: the type of {input_name} is not in the model; make it a constant"
-            )
+            raise self.refusal(f"the type of {input_name} is not in the model; make it a constant")
         return int(self.trait(input_name, number))
 
     def __call__(self, op_type: str, *inputs: str | float, **attributes: Any) -> str:

@@ -45,7 +45,7 @@ ACTIVATIONS = {
 GATES = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh"}
 
 
-def activated(op: Body, op_type: str, x: str) -> str:
+def activated(op: Body, x: str) -> str:
     name = op.option("activation")
     if name in GATES:
         gate, up = (x, op.fp32("up")) if op.has("up") else op.halves(x)
@@ -53,37 +53,35 @@ def activated(op: Body, op_type: str, x: str) -> str:
     elif name in ACTIVATIONS:
         y = ACTIVATIONS[name](op, x)
     else:
-        raise ValueError(
-            f"{op_type}: activation is {name!r}, expected one of {', '.join([*ACTIVATIONS, *GATES])}"
-        )
+        raise op.refusal(f"activation is {name!r}, expected one of {', '.join([*ACTIVATIONS, *GATES])}")
     return y
 
 
-def _linear(op: Body, op_type: str, x: str, weight: str) -> str:
+def _linear(op: Body, x: str, weight: str) -> str:
     y = op("MatMul", op.fp32(x), op("Transpose", weight, perm=[1, 0]))
-    return activated(op, op_type, op("Add", y, op.fp32("bias")) if op.has("bias") else y)
+    return activated(op, op("Add", y, op.fp32("bias")) if op.has("bias") else y)
 
 
 def linear(op: Body) -> list[str]:
-    return [op("CastLike", _linear(op, "Linear", "x", op.fp32("weight")), "x")]
+    return [op("CastLike", _linear(op, "x", op.fp32("weight")), "x")]
 
 
-def fused_layer(op: Body, op_type: str, x: str, weight: str) -> str:
+def fused_layer(op: Body, x: str, weight: str) -> str:
     """The node's norm, GEMM, activation and residual, with a weight in fp32."""
-    subtract_mean = is_layer_norm(op, op_type)
+    subtract_mean = is_layer_norm(op)
     if op.has("norm_weight"):
         options = {"subtract_mean": subtract_mean, "zero_centered": op.option("zero_centered")}
         x = op("CastLike", normalised(op, op.fp32(x), **options, prefix="norm_"), "x")
-    y = _linear(op, op_type, x, weight)
+    y = _linear(op, x, weight)
     return op("CastLike", op("Add", y, op.fp32("residual")) if op.has("residual") else y, "x")
 
 
 def fused_linear(op: Body) -> list[str]:
-    return [fused_layer(op, "FusedLinear", "x", op.fp32("weight"))]
+    return [fused_layer(op, "x", op.fp32("weight"))]
 
 
 def activation(op: Body) -> list[str]:
-    return [op("CastLike", activated(op, "Activation", op.fp32("x")), "x")]
+    return [op("CastLike", activated(op, op.fp32("x")), "x")]
 
 
 BODIES = {"MatMul": matmul, "Linear": linear, "FusedLinear": fused_linear, "Activation": activation}

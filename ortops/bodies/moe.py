@@ -36,8 +36,7 @@ def _gatherable(op: Body, name: str) -> str:
     """Gather takes no fp8, which fp16 holds exactly."""
     if not op.has("up_scale") or op.element_type(name) != TensorProto.FLOAT8E4M3FN:
         return name
-    if op.opset < 19:
-        raise ValueError(f"MoE: the model has opset {op.opset}, and fp8 needs 19 or later")
+    op.require_fp8()
     return op("Cast", name, to=TensorProto.FLOAT16)
 
 
@@ -48,7 +47,7 @@ def _projected(op: Body, rows: str, weights: str, expert: str, prefix: str) -> s
         for name in (f"{prefix}_scale", f"{prefix}_zero_point", f"{prefix}_bias")
     )
     if scale and op.value_of("group_size"):
-        is_packed = has_4_bits(op, "MoE", f"{prefix}_weight")
+        is_packed = has_4_bits(op, f"{prefix}_weight")
         weight, scale = dequantised(op, weight, scale, zero_point, rows, is_packed=is_packed), None
     y = op("Gemm", rows, op.fp32(weight), transB=1)
     y = op("Mul", y, op.fp32(scale)) if scale else y
@@ -57,7 +56,7 @@ def _projected(op: Body, rows: str, weights: str, expert: str, prefix: str) -> s
 
 def _gated(op: Body, projected: str, alpha: str, beta: str, limit: str) -> str:
     if (name := op.option("activation")) not in GATES:
-        raise ValueError(f"MoE: activation is {name!r}, expected one of {', '.join(GATES)}")
+        raise op.refusal(f"activation is {name!r}, expected one of {', '.join(GATES)}")
     gate, up = op.halves(projected)
     if op.trait("limit", op.value_of("limit") != 0):
         gate, up = op("Clip", gate, "", limit), op("Clip", up, op("Neg", limit), limit)

@@ -3,9 +3,9 @@
 from ortops.bodies.builder import Body
 
 
-def is_layer_norm(op: Body, op_type: str) -> bool:
+def is_layer_norm(op: Body) -> bool:
     if (kind := op.option("norm")) not in ("rms", "layer"):
-        raise ValueError(f"{op_type}: norm is {kind!r}, expected rms or layer")
+        raise op.refusal(f"norm is {kind!r}, expected rms or layer")
     return bool(kind == "layer")
 
 
@@ -54,7 +54,7 @@ def layer_norm(op: Body) -> list[str]:
 
 
 def adaptive_norm(op: Body) -> list[str]:
-    subtract_mean = is_layer_norm(op, "AdaptiveNorm")
+    subtract_mean = is_layer_norm(op)
     y, x_plus_residual = normalised_sum(
         op, subtract_mean=subtract_mean, zero_centered=op.option("zero_centered")
     )

@@ -131,8 +131,7 @@ def paged_attention(op: Body) -> list[str]:
 
 
 def quant_paged_attention(op: Body) -> list[str]:
-    if op.opset < 19:
-        raise ValueError(f"QuantPagedAttention: the model has opset {op.opset}, and fp8 needs 19 or later")
+    op.require_fp8()
     return _on_padded_batch(op, _coded_attention)
 
 

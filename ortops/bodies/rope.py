@@ -23,9 +23,7 @@ def _tokens_by_row(op: Body) -> str:
 def _rotated(op: Body, heads: str, tokens: str, size: int) -> str:
     width = op.option("rotary_dim") or size
     if not (0 < width <= size and width % 2 == 0):
-        raise ValueError(
-            f"QKNormRoPE: rotary_dim is {width}, expected an even number up to the head size, {size}"
-        )
+        raise op.refusal(f"rotary_dim is {width}, expected an even number up to the head size, {size}")
     cols, half = np.arange(width), width // 2
     if op.option("interleaved"):
         pairs, partners = cols // 2, cols ^ 1
@@ -50,9 +48,9 @@ def _rotated(op: Body, heads: str, tokens: str, size: int) -> str:
 def qk_norm_rope(op: Body) -> list[str]:
     size, k_start = op.option("head_size"), op.option("num_heads")
     if not (0 < size <= 256 and size % 8 == 0):
-        raise ValueError(f"QKNormRoPE: the head size is {size}, expected a multiple of 8 up to 256")
+        raise op.refusal(f"the head size is {size}, expected a multiple of 8 up to 256")
     v_start = min(k_start + op.option("num_kv_heads"), _END)
-    options = {"subtract_mean": is_layer_norm(op, "QKNormRoPE"), "zero_centered": op.option("zero_centered")}
+    options = {"subtract_mean": is_layer_norm(op), "zero_centered": op.option("zero_centered")}
     tokens = _tokens_by_row(op)
     count = op("Div", op.size("x", -1), op.integer(size))
     x = op.reshape(op.fp32("x"), op.size(tokens, 0), count, op.integer(size))

@@ -47,14 +47,14 @@ def _of_4_bits(op: Body, words: str, scale: str, zero_point: str | None, group_s
     return op.reshape(op("Mul", steps, of_packs(scale)), rows, op("Mul", packs, op.integer(PACK_CODES)))
 
 
-def has_4_bits(op: Body, op_type: str, name: str) -> bool:
+def has_4_bits(op: Body, name: str) -> bool:
     """Of the input `name`, whose type must suit the node's group_size."""
     found, group_size = op.element_type(name), op.option("group_size")
-    if found == TensorProto.FLOAT8E4M3FN and op.opset < 19:
-        raise ValueError(f"{op_type}: the model has opset {op.opset}, and fp8 needs 19 or later")
+    if found == TensorProto.FLOAT8E4M3FN:
+        op.require_fp8()
     known = GROUP_SIZES if found == TensorProto.INT32 else (0, 128)
     if group_size not in known:
-        raise ValueError(f"{op_type}: group_size is {group_size}, expected one of {known} for these codes")
+        raise op.refusal(f"group_size is {group_size}, expected one of {known} for these codes")
     return found == TensorProto.INT32
 
 
@@ -77,7 +77,7 @@ def weight_only_linear(op: Body) -> list[str]:
     def unfolded(name: str) -> str:
         return op("Reshape", name, op("Expand", zero, op.ints(2)))  # a size of 0 keeps its axis
 
-    is_packed = has_4_bits(op, "WeightOnlyLinear", "weight")
+    is_packed = has_4_bits(op, "weight")
     if op.element_type("weight") == TensorProto.FLOAT8E4M3FN:  # for which Reshape lacks kernels
         codes = op("DequantizeLinear", "weight", op("Add", op.fp32(zero), 1))
     else:
@@ -85,7 +85,7 @@ def weight_only_linear(op: Body) -> list[str]:
     zero_point = unfolded("zero_point") if op.has("zero_point") else None
     weight = dequantised(op, codes, unfolded("weight_scale"), zero_point, "x", is_packed=is_packed)
     x = op("Gather", op.fp32("x"), "order", axis=-1) if op.has("order") else "x"
-    return [fused_layer(op, "WeightOnlyLinear", x, weight)]
+    return [fused_layer(op, x, weight)]
 
 
 BODIES = {"WeightOnlyLinear": weight_only_linear}
