@@ -42,6 +42,7 @@ from ortops.formats.generation import DRAFT_FILE, DRAFT_TOKENS_FILE, ENCODER_FIL
 from ortops.formats.saving import Stage
 from ortops.progress import step
 from ortops.report import Change, Left, Report
+from ortops.runtime.fitness import Needs
 
 _WORRYING_RISE = 1.1
 
@@ -177,6 +178,7 @@ class BuiltExport:
             proto = stage.save(graph.model, external_data=True, inline=not self._options.fused)
             if rank == 0:
                 self.report.count_nodes(proto)
+                self._needs = Needs.of(proto)
         self.settings = replace(self.settings, weight_bytes=graph.linears.weight_bytes)
 
     def _write_draft(self, head: EagleHead, max_length: int) -> None:
@@ -198,8 +200,9 @@ class BuiltExport:
         """Runs eager torch. The result runs the files, and holds no weight of the model."""
         source, options, report, samples = self._source, self._options, self.report, self._samples
         run_encoder = self._encoder and self._verify_encoder(self._encoder)
-        files, verbose = [stage.model for stage in self._ranks], options.verbose
-        report.checked_on, report.checked_text = provider_for(files), self._tokens.are_text and not samples
+        files, needs, verbose = [stage.model for stage in self._ranks], self._needs, options.verbose
+        report.checked_on = provider_for(files, needs)
+        report.checked_text = self._tokens.are_text and not samples
         dtypes = [source.dtype, source.model.dtype]
         is_coarse = bool(samples) and self._unrounded is None
         checker = parity.checker_for(report, dtypes, options.tolerance, quantised=is_coarse)
@@ -227,7 +230,7 @@ class BuiltExport:
             gc.collect()
             torch.cuda.empty_cache()
             with step("checking against eager torch", verbose):
-                loss = run_check(files, cases, drafted, checker)
+                loss = run_check(files, needs, cases, drafted, checker)
             if samples:
                 _report_perplexity(cases, (before, loss), samples, advice, report)
 

@@ -28,6 +28,7 @@ from ortops.formats.saving import Stage, staged
 from ortops.optimizer.padding import Padding
 from ortops.progress import step
 from ortops.report import Report
+from ortops.runtime.fitness import Needs
 from ortops.verify.parity import Outputs
 
 
@@ -198,7 +199,9 @@ class TracedExport:
             )
             self.report.ranges = tracing.enforce_ranges(model.graph, program)
         with step("writing", options.verbose):
-            self.report.count_nodes(self._stage.save(model, options.external_data, inline=not options.fused))
+            proto = self._stage.save(model, options.external_data, inline=not options.fused)
+            self.report.count_nodes(proto)
+            self._needs = Needs.of(proto)
 
     def verifier(self) -> Callable[[], object]:
         return self.verify
@@ -230,7 +233,7 @@ class TracedExport:
     def verify(self) -> parity.Runner:
         """Gives what runs the file."""
         with step("checking against eager torch", self._options.verbose):
-            run_file = parity.open_file(self._stage.model, self._program, self.report)
+            run_file = parity.open_file(self._stage.model, self._needs, self._program, self.report)
             if self._stand_ins:
                 unrounded = functools.partial(
                     run_in_floats, self._program, self._stand_ins, dequantised=False

@@ -29,6 +29,7 @@ from ortops.formats.saving import staged
 from ortops.optimizer.nodes import is_used
 from ortops.progress import step
 from ortops.report import Report
+from ortops.runtime.fitness import Needs
 from ortops.verify.parity import Kind
 
 _NOISE_SHARE = 1e-4  # of the usual gradients, below which an example's are only what fp32 sums leave of zero
@@ -116,12 +117,15 @@ def export_gradients(
             report.ranges = tracing.enforce_ranges(model.graph, forward)
         _store_parameters(model.graph, parameters, all_of_them=store_parameters)
         with step("writing", verbose):
-            report.count_nodes(stage.save(model, external_data, inline=False))
+            proto = stage.save(model, external_data, inline=False)
+            report.count_nodes(proto)
+            needs = Needs.of(proto)
+            del proto  # it may hold the weights
 
         if check:
             with step("checking against eager torch", verbose):
                 run = functools.partial(_run_eager, module, forward, inputs, objective)
-                run_file = parity.open_file(stage.model, program, report, input_names)
+                run_file = parity.open_file(stage.model, needs, program, report, input_names)
                 dtypes = tracing.dtypes_in(program)
                 advice = _FP16_ADVICE if torch.float16 in dtypes else ""
                 parity.check(

@@ -198,14 +198,14 @@ def sample_cases(model: Any, decoder: Decoder, held_out: Sequence[Inputs], repor
     return cases
 
 
-def provider_for(files: Sequence[Path]) -> str:
+def provider_for(files: Sequence[Path], needs: fitness.Needs) -> str:
     """Several ranks' files run on the CPU, as together they may not fit a GPU."""
-    return environment.CPU if len(files) > 1 else fitness.provider_for_check(files[0], is_later=True)
+    return environment.CPU if len(files) > 1 else fitness.provider_for_check(needs, is_later=True)
 
 
-def _open(files: Sequence[Path], routing: Routing, report: Report) -> Model:
+def _open(files: Sequence[Path], needs: fitness.Needs, routing: Routing, report: Report) -> Model:
     if report.checked_on == environment.CUDA:  # eager torch has left the GPU, but other programs may hold it
-        report.checked_on = fitness.provider_for_check(files[0])
+        report.checked_on = fitness.provider_for_check(needs)
     device, changed = Device([str(report.checked_on)]), files[0].with_name("checked.onnx")
     if len(files) == 1 and not routing:
         return Model(device, files[0], False, True)
@@ -218,10 +218,14 @@ def _open(files: Sequence[Path], routing: Routing, report: Report) -> Model:
 
 
 def run_check(
-    files: Sequence[Path], cases: Sequence[Case], draft: DraftCase | None, checker: Checker
+    files: Sequence[Path],
+    needs: fitness.Needs,
+    cases: Sequence[Case],
+    draft: DraftCase | None,
+    checker: Checker,
 ) -> float:
     """Gives the files' loss."""
-    model, loss = _open(files, cases[0].routing, checker.report), 0.0
+    model, loss = _open(files, needs, cases[0].routing, checker.report), 0.0
     for case in track(cases, "batch"):
         with checker.running(case.description):
             logits, own_loss = case.run(model)

@@ -90,22 +90,26 @@ def checker_for(
     )
 
 
-def _providers(path: Path, report: Report) -> list[Any]:
+def _providers(needs: fitness.Needs, report: Report) -> list[Any]:
     if Mesh.connected and "AllReduce" in report.fused:
         return Mesh.connected.providers
     torch.cuda.empty_cache()
-    return [(fitness.provider_for_check(path), {})]
+    return [(fitness.provider_for_check(needs), {})]
 
 
 def open_file(
-    path: Path, program: ExportedProgram, report: Report, input_names: Sequence[str] = ()
+    path: Path,
+    needs: fitness.Needs,
+    program: ExportedProgram,
+    report: Report,
+    input_names: Sequence[str] = (),
 ) -> Runner:
     """Tells the report where it runs.
 
     `input_names` may have optional inputs too. Those are not fed, so that the file's own values are checked.
     The results of a mixture of experts are followed by its routers' scores.
     """
-    providers = _providers(path, report)
+    providers = _providers(needs, report)
     report.checked_on = providers[0][0]
     try:
         with (

@@ -15,6 +15,10 @@ MANIFEST_FILE = "ortops.json"
 EARLIER_FOLDER = ".ortops-earlier"  # holds a folder's export while another replaces it
 
 
+def not_onnx(source: object) -> ValueError:
+    return ValueError(f"{source} is not an ONNX file, or is cut short")
+
+
 def check_version(version: object, source: object) -> None:
     if str(version) not in map(str, range(1, VERSION + 1)):
         raise ValueError(

@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import onnx
+
 from ortops import formats
 from ortops.formats.saving import staged
 from ortops.optimizer import files, packing, passes, precision
@@ -55,7 +57,8 @@ def optimize(
             inputs = Examples(model, [examples] if isinstance(examples, Mapping) else examples)
         with step("running it", verbose):
             if provider == environment.CUDA:
-                provider = fitness.provider_for_check(source)
+                needs = fitness.Needs.of(onnx.load(source, "protobuf", load_external_data=False))
+                provider = fitness.provider_for_check(needs)
             facts = Probe(model, source, [provider]).trials(inputs)
         with step("rewriting", verbose):
             inexact = set(inexact_nodes(model))

@@ -20,9 +20,9 @@ def load(path: Path) -> ir.Model:
     try:
         model = ir.load(path, format="protobuf")
     except DecodeError as error:
-        raise ValueError(f"{path} is not an ONNX file, or is cut short") from error
+        raise formats.not_onnx(path) from error
     if not model.graph.outputs:
-        raise ValueError(f"{path} is not an ONNX file, or is cut short")
+        raise formats.not_onnx(path)
     formats.check_version(model.metadata_props.get(formats.VERSION_KEY, 1), path)
 
     for key in [key for key, function in model.functions.items() if function.domain == _C.DOMAIN]:

@@ -103,10 +103,11 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
         self._gpu = int(chosen[CUDA].get("device_id", 0)) if CUDA in chosen else None
         weights = None
         if parsed and self._gpu is not None:
+            needs = fitness.Needs.of(parsed)
             runs_on_gpu = next(name for name in chosen if name in (CPU, CUDA)) == CUDA
-            if kernels and runs_on_gpu and (refusal := fitness.fp8_refusal(parsed, self._gpu)):
+            if kernels and runs_on_gpu and (refusal := needs.fp8_refusal(self._gpu)):
                 raise RuntimeError(f"{_name_of(model)} cannot run here. {refusal}")
-            weights = fitness.weight_bytes(parsed)
+            weights = needs.weight_bytes
         del parsed  # it may hold the weights
         self._graphs = CudaGraphs(self._gpu or 0, max_graphs, chosen) if cuda_graph else None
         if kernels:
@@ -151,7 +152,7 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
             if isinstance(error, errors.InvalidProtobuf) or re.search(
                 "not have a graph|No graph", str(error)
             ):
-                raise ValueError(f"{name} is not an ONNX file, or is cut short") from error
+                raise formats.not_onnx(name) from error
             if "cannot use the graph capture feature" in str(error):
                 raise ValueError(
                     f"{name} cannot run with cuda_graph=True, as it has control flow, or nodes on the CPU "

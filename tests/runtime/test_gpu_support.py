@@ -161,7 +161,18 @@ def test_other_uses_of_8_bits_are_not_refused(monkeypatch):
         node_model("MoE", {"x": torch.float16, "up_weight": FP8}, {"y": torch.float16}),
         node_model("Quantize", {"x": torch.float16, "target_type": FP8}, {"q": FP8}),
     ):
-        assert fitness.fp8_refusal(model, 0) is None
+        assert fitness.Needs.of(model).fp8_refusal(0) is None
+
+
+def test_a_file_that_the_gpu_cannot_run_is_checked_on_the_cpu(monkeypatch, caplog):
+    pretend_gpu(monkeypatch, "A100", 80)
+    monkeypatch.setattr(_C, "free_memory", lambda gpu: 2**31)
+    fp8 = fitness.Needs.of(onnx.load(FP8_FOLDER / "model.onnx", load_external_data=False))
+    assert fitness.provider_for_check(fp8) == CPU and "no fp8 GEMMs" in caplog.text
+    assert fitness.provider_for_check(fitness.Needs(2**30, None)) == CUDA
+    large = fitness.Needs(2**31, None)
+    assert fitness.provider_for_check(large) == CPU and "take 2.0 GiB" in caplog.text
+    assert fitness.provider_for_check(large, is_later=True) == CUDA
 
 
 @pytest.mark.gpu

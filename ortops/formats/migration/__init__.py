@@ -18,9 +18,9 @@ def _parsed(path: Path) -> onnx.ModelProto:
     try:
         model = onnx.load_from_string(path.read_bytes())
     except DecodeError as error:
-        raise ValueError(f"{path} is not an ONNX file, or is cut short") from error
+        raise formats.not_onnx(path) from error
     if not model.HasField("graph") or not model.opset_import:  # cut between two fields
-        raise ValueError(f"{path} is not an ONNX file, or is cut short")
+        raise formats.not_onnx(path)
     return model
 
 
