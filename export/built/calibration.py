@@ -30,14 +30,8 @@ def _room_for_rows(decoder: Decoder, folder: Path) -> torch.Tensor:
 
     So it is in a file, which has no name, and goes with the tensor or the process.
     """
-    channels = []
-
-    def counted(layer: Linear) -> Linear:
-        channels.append(layer.weights[0].shape[-1])
-        return layer
-
-    decoder.with_linears(counted)
-    size = sum(channels) * MOST_ROWS * torch.bfloat16.itemsize
+    channels = sum(layer.weights[0].shape[-1] for layer in (*decoder.layer_linears(), decoder.head))
+    size = channels * MOST_ROWS * torch.bfloat16.itemsize
     with tempfile.TemporaryFile(dir=folder) as file:
         try:
             os.posix_fallocate(file.fileno(), 0, size)  # or a full disk would kill the process at a write

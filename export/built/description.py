@@ -201,6 +201,10 @@ class MoE:
                 f"{min(count, _MOST_CHOSEN)} of at most {_MOST_EXPERTS}"
             )
 
+    def weight_names(self, module_name: str) -> list[str]:
+        """Of the experts, without their biases."""
+        return [name for name, x in self.module.named_parameters(module_name) if x.ndim == 3]
+
     def with_linears(self, change: Change) -> "MoE":
         """Neither the router nor the shared expert's gate."""
         shared = self.shared and self.shared._replace(mlp=self.shared.mlp.with_linears(change))
@@ -273,6 +277,18 @@ class Decoder:
         return replace(
             self, layers=[layer.with_linears(change) for layer in self.layers], head=change(self.head)
         )
+
+    def layer_linears(self) -> list[Linear]:
+        """Those that `with_linears` changes, but for the head."""
+        found = []
+
+        def listed(linear: Linear) -> Linear:
+            found.append(linear)
+            return linear
+
+        for layer in self.layers:
+            layer.with_linears(listed)
+        return found
 
     def shard(self, mesh: Mesh) -> "Decoder":
         """A rank's heads and MLP columns. Every rank has the embedding and the head."""

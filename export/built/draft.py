@@ -16,12 +16,13 @@ from ortops.export.built.families.rotary import depends_on_length, rotary_length
 from ortops.export.built.heads import EagleHead
 from ortops.export.built.layers import Layers, step_inputs
 from ortops.export.built.linears import Hidden, Linears, NamedNorm
+from ortops.export.traced.models import is_customised
 
 
 def with_taps(decoder: Decoder, head: EagleHead, model: Any) -> Decoder:
     """The head's rotary table needs an end, even where the model's positions have none."""
     for name, module in head.named_modules(prefix="head"):
-        if module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module):
+        if is_customised(module):
             raise ValueError(
                 f"the draft {name} has a hook or a forward of its own, and only its weights are exported: "
                 "remove that, or fold its effect into the weights"

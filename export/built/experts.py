@@ -30,7 +30,7 @@ def with_quantised_experts(
     for layer in decoder.layers:
         if isinstance(moe := layer.mlp, MoE):
             name = names[moe.module]
-            if settings.keeps(own for own, x in moe.module.named_parameters(name) if x.ndim == 3):
+            if settings.keeps(moe.weight_names(name)):
                 left.append(Left(name, "MoE", KEPT))
             else:
                 layer = replace(layer, mlp=replace(moe, quantised=settings.dtype))

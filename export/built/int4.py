@@ -19,6 +19,7 @@ from ortops.export.built.description import Decoder, Linear, MoE
 from ortops.export.built.families import adapter_for
 from ortops.export.deferred import converted, is_small, replace_tensors, values_of
 from ortops.export.quantization import int4
+from ortops.export.quantization.activations import never_reached
 from ortops.export.quantization.gptq import Rounded
 from ortops.export.quantization.samples import Inputs, first_tokens, spread
 from ortops.export.quantization.settings import KEPT, Quantization
@@ -162,9 +163,7 @@ class _Pass:
 
     def plan_experts(self, moe: MoE, share: MoE) -> None:
         name = self._names[moe.module]
-        if not self._is_kept(
-            "MoE", name, [own for own, x in moe.module.named_parameters(name) if x.ndim == 3]
-        ):
+        if not self._is_kept("MoE", name, moe.weight_names(name)):
             size = self._group_size(name, moe.down.weights[0].shape[-1], share.down.weights[0].shape[-1])
             self._before(name, functools.partial(self._round_experts, moe.module, size))
 
@@ -202,19 +201,7 @@ class _Pass:
         self._advance = counting(len(self._waiting), "layer")
         parity.run_eager(self._working, Example((), inputs | {"use_cache": False}))
         for name in self._waiting:
-            raise ValueError(f"calibration never reached {name}: name it in keep, or give other examples")
-
-
-def _linears(decoder: Decoder) -> list[Linear]:
-    found = []
-
-    def listed(linear: Linear) -> Linear:
-        found.append(linear)
-        return linear
-
-    for layer in decoder.layers:
-        layer.with_linears(listed)
-    return found
+            raise never_reached(name)
 
 
 def quantise(
@@ -228,7 +215,7 @@ def quantise(
 ) -> Quantised:
     """`dtype` is that of the export. The disk of `folder` holds the codes."""
     work, shard = _Pass(model, settings, dtype, folder), decoder.shard(Mesh(tp=tp, rank=0))
-    for linear, share in zip(_linears(decoder), _linears(shard), strict=True):
+    for linear, share in zip(decoder.layer_linears(), shard.layer_linears(), strict=True):
         work.plan_linear(linear, share)
     for layer, own in zip(decoder.layers, shard.layers, strict=True):
         if isinstance(layer.mlp, MoE) and isinstance(own.mlp, MoE):

@@ -21,7 +21,7 @@ CACHED_ATTENTION = TorchOp("cached_attention", "CachedAttention", _outputs)
 def attributes_of(
     op: str, num_heads: int, scale: float | None, window: int | None, softcap: float | None, eps: float
 ) -> tuple[int, float, int, float, float]:
-    """As both ops on a KV cache take them."""
+    """As the ops on a KV cache take them."""
     for name, value in (("window", window), ("softcap", softcap)):
         if value is not None and value <= 0:
             raise ValueError(f"{op}: {name} is {value}, expected a positive number")

@@ -160,7 +160,7 @@ def fused_linear(
     activation: str | None = None,
     tf32: bool = False,
 ) -> Tensor:
-    """linear(norm(x)) + residual, for inference. For a few rows on Hopper it is one kernel.
+    """linear(norm(x)) + residual, for inference. For a few rows on a GPU it is one kernel.
 
     With `norm_weight`, x goes through `rms_norm`, or through `layer_norm` if `norm` is "layer".
     """

@@ -81,6 +81,16 @@ def _routing_reference(logits: Tensor, top_k: int, normalize: bool) -> tuple[Ten
     return chosen, shares / shares.sum(1, keepdim=True) if normalize else shares
 
 
+def gate_reference(both: Tensor, activation: str, alpha: float, beta: float, limit: float | None) -> Tensor:
+    """From an expert's gate and up columns [..., 2I] to [..., I]."""
+    gate, up = both.chunk(2, -1)
+    if limit:
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    if activation == "swiglu":
+        return gate * (alpha * gate).sigmoid() * (up + beta)
+    return activation_reference("MoE", torch.cat([gate, up + beta], -1), activation)
+
+
 def moe_reference(
     x: Tensor,
     router_logits: Tensor,
@@ -105,9 +115,8 @@ def moe_reference(
     up_zero_point: Tensor | None = None,
     down_zero_point: Tensor | None = None,
 ) -> Tensor:
-    functions = {gated: function for function, gated in GATED.items()}
-    if activation not in functions:
-        raise ValueError(f"MoE: activation is {activation!r}, expected one of {[*functions]}")
+    if activation not in GATED.values():
+        raise ValueError(f"MoE: activation is {activation!r}, expected one of {[*GATED.values()]}")
     if alpha != 1 and activation != "swiglu":
         raise ValueError(f"MoE: alpha is {alpha}, and only swiglu takes one")
     rows = x if norm_weight is None else rms_norm_reference(x, norm_weight, eps)
@@ -127,14 +136,8 @@ def moe_reference(
     y = torch.zeros_like(rows)
     for expert in chosen.unique().tolist():
         tokens, slots = torch.where(chosen == expert)
-        gate, up = project(rows[tokens], expert, up_weight, up_scale, up_zero_point, up_bias).chunk(2, 1)
-        if limit is not None:
-            gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
-        if activation == "swiglu":
-            gate = gate * (alpha * gate).sigmoid()
-        else:
-            gate = activation_reference("MoE", gate, functions[activation])
-        hidden = widen((gate * (up + beta)).to(x.dtype))
+        both = project(rows[tokens], expert, up_weight, up_scale, up_zero_point, up_bias)
+        hidden = widen(gate_reference(both, activation, alpha, beta, limit).to(x.dtype))
         result = project(hidden, expert, down_weight, down_scale, down_zero_point, down_bias)
         y = y.index_add(0, tokens, shares[tokens, slots, None] * result)
     y = y.view(x.shape)

@@ -70,7 +70,7 @@ def fused_quant_linear(
     eps: float = 1e-6,
     activation: str | None = None,
 ) -> Tensor:
-    """`quant_linear` of a float x, in x's dtype. For a few rows on Hopper it is one kernel.
+    """`quant_linear` of a float x, in x's dtype. For a few rows on a GPU it is one kernel.
 
     x goes through `quantize`. With `norm_weight` it goes through `rms_norm_quant` instead, or through
     `layer_norm_quant` if `norm` is "layer".

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ortops.export.deferred import DeferredTensor, converted, is_small, replace_tensors, values_of
 from ortops.export.pretrained.alterations import HARMLESS_HOOKS, is_own_method
-from ortops.export.traced.models import working_copy
+from ortops.export.traced.models import class_of, working_copy
 from ortops.export.traced.models.huggingface import kept_in_fp32
 
 _MERGED_SETTINGS = {
@@ -149,7 +149,7 @@ def _plain(name: str, module: Any, own_dtypes: dict[Tensor, torch.dtype]) -> nn.
             if child is not None:
                 module._modules[key] = _plain(f"{name}.{key}".lstrip("."), child, own_dtypes)
         return module  # type: ignore[no-any-return]
-    kind = f"{type(module).__module__}.{type(module).__name__}"
+    kind = class_of(module)
     if kind == "peft.utils.other.TrainableTokensWrapper":
         _require_no_hooks(name, module)
         return _plain(name, module.token_adapter, own_dtypes)

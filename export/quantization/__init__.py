@@ -1,1 +1,1 @@
-"""SmoothQuant: calibration, and the rounding of linear layers to 8 bits."""
+"""Calibration, and the rounding of linear layers and experts to 8 or 4 bits."""

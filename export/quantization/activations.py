@@ -9,6 +9,10 @@ from torch import Tensor
 MOST_ROWS = 4096
 
 
+def never_reached(layer: str) -> ValueError:
+    return ValueError(f"calibration never reached {layer}: name it in keep, or give other examples")
+
+
 class Activations:
     """Each channel's range and mean over all rows, and an even sample of the rows."""
 

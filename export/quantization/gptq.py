@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from ortops.export.quantization.activations import never_reached
+
 _LARGEST_CODE, _LARGEST_INT8 = 15, 127
 _INT8_ROWS = 2**14  # that are rounded at a time
 _CLIPPINGS = (1.0, 0.95, 0.9, 0.85, 0.8, 0.7)  # the shares of a group's range that are tried
@@ -37,20 +39,28 @@ class _Carry(NamedTuple):
     costs: Tensor  # [B, K] in the weight's order: of a column's squared error, once it is made up for
 
 
+def limited_rows(rows: Tensor) -> Tensor:
+    """A few tokens are thousands of times larger than the rest, and must not decide alone."""
+    sizes = rows.norm(dim=1, keepdim=True)
+    return rows / torch.maximum(sizes, 4 * sizes.median()).clamp(min=1e-30)
+
+
+def damped_moments(x: Tensor) -> Tensor:
+    """[K, K], positive definite, from [tokens, K]."""
+    moments = x.T @ x
+    # Few rows would show correlations that are not there, so the diagonal gains the more.
+    diagonal = moments.diagonal()
+    diagonal += (0.1 + 0.5 * x.shape[1] / len(x)) * diagonal + 1e-3 * diagonal.mean() + 1e-12
+    return moments
+
+
 def hessian_of(layer: str, rows: Tensor) -> Tensor:
-    """[K, K], positive definite, from a layer's inputs [tokens, K]."""
+    """From a layer's inputs [tokens, K]."""
     if not len(rows):
-        raise ValueError(f"calibration never reached {layer}: name it in keep, or give other examples")
+        raise never_reached(layer)
     if not rows.isfinite().all():
         raise ValueError(f"the input of {layer} is not finite in calibration: check its weights and examples")
-    sizes = rows.norm(dim=1, keepdim=True)
-    # A few tokens are thousands of times larger than the rest, and must not decide alone.
-    x = rows / torch.maximum(sizes, 4 * sizes.median()).clamp(min=1e-30)
-    hessian = x.T @ x
-    # Few rows would show correlations that are not there, so the diagonal gains the more.
-    diagonal = hessian.diagonal()
-    diagonal += (0.1 + 0.5 * x.shape[1] / len(x)) * diagonal + 1e-3 * diagonal.mean() + 1e-12
-    return hessian
+    return damped_moments(limited_rows(rows))
 
 
 def _carry(hessians: Tensor) -> _Carry:

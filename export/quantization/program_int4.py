@@ -5,12 +5,11 @@ from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from ortops.export.ops.activation import GATED, activation_reference
 from ortops.export.ops.four_bit import pack_4bit
+from ortops.export.ops.moe import gate_reference
 from ortops.export.ops.norm import rms_norm_reference
 from ortops.export.ops.weight_only import WEIGHT_ONLY_LINEAR
 from ortops.export.quantization import int4
@@ -47,19 +46,6 @@ class _Recorder(Recorder):
             seen.rows.add(x if gain is None else rms_norm_reference(x, gain, call["eps"]))
             seen.is_chosen.add(int4.multi_hot(chosen, len(call["up_weight"])))
         return super().run_node(node)
-
-
-def _gated(call: dict[str, Any], y: Tensor) -> Tensor:
-    """The input of an MoE node's second layer."""
-    gate, up = y.chunk(2, -1)
-    if limit := call["limit"]:
-        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
-    function = next(name for name, gated in GATED.items() if gated == call["activation"])
-    if function == "silu":
-        gate = gate * (gate * float(call["alpha"])).sigmoid()
-    else:
-        gate = activation_reference("MoE", gate, function)
-    return gate * (up + float(call["beta"]))
 
 
 def _experts_key(mixture: Node) -> tuple[str, str]:
@@ -122,10 +108,9 @@ class _Quantizer(TracedLayers):
         floats = {name: self._value_of(call[name]) for name in ("up_weight", "down_weight")}
         up, down = (weight.detach() for weight in floats.values())
         bias = self._value_of(call["up_bias"]) if self._is_constant(call["up_bias"]) else None
-        experts, device = (
-            int4.FloatExperts(up, bias, functools.partial(_gated, call), down),
-            int4.working_device(up.device),
-        )
+        gate = {name: call[name] for name in ("activation", "alpha", "beta", "limit")}
+        experts = int4.FloatExperts(up, bias, functools.partial(gate_reference, **gate), down)
+        device = int4.working_device(up.device)
         rows, is_chosen = seen.rows.rows.to(device).float(), seen.is_chosen.rows.to(device).bool()
         layers = int4.round_experts(seen.rows.layer, experts, rows, is_chosen, size, up.dtype)
         changes: dict[str, Any] = {"group_size": size}

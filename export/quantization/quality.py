@@ -11,7 +11,8 @@ from ortops.export.quantization.samples import Samples
 from ortops.export.traced.tracing import Example, tensors_in
 from ortops.export.verify import parity
 from ortops.report import Change, Report
-from ortops.verify.parity import Outputs, relative_error
+from ortops.verify.difference import relative_error
+from ortops.verify.parity import Outputs
 
 _MOST_EXAMPLES = 16
 

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from ortops.export.ops.quantize import LARGEST_QUANTISED, nearest_quantised
-from ortops.export.quantization.activations import Activations
+from ortops.export.quantization.activations import Activations, never_reached
+from ortops.export.quantization.gptq import damped_moments, limited_rows
 from ortops.export.quantization.settings import Quantization
 
 _ALPHA = 0.5
@@ -31,9 +32,7 @@ class Rounding:
         self, seen: Activations, weights: Iterable[Tensor], settings: Quantization, centre: bool = False
     ) -> None:
         if not seen.count:
-            raise ValueError(
-                f"calibration never reached {seen.layer}: name it in keep, or give other examples"
-            )
+            raise never_reached(seen.layer)
         self._seen, self.dtype, self._largest = seen, settings.dtype, LARGEST_QUANTISED[settings.dtype]
         self.shift = seen.total / seen.count * centre
         ranges = torch.maximum(seen.high - self.shift, self.shift - seen.low)
@@ -70,17 +69,11 @@ class Rounding:
     def _carry_matrix(self, device: torch.device) -> tuple[Tensor, Tensor, list[slice]]:
         """The columns' order, how much of each one's error each later one takes on, and their groups."""
         x = (self._seen.rows.to(device).float() - self.shift.to(device)) * self.smoothing.to(device)
-        sizes = x.norm(dim=1, keepdim=True)
-        # A few tokens are thousands of times larger than the rest, and must not decide alone.
-        x /= torch.maximum(sizes, 4 * sizes.median()).clamp(min=1e-30)
+        x = limited_rows(x)
         order = x.square().sum(0).argsort(descending=True, stable=True)
-        x = x[:, order.flip(0)]
-        moments = x.T @ x
-        # Few rows would show correlations that are not there, so the diagonal gains the more.
-        diagonal = moments.diagonal()
-        diagonal += (0.1 + 0.5 * x.shape[1] / len(x)) * diagonal + 1e-3 * diagonal.mean() + 1e-12
         # Upper, and carry @ carry.T is the moments in order.
-        carry = torch.linalg.cholesky(moments).flip(0, 1)
+        carry = torch.linalg.cholesky(damped_moments(x[:, order.flip(0)])).flip(0, 1)
+
         width = -(-len(order) // _GROUPS)
         groups = [slice(first, first + width) for first in range(0, len(order), width)]
         for group in groups[1:]:

@@ -13,9 +13,8 @@ from torch.fx import Interpreter, Node
 
 from ortops.export.ops.matmul import linear_reference
 from ortops.export.traced.fusion.graph import arguments
-from ortops.export.traced.tracing import Example, plain_inference, tensors_in
+from ortops.export.traced.tracing import Example
 from ortops.export.verify import near_ties
-from ortops.export.verify.validity import interpret
 
 _WITHOUT_CODES = dict.fromkeys(["up_scale", "down_scale", "up_zero_point", "down_zero_point"]) | {
     "group_size": 0
@@ -67,8 +66,4 @@ class _InFloats(near_ties.ScoreRecorder):
 def run_in_floats(
     program: ExportedProgram, stand_ins: Mapping[Node, StandIn], example: Example, *, dequantised: bool
 ) -> list[Tensor]:
-    """The outputs, and then the routers' scores, as from a file."""
-    with plain_inference():
-        results = interpret(interpreter := _InFloats(program, stand_ins, dequantised), program, example)
-    scores = interpreter.scores if near_ties.has_experts(program) else []
-    return tensors_in(results[-len(program.graph_signature.user_outputs) :]) + scores
+    return _InFloats(program, stand_ins, dequantised).results(example)

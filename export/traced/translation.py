@@ -23,7 +23,7 @@ def translate(
     input_names: Sequence[str] | None,
     output_names: Sequence[str],
     opset: int | None,
-    rewrite: Callable[[ir.Model], ir.Model] = lambda model: model,
+    rewrite: Callable[[ir.Model], ir.Model],
 ) -> ir.Model:
     """torch.onnx traces the program again, and so may narrow its ranges. `rewrite` sees nodes' modules."""
     exported = torch.onnx.export(

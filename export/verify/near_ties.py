@@ -22,6 +22,8 @@ from ortops.export.ops.moe import MOE
 from ortops.export.ops.quantize import LARGEST_QUANTISED
 from ortops.export.traced.fusion.graph import is_op
 from ortops.export.traced.fusion.routing import ROUTED_EXPERTS
+from ortops.export.traced.tracing import Example, plain_inference, tensors_in
+from ortops.export.verify.validity import interpret
 from ortops.verify.difference import ROW_ROOM
 from ortops.verify.parity import tolerance_for
 
@@ -66,7 +68,15 @@ class ScoreRecorder(Interpreter):
 
     def __init__(self, program: ExportedProgram) -> None:
         super().__init__(program.graph_module)
+        self._program = program
         self.scores: list[Tensor] = []
+
+    def results(self, example: Example) -> list[Tensor]:
+        """The outputs, and then the routers' scores, as from a file."""
+        with plain_inference():
+            results = interpret(self, self._program, example)
+        outputs = tensors_in(results[-len(self._program.graph_signature.user_outputs) :])
+        return outputs + (self.scores if has_experts(self._program) else [])
 
     def run_node(self, node: Node) -> Any:
         if is_op(node, MOE.overload, aten.topk.default):

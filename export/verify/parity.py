@@ -14,7 +14,7 @@ from ortops.export.quantization.settings import ADVICE
 from ortops.export.traced.models import inference_copy
 from ortops.export.traced.tracing import Example, dtypes_in, graph_inputs, plain_inference, tensors_in
 from ortops.export.verify import near_ties
-from ortops.export.verify.validity import CheckedIndices, has_blind_query, interpret
+from ortops.export.verify.validity import CheckedIndices, has_blind_query
 from ortops.export.verify.variation import Variations
 from ortops.report import Report
 from ortops.runtime import environment, fitness
@@ -78,10 +78,6 @@ def as_array(x: torch.Tensor) -> Any:
     return (x.float() if x.is_floating_point() and x.itemsize < 4 else x).numpy()
 
 
-def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
-    return parity.relative_error(as_array(actual), as_array(expected))
-
-
 def checker_for(
     report: Report, dtypes: Iterable[object], tolerance: float | None, quantised: bool, advice: str = ""
 ) -> Checker:
@@ -120,7 +116,7 @@ def open_file(
         if report.checked_on != environment.CPU or torch.bfloat16 not in dtypes_in(program):
             raise
         report.checked_on = "the rewritten torch graph, not the file (ONNX Runtime needs a GPU for bf16)"
-        return lambda example: _interpreted(program, example)
+        return lambda example: near_ties.ScoreRecorder(program).results(example)
 
     def run(example: Example) -> list[torch.Tensor]:
         required = [entry.name for entry in session.get_inputs()]
@@ -129,13 +125,6 @@ def open_file(
         return [torch.as_tensor(output) for output in session.run(None, feed)]
 
     return run
-
-
-def _interpreted(program: ExportedProgram, example: Example) -> list[torch.Tensor]:
-    with plain_inference():
-        results = interpret(recorder := near_ties.ScoreRecorder(program), program, example)
-    scores = recorder.scores if near_ties.has_experts(program) else []
-    return tensors_in(results[-len(program.graph_signature.user_outputs) :]) + scores
 
 
 def check(

@@ -9,9 +9,7 @@ import numpy as np
 
 from ortops.report import Report
 from ortops.runtime import arrays
-from ortops.verify.difference import ROW_ROOM, Difference, difference, relative_error
-
-__all__ = ["Checker", "ParityError", "relative_error", "shapes_of", "tolerance_for"]
+from ortops.verify.difference import ROW_ROOM, Difference, difference
 
 Outputs = Mapping[str, Any]
 Kind = Literal["usual", "least", "long"]  # of a case. The last two are made up, with far other sizes.
@@ -88,7 +86,7 @@ class Checker:
     ) -> None:
         """Raises ParityError, or else notes the examples, and the `length` of their longest dynamic axis.
 
-        `inputs` describes them. `floors` are `relative_error`'s, by output.
+        `inputs` describes them. `floors` are `difference`'s, by output.
         """
         errors, tolerance = {}, self._tolerances[kind]
         for name, wanted in expected.items():

@@ -9,7 +9,7 @@ import torch
 
 import ortops
 from ortops.export import export_pretrained, to_onnx
-from ortops.verify import parity
+from ortops.verify.difference import relative_error
 from tests.support import architectures, plain_exports, plain_transformers
 from tests.support.architectures import ARCHITECTURES
 from tests.support.harness import attributes_of, each_device, on_gpu, open_session, run_stock
@@ -47,7 +47,7 @@ def assert_like_eager(path, model, mode, tolerance):
         if "token_type_ids" in (entry.name for entry in session.get_inputs()):
             feed["token_type_ids"] = 0 * mask
         found = session.run(None, feed)[0][mask.bool()]
-        assert parity.relative_error(found.float().numpy(), expected.numpy()) < tolerance
+        assert relative_error(found.float().numpy(), expected.numpy()) < tolerance
     return feed, found
 
 

@@ -11,7 +11,8 @@ from ortops import ParityError
 from ortops.export.verify.validity import CheckedIndices
 from ortops.report import Report
 from ortops.verify import lengths
-from ortops.verify.parity import Checker, relative_error
+from ortops.verify.difference import relative_error
+from ortops.verify.parity import Checker
 
 RNG = np.random.default_rng(0)
 

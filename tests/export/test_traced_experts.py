@@ -8,7 +8,8 @@ from torch import nn
 from ortops.export import export_pretrained, to_onnx
 from ortops.export.traced.fusion import routing
 from ortops.export.verify import near_ties
-from ortops.verify.parity import ParityError, relative_error
+from ortops.verify.difference import relative_error
+from ortops.verify.parity import ParityError
 from tests.support import mixtures
 from tests.support.harness import attributes_of, has_fp8_gemms, op_types, open_session, run_stock
 from tests.support.mixtures import MIXTURES

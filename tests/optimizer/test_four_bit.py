@@ -11,7 +11,7 @@ from onnx import TensorProto, helper, numpy_helper
 import ortops
 from ortops.optimizer.probing import as_written
 from ortops.runtime.environment import CPU
-from ortops.verify import parity
+from ortops.verify.difference import relative_error
 from tests.support import plain_exports
 from tests.support.harness import attributes_of, each_device, op_types, open_session, open_stock
 
@@ -83,7 +83,7 @@ def assert_like_source(source, written, feed=None, device="cpu", tolerance=2e-3)
     expected = stock.run(None, feed)
     for session in (open_session(written, device), open_stock(written, device)):
         for found, wanted in zip(session.run(None, feed), expected, strict=True):
-            assert parity.relative_error(found, wanted) < tolerance
+            assert relative_error(found, wanted) < tolerance
 
 
 def inputs_of_ours(path):
@@ -248,7 +248,7 @@ def test_the_check_does_not_count_the_sources_own_rounding(tmp_path):
     found, rounded = (
         s.run(None, {"x": x})[0] for s in (open_session(report.path, "cpu"), open_stock(source, "cpu"))
     )
-    assert parity.relative_error(found, rounded) > 0.1
+    assert relative_error(found, rounded) > 0.1
 
 
 @each_device

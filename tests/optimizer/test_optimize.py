@@ -16,7 +16,7 @@ from huggingface_hub import hf_hub_download
 import ortops
 from ortops import cli
 from ortops.runtime.environment import CPU
-from ortops.verify import parity
+from ortops.verify.difference import relative_error
 from tests.support import hub, memo, plain_exports
 from tests.support.harness import attributes_of, each_device, on_gpu, open_session, open_stock
 
@@ -69,7 +69,7 @@ def assert_like_eager(session, module, tolerance=1e-4):
         found, expected = session.run(None, {name: x.numpy() for name, x in inputs.items()}), module(**inputs)
         for ours, eager in zip(found, expected, strict=True):
             ours, eager = (y[kept] if y.ndim == 3 else y for y in (ours, eager.numpy()))
-            assert parity.relative_error(ours, eager) < tolerance
+            assert relative_error(ours, eager) < tolerance
 
 
 @each_device
@@ -223,7 +223,7 @@ def test_minilm(tmp_path, first_pass, device):
     ours, theirs = (
         s.run(None, feed)[0][kept] for s in (open_session(report.path, device), open_stock(published, "cpu"))
     )
-    assert parity.relative_error(ours, theirs) < 1e-4
+    assert relative_error(ours, theirs) < 1e-4
 
 
 def test_the_command_needs_no_torch(exported, tmp_path):

@@ -6,7 +6,7 @@ import pytest
 from onnx import numpy_helper
 
 import ortops
-from ortops.verify import parity
+from ortops.verify.difference import relative_error
 from tests.support.harness import open_stock
 
 RNG = np.random.default_rng(0)
@@ -188,7 +188,7 @@ def assert_like_source(source, written):
     sessions = open_stock(source, "cpu"), ortops.InferenceSession(written)
     feed = {entry.name: feed[entry.name] for entry in sessions[0].get_inputs()}
     for expected, found in zip(*(session.run(None, feed) for session in sessions), strict=True):
-        assert parity.relative_error(found, expected) < 1e-5
+        assert relative_error(found, expected) < 1e-5
 
 
 def optimized(tmp_path, nodes):

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 import ortops
 from ortops.export import to_onnx
-from ortops.verify import parity
+from ortops.verify.difference import relative_error
 from tests.support.harness import each_device, open_session, open_stock
 
 pytestmark = pytest.mark.filterwarnings("ignore")  # TorchScript's
@@ -295,7 +295,7 @@ def test_a_source_whose_files_are_links(tmp_path, link):
         out = tmp_path / "out.onnx"
         ortops.optimize(snapshot / "model.onnx", out, external_data=external_data, verbose=False)
         found, expected = (s.run(None, feed)[0] for s in (open_session(out, "cpu"), open_stock(plain, "cpu")))
-        assert parity.relative_error(found, expected) < 1e-5
+        assert relative_error(found, expected) < 1e-5
 
     (snapshot / "model.data").unlink()
     (snapshot / "model.data").symlink_to((blobs / "2b").rename(tmp_path / "elsewhere"))

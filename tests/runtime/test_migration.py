@@ -8,7 +8,7 @@ import pytest
 from ortops import _C, formats
 from ortops.export import EagleHead, export_pretrained
 from ortops.formats.migration import current_graph
-from ortops.verify import parity
+from ortops.verify.difference import relative_error
 from tests.support.decoders import build
 from tests.support.harness import PROVIDERS, each_device
 from tests.support.migration import interface_of, results_of_both
@@ -36,7 +36,7 @@ def test_ragged_steps_and_a_tree_over_shuffled_blocks(name, kernels, device):
     for expected, found in results_of_both(OLD / name, PROVIDERS[device], kernels):
         assert found.keys() == expected.keys()
         for output, wanted in expected.items():
-            assert parity.relative_error(found[output], wanted, 1e-4) < (1e-2 if is_rounded else 1e-4), output
+            assert relative_error(found[output], wanted, 1e-4) < (1e-2 if is_rounded else 1e-4), output
 
 
 @pytest.mark.parametrize("name", [name for name in GRAPHS if "unfused" in name])

@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 from ortops import _C, Generator
-from ortops.verify import parity
+from ortops.verify.difference import relative_error
 from tests.support.harness import PROVIDERS, each_device, has_fp8_gemms
 from tests.support.nodes.node import register_lone_group
 from tests.support.ranks.launch import run_ranks
@@ -39,7 +39,7 @@ def assert_as_kept(name, found, left_out=()):
         if wanted.dtype.kind == "f" or wanted.dtype == np.int8:
             # There a near tie may flip a rounded value.
             is_rounded = any(kind in name for kind in ("int8", "fp8", "fp16")) or "Quant" in output
-            assert parity.relative_error(found[output], wanted, 1e-4) < (1e-2 if is_rounded else 1e-4), output
+            assert relative_error(found[output], wanted, 1e-4) < (1e-2 if is_rounded else 1e-4), output
         else:
             np.testing.assert_array_equal(found[output], wanted, output)
 

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from ortops.export.built.description import Linear, Norm
 from ortops.export.ops.activation import GATED
+from ortops.export.traced.models import class_of
 
 _TANH_FORMS = ("gelu_new", "gelu_fast", "gelu_pytorch_tanh", "gelu_python_tanh", "gelu_accurate")
 _ACTIVATIONS = {"relu": "relu", "gelu": "gelu", "gelu_python": "gelu", "silu": "silu", "swish": "silu"}
@@ -43,7 +44,7 @@ def gate_activation(name: str) -> str:
 
 def _weight_of(layer: Any) -> Tensor:
     """[outputs, inputs]. By exact class, as a quantised or adapted layer computes something else."""
-    kind = f"{type(layer).__module__}.{type(layer).__name__}"
+    kind = class_of(layer)
     if kind not in ("torch.nn.modules.linear.Linear", "transformers.pytorch_utils.Conv1D"):
         raise ValueError(
             f"the model has a {kind}, expected a plain linear layer: merge or dequantise it first"

@@ -18,6 +18,15 @@ _ADAPTERS: dict[str, Callable[[Any], nn.Module]] = {
 }
 
 
+def class_of(module: object) -> str:
+    return f"{type(module).__module__}.{type(module).__name__}"
+
+
+def is_customised(module: nn.Module) -> bool:
+    """Whether it may compute something else than its class does."""
+    return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
+
+
 def inference_copy(module: nn.Module, dtype: torch.dtype | None = None) -> nn.Module:
     return working_copy(module, dtype).eval()
 
@@ -72,7 +81,6 @@ def swap_modules(module: nn.Module) -> nn.Module:
     for name, child in module._modules.items():
         if child is not None:
             module._modules[name] = swap_modules(child)
-    customised = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
     # By exact class, as a subclass may compute anything.
-    adapter = _ADAPTERS.get(f"{type(module).__module__}.{type(module).__name__}")
-    return adapter(module).eval() if adapter and not customised else module
+    adapter = _ADAPTERS.get(class_of(module))
+    return adapter(module).eval() if adapter and not is_customised(module) else module

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ortops.export.traced.fusion.routing import ROUTED_EXPERTS
+from ortops.export.traced.models import class_of, is_customised
 
 Gate = tuple[str, float, float, float]  # MoE's activation, alpha, beta and limit
 
@@ -21,10 +22,6 @@ _GATES = {
     "transformers.activations.GELUTanh": "geglu_tanh",
     "transformers.activations.NewGELUActivation": "geglu_tanh",
 }
-
-
-def _class_of(module: object) -> str:
-    return f"{type(module).__module__}.{type(module).__name__}"
 
 
 def _is_own(function: Any) -> bool:
@@ -49,30 +46,29 @@ def _obstacle(experts: Any) -> str | None:
     if getattr(experts, "_is_expert_parallel", False):
         return "are split over ranks"
     gate = getattr(experts._apply_gate, "__func__", None)
-    if _class_of(experts) == _GPT_OSS and _is_own(gate):
+    if class_of(experts) == _GPT_OSS and _is_own(gate):
         return None
     if gate is not _default_apply_gate:
         return "have a gate of their own"
     function = experts.act_fn
-    if _class_of(function) not in _GATES:
+    if class_of(function) not in _GATES:
         return f"have the activation {type(function).__name__}"
-    is_customised = function._forward_hooks or function._forward_pre_hooks or "forward" in vars(function)
-    return "have an activation with a hook" if is_customised else None
+    return "have an activation with a hook" if is_customised(function) else None
 
 
 def _rearrange(experts: Any) -> None:
     """To [E, rows, terms], with the gate's rows first."""
     for name, tensor in list(experts.named_parameters(recurse=False)) if experts.is_transposed else ():
         ordered = tensor.detach().mT if tensor.ndim == 3 else tensor.detach()
-        if _class_of(experts) == _GPT_OSS and name.startswith("gate_up"):
+        if class_of(experts) == _GPT_OSS and name.startswith("gate_up"):
             ordered = torch.cat([ordered[:, ::2], ordered[:, 1::2]], 1)
         setattr(experts, name, nn.Parameter(ordered.contiguous()))
 
 
 def _gate_of(experts: Any) -> Gate:
-    if _class_of(experts) == _GPT_OSS:
+    if class_of(experts) == _GPT_OSS:
         return "swiglu", float(experts.alpha), 1.0, float(experts.limit)
-    return _GATES[_class_of(experts.act_fn)], 1.0, 0.0, 0.0
+    return _GATES[class_of(experts.act_fn)], 1.0, 0.0, 0.0
 
 
 def _forward(
