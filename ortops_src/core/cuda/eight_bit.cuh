@@ -38,16 +38,8 @@ __device__ __forceinline__ void mma_8bit(float (&sums)[4], const uint32_t* a, co
 
 template <typename Params>
 void require_fp8(void (*kernel)(Params)) {
-  const int capability = 10 * device_attribute(cudaDevAttrComputeCapabilityMajor) +
-                         device_attribute(cudaDevAttrComputeCapabilityMinor);
-  if (capability < 89) {
-    throw RuntimeError(
-        concat("fp8 GEMMs need sm_89 or later, and this GPU is sm_", capability, ": quantise to int8"));
-  }
-  if (const int built = attributes_of(kernel).ptxVersion; built < 89) {
-    throw RuntimeError(concat("this GPU runs the code for sm_", built, ", which has no fp8 GEMMs: ",
-                              "reinstall with ORTOPS_CUDA_ARCHITECTURES=", capability));
-  }
+  require_fp8_gpu();
+  require_fp8_code(attributes_of(kernel));
 }
 
 }  // namespace ortops::cuda

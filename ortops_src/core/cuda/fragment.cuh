@@ -48,14 +48,21 @@ template <typename T>
 using Square = Pack<T, 8>;
 
 // ldmatrix. Each lane names 16 bytes of shared memory, and each eight lanes' become one word of the warp.
-template <typename T>
+template <typename T, bool kTransposed = false>
 __device__ __forceinline__ Square<T> read_square(uint32_t address) {
   Square<T> square;
   uint32_t* w = square.words;
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
-               : "r"(address)
-               : "memory");
+  if constexpr (kTransposed) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
+                 : "r"(address)
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
+                 : "r"(address)
+                 : "memory");
+  }
   return square;
 }
 

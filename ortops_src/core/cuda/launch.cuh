@@ -34,6 +34,30 @@ inline int device_attribute(cudaDeviceAttr attribute) {
   return value;
 }
 
+inline int compute_capability() {
+  return 10 * device_attribute(cudaDevAttrComputeCapabilityMajor) +
+         device_attribute(cudaDevAttrComputeCapabilityMinor);
+}
+
+template <typename... Cause>
+[[noreturn]] void refuse_gpu(const Cause&... cause) {
+  throw RuntimeError(concat("this GPU is sm_", compute_capability(), ", and ", cause...));
+}
+
+inline std::string rebuild_advice() {
+  const int capability = compute_capability();
+  return concat("reinstall ortops with ORTOPS_CUDA_ARCHITECTURES=", capability, capability == 90 ? "a" : "");
+}
+
+inline void require_fp8_gpu() {
+  if (compute_capability() < 89) refuse_gpu("fp8 GEMMs need sm_89 or later: quantise to int8");
+}
+
+inline void require_fp8_code(const cudaFuncAttributes& code) {
+  if (code.ptxVersion < 89)
+    refuse_gpu("runs the code for sm_", code.ptxVersion, ", which has no fp8 GEMMs: ", rebuild_advice());
+}
+
 inline bool read_switch(const char* variable, bool unset) {
   const char* given = std::getenv(variable);
   if (!given || !*given) return unset;

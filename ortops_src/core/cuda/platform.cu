@@ -29,28 +29,19 @@ Platform describe_platform() {
 
 void require_code(int device, bool with_fp8_gemms) {
   const DeviceGuard guard(device);
-  const int capability = 10 * cuda::device_attribute(cudaDevAttrComputeCapabilityMajor) +
-                         cuda::device_attribute(cudaDevAttrComputeCapabilityMinor);
-  const auto refuse = [&](const auto&... cause) {
-    throw RuntimeError(concat("this GPU is sm_", capability, ", and ", cause...));
-  };
-  if (capability < 80) refuse("ortops needs sm_80 (Ampere) or later: run on the CPU");
-  if (with_fp8_gemms && capability < 89) refuse("fp8 GEMMs need sm_89 or later: quantise to int8");
+  using namespace cuda;
+  if (compute_capability() < 80) refuse_gpu("ortops needs sm_80 (Ampere) or later: run on the CPU");
+  if (with_fp8_gemms) require_fp8_gpu();
 
-  const auto rebuild = [&] {
-    return concat("reinstall ortops with ORTOPS_CUDA_ARCHITECTURES=",
-                  capability == 90 ? "90a" : concat(capability));
-  };
   cudaFuncAttributes code;
   const cudaError_t status = cudaFuncGetAttributes(&code, code_probe_kernel);
   if (status != cudaSuccess) cudaGetLastError();  // or a later launch would report it
   if (status == cudaErrorUnsupportedPtxVersion)
-    refuse("its driver is too old for this build's PTX: upgrade the driver, or ", rebuild());
+    refuse_gpu("its driver is too old for this build's PTX: upgrade the driver, or ", rebuild_advice());
   if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorInvalidDeviceFunction)
-    refuse("this build has only ", ORTOPS_ARCHITECTURES, ": ", rebuild());
-  cuda::check(status, "loading the kernels");
-  if (with_fp8_gemms && code.ptxVersion < 89)
-    refuse("runs the code for sm_", code.ptxVersion, ", which has no fp8 GEMMs: ", rebuild());
+    refuse_gpu("this build has only ", ORTOPS_ARCHITECTURES, ": ", rebuild_advice());
+  check(status, "loading the kernels");
+  if (with_fp8_gemms) require_fp8_code(code);
 }
 
 }  // namespace ortops

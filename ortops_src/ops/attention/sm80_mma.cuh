@@ -46,19 +46,7 @@ struct WarpMma {
   // `row` and `col` count squares.
   template <bool kTransposed>
   static __device__ __forceinline__ Square load_square(uint32_t mine, int row, int col) {
-    const uint32_t address = mine + 16 * (row * Tile::kPitch + col) * sizeof(T);
-    Square square;
-    uint32_t* w = square.words;
-    if constexpr (kTransposed) {
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
-                   : "r"(address));
-    } else {
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
-                   : "r"(address));
-    }
-    return square;
+    return read_square<T, kTransposed>(mine + 16 * (row * Tile::kPitch + col) * sizeof(T));
   }
 
   // Into the 16 columns of each slice from 16 * square on.
