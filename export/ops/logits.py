@@ -42,15 +42,18 @@ def adjust_logits(
     rule_until: Tensor | None = None,
     rule_spans: Tensor | None = None,
     timestamp_ids: Tensor | None = None,
+    token_masks: Tensor | None = None,
+    mask_rows: Tensor | None = None,
 ) -> Tensor:
-    """The logits [B*N,V] in fp32, after each request's biases, penalties, bans and timestamp rules.
+    """The logits [B*N,V] in fp32, after each request's biases, penalties, bans, masks and timestamp rules.
 
     A row's sequence is its request's history, and then the tokens of `input_ids` [B,N] that lead to it.
     """
     sequences = (input_ids, history, history_starts, prompt_lengths, ancestors)
     settings = (repetition_penalty, presence_penalty, frequency_penalty, no_repeat_ngram_size)
     rules = (rule_tokens, rule_bias, rule_until, rule_spans)
-    adjusted: Tensor = ADJUST_LOGITS.overload(logits, *sequences, *settings, *rules, timestamp_ids)
+    masks = (token_masks, mask_rows)
+    adjusted: Tensor = ADJUST_LOGITS.overload(logits, *sequences, *settings, *rules, timestamp_ids, *masks)
     return adjusted
 
 
@@ -111,6 +114,8 @@ def adjust_logits_reference(
     rule_until: Tensor | None = None,
     rule_spans: Tensor | None = None,
     timestamp_ids: Tensor | None = None,
+    token_masks: Tensor | None = None,
+    mask_rows: Tensor | None = None,
 ) -> Tensor:
     adjusted, (batch, nodes) = widen(logits).clone(), input_ids.shape
     columns = (rule_tokens, rule_bias, rule_until)
@@ -131,6 +136,10 @@ def adjust_logits_reference(
                 row[token] += bias
         settings = [neutral if values is None else values[request].item() for values, neutral in given]
         _penalise(row, sequence, prompt, settings)
+        index = -1 if mask_rows is None else int(mask_rows[request * nodes + node])
+        if token_masks is not None and index >= 0:
+            tokens = torch.arange(len(row), device=row.device)
+            row[token_masks[index, tokens // 32].long() >> tokens % 32 & 1 == 0] = -math.inf
         if timestamp_ids is not None and timestamp_ids[request, 1] > 0:
             _apply_timestamp_rules(row, sequence[prompt:], *timestamp_ids[request].tolist())
     return adjusted

@@ -155,6 +155,16 @@ def _with_timestamp_rules(op: Body, sequences: _Sequences, logits: str) -> str:
     return op("Where", op("Greater", first, zero), ruled, logits)
 
 
+def _allowed(op: Body) -> str:
+    """[R,V]. A spare mask allows every token. Bits come from a division, as opset 16 has no BitwiseAnd."""
+    masks = _with_spare(op, op.int64("token_masks"), 0, op.integer(-1))
+    words = op("Gather", masks, op("Add", op.int64("mask_rows"), op.integer(1)))
+    unsigned = op.unsqueeze(op("Add", words, op.integer(2**32)), 2)
+    bits = op("Mod", op("Div", unsigned, op.ints(*(1 << bit for bit in range(32)))), op.integer(2))
+    tokens = op.count_to(op.size("logits", 1))
+    return op("Equal", op("Gather", op("Flatten", bits, axis=1), tokens, axis=1), op.integer(1))
+
+
 def adjust_logits(op: Body) -> list[str]:
     if op.opset < _SCATTER_ADD_OPSET:
         raise ValueError(
@@ -174,6 +184,8 @@ def adjust_logits(op: Body) -> list[str]:
                 logits = op("Sub", logits, op("Mul", sequences.by_row(name), times))
     if op.has("no_repeat_ngram_size"):
         logits = op("Where", op("Greater", sequences.counts(_repeats(op, sequences)), 0), -math.inf, logits)
+    if op.has("token_masks"):
+        logits = op("Where", _allowed(op), logits, -math.inf)
     if op.has("timestamp_ids"):
         logits = _with_timestamp_rules(op, sequences, logits)
     return [logits]

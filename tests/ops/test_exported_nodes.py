@@ -19,7 +19,7 @@ from tests.support.cache_cases import cache_inputs, rotary_inputs
 from tests.support.coded_cases import coded_inputs
 from tests.support.harness import DEVICES, each_device, has_fp8_gemms, on_gpu, open_session, run_stock
 from tests.support.linear_cases import fused_linear_inputs
-from tests.support.logits_cases import adjust_inputs
+from tests.support.logits_cases import adjust_inputs, mask_inputs
 from tests.support.moe_cases import ALL_INPUTS, GPT_OSS, grouped_moe_inputs, moe_inputs
 from tests.support.op_exports import exported_gradient_model, exported_model
 from tests.support.op_models import OpCall, direct_gradient_model, direct_model, upstream_feed
@@ -336,7 +336,10 @@ def engine_calls(n):
             **options,
         ),
         "adjust_logits": call("adjust_logits", dict(list(adjusted.items())[:5])),
-        "adjust_logits_all": call("adjust_logits", adjusted | {"timestamp_ids": ints([[3, 7, 9]] * n)}),
+        "adjust_logits_all": call(
+            "adjust_logits",
+            adjusted | {"timestamp_ids": ints([[3, 7, 9]] * n)} | mask_inputs(*adjusted["logits"].shape),
+        ),
         "token_log_probs": call("token_log_probs", scored),
         "token_log_probs_all": call("token_log_probs", scored, top=3),
     }

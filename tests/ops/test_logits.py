@@ -14,6 +14,7 @@ from tests.support.logits_cases import (
     ALWAYS,
     adjust_inputs,
     ints,
+    mask_inputs,
     rule_inputs,
     sequence_inputs,
     timestamp_inputs,
@@ -56,6 +57,21 @@ def test_each_setting_alone_on_a_chain(backend, names):
     inputs = adjust_inputs([30, 0, 80, 1], 4, 50, torch.float32)
     found = check(backend, {name: inputs[name] for name in f"{REQUIRED} {names}".split()})
     assert torch.equal(found, inputs["logits"]) == (not names)
+
+
+@each_backend
+def test_token_masks_follow_the_other_settings(backend):
+    for nodes, vocabulary, masks in ((1, 1, 1), (1, 64, 0), (2, 50, 3), (3, 9001, 3)):
+        inputs = adjust_inputs([30, 0, 9], nodes, vocabulary, torch.float16)
+        check(backend, inputs | mask_inputs(3 * nodes, vocabulary, masks))
+
+
+@each_backend
+def test_a_mask_has_its_first_token_in_the_lowest_bit(backend):
+    inputs = sequence_inputs(torch.zeros(2, 35), [[0], [0]], [[], []], [1, 1])
+    inputs |= {"token_masks": ints([[0, 0], [1 - 2**31, 4]]), "mask_rows": ints([1, -1])}
+    found = adjusted(backend, inputs)
+    assert found[0].isfinite().nonzero()[:, 0].tolist() == [0, 31, 34] and not found[1].any()
 
 
 @each_kernel

@@ -30,6 +30,11 @@ def rule_inputs(rules, spans):
     }
 
 
+def mask_inputs(rows, vocabulary, masks=3):
+    words = torch.randint(-(2**31), 2**31, (masks, -(-vocabulary // 32)), dtype=torch.int32)
+    return {"token_masks": words, "mask_rows": (torch.arange(rows).int() + 1) % (masks + 1) - 1}
+
+
 def timestamp_inputs(first, vocabulary, nodes, dtype):
     """Requests in each state of Whisper's grammar, of which the last has no timestamps."""
     time, word = min(first + 2, vocabulary - 1), 1

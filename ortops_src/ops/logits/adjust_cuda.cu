@@ -83,8 +83,9 @@ __global__ void __launch_bounds__(kThreads) adjust_logits_kernel(const AdjustPar
   tile.add_biases(p, rules_of(p, request), sequence);
   if (!penalties.are_neutral()) tile.penalise(penalties, sequence);
   if (penalties.ngram_size > 0) tile.ban_repeats(penalties.ngram_size, sequence);
+  const TokenMask mask(p, row);
   for (int place = threadIdx.x; place < tile.size; place += kThreads)
-    p.adjusted[offset + place] = logits[place];
+    p.adjusted[offset + place] = mask.allows(first + place) ? logits[place] : -INFINITY;
 }
 
 // The last rule compares all of a row's logits, so this kernel follows the tiles, with a block for each row.

@@ -69,6 +69,11 @@ void adjust_row(const AdjustParams& p, int row) {
       logits[sequence[index]] = -INFINITY;
   }
 
+  const TokenMask mask(p, row);
+  for (int token = 0; mask.words && token < p.vocabulary; ++token) {
+    if (!mask.allows(token)) logits[token] = -INFINITY;
+  }
+
   if (has_timestamps(p, request))
     apply_timestamp_rules(TimestampRules(p, request, sequence), std::span<float>(logits, p.vocabulary));
 }
@@ -92,6 +97,10 @@ void score_row(const LogProbsParams& p, int64_t row, std::span<const float> logi
 
 void adjust_logits_cpu(const AdjustParams& p, Context& context) {
   for (int request = 0; request < p.batch; ++request) check_request(p, request);
+  for (int row = 0; p.mask_rows && row < p.batch * p.rows_each; ++row) {
+    require_value(p.mask_rows[row] >= -1 && p.mask_rows[row] < p.masks, "mask_rows[", row, "] is ",
+                  p.mask_rows[row], ", expected -1 or one of the ", p.masks, " rows of token_masks");
+  }
   context.parallel_for(p.batch * p.rows_each, p.vocabulary, [&](int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; ++row) adjust_row(p, row);
   });

@@ -35,6 +35,17 @@ void check_rules(const Call& call, int64_t batch) {
   call.require_shape("rule_spans", {batch, 2}, "each request's first rule, and the one after its last");
 }
 
+void check_masks(const Call& call, const Shape& logits) {
+  const Tensor& masks = call.input("token_masks");
+  call.require(bool(masks) == bool(call.input("mask_rows")),
+               masks ? "token_masks needs mask_rows" : "mask_rows needs token_masks");
+  if (!masks) return;
+  call.require_rank("token_masks", 2, "[masks, words]");
+  call.require_indexable_rows("token_masks");
+  call.require_shape("token_masks", {masks.shape[0], (logits[1] + 31) / 32}, "a bit for each token");
+  call.require_shape("mask_rows", {logits[0]}, "the rows of logits");
+}
+
 OutputShapes infer_adjust(const Call& call) {
   const Shape& logits = checked_logits(call);
   call.require_rank("input_ids", 2, "[batch, rows of a request]");
@@ -50,6 +61,7 @@ OutputShapes infer_adjust(const Call& call) {
     call.require_shape(name, {batch}, "the batch of input_ids");
   call.require_shape("ancestors", {batch, rows_each, rows_each}, "a mask over input_ids for each of them");
   check_rules(call, batch);
+  check_masks(call, logits);
   call.require_shape("timestamp_ids", {batch, 3},
                      "each request's end of text, first timestamp and last initial timestamp");
   return {logits};
@@ -57,7 +69,7 @@ OutputShapes infer_adjust(const Call& call) {
 
 AdjustParams adjust_params(const Call& call) {
   const Tensor &logits = call.input("logits"), &ids = call.input("input_ids"),
-               &words = call.input("rule_tokens");
+               &words = call.input("rule_tokens"), &masks = call.input("token_masks");
   return {
       .logits = logits.data,
       .adjusted = call.output("adjusted").floats(),
@@ -75,12 +87,15 @@ AdjustParams adjust_params(const Call& call) {
       .rule_until = read(call, "rule_until"),
       .rule_spans = read(call, "rule_spans"),
       .timestamp_ids = read(call, "timestamp_ids"),
+      .token_masks = read(call, "token_masks"),
+      .mask_rows = read(call, "mask_rows"),
       .batch = static_cast<int>(ids.shape[0]),
       .rows_each = static_cast<int>(ids.shape[1]),
       .vocabulary = static_cast<int>(logits.shape[1]),
       .history_size = static_cast<int>(call.input("history").shape[0]),
       .rules = words ? static_cast<int>(words.shape[0]) : 0,
       .rule_length = words ? static_cast<int>(words.shape[1]) : 0,
+      .masks = masks ? static_cast<int>(masks.shape[0]) : 0,
       .dtype = logits.dtype,
   };
 }
@@ -129,7 +144,9 @@ static Op adjust_logits_op() {
                  {"rule_bias", fp32, kOptional},
                  {"rule_until", int32, kOptional},
                  {"rule_spans", int32, kOptional},
-                 {"timestamp_ids", int32, kOptional}},
+                 {"timestamp_ids", int32, kOptional},
+                 {"token_masks", int32, kOptional},
+                 {"mask_rows", int32, kOptional}},
       .outputs = {{"adjusted", fp32}},
       .attributes = {},
       .infer = infer_adjust,

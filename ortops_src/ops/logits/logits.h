@@ -24,7 +24,9 @@ struct AdjustParams {
   const int32_t* rule_until;                       // [rules]
   const int32_t* rule_spans;                       // [batch, 2]
   const int32_t* timestamp_ids;                    // [batch, 3]
-  int batch, rows_each, vocabulary, history_size, rules, rule_length;
+  const int32_t* token_masks;                      // [masks, ceil(vocabulary / 32)]
+  const int32_t* mask_rows;                        // [batch * rows_each]
+  int batch, rows_each, vocabulary, history_size, rules, rule_length, masks;
   DType dtype;
 };
 

@@ -80,6 +80,18 @@ ORTOPS_ANY_DEVICE bool rule_applies(const AdjustParams& p, int rule, const Seque
   return sequence.length - sequence.prompt < p.rule_until[rule];
 }
 
+// The tokens that a grammar allows in one row. A row without a mask allows all.
+struct TokenMask {
+  const int32_t* words = nullptr;
+
+  ORTOPS_ANY_DEVICE TokenMask(const AdjustParams& p, int row) {
+    const int index = p.mask_rows ? p.mask_rows[row] : -1;
+    if (index >= 0 && index < p.masks) words = p.token_masks + int64_t{index} * ((p.vocabulary + 31) / 32);
+  }
+
+  ORTOPS_ANY_DEVICE bool allows(int token) const { return !words || (words[token / 32] >> token % 32 & 1); }
+};
+
 struct Penalties {
   float repetition, presence, frequency;
   int ngram_size;

@@ -282,6 +282,9 @@ def _adjust_logits(d):
         "no_repeat_ngram_size": d.maybe(d.ints(0, 4, batch)),
     }
     given["timestamp_ids"] = d.maybe(d.ints(0, 4, batch, 3) * step)
+    if d.flip():
+        given["token_masks"] = d.ints(-(2**31), 2**31 - 1, 2, -(-vocabulary // 32))
+        given["mask_rows"] = d.ints(-1, 1, batch * nodes)
     if d.flip(0.3):
         return given
     rules = d.size(4, 7, 0, 1200)
