@@ -97,6 +97,13 @@ class Encoder:
         result = result[:, 0] if self._labels == 1 else result
         return result[0] if is_one else result
 
+    def count_tokens(
+        self, texts: Iterable[str] | Iterable[Sequence[str]], *, prompt_name: str | None = None
+    ) -> list[int]:
+        """Of each text or pair, with its prompt and its special tokens, before any truncation."""
+        items = passages.listed(texts, "texts", pairs=True)
+        return self._reader.lengths(items, self._reader.prompt(None, prompt_name))
+
     def _run(
         self, items: Sequence[passages.Passage], prompt: str, output: str, width: int, progress: Progress
     ) -> NDArray[np.float32]:

@@ -29,8 +29,8 @@ from ortops.engine.scoring import Scorer
 from ortops.engine.sharded import ShardedEngine
 from ortops.engine.single_ops import SingleOps
 from ortops.engine.speculative.drafter import Drafter
-from ortops.engine.statistics import Statistics
-from ortops.formats.generation import ENCODER_FILE, TEMPLATE_FILE, damaged, decoder_file, read_settings
+from ortops.engine.statistics import Load, Statistics
+from ortops.formats.generation import ENCODER_FILE, damaged, decoder_file, read_settings
 from ortops.frontend.completion import Piece
 from ortops.frontend.options import Options
 from ortops.frontend.prompts import Batch, PromptReader
@@ -87,9 +87,9 @@ class Generator:
         draft: bool | None = None,
     ) -> None:
         folder = formats.whole_export(Path(folder))
-        self._settings = settings = read_settings(folder)
+        self.settings = settings = read_settings(folder)
         self.chunk_tokens = require_integer("chunk_tokens", chunk_tokens, 1)
-        max_batch = require_integer("max_batch", max_batch, 1, 2**16)
+        self.max_batch = max_batch = require_integer("max_batch", max_batch, 1, 2**16)
         cap = None if cache_bytes is None else require_integer("cache_bytes", cache_bytes, 1)
         if kv_cache not in (None, "fp8"):
             raise ValueError(f"kv_cache is {kv_cache!r}, expected 'fp8', or None for the export's dtype")
@@ -119,9 +119,10 @@ class Generator:
             smooth_keys(model, drafter.head if drafter else None, settings)
         has_encoder = settings.decoder_start_token_id is not None
         encoder = EncoderSession(device, folder / ENCODER_FILE, kernels) if has_encoder else None
-        features, text = encoder.features if encoder else None, Text(folder)
+        features = encoder.features if encoder else None
+        self.text = text = Text(folder)
         self._reader = PromptReader(folder, settings, text, features, self.max_length)
-        self.has_tokenizer, self.has_chat_template = text.has_tokenizer, (folder / TEMPLATE_FILE).exists()
+        self.has_tokenizer, self.has_chat_template = text.has_tokenizer, text.template_path(False).exists()
         self.takes_audio = features is not None
 
         limit = cap or cache_memory.usual_cache_bytes(device.gpu)
@@ -177,7 +178,9 @@ class Generator:
 
         For the whole call: `stop`, a string or several; `bad_words_ids`; `eos_token_ids` in place of the
         model's; `chat=True` to send texts through the chat template, which gets `tools` and the variables in
-        `chat_template_kwargs`. Encoder-decoders take `decoder_prompts`, and Whisper `language` and `task`.
+        `chat_template_kwargs`; a `json_schema` or a Lark `grammar` that the answers follow; `keep_tokens`,
+        the special tokens that stay in the text. Encoder-decoders take `decoder_prompts`, and Whisper
+        `language`, `task` and `max_audio_seconds`.
         With Whisper's `return_timestamps=True`, a piece has the `segments` that it completes. Its windows
         follow `condition_on_prev_tokens`, `no_speech_threshold`, `logprob_threshold`,
         `compression_ratio_threshold` and `fallback_temperatures`.
@@ -192,6 +195,18 @@ class Generator:
     ) -> AsyncIterator[Piece]:
         """`stream`, for asyncio. Closing it, or cancelling the task that waits for it, ends its requests."""
         return self._call("astream", prompts, max_new_tokens, temperature, options)[1].async_pieces()
+
+    def call(self, prompts: Any, max_new_tokens: Any = None, temperature: Any = 0.0, **options: Any) -> Call:
+        """`stream`, for a server: its `start` takes a function for the pieces, which always have text."""
+        return self._call("call", prompts, max_new_tokens, temperature, options)[1]
+
+    def run_steps(self) -> bool:
+        """A sharded folder's started calls advance only here, on all ranks. It says if more is to run."""
+        return self._engine.run_steps()
+
+    @property
+    def load(self) -> Load:
+        return self._engine.load
 
     def logits(
         self,
@@ -229,8 +244,8 @@ class Generator:
         self._require_own_process()
         options = Options.of(method, max_new_tokens=max_new_tokens, temperature=temperature, **given)
         batch = self._reader.read(prompts, options)
-        statistics = Statistics(sum(batch.source_lengths) or sum(map(len, batch.prompts)))
-        call = Call(self._engine, statistics, functools.partial(self._running, batch.spool))
+        batch = batch._replace(wants_text=batch.wants_text or method == "call")
+        call = Call(self._engine, batch, functools.partial(self._running, batch.spool))
         self._requests.fill(call, batch, options)
         return batch, call
 
@@ -252,7 +267,7 @@ class Generator:
     def _logits_of(self, prompt: list[int], source: Source | None) -> Any:
         setup = self._engine.setup
         if UNKNOWN_LANGUAGE in prompt:
-            languages = sorted((self._settings.language_ids or {}).values())
+            languages = sorted((self.settings.language_ids or {}).values())
             prompt[1] = languages[self._logits_of(prompt[:1], source)[0, languages].argmax()]
         scorer = Scorer(setup.model, [prompt], [source.length] if source else ())
         if setup.encoder and source:

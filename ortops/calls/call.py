@@ -13,7 +13,11 @@ from ortops.engine.engine import Engine
 from ortops.engine.request import LogProbs, Request
 from ortops.engine.statistics import Statistics, Traffic
 from ortops.frontend.completion import Completion, ScoredPiece, require_finite
+from ortops.frontend.prompts import Batch
 from ortops.frontend.transcript import Segment, TimedPiece
+
+# It gets a call's new pieces, or its error, in the engine's thread. So it must be quick.
+Receiver = Callable[[list[Any] | BaseException], object]
 
 
 class Kept(NamedTuple):
@@ -25,11 +29,15 @@ class Kept(NamedTuple):
 
 
 class Call:
-    """The engine's thread adds pieces, and one reader takes them."""
+    """The engine's thread adds pieces, and one reader takes them, or a receiver gets them at once."""
 
-    def __init__(self, engine: Engine, statistics: Statistics, scope: Callable[["Call"], Any]) -> None:
+    def __init__(self, engine: Engine, batch: Batch, scope: Callable[["Call"], Any]) -> None:
         """`scope` gives a context, which lasts while the call is read."""
-        self.engine, self.statistics = engine, statistics
+        self.engine, self.prompts = engine, batch.prompts  # Whisper's get their language once it is detected
+        self.statistics = Statistics(sum(batch.source_lengths) or sum(map(len, batch.prompts)))
+        self.audio_seconds = [recording.seconds for recording in batch.recordings]
+        self._receiver: Receiver | None = None
+        self._exits = contextlib.ExitStack()
         self._scope: Any = scope
         self.requests: list[Request] = []
         self.unfinished = 0
@@ -43,6 +51,10 @@ class Call:
 
     def add(self, pieces: list[Any], has_ended: bool) -> None:
         if self._error:
+            return
+        if self._receiver:
+            self.unfinished -= has_ended
+            self._receiver(pieces)
             return
         if self._kept is None:
             self._pieces += pieces
@@ -65,7 +77,7 @@ class Call:
         if not self._error:
             self._error = error
             self.engine.cancel(self.requests)
-            self._notify()
+            self._receiver(error) if self._receiver else self._notify()
 
     def _notify(self) -> None:
         if wake := self._wake:
@@ -97,6 +109,15 @@ class Call:
                     self.engine.cancel(self.requests)
                 else:
                     self.requests = []  # they refer to this call, and only a full collection would free them
+
+    def start(self, receiver: Receiver) -> None:
+        """In place of a reader, which would have to be woken for each step. `close` must follow."""
+        self._receiver = receiver
+        self._exits.enter_context(self._running())
+
+    def close(self) -> None:
+        """Ends the requests that still run."""
+        self._exits.close()
 
     def _must_wait(self, wake: Callable[[], object]) -> bool:
         self._wake = wake
@@ -176,6 +197,8 @@ class Answer:
     ) -> bool:
         call, completion = self._call, self._completion
         statistics, is_first, length = call.statistics, not completion.ids, completion.length
+        if tokens[0] < 0 and request.sampling.grammar:
+            request.sampling.grammar.require_no_error()
         completion.add(*tokens)
         pieces: list[Any] = list(completion.pieces())
         if logprobs:
@@ -205,13 +228,14 @@ class Answer:
 class LanguageDetection:
     """Listens for Whisper's first token. The request then goes on as `real`, and keeps its encoded source."""
 
-    def __init__(self, real: Request, prompt: int) -> None:
-        self._real, self._prompt = real, prompt
+    def __init__(self, real: Request, prompt: int, ids: list[int]) -> None:
+        self._real, self._prompt, self._ids = real, prompt, ids
 
     def on_tokens(
         self, request: Request, tokens: list[int], logprobs: list[LogProbs] | None, weight_bytes: int
     ) -> bool:
         require_finite(tokens[0], self._prompt)
+        self._ids[1] = tokens[0]
         request.go_on_as(self._real)
         return False
 

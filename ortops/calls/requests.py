@@ -17,6 +17,7 @@ from ortops.engine.sampling import Draw, Penalties, Sampling, WordBias, WordBias
 from ortops.engine.speculative.trees import Tree, plan_trees, usual_nodes
 from ortops.engine.statistics import Traffic
 from ortops.frontend.completion import Completion, End
+from ortops.frontend.grammar import GrammarCompiler, Matcher
 from ortops.frontend.limits import MOST_TOKENS
 from ortops.frontend.options import Options, is_for_each_prompt
 from ortops.frontend.prompts import Batch
@@ -40,6 +41,7 @@ class RequestMaker:
         self._settings = engine.setup.settings
         self._traffic = Traffic(self._settings, engine.setup.model)
         self._room = min(max_length or sys.maxsize, engine.most_tokens)
+        self._grammars = GrammarCompiler(text, self._settings.vocab_size)
         self._only_languages: WordBiases | None = None
 
     def fill(self, call: Call, batch: Batch, options: Options) -> None:
@@ -55,7 +57,9 @@ class RequestMaker:
         eos = {require_integer("an entry of eos_token_ids", token, 0) for token in ends}
         decode = text.decode if (batch.wants_text or stops) and text.tokenizer else None
         stop_tokens, trees = text.special_tokens_in(stops), self._trees(options.tree, count)
-        samplings = self._samplings(options, numbers, eos)
+        kept_tokens = text.special_tokens_in(options.kept_tokens())
+        matcher = self._matcher(options, eos)
+        samplings = self._samplings(options, numbers, eos, matcher)
         meter, decoding = Meter(call, self._traffic), self._decoding(options, eos)
         for index, (prompt, source) in enumerate(zip(batch.prompts, sources_of(batch), strict=True)):
             self._require_room(index + 1, prompt, source)
@@ -68,8 +72,9 @@ class RequestMaker:
                 eos_token_ids=eos,
                 stops=stops,
                 before=prompt if batch.continues[index] else (),
-                cleans_spaces=decode is not None and text.cleans_spaces,
+                cleans_spaces=decode is not None and text.cleans_spaces and not matcher,
                 stop_tokens=stop_tokens,
+                kept_tokens=kept_tokens,
             )
             if source and decoding and decoding.options.apply_to(recording := batch.recordings[index]):
                 limits: dict[End, int] = {"length": numbers[index].get("max_new_tokens", sys.maxsize)}
@@ -82,14 +87,22 @@ class RequestMaker:
                 request = transcription.first_request(prompt, source)
             else:
                 limits = {"length": wanted, "cache": self._room - len(prompt) + 1}  # the last needs no slot
-                answer = Answer(call, meter, completion(limits, decode=decode), self._room)
+                known = text.token_texts if decode else None
+                answer = Answer(call, meter, completion(limits, decode=decode, known=known), self._room)
                 request = Request(
                     prompt, min(limits.values()), samplings[index], answer, source, trees[index]
                 )
             if source and UNKNOWN_LANGUAGE in prompt:
-                detection = LanguageDetection(request, index)
+                detection = LanguageDetection(request, index, prompt)
                 request = Request(prompt[:1], 1, Sampling(biases=self._language_biases()), detection, source)
             call.requests.append(request)
+
+    def _matcher(self, options: Options, eos: set[int]) -> Matcher | None:
+        if options.json_schema is None and options.grammar is None:
+            return None
+        if (encoder := self._engine.setup.encoder) and encoder.features:
+            raise ValueError("json_schema and grammar are not for a speech model: leave them out")
+        return self._grammars.compile(options.json_schema, options.grammar, eos)
 
     def _decoding(self, options: Options, eos: set[int]) -> Decoding | None:
         """For a speech model."""
@@ -124,7 +137,9 @@ class RequestMaker:
             )
         return count
 
-    def _samplings(self, options: Options, numbers: list[dict[str, Any]], eos: set[int]) -> list[Sampling]:
+    def _samplings(
+        self, options: Options, numbers: list[dict[str, Any]], eos: set[int], matcher: Matcher | None
+    ) -> list[Sampling]:
         settings, vocabulary = self._settings, self._settings.vocab_size
         words = options.bad_words(vocabulary)
         # As in transformers, a bad word cannot ban an EOS token.
@@ -157,7 +172,8 @@ class RequestMaker:
                 kind(**{n: given[n] for n in kind._fields if n in given}) for kind in (Draw, Penalties)
             )
             top = min(given["logprobs"], vocabulary) if "logprobs" in given else None
-            samplings.append(Sampling(draw, seed, penalties, shared[key], top))  # type: ignore[arg-type]
+            grammar = matcher.copy() if matcher else None
+            samplings.append(Sampling(draw, seed, penalties, shared[key], top, grammar=grammar))  # type: ignore[arg-type]
         return samplings
 
     def _language_biases(self) -> WordBiases:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 
 from ortops.engine.core import Core, Setup
 from ortops.engine.request import Request
+from ortops.engine.statistics import Load
 
 _STOPPED = "the Generator has stopped, as Python is exiting"
 
@@ -71,6 +72,17 @@ class Engine:
 
     def advance(self, is_ready: Callable[[], bool]) -> None:
         """Runs a step, where the engine has no thread."""
+
+    def run_steps(self) -> bool:
+        """A few, where the engine has no thread. It says whether that leaves steps to run."""
+        return False
+
+    @property
+    def load(self) -> Load:
+        scheduler = self.core.scheduler
+        pools = filter(None, [*scheduler.tables.pools, scheduler.tables.source_pool])
+        use = max(pool.held / pool.capacity for pool in pools)
+        return Load(len(scheduler.running), len(scheduler.waiting), use)
 
     def release(self) -> None:
         """Frees the KV cache and the CUDA graphs: before it returns, or once the open requests have ended."""

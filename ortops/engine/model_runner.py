@@ -58,6 +58,7 @@ class ModelRunner:
         self._addresses = (0, 0)
         self._rows: dict[Request, int] = {}  # in the latest step or round
         self._round: Round | None = None  # if that was one
+        self._drawn: tuple[Download, Any] | None = None  # if it was a step: its tokens, on their way
         self._features: _Features | None = None
 
     def _kept(self, make: Callable[..., Any], *shape: object) -> Any:
@@ -83,7 +84,7 @@ class ModelRunner:
             self._encoder.run(sources, blocks, self._cache.buffers(self._model))
         shape = StepShape.of(plan, self._model.is_fused_on_gpu)
         step: Step = self._kept(Step, shape.with_prefills(plan) if self._model.has_fp8_cache else shape)
-        drawn_from = step.start(plan, self._rows)
+        drawn_from = step.start(plan, self._rows, self._latest_token)
         self._rows, self._round = {entry.request: row for row, entry in enumerate(entries)}, None
         if features := step.results.get("features"):
             ends = zip(entries, itertools.accumulate(entry.size for entry in entries), strict=True)
@@ -94,7 +95,7 @@ class ModelRunner:
         scored = self._workspace.sampler.score(entries, step.results["logits"], step.tokens)
         summed = self._workspace.sampler.score_drawn(entries, drawn_from, step.tokens)
         tokens, *scores = download.start([step.tokens, *scored, *summed])
-        drawn_logprobs = scores.pop() if summed else ()
+        self._drawn, drawn_logprobs = (download, tokens), scores.pop() if summed else ()
 
         def finish() -> list[Result]:
             self._wait_for(download)
@@ -109,12 +110,23 @@ class ModelRunner:
 
         return finish
 
+    def _latest_token(self, row: int) -> int:
+        assert self._drawn
+        download, tokens = self._drawn
+        download.wait()
+        return int(tokens[row])
+
     def _wait_for(self, download: Download) -> None:
         download.wait()
         self._model.session.check_groups()
 
     def can_draft(self, plan: Plan) -> bool:
-        """Whether each entry is a token that the latest step has sampled, and the host has seen."""
+        """Whether each entry is a token that the latest step has sampled, and the host has seen.
+
+        A grammar has no masks for drafts, as they stay on the device.
+        """
+        if any(entry.request.sampling.grammar for entry in plan.entries):
+            return False
         rows = self._features.rows if self._features else {}
         return plan.is_decode and all(
             entry.request in rows and entry.start == len(entry.request.tokens) - 1 for entry in plan.entries

@@ -55,7 +55,16 @@ def _word_inputs(biases: Sequence[WordBiases | None]) -> dict[str, Any]:
     }
 
 
-def _adjustment_inputs(rows: Rows) -> dict[str, Any]:
+def _mask_inputs(samplings: Sequence[Sampling], vocabulary: int) -> dict[str, Any]:
+    grammars = {row: sampling.grammar for row, sampling in enumerate(samplings) if sampling.grammar}
+    if not (listed := list(grammars.values())):
+        return {}
+    mask_rows = np.full(len(samplings), -1, np.int32)
+    mask_rows[list(grammars)] = range(len(listed))
+    return {"token_masks": listed[0].masks(listed)[:, : -(-vocabulary // 32)], "mask_rows": mask_rows}
+
+
+def _adjustment_inputs(rows: Rows, vocabulary: int) -> dict[str, Any]:
     """A history ends before the step's last token, which may be known to the device alone."""
     entries = [entry if entry and needs_adjusting(entry) else None for entry in rows]
     samplings = [entry.request.sampling if entry else _GREEDY for entry in entries]
@@ -76,7 +85,8 @@ def _adjustment_inputs(rows: Rows) -> dict[str, Any]:
     if any(sampling.timestamps for sampling in samplings):
         ids = [sampling.timestamps or TimestampIds() for sampling in samplings]
         inputs["timestamp_ids"] = np.array(ids, np.int32)
-    return inputs | _word_inputs([sampling.biases for sampling in samplings])
+    biases = [sampling.biases for sampling in samplings]
+    return inputs | _word_inputs(biases) | _mask_inputs(samplings, vocabulary)
 
 
 class Scores(NamedTuple):
@@ -113,7 +123,7 @@ class Sampler:
 
         `nodes` has each row's `input_ids`, and a tree's `ancestors`.
         """
-        inputs = _adjustment_inputs(rows)
+        inputs = _adjustment_inputs(rows, logits.shape[1])
         layouts = {name: (values.shape, onnx_type(values.dtype) or 0) for name, values in inputs.items()}
         packed = PackedTensors(self._device, layouts, scratch="adjustments")
         for name, values in inputs.items():

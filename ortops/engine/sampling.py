@@ -1,7 +1,7 @@
 """How one request's tokens are chosen, and the random numbers for it."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -52,6 +52,21 @@ class TimestampIds(NamedTuple):
     last_initial: int = 0
 
 
+class Grammar(Protocol):
+    """Says which tokens may follow a request's new ones."""
+
+    length: int  # the new tokens that it has accepted
+
+    def accept(self, tokens: Sequence[int]) -> None: ...
+
+    @staticmethod
+    def masks(matchers: Sequence[Any]) -> Any:
+        """int32 [matchers, words], with a bit for each token of the vocabulary at least."""
+
+    def require_no_error(self) -> None:
+        """One that has an error allows no token."""
+
+
 class Sampling:
     """Each request has its own stream of random numbers, so its draws do not depend on what else runs."""
 
@@ -64,6 +79,7 @@ class Sampling:
         logprobs: int | None = None,
         timestamps: TimestampIds | None = None,
         sums_logprobs: bool = False,
+        grammar: Grammar | None = None,
     ) -> None:
         """`logprobs` counts the likeliest tokens to report beside each new one.
 
@@ -74,8 +90,8 @@ class Sampling:
         adjusts_all = self.penalties != Penalties() or timestamps is not None
         self.needs_history = adjusts_all or bool(biases and biases.needs_history)
         # The new tokens for which AdjustLogits has something to do.
-        self.adjusted_tokens = ALWAYS if adjusts_all else biases.last_until if biases else 0
-        self.seed = seed
+        self.adjusted_tokens = ALWAYS if adjusts_all or grammar else biases.last_until if biases else 0
+        self.seed, self.grammar = seed, grammar
         self._stream: np.random.Generator | None = None
         self._drawn: list[Any] = []
 

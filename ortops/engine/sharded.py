@@ -84,6 +84,12 @@ class ShardedEngine(Engine):
                 )
                 raise
 
+    def run_steps(self) -> bool:
+        self.advance(lambda: False)
+        while self._steps_left and not self.core.scheduler.is_idle:
+            self.advance(lambda: False)
+        return not self.core.is_idle or not self._submitted.empty()
+
     def _agenda(self) -> _Agenda:
         cancelled = [self._cancelled.popleft() for _ in range(len(self._cancelled))]
         for _ in range(self._submitted.qsize() if self._mesh.tp_rank == 0 else 0):

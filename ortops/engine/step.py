@@ -2,7 +2,7 @@
 
 import itertools
 from array import array
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -89,14 +89,25 @@ class Step:
             ]
             self._head_runs = RunSequence(device, runs, model.cuda_graph)
 
-    def start(self, plan: Plan, earlier_rows: Mapping[Request, int]) -> Buffer:
-        """Gives the logits that the draw reads. `earlier_rows` are the requests' rows in the step before."""
+    def start(
+        self, plan: Plan, earlier_rows: Mapping[Request, int], earlier_token: Callable[[int], int]
+    ) -> Buffer:
+        """Gives the logits that the draw reads.
+
+        `earlier_rows` are the requests' rows in the step before, and `earlier_token` waits for a row's token.
+        """
         workspace, entries = self._workspace, plan.entries
         known = self._fill_tokens(entries, earlier_rows)
         fill_tables(self._controls.arrays, workspace.cache, entries)
         self._fill_draws(entries)
         upload = workspace.ids.address + 4 * workspace.most_rows, known.buffer_info()[0], 4 * len(known)
         self._runs.start([*self._controls.upload, upload])
+        for entry in entries:  # only now, so that the masks are made while the GPU computes the logits
+            if (grammar := entry.request.sampling.grammar) and entry.samples:
+                request = entry.request
+                grammar.accept(request.tokens[request.prompt_length + grammar.length :])
+                if grammar.length < new_tokens_before(entry):
+                    grammar.accept([earlier_token(earlier_rows[request])])
         logits = (
             self._draw_adjusted(entries) if any(map(needs_adjusting, entries)) else self.results["logits"]
         )

@@ -2,8 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -18,7 +17,7 @@ def _form(frame: Any) -> tuple[str, str, int]:
     return frame.format.name, frame.layout.name, frame.sample_rate
 
 
-def file_blocks(path: Path) -> Iterator[Any]:
+def file_blocks(file: BinaryIO, name: str) -> Iterator[Any]:
     try:
         import av
     except ImportError as error:
@@ -27,12 +26,9 @@ def file_blocks(path: Path) -> Iterator[Any]:
     # FFmpeg gets an open file and no protocol, so neither a name nor a playlist makes it open anything else.
     options = {"protocol_whitelist": "none"}
     try:
-        with (
-            path.open("rb") as file,
-            av.open(file, "r", options=options, metadata_errors="ignore") as container,
-        ):
+        with av.open(file, "r", options=options, metadata_errors="ignore") as container:
             if not container.streams.audio:
-                raise ValueError(f"{path} has no audio stream")
+                raise ValueError(f"{name} has no audio stream")
             # The rate and the channels may change midway, as in a broadcast.
             for _, frames in itertools.groupby(container.decode(audio=0), _form):
                 # The channels stay, as FFmpeg's mix of floats is louder than their mean.
@@ -42,7 +38,7 @@ def file_blocks(path: Path) -> Iterator[Any]:
                         yield part.to_ndarray().reshape(part.samples, -1).mean(1, np.float64)
     except av.FFmpegError as error:
         raise ValueError(
-            f"{path} is not a whole WAV file, nor other audio that FFmpeg reads ({error.strerror})"
+            f"{name} is not a whole WAV file, nor other audio that FFmpeg reads ({error.strerror})"
         ) from error
 
 

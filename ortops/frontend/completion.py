@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
-from ortops.frontend.detokenizer import Decode, Detokenizer
+from ortops.frontend.detokenizer import Decode, Detokenizer, TokenTexts
 
 End = Literal["eos", "stop", "length", "cache"]
 
@@ -59,14 +59,19 @@ class Completion:
         before: Sequence[int] = (),
         cleans_spaces: bool = False,
         stop_tokens: Mapping[int, str] | None = None,
+        kept_tokens: Mapping[int, str] | None = None,
+        known: TokenTexts | None = None,
     ) -> None:
-        """The text continues that of `before`. `stop_tokens` are the special tokens that `stops` spell."""
+        """The text continues that of `before`.
+
+        Of the special tokens, `stop_tokens` are those that `stops` spell, and `kept_tokens` stay in the text.
+        """
         self.prompt, self.length = prompt, prompt_length  # the latter with the new tokens
         self._eos, self._stops = eos_token_ids, list(stops)
-        self._detokenizer = Detokenizer(decode, before, cleans_spaces) if decode else None
-        self._marks: dict[int, str] = {}
+        self._detokenizer = Detokenizer(decode, before, cleans_spaces, known) if decode else None
+        self._marks = dict(kept_tokens or {})
         for token, spelling in sorted((stop_tokens or {}).items(), key=lambda item: -len(item[1])):
-            self._marks[token] = mark = chr(_FIRST_MARK + len(self._marks))
+            mark = self._marks.setdefault(token, chr(_FIRST_MARK + len(self._marks)))
             stops = [stop.replace(spelling, mark) for stop in stops]
         self._stops += [stop for stop in stops if stop not in self._stops]
         self._limit_name = min(limits, key=limits.__getitem__)

@@ -10,6 +10,8 @@ import re
 import secrets
 from typing import Any
 
+from ortops.frontend.text import encoded
+
 # Ideographs, which have no case and are printable, so that filters and `repr` leave them alone.
 _MASKS = range(0x20000, 0x2A6D7)
 _ESCAPED_MASK = re.compile(r"\\ud8\w\w\\ud\w{3}")
@@ -44,7 +46,7 @@ class ControlTokens:
 
     def encode(self, text: str, masked: str) -> list[int]:
         """`masked` is as long as `text`."""
-        encoding = self._tokenizer.encode(text, add_special_tokens=False)
+        encoding = encoded(self._tokenizer, text, add_special_tokens=False)
         ids: list[int] = encoding.ids
         parts, done, has_typed = [], 0, False
         for id, span in zip(ids, encoding.offsets, strict=True):
@@ -86,7 +88,7 @@ class ControlTokens:
 
     def _encode_aliased(self, text: str) -> list[int]:
         tokenizer, real_ids = self._aliased
-        encoding, ids = tokenizer.encode(text, add_special_tokens=False), []
+        encoding, ids = encoded(tokenizer, text, add_special_tokens=False), []
         for id, span in zip(encoding.ids, encoding.offsets, strict=True):
             if id not in real_ids and id in self._special_ids and self._spells(text[slice(*span)], id):
                 # A Unigram or a word-level vocabulary has the token as an ordinary piece too.

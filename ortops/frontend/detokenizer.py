@@ -5,6 +5,8 @@ import re
 from collections.abc import Callable, Sequence
 
 Decode = Callable[[Sequence[int]], str]
+# Of tokens that are whole characters: the text that each adds to others, and the text that it has alone.
+TokenTexts = dict[int, tuple[str, str]]
 
 _BROKEN = "\N{REPLACEMENT CHARACTER}"
 _CHARACTER = 4  # the most tokens that one can take
@@ -36,8 +38,18 @@ class _SpaceCleaner:
 class Detokenizer:
     """A token's text depends on the tokens before it, so a short window of those is decoded with it."""
 
-    def __init__(self, decode: Decode, before: Sequence[int] = (), cleans_spaces: bool = False) -> None:
-        """The text continues that of the tokens `before`."""
+    def __init__(
+        self,
+        decode: Decode,
+        before: Sequence[int] = (),
+        cleans_spaces: bool = False,
+        known: TokenTexts | None = None,
+    ) -> None:
+        """The text continues that of the tokens `before`.
+
+        `known` saves decoding, and grows. It needs a decoder that gives a token one text after any other.
+        """
+        self._known = known
         self._decode, self._cleaner = decode, _SpaceCleaner() if cleans_spaces else None
         last = list(itertools.islice(filter(self._has_text, reversed(before)), _CHARACTER))[::-1]
         whole = (last[start:] for start in range(len(last)) if _BROKEN not in decode(last[start:]))
@@ -47,7 +59,14 @@ class Detokenizer:
 
     def add(self, token: int) -> str:
         """The text that has become certain."""
-        text = self._advance(token)
+        known, window = self._known, self._window
+        if known is None or not window or len(window) > self._context or self._latest.endswith(_BROKEN):
+            text = self._advance(token)
+        elif token in known:
+            text, self._latest = known[token]
+            self._window, self._context, self._given = [token], 1, self._latest
+        elif (text := self._advance(token)) and _BROKEN not in text and self._window == [token]:
+            known[token] = text, self._latest
         return self._cleaner.add(text, False) if self._cleaner else text
 
     def flush(self) -> str:

@@ -3,6 +3,7 @@
 # BLOOM and T5 have no last position. Without max_length, this holds for a prompt and for its new tokens.
 MOST_TOKENS = 2**16
 MOST_SOURCE_TOKENS = 2**14  # T5's position bias grows with the square of this
+MOST_GRAMMAR_BYTES = 2**18  # of a JSON schema too
 
 _BYTES_A_TOKEN = 32  # prose has about 4
 _SHORT_TEXT, _LONGEST_TEXT = 2**18, 2**23

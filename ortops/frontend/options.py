@@ -55,6 +55,14 @@ def _listed(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
+def _strings(name: str, given: Any) -> list[str]:
+    is_one = isinstance(given, str) or not hasattr(given, "__iter__")
+    strings = [] if given is None else [given] if is_one else list(given)
+    if not all(isinstance(text, str) and text for text in strings):
+        raise ValueError(f"{name} is {given!r}, expected strings that are not empty")
+    return strings
+
+
 @dataclasses.dataclass(frozen=True)
 class Options:
     max_new_tokens: Any = None
@@ -72,6 +80,9 @@ class Options:
     logit_bias: Any = None
     bad_words_ids: Any = None
     stop: str | Sequence[str] | None = None
+    json_schema: Mapping[str, Any] | None = None
+    grammar: str | None = None
+    keep_tokens: str | Sequence[str] | None = None
     eos_token_ids: Sequence[int] | None = None
     chat: bool = False
     tools: Sequence[Mapping[str, Any]] | None = None
@@ -79,6 +90,7 @@ class Options:
     decoder_prompts: Any = None
     language: str | None = None
     task: str | None = None
+    max_audio_seconds: float | None = None
     return_timestamps: bool | None = None
     condition_on_prev_tokens: bool | None = None
     no_speech_threshold: float | None = None
@@ -144,8 +156,12 @@ class Options:
         ]
 
     def stops(self) -> list[str]:
-        stop: Any = () if self.stop is None else self.stop
-        stops = [stop] if isinstance(stop, str) or not hasattr(stop, "__iter__") else list(stop)
-        if not all(isinstance(text, str) and text for text in stops):
-            raise ValueError(f"stop is {self.stop!r}, expected strings that are not empty")
-        return stops
+        return _strings("stop", self.stop)
+
+    def kept_tokens(self) -> list[str]:
+        return _strings("keep_tokens", self.keep_tokens)
+
+    def most_audio_seconds(self) -> float:
+        if self.max_audio_seconds is None:
+            return math.inf
+        return require_number("max_audio_seconds", self.max_audio_seconds, 0, math.inf, "a number from 0 on")

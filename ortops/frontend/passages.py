@@ -1,5 +1,7 @@
 """An encoder's texts, or pairs of texts, as token ids."""
 
+import copy
+import functools
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from pathlib import Path
@@ -98,17 +100,20 @@ class PassageReader:
             )
         return prompt
 
+    @functools.cached_property
+    def _uncut(self) -> Any:
+        tokenizer = copy.deepcopy(self._tokenizer)
+        tokenizer.no_truncation()
+        tokenizer.encode_special_tokens = self._tokenizer.encode_special_tokens
+        return tokenizer
+
+    def lengths(self, passages: Sequence[Passage], prompt: str) -> list[int]:
+        parts = (_encodings(self._uncut, passages, chunk, prompt) for chunk in chunks(passages, prompt))
+        return [len(encoding) for encodings in parts for encoding in encodings]
+
     def rows(self, passages: Sequence[Passage], chunk: range, prompt: str) -> list[Row]:
-        part = passages[chunk.start : chunk.stop]
-        if prompt:
-            part = [prompt + x if isinstance(x, str) else (prompt + x[0], x[1]) for x in part]
-        try:
-            encodings = self._tokenizer.encode_batch_fast(part)
-        except (TypeError, UnicodeError):
-            for index, passage in zip(chunk, part, strict=True):
-                _require_unicode("".join(passage), index)
-            raise
-        with_types = self._texts_have_types if isinstance(part[0], str) else self._pairs_have_types
+        encodings = _encodings(self._tokenizer, passages, chunk, prompt)
+        with_types = self._texts_have_types if isinstance(passages[0], str) else self._pairs_have_types
         rows = []
         for index, encoding in zip(chunk, encodings, strict=True):
             if not (count := len(encoding)):
@@ -124,6 +129,18 @@ class PassageReader:
                 "export the model with its own tokenizer"
             )
         return rows
+
+
+def _encodings(tokenizer: Any, passages: Sequence[Passage], chunk: range, prompt: str) -> Any:
+    part = passages[chunk.start : chunk.stop]
+    if prompt:
+        part = [prompt + x if isinstance(x, str) else (prompt + x[0], x[1]) for x in part]
+    try:
+        return tokenizer.encode_batch_fast(part)
+    except (TypeError, UnicodeError):
+        for index, passage in zip(chunk, part, strict=True):
+            _require_unicode("".join(passage), index)
+        raise
 
 
 def _require_unicode(text: str, index: int) -> None:

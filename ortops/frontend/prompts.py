@@ -1,12 +1,13 @@
 """From what a caller passes to the token ids and the encoder inputs of a batch."""
 
+import io
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ortops.formats.generation import TEMPLATE_FILE, TOOL_TEMPLATE_FILE, Settings
+from ortops.formats.generation import Settings
 from ortops.frontend import limits, speech
 from ortops.frontend.chat import ChatTemplate
 from ortops.frontend.messages import is_conversation, messages_of, template_variables
@@ -43,14 +44,14 @@ class PromptReader:
         max_length: int | None,
     ) -> None:
         """`features` is the shape of a speech encoder's input."""
-        self._folder, self._settings, self._text, self._features = folder, settings, text, features
+        self._settings, self._text, self._features = settings, text, features
         self._max_length = max_length
         self._recordings = RecordingReader(folder, features) if features else None
         self._has_encoder = settings.decoder_start_token_id is not None
         self._most_tokens = (
             limits.MOST_SOURCE_TOKENS if self._has_encoder else max_length or limits.MOST_TOKENS
         )
-        self._templates: dict[str, ChatTemplate] = {}
+        self._templates: dict[Path, ChatTemplate] = {}
 
     def read(self, prompts: Any, options: Options) -> Batch:
         given, is_lone = self._listed(prompts)
@@ -62,12 +63,16 @@ class PromptReader:
 
         recordings, spool = [], None
         if self._features and self._recordings:
-            spool = Spool()
-            recordings = [self._recordings.read(*entry, spool) for entry in labelled]
+            spool, most_seconds = Spool(), options.most_audio_seconds()
+            recordings = [self._recordings.read(*entry, spool, most_seconds) for entry in labelled]
             lengths, wants_text = [self._features[1] // 2] * len(given), self._text.has_tokenizer
             inputs = [{"input_features": recording.window(0)} for recording in recordings]
         else:
-            ids = [self._ids_of(*entry, options) for entry in labelled]
+            read: dict[int, list[int]] = {}  # one object is often given many times, for as many samples
+            for prompt, label in labelled:
+                if id(prompt) not in read:
+                    read[id(prompt)] = self._ids_of(prompt, label, options)
+            ids = [read[id(prompt)] for prompt in given]
             kinds = {isinstance(prompt, str) or is_conversation(prompt) for prompt in given}
             if len(kinds) > 1:
                 raise TypeError("prompts has both texts and token ids, expected one kind")
@@ -85,7 +90,7 @@ class PromptReader:
 
     def _listed(self, prompts: Any) -> tuple[list[Any], bool]:
         """The prompts, and whether one stood alone."""
-        if isinstance(prompts, str | Path):
+        if isinstance(prompts, str | Path | io.BufferedIOBase):
             return [prompts], True
         if isinstance(prompts, Mapping | bytes) or not hasattr(prompts, "__iter__"):
             raise TypeError(f"prompts is a {type(prompts).__name__}, expected a list of prompts")
@@ -142,14 +147,9 @@ class PromptReader:
         return self._checked(prompt, label)
 
     def _template(self, has_tools: bool) -> ChatTemplate:
-        name = (
-            TOOL_TEMPLATE_FILE
-            if has_tools and (self._folder / TOOL_TEMPLATE_FILE).exists()
-            else TEMPLATE_FILE
-        )
-        if name not in self._templates:
-            self._templates[name] = ChatTemplate(self._folder / name, self._text)
-        return self._templates[name]
+        if (path := self._text.template_path(has_tools)) not in self._templates:
+            self._templates[path] = ChatTemplate(path, self._text)
+        return self._templates[path]
 
     def _checked(self, prompt: Any, label: str) -> list[int]:
         try:

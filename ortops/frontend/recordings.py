@@ -1,13 +1,14 @@
 """A recording's log-mel features, of which Whisper's encoder reads one window at a time."""
 
 import functools
+import io
 import itertools
 import os
 import tempfile
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple, cast
 
 import numpy as np
 
@@ -23,6 +24,7 @@ _MOST_BYTES_IN_MEMORY = 2**26  # of one call's long recordings: 35 minutes with 
 class Recording(NamedTuple):
     name: str  # for messages
     frames: int  # a short recording has a whole window's, with silence after its end
+    seconds: float  # without that silence
     is_long: bool  # it has more than one window
     window: Callable[[int], Any]  # [mel bins, a window's frames] from a frame on, with zeros past the end
 
@@ -94,6 +96,12 @@ def _in_range(samples: Any, label: str) -> Any:
     return samples
 
 
+def _within(seconds: float, most_seconds: float, label: str) -> float:
+    if seconds > most_seconds:
+        raise ValueError(f"{label} is longer than the limit of {most_seconds:g} s: cut it into parts")
+    return seconds
+
+
 class RecordingReader:
     def __init__(self, folder: Path, shape: tuple[int, int]) -> None:
         """`shape` is that of the encoder's input: [mel bins, frames]."""
@@ -106,23 +114,30 @@ class RecordingReader:
         except (ValueError, EOFError) as error:
             raise damaged(self._folder / MEL_FILTERS_FILE, error) from error
 
-    def read(self, prompt: Any, label: str, spool: Spool) -> Recording:
-        """`prompt` is a file, samples, or features."""
+    def read(self, prompt: Any, label: str, spool: Spool, most_seconds: float) -> Recording:
+        """`prompt` is a path, an open file, samples, or features."""
+        if isinstance(prompt, io.BufferedIOBase):
+            blocks = file_blocks(cast(BinaryIO, prompt), label)
+            return self._of_samples(blocks, label, label, spool, most_seconds)
         if isinstance(prompt, str | Path):
             if not os.path.isfile(prompt):
                 raise FileNotFoundError(
                     f"{label} is {str(prompt)!r:.200}, and a speech model expects samples or a local "
                     "audio file"
                 )
-            return self._of_samples(file_blocks(Path(prompt)), label, str(prompt), spool)
+            with open(prompt, "rb") as file:
+                return self._of_samples(
+                    file_blocks(file, str(prompt)), label, str(prompt), spool, most_seconds
+                )
         given = np.asarray(prompt)
         if given.size == 0:
             raise ValueError(f"{label} is empty")
         if "float" in given.dtype.name:
             if given.ndim == 2 and given.shape[0] == self._bins and given.shape[1] >= self._width:
-                return self._of_features(np.array(_finite(given, label)), label)
+                seconds = _within(given.shape[1] / FRAMES_A_SECOND, most_seconds, label)
+                return self._of_features(np.array(_finite(given, label)), label, seconds)
             if (samples := by_channel(given)) is not None:
-                return self._of_samples(array_blocks(samples), label, label, spool)
+                return self._of_samples(array_blocks(samples), label, label, spool, most_seconds)
         raise ValueError(
             f"{label} is {given.dtype} {list(given.shape)}, expected floats: [samples] or "
             f"[samples, channels] at {SAMPLE_RATE} Hz, or features [{self._bins}, {self._width} or more]"
@@ -132,25 +147,30 @@ class RecordingReader:
         missing = self._width - features.shape[1]
         return np.pad(features, [(0, 0), (0, missing)]) if missing else features
 
-    def _of_features(self, features: Any, name: str) -> Recording:
+    def _of_features(self, features: Any, name: str, seconds: float) -> Recording:
         def window(first: int) -> Any:
             return self._padded(features[:, first : first + self._width])
 
-        return Recording(name, features.shape[1], features.shape[1] > self._width, window)
+        return Recording(name, features.shape[1], seconds, features.shape[1] > self._width, window)
 
-    def _of_samples(self, parts: Iterator[Any], label: str, name: str, spool: Spool) -> Recording:
+    def _of_samples(
+        self, parts: Iterator[Any], label: str, name: str, spool: Spool, most_seconds: float
+    ) -> Recording:
         size = self._width * HOP
         blocks = (_in_range(block, label) for block in _joined(parts, size))
         if (head := next(blocks, None)) is None:
             raise ValueError(f"{label} is empty")
         if len(head) <= size:
             (levels,) = _levels_in_parts(iter([np.pad(head, (0, size - len(head)))]), self._filters)
-            return self._of_features(_scaled(levels, levels.max()), name)
+            return self._of_features(
+                _scaled(levels, levels.max()), name, _within(len(head) / SAMPLE_RATE, most_seconds, label)
+            )
 
         # The scale depends on the loudest moment of the whole recording, so it applies as a window is read.
         start, loudest = spool.frames, -np.inf
         for levels in _levels_in_parts(itertools.chain([head], blocks), self._filters):
             spool.append(levels)
+            _within((spool.frames - start) / FRAMES_A_SECOND, most_seconds, label)
             loudest = float(levels.max(initial=loudest))
         frames = spool.frames - start
 
@@ -158,4 +178,4 @@ class RecordingReader:
             stored = spool.read(start + first, min(self._width, frames - first), self._bins)
             return self._padded(_scaled(stored, loudest))
 
-        return Recording(name, frames, True, window)
+        return Recording(name, frames, frames / FRAMES_A_SECOND, True, window)

@@ -5,6 +5,7 @@ import random
 import pytest
 
 from ortops.frontend.completion import Completion
+from ortops.frontend.detokenizer import Detokenizer
 from tests.support.text_cases import KINDS, SPECIAL, Frontend, hub_tokenizer, tokenizer_of
 
 TEXT = "we saw  the €€ a€ 😀😀\n\n漢字 , do n't ' s it 's . n ' t <think> a"
@@ -19,6 +20,7 @@ def frontends(tmp_path_factory):
 def pieces_of(frontend, ids, before=(), stops=(), decode=None):
     text = frontend.text
     options = {"cleans_spaces": text.cleans_spaces, "stop_tokens": text.special_tokens_in(stops)}
+    options["known"] = None if decode else text.token_texts
     row = Completion(0, 1, {"length": len(ids)}, (), stops, decode or text.decode, before=before, **options)
     row.add(*ids)
     return list(row.pieces())
@@ -49,6 +51,30 @@ def check_decoding(frontend, pool):
 def test_pieces_add_up_to_transformers_text(frontends, kind):
     frontend = frontends[kind]
     check_decoding(frontend, [] if kind == "sentencepiece" else list(range(len(frontend.tokenizer) + 2)))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_known_tokens_change_no_piece_and_are_not_decoded_again(frontends, kind):
+    frontend, draw = frontends[kind], random.Random(0)
+    usual = frontend.tokenizer(TEXT).input_ids
+    for round in range(300):
+        ids = draw.choices([*range(len(frontend.tokenizer)), *usual * (round % 9)], k=40)
+        before, ids = ids[: round % 4], ids[4:]
+        assert pieces_of(frontend, ids, before) == pieces_of(
+            frontend, ids, before, decode=frontend.text.decode
+        )
+    detokenizer = Detokenizer(frontend.text.decode, usual, known=frontend.text.token_texts)
+    detokenizer._decode = None
+    assert "".join(map(detokenizer.add, frontend.tokenizer.convert_tokens_to_ids(list("saw")))) == "saw"
+
+
+@pytest.mark.parametrize("kind", ["byte_level", "sentencepiece"])
+def test_the_tokens_bytes_add_up_to_their_text(frontends, kind):
+    frontend = frontends[kind]
+    spellings = frontend.text.token_bytes(len(frontend.tokenizer) + 1)
+    ids = frontend.tokenizer("€ 😀\n\t\xad漢字 a<|done|>", add_special_tokens=False).input_ids
+    assert b"".join(spellings[id] for id in ids).decode().lstrip() == "€ 😀\n\t\xad漢字 a<|done|>"
+    assert spellings[-1] == b""
 
 
 def test_an_invalid_byte_token_spoils_no_character_before_it(frontends):

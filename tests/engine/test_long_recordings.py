@@ -315,8 +315,8 @@ def test_long_features_are_transformers(folder, count):
     extractor = hf.WhisperFeatureExtractor(feature_size=8)
     (expected,) = extractor(samples, sampling_rate=16000, truncation=False, padding="longest").input_features
     reader, spool = RecordingReader(folder, (8, FRAMES)), Spool()
-    reader.read(np.ones(7000), "another", spool)
-    recording = reader.read(samples, "it", spool)
+    reader.read(np.ones(7000), "another", spool, np.inf)
+    recording = reader.read(samples, "it", spool, np.inf)
     found = np.concatenate([recording.window(first) for first in range(0, recording.frames, FRAMES)], 1)
     assert recording.frames == expected.shape[1]
     np.testing.assert_allclose(found, np.pad(expected, [(0, 0), (0, -recording.frames % FRAMES)]), atol=1e-4)
@@ -341,7 +341,7 @@ def test_memory_does_not_grow_with_a_files_length(folder, tmp_path, monkeypatch)
     for seconds in (5, 5, 120):
         file, spool = write_wav(tmp_path / "a.wav", chirp(seconds)), Spool()
         tracemalloc.start()
-        recording = reader.read(file, "it", spool)
+        recording = reader.read(file, "it", spool, np.inf)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert recording.frames == 12000 and recording.window(11999)[:, 0].all()

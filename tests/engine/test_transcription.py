@@ -101,7 +101,7 @@ def test_files_of_any_format_give_their_sound(tmp_path, rate):
     files.append(write_wav(tmp_path / "six.mp3", np.tile(samples, 3), rate, 24, True))
     expected = tones(16000).mean(1)
     for file in files:
-        found = np.concatenate(list(file_blocks(file)))
+        found = np.concatenate(list(file_blocks(io.BytesIO(file.read_bytes()), "it")))
         assert len(found) == len(expected)
         np.testing.assert_allclose(found[64:-64], expected[64:-64], atol=2e-4, err_msg=file.name)
 
@@ -116,7 +116,7 @@ def test_a_file_may_change_its_rate_and_its_channels(tmp_path):
             file.mux([*stream.encode(frame), *stream.encode(None)])
         parts.append(part.getvalue())
     (tmp_path / "a.aac").write_bytes(b"".join(parts))
-    assert 4 <= sum(map(len, file_blocks(tmp_path / "a.aac"))) / 16000 < 4.2
+    assert 4 <= sum(map(len, file_blocks(io.BytesIO((tmp_path / "a.aac").read_bytes()), "it"))) / 16000 < 4.2
 
 
 def test_wrong_files(folder, tmp_path, monkeypatch):
