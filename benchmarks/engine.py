@@ -188,7 +188,7 @@ def _model_and_export(shape: str, is_int4: bool, folder: str) -> tuple[Callable[
     return lambda: model, folder
 
 
-def _check(model: Any, calls: list[Work], results: list[Result]) -> None:
+def check_answers(model: Any, calls: list[Work], results: list[Result]) -> None:
     """Some answers of the last call with the longest ones."""
     index = max(reversed(range(len(calls))), key=lambda i: sum(calls[i]["counts"]))
     (prompts, counts), answers = calls[index].values(), results[index][1]
@@ -241,7 +241,7 @@ def main() -> None:
         for side, results in {"ortops": ours, "vLLM": theirs if is_int4 else {}}.items():
             for name in results:  # in fp16, vLLM has weights of its own
                 with checking(f"{side}, {name}"):
-                    _check(model, work[name], results[name])
+                    check_answers(model, work[name], results[name])
     exit_if_wrong()
 
 

@@ -18,6 +18,50 @@ def _numbers(text: str) -> list[float]:
         raise argparse.ArgumentTypeError(f"{text!r} is not a list of numbers with commas between") from None
 
 
+def _add_engine_flags(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--max-length", type=int, metavar="N", help="the most tokens in a prompt's KV cache")
+    command.add_argument(
+        "--cache-bytes", type=int, metavar="N", help="the most that the KV cache of all prompts may take"
+    )
+    command.add_argument("--kv-cache", choices=["fp8"], help="keep the KV cache in 8 bits")
+    command.add_argument(
+        "--max-batch", type=int, metavar="N", help="the most prompts in a step (default: 256)"
+    )
+    command.add_argument("--no-draft", action="store_true", help="do not use the folder's draft head")
+    command.add_argument("--device", help=_DEVICE_HELP)
+    command.add_argument("--no-cuda-graph", action="store_true", help="launch each step's kernels one by one")
+
+
+def _add_serve_flags(serve: argparse.ArgumentParser) -> None:
+    serve.add_argument("folder", type=Path, help="what `ortops export` wrote")
+    serve.add_argument("--host", default="127.0.0.1", help="any but loopback needs --api-key or --no-api-key")
+    serve.add_argument("--port", type=int, default=8000, help="default: 8000, and 0 takes a free one")
+    serve.add_argument("--api-key", metavar="KEY", help="that clients must send (default: $ORTOPS_API_KEY)")
+    serve.add_argument("--no-api-key", action="store_true", help="serve other hosts without a key")
+    serve.add_argument("--model-name", metavar="NAME", help="in requests (default: the folder's name)")
+    serve.add_argument(
+        "--max-queue",
+        type=int,
+        default=1024,
+        metavar="N",
+        help="the most sequences that wait (default: 1024)",
+    )
+    serve.add_argument(
+        "--client-timeout",
+        type=float,
+        default=30.0,
+        metavar="SECONDS",
+        help="for one that stalls (default: 30)",
+    )
+    serve.add_argument(
+        "--chunk-tokens", type=int, metavar="N", help="the most tokens in a step (default: 2048)"
+    )
+    serve.add_argument("--no-prefix-reuse", action="store_true", help="share no cached prefix among requests")
+    _add_engine_flags(serve)
+    serve.add_argument("--batch-tokens", type=int, metavar="N", help="the most tokens in an encoder's batch")
+    serve.add_argument("--truncate", action="store_true", help="cut an encoder's long texts, and refuse none")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="ortops", description="CUDA kernels for transformers in ONNX Runtime."
@@ -172,25 +216,14 @@ def _parser() -> argparse.ArgumentParser:
         metavar="T,T",
         help="for Whisper: decode a window that fails again at these, such as 0.2,0.4,0.6,0.8,1",
     )
-    generate.add_argument(
-        "--max-length", type=int, metavar="N", help="the most tokens in a prompt's KV cache"
-    )
-    generate.add_argument(
-        "--cache-bytes", type=int, metavar="N", help="the most that the KV cache of all prompts may take"
-    )
-    generate.add_argument("--kv-cache", choices=["fp8"], help="keep the KV cache in 8 bits")
-    generate.add_argument(
-        "--max-batch", type=int, default=256, metavar="N", help="the most prompts in a step (default: 256)"
-    )
-    generate.add_argument("--no-draft", action="store_true", help="do not use the folder's draft head")
     generate.add_argument("--tree", choices=["dynamic", "static"], help="of the drafts (default: dynamic)")
     generate.add_argument("--nodes", type=int, metavar="N", help="of that tree (default: by the batch)")
     generate.add_argument("--depth", type=int, metavar="N", help="the most drafts that a round can accept")
-    generate.add_argument("--device", help=_DEVICE_HELP)
-    generate.add_argument(
-        "--no-cuda-graph", action="store_true", help="launch each step's kernels one by one"
-    )
+    _add_engine_flags(generate)
+    generate.set_defaults(max_batch=256)
     generate.add_argument("--stock", action="store_true", help="run on ONNX Runtime without the library")
+
+    _add_serve_flags(commands.add_parser("serve", help="serve an export folder through the OpenAI API"))
 
     embed = commands.add_parser("embed", help="embed each line of a file with an export folder")
     embed.add_argument("folder", type=Path, help="what `ortops export` wrote")

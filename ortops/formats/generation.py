@@ -80,7 +80,7 @@ class Settings:
     no_repeat_ngram_size: int = 0
     bad_words_ids: list[list[int]] | None = None
     min_new_tokens: int = 0
-    sampling: dict[str, Any] | None = None  # some of SAMPLING_TYPES: for a server to read, and not applied
+    sampling: dict[str, Any] | None = None  # some of SAMPLING_TYPES: which only the server applies
 
     @property
     def first_timestamp_id(self) -> int | None:
