@@ -7,6 +7,8 @@ import argparse
 import os
 from typing import Any
 
+os.environ.setdefault("RAY_AUTH_MODE", "token")  # or anyone who reaches Ray's own ports can run code
+
 from ray import serve
 
 from ortops.server.app import create_app

@@ -1,6 +1,7 @@
 """A sharded folder under torchrun, and replicas on Ray Serve."""
 
 import os
+import secrets
 import signal
 import socket
 import subprocess
@@ -71,6 +72,7 @@ class _Proxy(Server):
         with socket.create_server(("127.0.0.1", 0)) as free:
             self.port = free.getsockname()[1]
         ray = {"RAY_TMPDIR": ray_folder, "RAY_ADDRESS": "local", "RAY_USAGE_STATS_ENABLED": "0"}
+        ray["RAY_AUTH_TOKEN"] = secrets.token_hex(32)  # in place of a file in the home folder
         ray["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # on Linux too, this keeps Ray on loopback
         command = [
             sys.executable,
