@@ -40,7 +40,8 @@ class Encoder:
         self._runner = BatchRunner(self._folder, self.settings, providers, cuda_graph, batch_tokens)
         takes_types = "token_type_ids" in self._runner.inputs
         self._reader = passages.PassageReader(self._folder, self.settings, takes_types)
-        self._width, self._labels = map(self._runner.width_of, (EMBEDDING_OUTPUT, "logits"))
+        self._width, self.labels = map(self._runner.width_of, (EMBEDDING_OUTPUT, "logits"))
+        self.has_embeddings = self._width is not None
 
     @property
     def session(self) -> InferenceSession:
@@ -63,7 +64,7 @@ class Encoder:
         if self._width is None:
             cure = (
                 "use score() for its logits"
-                if self._labels
+                if self.labels
                 else "export a sentence-transformers checkpoint, whose modules.json declares one, or pool "
                 "last_hidden_state from ortops.InferenceSession yourself"
             )
@@ -87,14 +88,14 @@ class Encoder:
         One str, or one tuple of two, gives its result without the first axis. A prompt goes before a pair's
         first text. The options are those of `embed`.
         """
-        if self._labels is None:
+        if self.labels is None:
             cure = "use embed()" if self._width else "export a reranker or a sequence classifier"
             raise ValueError(f"{self._folder} gives no logits for a whole text: {cure}")
         is_pair = isinstance(pairs, tuple) and len(pairs) == 2 and isinstance(pairs[0], str)
         is_one = is_pair or isinstance(pairs, str)
         items = passages.listed([pairs] if is_one else pairs, "pairs", pairs=True)
-        result = self._run(items, self._reader.prompt(prompt, prompt_name), "logits", self._labels, progress)
-        result = result[:, 0] if self._labels == 1 else result
+        result = self._run(items, self._reader.prompt(prompt, prompt_name), "logits", self.labels, progress)
+        result = result[:, 0] if self.labels == 1 else result
         return result[0] if is_one else result
 
     def count_tokens(

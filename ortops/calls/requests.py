@@ -51,6 +51,8 @@ class RequestMaker:
             name: getattr(settings, name)
             for name in ("repetition_penalty", "no_repeat_ngram_size", "min_new_tokens")
         }
+        if options.json_schema is not None or options.grammar is not None:
+            saved["min_new_tokens"] = 0
         numbers = [saved | given for given in options.numbers(count)]
         stops, given = options.stops(), options.eos_token_ids
         ends = settings.eos_token_ids if given is None else np.ravel(given).tolist()
@@ -58,7 +60,7 @@ class RequestMaker:
         decode = text.decode if (batch.wants_text or stops) and text.tokenizer else None
         stop_tokens, trees = text.special_tokens_in(stops), self._trees(options.tree, count)
         kept_tokens = text.special_tokens_in(options.kept_tokens())
-        matcher = self._matcher(options, eos)
+        matcher = self._matcher(options, numbers, eos)
         samplings = self._samplings(options, numbers, eos, matcher)
         meter, decoding = Meter(call, self._traffic), self._decoding(options, eos)
         for index, (prompt, source) in enumerate(zip(batch.prompts, sources_of(batch), strict=True)):
@@ -97,11 +99,15 @@ class RequestMaker:
                 request = Request(prompt[:1], 1, Sampling(biases=self._language_biases()), detection, source)
             call.requests.append(request)
 
-    def _matcher(self, options: Options, eos: set[int]) -> Matcher | None:
+    def _matcher(self, options: Options, numbers: list[dict[str, Any]], eos: set[int]) -> Matcher | None:
         if options.json_schema is None and options.grammar is None:
             return None
         if (encoder := self._engine.setup.encoder) and encoder.features:
             raise ValueError("json_schema and grammar are not for a speech model: leave them out")
+        if any(given["min_new_tokens"] for given in numbers):
+            raise ValueError(
+                "min_new_tokens bans the EOS token, which must end structured output: leave it out"
+            )
         return self._grammars.compile(options.json_schema, options.grammar, eos)
 
     def _decoding(self, options: Options, eos: set[int]) -> Decoding | None:

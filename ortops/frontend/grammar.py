@@ -1,24 +1,15 @@
 """Structured output: llguidance says which tokens keep an answer within a JSON schema or a Lark grammar."""
 
 import functools
-import json
 import os
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
+from ortops.frontend.json_schema import json_rule
 from ortops.frontend.limits import MOST_GRAMMAR_BYTES
 from ortops.frontend.text import Text
 
-# With free whitespace, a model may write nothing else. The last two would let invalid answers through.
-JSON_RULES: Any = {
-    "whitespace_flexible": False,
-    "whitespace_pattern": None,
-    "item_separator": ", ",
-    "key_separator": ": ",
-    "lenient": False,
-    "coerce_one_of": False,
-}
 _PARALLEL_ROWS = 4
 _QUOTED_SOURCE = re.compile(r"^at \d+\(\d+\): |\n +\d+ \| .*|\n<non-verbose/>", re.DOTALL)
 
@@ -42,14 +33,15 @@ def _threads(process: int) -> Any:
 class Matcher:
     """One answer's place in its grammar."""
 
-    def __init__(self, matcher: Any, name: str, tokens: int) -> None:
+    def __init__(self, matcher: Any, name: str, tokens: int, ends: Sequence[int]) -> None:
         """`tokens` counts the tokenizer's, which may be more than the model's."""
-        self._matcher, self._name, self._tokens = matcher, name, tokens
+        self._matcher, self._name, self._tokens, self._ends = matcher, name, tokens, ends
+        self._ends_early = False
         self.length = 0
 
     def copy(self) -> "Matcher":
         """Of one that has accepted no token."""
-        return Matcher(self._matcher.deep_copy(), self._name, self._tokens)
+        return Matcher(self._matcher.deep_copy(), self._name, self._tokens, self._ends)
 
     def accept(self, tokens: Sequence[int]) -> None:
         self.length += len(tokens)
@@ -65,25 +57,21 @@ class Matcher:
         else:
             for matcher, row in rows:
                 library.fill_next_token_bitmask(matcher, masks, row)
-        # One that has failed allows the EOS token, as if its answer were whole.
-        masks[[row for matcher, row in rows if matcher.is_error()]] = 0
+        for each, mask in zip(matchers, masks, strict=True):
+            # One that has failed allows the EOS token, as if its answer were whole.
+            may_end = any(mask[token // 32] >> token % 32 & 1 for token in each._ends)
+            each._ends_early = may_end and not each._matcher.is_accepting()
+            if each._ends_early or each._matcher.is_error():
+                mask[:] = 0
         return masks
 
     def require_no_error(self) -> None:
-        if self._matcher.is_error():
+        if self._ends_early or self._matcher.is_error():
             cause = _QUOTED_SOURCE.sub("", self._matcher.get_error())
-            raise ValueError(f"{self._name} cannot be enforced: {cause:.300}")
-
-
-def _schema_text(schema: Any) -> str:
-    if not isinstance(schema, Mapping):
-        raise ValueError(
-            f"json_schema is {schema!r:.60}, expected a dict, such as a pydantic class's model_json_schema()"
-        )
-    try:
-        return json.dumps(dict(schema), ensure_ascii=False, allow_nan=False)
-    except (TypeError, ValueError, RecursionError) as error:
-        raise ValueError(f"json_schema is not JSON: {error}") from error
+            is_stuck = not cause or cause.startswith("NoExtension")
+            raise ValueError(
+                f"{self._name} cannot be enforced: {'no token can follow' if is_stuck else cause:.300}"
+            )
 
 
 class GrammarCompiler:
@@ -107,26 +95,25 @@ class GrammarCompiler:
     def compile(self, schema: Any, lark: Any, eos_token_ids: Collection[int]) -> Matcher:
         if schema is not None and lark is not None:
             raise ValueError("json_schema and grammar exclude each other: pass one of them")
-        name, source = ("json_schema", _schema_text(schema)) if lark is None else ("grammar", lark)
+        name = "json_schema" if lark is None else "grammar"
+        source = f"start: {json_rule(name, schema)}" if lark is None else lark
         if not isinstance(source, str):
             raise ValueError(f"grammar is {lark!r:.60}, expected a str in Lark's syntax")
         if (size := len(source.encode())) > MOST_GRAMMAR_BYTES:
             raise ValueError(f"{name} has {size} bytes, and the limit is {MOST_GRAMMAR_BYTES}")
         if not (ends := tuple(sorted(token for token in eos_token_ids if token < self._vocabulary))):
             raise ValueError(f"{name} needs an EOS token to end the answer with, and the call has none")
-        library = _llguidance()
-        kind, limits = library.LLMatcher, library.LLParserLimits(verbose_errors=False)
-        try:
-            compiled = (
-                kind.grammar_from_json_schema(source, overrides=JSON_RULES)
-                if lark is None
-                else kind.grammar_from_lark(source)
-            )
-        except ValueError as error:
-            raise ValueError(f"{name} cannot be enforced: {error}") from error
-        tokenizer = self._tokenizer(ends)
-        inner = kind(tokenizer, compiled, log_level=0, limits=limits)
-        inner.compute_bitmask()  # which shows whether an answer can start
-        matcher = Matcher(inner, name, tokenizer.vocab_size)
+        # Where one text must follow, llguidance asks for the tokenizer's tokens, in which a tag is not text.
+        if any(tag in source.replace("\\", "") for tag in self._text.added_tokens if tag.strip()):
+            source = '%llguidance {"no_forcing": true}\n' + source
+        library, tokenizer = _llguidance(), self._tokenizer(ends)
+        inner = library.LLMatcher(
+            tokenizer,
+            library.LLMatcher.grammar_from_lark(source),
+            log_level=0,
+            limits=library.LLParserLimits(verbose_errors=False),
+        )
+        matcher = Matcher(inner, name, tokenizer.vocab_size, ends)
+        matcher.masks([matcher])  # which shows whether an answer can start
         matcher.require_no_error()
         return matcher

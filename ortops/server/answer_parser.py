@@ -19,7 +19,7 @@ _BEFORE_CALL, _AFTER_CALL = re.compile(r"\s*\[?\s*"), re.compile(r"[\s,;\]]*")
 class Calls(NamedTuple):
     format: CallFormat
     names: Collection[str]
-    follow_text: bool  # or else they start the answer
+    follow_text: bool  # or else they start the answer, and stand in place of JSON
 
 
 class _Nesting:
@@ -159,7 +159,7 @@ class AnswerParser:
         while not (head := (_OBJECT_HEAD if is_object else _TAGGED_HEAD).match(self._text, start)):
             if is_object and (end := outer.end_in(self._text[scanned:])) is not None:
                 call = _whole_call(self._text[start : scanned + end])
-                if not call or not is_tool(call[0]):
+                if not call or not is_tool(call[0]) or not (calls.follow_text or calls.format.tag):
                     return False
                 self._take(scanned + end)
                 self._deltas += [("call", call[0]), ("arguments", call[1])]

@@ -41,6 +41,9 @@ def create_app(
     require_integer("max_queue", max_queue, 0)
     require_number("client_timeout", client_timeout, 1e-3, 86400, "seconds above 0, up to a day")
     model = Model(Path(folder), options, max_queue)
+    if truncate and not {"embed", "score"} & {*model.facts.tasks}:
+        model.close()
+        raise ValueError("truncate does not apply to a decoder")
     service = Service(model, model_name or os.path.basename(os.path.abspath(folder)), truncate, Metrics())
 
     app = FastAPI(

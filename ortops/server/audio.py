@@ -71,12 +71,13 @@ async def _events(generation: Generation) -> AsyncGenerator[bytes, None]:
 
 async def transcribe(service: Service, request: Request, task: str) -> Response:
     fields, audio = await _read_form(request)
-    service.require(fields.model, "speech")
+    service.require(fields.model, "transcribe")
     options: dict[str, Any] = {"temperature": fields.temperature, "return_timestamps": fields.is_timed}
     options |= {"max_audio_seconds": limits.MOST_AUDIO_SECONDS, "language": fields.language, "task": task}
     if not service.model.facts.is_multilingual and task == "transcribe":
-        options |= {"task": None, "language": None if fields.language == "en" else fields.language}
-    job = wire.Generate([io.BytesIO(audio)], options)
+        is_english = (fields.language or "en").lower() in ("en", "english")
+        options |= {"task": None, "language": None if is_english else fields.language}
+    job = wire.Generate([io.BytesIO(audio)], options, {"prompt 1": "file"})
     if fields.stream:
         if fields.is_timed:
             raise bad_field("stream", "needs the response_format json or text")

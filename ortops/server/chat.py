@@ -49,8 +49,9 @@ class _Choice:
         if scores:
             chunks[-1]["logprobs"] = {"content": [] if end == "eos" else [self._scored(token, *scores)]}
         if end:
-            reason = FINISH_REASONS[end]
-            chunks[-1]["finish_reason"] = "tool_calls" if self._calls and reason == "stop" else reason
+            chunks[-1]["finish_reason"] = (
+                "tool_calls" if self._calls and end == "eos" else FINISH_REASONS[end]
+            )
         return chunks
 
     def _delta(self, delta: Delta) -> Chunk:
@@ -94,7 +95,7 @@ class _Choice:
 
 async def chat(service: Service, request: Request) -> Response:
     fields, facts = await Chat.of_json(request), service.model.facts
-    service.require(fields.model, "text")
+    service.require(fields.model, "generate")
     if facts.chat_template is None:
         raise ApiError(400, f"{service.name} has no chat template: use /v1/completions", "model")
     tools, schema = fields.callable_tools(facts.tool_template or ""), fields.answer_schema()
@@ -104,7 +105,7 @@ async def chat(service: Service, request: Request) -> Response:
         *(thought or ()),
         *([tools.format.tag, tools.format.head, tools.format.last, CALL_ID] if tools else ()),
     ]
-    options = fields.options(facts, fields.max_completion_tokens or fields.max_tokens) | {
+    options: dict[str, Any] = fields.options(facts, fields.max_completion_tokens or fields.max_tokens) | {
         "logprobs": fields.top_count(),
         "tools": fields.tools if tools else None,
         # Each rank renders the chat, and must do so with the same clock.
@@ -114,11 +115,16 @@ async def chat(service: Service, request: Request) -> Response:
     }
     in_thought = {}
     if schema is not None or (tools and tools.need_grammar):
-        options["grammar"] = answer_grammar(schema, tools, thought, False, facts.added_tokens)
+        is_quiet = options["chat_template_kwargs"].get("enable_thinking") is False
+        allowed = None if thought and is_quiet and not thought.answer_start else thought
+        options["grammar"] = answer_grammar(schema, tools, allowed, False, facts.added_tokens)
         if thought:
             in_thought["grammar"] = answer_grammar(schema, tools, thought, True, facts.added_tokens)
     prompts = [fields.conversation(template)] * fields.n
-    job = wire.Generate(prompts, options, thought.start if thought else None, in_thought)
+    enforced = " or ".join(["response_format"] * (schema is not None) + ["tools"] * bool(tools))
+    job = wire.Generate(
+        prompts, options, {"grammar": enforced}, thought.start if thought else None, in_thought
+    )
     calls = Calls(tools.format, {x["name"] for x in tools.functions}, schema is None) if tools else None
 
     def choices_for(started: wire.Started) -> list[_Choice]:

@@ -1,5 +1,6 @@
 """A chat request's fields, and its messages and tools as a chat template expects them."""
 
+import itertools
 import json
 import re
 from collections.abc import Mapping
@@ -15,8 +16,21 @@ from ortops.server.fields import is_list_of
 from ortops.server.sampling import Count, Sampled, TopLogprobs
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
+# With those that clients copy from an answer, or add for other servers' caches.
+_MESSAGE_KEYS = {
+    *("role", "content", "name", "tool_calls", "tool_call_id", "reasoning_content", "reasoning", "thinking"),
+    *("refusal", "annotations", "parsed", "provider_specific_fields", "cache_control"),
+}
+_TOOL_KEYS = {"type", "function", "cache_control"}
 _TOOL_NAME = re.compile(r"[\w.:/-]{1,128}", re.ASCII)
 _Objects = Annotated[list[dict[str, Any]], Field(fail_fast=True)]
+
+
+def _require_known(given: dict[str, Any], keys: set[str], param: str) -> None:
+    if unknown := [key for key, value in given.items() if value and key not in keys]:
+        raise bad_field(
+            f"{param}.{unknown[0]:.40}", "is not supported, and could change the answer: leave it out"
+        )
 
 
 def _text_of(content: Any, param: str) -> Any:
@@ -53,9 +67,7 @@ def _earlier_call(call: Any, param: str) -> dict[str, Any]:
 def _message(given: dict[str, Any], param: str, template: str) -> dict[str, Any]:
     if (role := given.get("role")) not in _ROLES:
         raise bad_field(f"{param}.role", f"is {role!r:.40}, expected one of {', '.join(_ROLES)}")
-    for name in ("audio", "function_call"):
-        if given.get(name) is not None:
-            raise bad_field(f"{param}.{name}", "is not supported: leave it out")
+    _require_known(given, _MESSAGE_KEYS, param)
     message = given | {"content": _text_of(given.get("content"), f"{param}.content")}
     if role == "developer" and "developer" not in template:
         message["role"] = "system"
@@ -80,7 +92,14 @@ class Chat(Sampled):
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
 
     def conversation(self, template: str) -> list[dict[str, Any]]:
-        return [_message(given, f"messages.{index}", template) for index, given in enumerate(self.messages)]
+        """The leading instructions become one message, as many templates drop a second."""
+        messages = [
+            _message(given, f"messages.{index}", template) for index, given in enumerate(self.messages)
+        ]
+        leading = list(itertools.takewhile(lambda x: x["role"] in _ROLES[:2] and x["content"], messages))
+        if len(leading) > 1:
+            messages[: len(leading)] = [leading[0] | {"content": "\n\n".join(x["content"] for x in leading)}]
+        return messages
 
     def top_count(self) -> int | None:
         if self.top_logprobs and not self.logprobs:
@@ -99,6 +118,7 @@ class Chat(Sampled):
     def callable_tools(self, template: str) -> Tools | None:
         functions = [_function_of(tool, f"tools.{index}") for index, tool in enumerate(self.tools)]
         for index, function in enumerate(functions):
+            _require_known(self.tools[index], _TOOL_KEYS, f"tools.{index}")
             if not _TOOL_NAME.fullmatch(function["name"]):
                 raise bad_field(f"tools.{index}", "needs a name of 1 to 128 letters, digits and _.:/-")
             if not isinstance(function.get("parameters"), dict | None):
@@ -107,6 +127,10 @@ class Chat(Sampled):
         if choice == "none" or (choice == "auto" and not functions):
             return None
         if choice not in ("auto", "required"):
+            if not isinstance(choice, dict) or "function" not in choice:
+                raise bad_field(
+                    "tool_choice", 'is invalid: expected "auto", "none", "required" or a function'
+                )
             name = _function_of(choice, "tool_choice")["name"]
             functions = [function for function in functions if function["name"] == name]
         if not functions:

@@ -34,6 +34,7 @@ QWEN = CallFormat("<tool_call>", "\n", _OBJECT, "}", "\n</tool_call>\n<tool_call
 LLAMA = CallFormat("", "", '{"name": "NAME", "parameters": ', "}", None, "")
 MISTRAL_LIST = CallFormat("[TOOL_CALLS]", "[", _OBJECT, "}", ", ", "]")
 MISTRAL_TAGGED = CallFormat("[TOOL_CALLS]", "", "NAME[ARGS]", "", "[TOOL_CALLS]", "")
+PYTHON_TAG = "<|python_tag|>"  # Llama may start a call with this special token
 CALL_ID = "[CALL_ID]"  # some of Mistral's models write one before [ARGS]
 
 

@@ -5,8 +5,9 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ortops.frontend.grammar import JSON_RULES
-from ortops.server.chat_formats import CallFormat, ThoughtFormat
+from ortops.frontend.json_schema import json_rule
+from ortops.server.chat_formats import PYTHON_TAG, CallFormat, ThoughtFormat
+from ortops.server.errors import ApiError
 
 _ANYTHING = "/(?s:.*)/"
 
@@ -23,10 +24,11 @@ class Tools(NamedTuple):
         return self.is_required or is_limited or any(function.get("strict") for function in self.functions)
 
 
-def _json(schema: Mapping[str, Any], is_strict: bool = True) -> str:
-    """Unless it is strict, keywords that llguidance lacks are left out."""
-    rules = JSON_RULES | {"lenient": not is_strict, "coerce_one_of": not is_strict}
-    return "%json " + json.dumps({**schema, "x-guidance": rules}, ensure_ascii=False)
+def _json(param: str, schema: Mapping[str, Any], is_strict: bool = True) -> str:
+    try:
+        return json_rule(param, schema, is_strict)
+    except ValueError as error:
+        raise ApiError(400, str(error), param) from None
 
 
 class _Rules:
@@ -47,10 +49,16 @@ class _Rules:
         parts = self._parts(text)
         return " ".join(f"<[{self._tokens[x]}]>" if x in self._tokens else json.dumps(x) for x in parts)
 
+    def optional_token(self, tag: str) -> str:
+        return f"{self.spelled(tag)}? " if tag in self._tokens else ""
+
     def text_until(self, tag: str) -> tuple[str, str]:
         """Text without the tag, and text up to and with it. The parser also takes a tag in letters."""
         first = self._parts(tag)[0]
-        with_tag = f"{_ANYTHING} {json.dumps(first)}"
+        letters = "".join(
+            f"\\x{ord(letter):02x}" for letter in first
+        )  # spelled plainly, it would stop forcing
+        with_tag = f"{_ANYTHING} /{letters}/"
         text = self.add(f"/(?s:.+)/ & ~({with_tag} {_ANYTHING})", "TEXT")
         if first in self._tokens:
             return text, f"{text}? {self.spelled(tag)}"
@@ -62,17 +70,21 @@ def _calls(rules: _Rules, tools: Tools) -> str:
     form, choices = tools.format, []
     for function in tools.functions:
         schema = {"type": "object", **(function.get("parameters") or {"additionalProperties": False})}
-        arguments = rules.add(_json(schema, bool(function.get("strict"))))
+        arguments = rules.add(_json("tools", schema, bool(function.get("strict"))))
         head = rules.spelled(form.head.replace("NAME", function["name"]))
         choices.append(f"{head} {arguments} {rules.spelled(form.tail)}")
     call = rules.add(" | ".join(choices))
     more = f"({rules.spelled(form.between)} {call})*" if form.between and tools.is_parallel else ""
-    space = '" "? ' * bool(form.tag)  # SentencePiece's
+    space = '" "? ' if form.tag else rules.optional_token(PYTHON_TAG)  # the former is SentencePiece's
     return rules.add(f"{space}{rules.spelled(form.first)} {call} {more} {rules.spelled(form.last)}")
 
 
 def _answers(rules: _Rules, schema: Mapping[str, Any] | None, tools: Tools | None) -> list[str]:
-    answers = [] if schema is None or (tools and tools.is_required) else [rules.add(_json(schema))]
+    answers = (
+        []
+        if schema is None or (tools and tools.is_required)
+        else [rules.add(_json("response_format", schema))]
+    )
     if not tools:
         return answers
     calls, tag = _calls(rules, tools), tools.format.tag

@@ -46,7 +46,6 @@ class _Choice:
         if not (text or end or scores):
             return []
         logprobs = self._logprobs(token, end, *scores) if scores else None
-        self._offset += len(text)
         return [
             {"index": self._index, "text": text, "logprobs": logprobs, "finish_reason": FINISH_REASONS[end]}
         ]
@@ -56,6 +55,7 @@ class _Choice:
         for each, value in (top | {token: logprob}).items():
             named.setdefault(token_text(self._spellings[each]), max(value, LEAST_LOGPROB))
         row = token_text(self._spellings[token]), max(logprob, LEAST_LOGPROB), named, self._offset
+        self._offset += sum(byte & 0xC0 != 0x80 for byte in self._spellings[token])  # its characters
         return {name: [] if end == "eos" else [value] for name, value in zip(_COLUMNS, row, strict=True)}
 
     def joined(self, chunks: list[Chunk]) -> Chunk:
@@ -67,10 +67,9 @@ class _Choice:
 
 async def complete(service: Service, request: Request) -> Response:
     fields, facts = await _Completion.of_json(request), service.model.facts
-    service.require(fields.model, "text")
+    service.require(fields.model, "generate")
     prompts, options = fields.prompts(), fields.options(facts, fields.max_tokens or _USUAL_TOKENS)
-    job = wire.Generate(
-        prompts, options | {"logprobs": fields.logprobs, "json_schema": fields.answer_schema()}
-    )
+    options |= {"logprobs": fields.logprobs, "json_schema": fields.answer_schema()}
+    job = wire.Generate(prompts, options, {"json_schema": "response_format"})
     choices = [_Choice(index, prompt, facts.token_bytes) for index, prompt in enumerate(prompts)]
     return await respond(service, fields, job, _KIND, lambda _: choices)

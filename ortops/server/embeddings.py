@@ -11,7 +11,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from ortops.server import limits, wire
-from ortops.server.errors import ApiError, bad_field, json_response
+from ortops.server.errors import bad_field, json_response
 from ortops.server.fields import Fields, is_list_of
 from ortops.server.sampling import Count
 from ortops.server.service import Service
@@ -67,7 +67,7 @@ def _usage(encoded: wire.Encoded) -> dict[str, int]:
 
 async def embed(service: Service, request: Request) -> Response:
     fields = await _Embeddings.of_json(request)
-    service.require(fields.model, "encoder")
+    service.require(fields.model, "embed")
     encoded = await service.encode(fields.job(service, "embed", fields.texts()))
     if fields.dimensions not in (None, width := encoded.values.shape[1]):
         raise bad_field("dimensions", f"is {fields.dimensions}, and the model's embeddings have {width}")
@@ -82,11 +82,10 @@ async def embed(service: Service, request: Request) -> Response:
 
 async def rerank(service: Service, request: Request) -> Response:
     fields = await _Rerank.of_json(request)
-    service.require(fields.model, "encoder")
+    service.require(fields.model, "score")
     texts = fields.texts()
     encoded = await service.encode(fields.job(service, "score", [(fields.query, text) for text in texts]))
-    if (logits := encoded.values.astype(np.float64)).ndim > 1:
-        raise ApiError(400, f"{service.name} has {logits.shape[1]} labels, and a reranker has one", "model")
+    logits = encoded.values.astype(np.float64)
     scores = np.exp(-np.logaddexp(0, -logits))
     results = [
         {"index": index, "relevance_score": float(scores[index])}

@@ -5,6 +5,7 @@ from collections import deque
 from typing import Any
 
 from ortops.encoder import Encoder
+from ortops.frontend.limits import MOST_TOKENS, require_text_fits
 from ortops.server import limits, wire
 from ortops.server.jobs import QUIT, Jobs, Link, Step
 
@@ -15,21 +16,30 @@ class EncoderJobs(Jobs):
     def __init__(self, encoder: Encoder, link: Link | None) -> None:
         super().__init__(link)
         self._encoder, self._running = encoder, 0
+        methods: dict[wire.Task, bool] = {"embed": encoder.has_embeddings, "score": encoder.labels == 1}
+        self._tasks = tuple(name for name, applies in methods.items() if applies)
+        if not self._tasks:
+            raise ValueError(
+                "the model has neither a pooling nor a reranker's one label, so no route serves it"
+            )
 
     def facts(self) -> wire.Facts:
-        return wire.Facts("encoder", _MOST_JOBS, self._encoder.settings.max_seq_length)
+        return wire.Facts(self._tasks, _MOST_JOBS, self._encoder.settings.max_seq_length)
 
     def probe(self) -> None:
-        try:
-            self._encoder.embed("a", prompt="")
-        except ValueError:  # it has no pooling
-            self._encoder.score("a", prompt="")
+        getattr(self._encoder, self._tasks[0])("a", prompt="")
 
     def _load(self) -> tuple[int, int, float]:
         return self._running, max(len(self._open) - self._running, 0), 0.0
 
     def _check(self, job: wire.Encode) -> int:
         """The tokens that the model reads."""
+        for index, text in enumerate(job.texts):
+            require_text_fits(
+                "".join(text) if job.method == "score" else text,
+                f"text {index}",
+                self._encoder.settings.max_seq_length or MOST_TOKENS,
+            )
         counts = self._encoder.count_tokens(job.texts, prompt_name=job.prompt_name)
         most = self._encoder.settings.max_seq_length or max(counts)
         if max(counts) > most and not job.truncates:

@@ -35,7 +35,7 @@ class GeneratorJobs(Jobs):
             for path in map(text.template_path, (False, True))
         )
         return wire.Facts(
-            "speech" if generator.takes_audio else "text",
+            ("transcribe" if generator.takes_audio else "generate",),
             generator.max_batch,
             generator.max_length,
             generator.settings.sampling or {},

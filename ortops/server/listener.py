@@ -7,6 +7,7 @@ import resource
 import signal
 import socket
 import sys
+from collections.abc import Iterator
 
 import uvicorn
 import uvloop
@@ -18,15 +19,21 @@ _BACKLOG = 4096
 _FAILED_SECONDS = 2  # for which /health reports a failure, before the process ends
 
 
+@contextlib.contextmanager
+def _naming(host: str, port: int) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise OSError(f"cannot listen on {host}:{port}: {error.strerror}") from error
+
+
 def bind(host: str, port: int) -> socket.socket:
     """Before the model loads, so that a port in use is an error at once. No client connects yet."""
-    try:
+    with _naming(host, port):
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         bound = socket.socket(family, kind, protocol)
         bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         bound.bind(address)
-    except OSError as error:
-        raise OSError(f"cannot listen on {host}:{port}: {error.strerror}") from error
     return bound
 
 
@@ -59,12 +66,20 @@ def listen(app: FastAPI, bound: socket.socket, client_timeout: float) -> None:
         watch = asyncio.create_task(stop_on_failure())
         await server.serve([bound])
         watch.cancel()
+        if (
+            server.force_exit
+        ):  # uvicorn would leave the routes and the lifespan to be cancelled, with tracebacks
+            for connection in list(server.server_state.connections):
+                connection.transport.abort()
+            await asyncio.gather(*server.server_state.tasks, return_exceptions=True)
+            await server.lifespan.shutdown()
 
     for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises them again, once requests have finished
         signal.signal(number, stop)
     with contextlib.closing(model):
-        bound.listen(_BACKLOG)
         host, port = bound.getsockname()[:2]
+        with _naming(host, port):  # two servers that start together can both bind
+            bound.listen(_BACKLOG)
         address = f"[{host}]" if ":" in host else host
         print(f"serving {app.state.name} at http://{address}:{port}/v1", file=sys.stderr, flush=True)
         gc.freeze()

@@ -5,11 +5,12 @@ import contextlib
 import itertools
 import os
 import pickle
+import re
 import socket
 import subprocess
 import sys
 from collections import deque
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,8 @@ _BUFFER_BYTES = 1 << 22  # so that a busy loop takes several steps' events at on
 class Ticket:
     """One order's events."""
 
-    def __init__(self) -> None:
+    def __init__(self, names: Mapping[str, str]) -> None:
+        self._names = names
         self._events: deque[Any] = deque()
         self._waiter: asyncio.Future[None] | None = None
 
@@ -44,9 +46,19 @@ class Ticket:
             await self._waiter
         event = self._events.popleft()
         if isinstance(event, wire.Failure):
-            is_long = "is too long" in event.message or "can never fit" in event.message
-            raise ApiError(*event, code="context_length_exceeded" if is_long else None)
+            raise self._error(*event)
         return event
+
+    def _error(self, status: int, message: str) -> ApiError:
+        if re.match(
+            r"(prompt|text) \d+ (is too long|can never fit)", message
+        ):  # clients look for OpenAI's words
+            message = f"This model's maximum context length is exceeded: {message}"
+            return ApiError(status, message, code="context_length_exceeded")
+        for name, field in self._names.items():
+            if message.startswith(f"{name} "):
+                return ApiError(status, field + message.removeprefix(name), None if " " in field else field)
+        return ApiError(status, message)
 
 
 class Model:
@@ -125,8 +137,8 @@ class Model:
             raise ApiError(503, self.failure)
 
     @contextlib.contextmanager
-    def order(self, job: object, sequences: int) -> Iterator[Ticket]:
-        """Leaving it cancels what is left of the job."""
+    def order(self, job: object, sequences: int, names: Mapping[str, str] = {}) -> Iterator[Ticket]:
+        """Leaving it cancels what is left of the job. `names` are as in `wire.Generate`."""
         self.require_health()
         if sequences > self._capacity:
             raise ApiError(400, f"the request has {sequences} choices, and the server holds {self._capacity}")
@@ -135,7 +147,7 @@ class Model:
         number = next(self._numbers)
         self._writer.write(wire.packed((number, job)))
         self._room -= sequences
-        self._tickets[number] = ticket = Ticket()
+        self._tickets[number] = ticket = Ticket(names)
         try:
             yield ticket
         except BaseException:

@@ -1,7 +1,7 @@
 """The fields that chats and completions share, and the Generator's options for them."""
 
 import secrets
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -30,11 +30,13 @@ class Sampled(Fields):
     logit_bias: dict[str, Any] = Field(default_factory=dict, max_length=limits.MOST_BIASES)
     response_format: dict[str, Any] | None = None
     stream: bool = False
-    stream_options: dict[str, Any] = Field(default_factory=dict)
+    stream_options: dict[Literal["include_usage", "include_obfuscation"], bool | None] = Field(
+        default_factory=dict, max_length=2
+    )
     # Beyond OpenAI's, under vLLM's names.
     top_k: Annotated[int, Field(ge=-1)] | None = None
     min_p: Annotated[float, Field(ge=0, le=1)] | None = None
-    repetition_penalty: Annotated[float, Field(gt=0)] | None = None
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
     min_tokens: Annotated[int, Field(ge=0)] | None = None
     ignore_eos: bool = False
 

@@ -16,9 +16,10 @@ from ortops.server.metrics import Metrics
 from ortops.server.model import Model, Ticket
 
 _ROUTES = {
-    "text": "/v1/chat/completions and /v1/completions",
-    "speech": "/v1/audio/transcriptions",
-    "encoder": "/v1/embeddings or /v1/rerank",
+    "generate": "/v1/chat/completions or /v1/completions",
+    "transcribe": "/v1/audio/transcriptions",
+    "embed": "/v1/embeddings",
+    "score": "/v1/rerank",
 }
 
 
@@ -66,17 +67,18 @@ class Service:
     truncates: bool
     metrics: Metrics
 
-    def require(self, name: str | None, kind: str | None = None) -> None:
+    def require(self, name: str | None, task: wire.Task | None = None) -> None:
         if name not in (None, self.name):
             message = f"the model {name!r:.80} does not exist: this server has {self.name!r}"
             raise ApiError(404, message, "model", "model_not_found")
-        if kind not in (None, own := self.model.facts.kind):
-            raise ApiError(400, f"{self.name} is not a model for this route: use {_ROUTES[own]}", "model")
+        if task not in (None, *self.model.facts.tasks):
+            routes = " or ".join(_ROUTES[each] for each in self.model.facts.tasks)
+            raise ApiError(400, f"{self.name} is not a model for this route: use {routes}", "model")
 
     @contextlib.asynccontextmanager
     async def generate(self, job: wire.Generate) -> AsyncIterator[Generation]:
         admitted = time.monotonic()
-        with self.model.order(job, len(job.prompts)) as ticket:
+        with self.model.order(job, len(job.prompts), {"min_new_tokens": "min_tokens", **job.names}) as ticket:
             started = await ticket.next()
             self.metrics.prompt_tokens.inc(started.prompt_tokens)
             yield Generation(ticket, started, self.metrics, admitted)

@@ -22,10 +22,13 @@ def read_message(file: BinaryIO) -> Any:
         raise EOFError from error
 
 
+Task = Literal["generate", "transcribe", "embed", "score"]
+
+
 class Facts(NamedTuple):
     """The worker's first message, unless that is a Failure."""
 
-    kind: Literal["text", "speech", "encoder"]
+    tasks: tuple[Task, ...]
     max_batch: int
     max_length: int | None
     sampling: Mapping[str, Any] = {}
@@ -43,6 +46,7 @@ CANCEL, LOAD = "cancel", "load"
 class Generate(NamedTuple):
     prompts: list[Any]
     options: dict[str, Any]
+    names: Mapping[str, str]  # the request's, for those with which the Generator's errors start
     # If the chat template ends with this tag, the answer starts with reasoning, and has the other options.
     thought_start: str | None = None
     options_in_thought: Mapping[str, Any] = {}

@@ -1,5 +1,6 @@
 """Answers that follow a JSON schema or a grammar. The models are random, so the masks do it all."""
 
+import datetime
 import json
 import re
 import sys
@@ -17,7 +18,7 @@ from ortops.runtime.environment import CPU
 from tests.support.decoders import build, byte_tokenizer, eager_logits
 from tests.support.harness import PROVIDERS, each_device
 from tests.support.heads import Checkpoint
-from tests.support.schemas import SCHEMAS
+from tests.support.schemas import SCHEMAS, record
 from tests.support.text_cases import tokenizer_of
 
 DIGITS = 'start: /[0-9]{20}/ "!"'
@@ -99,6 +100,28 @@ def test_a_draft_head_rests_while_a_grammar_runs(tmp_path, device):
     assert first.text + "".join(piece.text for piece in free) == plain.generate("ab", 150, eos_token_ids=[])
 
 
+@pytest.mark.parametrize("tag", ["</s>", "<s>"])
+def test_a_literal_that_spells_a_special_token_is_text(exported, tag):
+    generator = opened(exported[1])
+    assert generator.generate("a", json_schema={"enum": [f"a{tag}"]}) == f'"a{tag}"'
+    assert generator.generate("a", grammar=f'start: "{tag}"') == tag
+
+
+def test_the_eos_token_never_ends_a_part_of_an_answer(exported):
+    with pytest.raises(ValueError, match="grammar cannot be enforced"):
+        opened(exported[1]).generate("a", grammar=r"start: /a\x3c\/s>b/")
+
+
+def test_wide_bounds_are_narrowed_and_dates_are_real(exported):
+    generator, options = opened(exported[1]), {"temperature": 3.0, "seed": 0}
+    wide = record(const={"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1, "default": 2**60})
+    check_answers(generator, wide)
+    assert generator.generate("a", 3, json_schema={"type": "number", "minimum": -3.4e38, "maximum": 3.4e38})
+    leap_day = {"type": "string", "format": "date", "pattern": "^[12].[0-4].-02-29"}
+    for day in generator.generate(["a"] * 100, json_schema=leap_day, **options):
+        assert datetime.date.fromisoformat(json.loads(day))
+
+
 def test_a_schema_cannot_loosen_its_own_checks(exported):
     schema = {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}
     with pytest.raises(ValueError, match=r"json_schema cannot be enforced: .*uniqueItems"):
@@ -111,7 +134,11 @@ def test_a_schema_cannot_loosen_its_own_checks(exported):
         ({"json_schema": "{}"}, "expected a dict"),
         ({"json_schema": {"const": {1, 2}}}, "json_schema is not JSON"),
         ({"json_schema": {"type": "text"}}, "Invalid type: text"),
-        ({"json_schema": {"$ref": "#"}}, "cannot be enforced"),
+        ({"json_schema": {"$ref": "#"}}, "no token can follow"),
+        ({"json_schema": record(id={"enum": [[2**53 + 1]]})}, "enum has a number beyond"),
+        ({"json_schema": {"minimum": 2**63}}, "minimum has a number beyond"),
+        ({"json_schema": {"minProperties": 2}}, "free keys may repeat"),
+        ({"json_schema": {}, "min_new_tokens": 3}, "min_new_tokens bans the EOS token"),
         ({"json_schema": {"$ref": "file:///schema.json"}}, "does not fetch"),
         ({"json_schema": {"description": "a" * 2**18}}, "the limit is 262144"),
         ({"json_schema": {}, "eos_token_ids": []}, "needs an EOS token"),

@@ -84,6 +84,11 @@ def test_reasoning(thought, text, reasoning, content):
     assert parsed_at_any_cuts(text, thought) == expected
 
 
+def test_json_that_only_names_a_tool_is_the_answer_to_a_response_format():
+    parser = AnswerParser(None, False, Calls(LLAMA, {"now"}, follow_text=False))
+    assert parser.add('{"name": "now"}', True) == [("content", '{"name": "now"}')]
+
+
 def test_a_call_in_the_reasoning_is_none():
     text = f"<tool_call>{CALL}</think><tool_call>{CALL}"
     expected = [("reasoning", f"<tool_call>{CALL}"), *PARSED]

@@ -33,6 +33,7 @@ def test_bad_flags_and_folders_are_named(tiny, tmp_path, capfd):
             ([tiny, "--api-key", ""], "the API key is empty"),
             ([tiny, "--port", taken.getsockname()[1]], "Address already in use"),
             ([tiny, "--batch-tokens", 9], "batch_tokens does not apply to a decoder"),
+            ([tiny, "--truncate"], "truncate does not apply to a decoder"),
             ([tmp_path], "has no ortops.json"),
         ):
             assert main(["serve", "--port", "0", "--device", "cpu", *map(str, arguments)]) == 1
@@ -57,6 +58,16 @@ def test_sigterm_lets_running_requests_finish(tiny):
         worker.resume()
         assert list(chunks)[-1].usage.completion_tokens == 500
         assert server.process.wait(30) == 0 and not worker.is_running()
+
+
+def test_a_second_ctrl_c_ends_at_once_and_quietly(tiny):
+    with Server(tiny) as server:
+        _chunks = server.client().completions.create(**ENDLESS, stream=True)
+        server.process.send_signal(signal.SIGINT)
+        with pytest.raises(ConnectionError):
+            wait_until(lambda: server.connect().close(), 20)
+        server.process.send_signal(signal.SIGINT)
+        assert server.process.wait(30) == 0 and server.is_quiet
 
 
 def test_the_worker_ends_with_a_killed_server(tiny):

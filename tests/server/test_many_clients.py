@@ -92,4 +92,4 @@ def test_the_others_get_right_answers_and_memory_is_flat(tiny, device):
     assert all(last - second < 10 for second, last in zip(megabytes[1], megabytes[-1], strict=True)), (
         megabytes
     )
-    assert len(server.log.splitlines()) == 1, server.log
+    assert server.is_quiet, server.log

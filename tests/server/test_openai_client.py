@@ -13,6 +13,7 @@ import numpy as np
 import openai
 import pydantic
 import pytest
+import transformers as hf
 
 from ortops import Encoder, Generator
 from ortops.export import export_pretrained
@@ -28,10 +29,11 @@ CHAT = [{"role": "user", "content": "Why is the sky blue?"}]
 @contextmanager
 def served(name, tmp_path, device, *flags):
     with hub.downloading(name):
-        export_pretrained(name, tmp_path / "m", "fp32", check=False, verbose=False)
+        hf.AutoConfig.from_pretrained(name)
+    export_pretrained(name, tmp_path / "m", "fp32", check=False, verbose=False)
     with Server(tmp_path / "m", *flags, device=device) as server:
         yield server, server.client()
-    assert server.process.returncode == 0 and len(server.log.splitlines()) == 1, server.log
+    assert server.process.returncode == 0 and server.is_quiet, server.log
 
 
 def check_chat(client, generator):
@@ -134,6 +136,7 @@ def test_minilm(tmp_path, device):
         )
         for text, options, message in (
             (long, {}, "it has 302 tokens, and the model reads 256"),
+            (long * 200, {"extra_body": {"truncate": True}}, "the limit is 262144 bytes"),
             ([1, 2], {}, "Token ids are refused"),
             (["a"] * 2049, {}, "the limit is 2048"),
             ("a", {"dimensions": 64}, "embeddings have 384"),
@@ -193,7 +196,7 @@ def test_whisper(tmp_path, device):
         assert transcript(response_format="srt").startswith("1\n00:00:00,000 --> 00:00:0")
         assert transcript(response_format="vtt").startswith("WEBVTT\n\n00:00:00.000 --> 00:00:0")
         for options, message in (
-            ({"data": b"#EXTM3U\n#EXTINF:1,\nb.wav\n"}, "nor other audio that FFmpeg reads"),
+            ({"data": b"#EXTM3U\n#EXTINF:1,\nb.wav\n"}, "file is not a whole WAV file"),
             ({"prompt": "Hello"}, "prompt is not supported"),
             ({"timestamp_granularities": ["word", "segment"]}, "timestamp_granularities.. is not supported"),
             ({"language": "xx"}, "language is 'xx'"),

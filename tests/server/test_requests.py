@@ -9,6 +9,7 @@ import pytest
 from ortops import Generator
 from ortops.runtime.environment import CPU
 from ortops.server import limits
+from tests.support.schemas import record
 from tests.support.servers import Server, request_bytes, wait_until
 
 CHAT = {"messages": [{"role": "user", "content": "a private word"}]}
@@ -73,12 +74,22 @@ def test_a_stream_adds_up_to_the_whole_answer(server):
     assert any(token.startswith("bytes:\\x") for token in whole.logprobs.tokens)
 
 
+def test_offsets_do_not_wait_for_a_stop_string(server):
+    body = {"prompt": "ab", "max_tokens": 3, "logprobs": 0, "logit_bias": {"70": 100}, "stop": "dddd!"}
+    (choice,) = server.request("/v1/completions", body)[1]["choices"]
+    assert (choice["text"], choice["logprobs"]["text_offset"]) == ("ddd", [2, 3, 4])
+
+
 def test_a_chat_takes_text_parts_and_a_developer(server, generator):
     parts = [{"type": "text", "text": text} for text in "bc"]
-    messages = [{"role": "developer", "content": "a"}, {"role": "user", "content": parts, "name": None}]
+    messages = [
+        {"role": "developer", "content": "a"},
+        {"role": "system", "content": "z"},
+        {"role": "user", "content": parts, "name": None},
+    ]
     body = b"\xef\xbb\xbf" + json.dumps({"messages": messages, "temperature": 0, "max_tokens": 9}).encode()
     expected = generator.generate(
-        [{"role": "system", "content": "a"}, {"role": "user", "content": "b\nc"}], 9
+        [{"role": "system", "content": "a\n\nz"}, {"role": "user", "content": "b\nc"}], 9
     )
     assert server.request("/v1/chat/completions", body)[1]["choices"][0]["message"]["content"] == expected
 
@@ -101,8 +112,14 @@ IMAGE = {"type": "image_url", "image_url": {"url": "file:///a.png"}}
         ({"messages": [{"role": "user", "content": [IMAGE]}]}, "the model reads only text"),
         ({"messages": [{"role": "<s>", "content": "a"}]}, "messages.0.role"),
         ({"messages": [{"role": "user"}]}, "without a role and a content"),
+        ({"messages": [{"role": "user", "content": "a", "images": ["b"]}]}, "messages.0.images is not"),
+        ({"tools": [{"function": {"name": "f"}, "strict": True}]}, "tools.0.strict is not"),
+        ({"tool_choice": "any"}, '"auto", "none", "required"'),
+        ({"stream_options": {"include_usage": "false"}}, "stream_options.include_usage is invalid"),
+        (schema_of({}) | {"min_tokens": 9}, "min_tokens bans"),
+        (schema_of({"const": 2**60}), "response_format cannot be enforced"),
         ({"messages": []}, "messages is invalid"),
-        ({"messages": [{"role": "user", "content": "private " * 20_000}]}, "is too long"),
+        ({"messages": [{"role": "user", "content": "private " * 20_000}]}, "maximum context length"),
         ({"n": 129}, "n is invalid"),
         ({"n": 9}, "the server holds 8"),
         ({"temperature": "1"}, "temperature is invalid"),
@@ -113,7 +130,7 @@ IMAGE = {"type": "image_url", "image_url": {"url": "file:///a.png"}}
         ({"logit_bias": {"a": 1}}, "logit_bias is invalid"),
         ({"logit_bias": {"259": 1}}, "expected at most 258"),
         ({"response_format": {"type": "json_object", "schema": {}}}, "response_format has schema"),
-        (schema_of({"uniqueItems": True}), "uniqueItems"),
+        (schema_of({"uniqueItems": True}), "response_format cannot be enforced"),
         (schema_of({"title": "a" * 2**18}), "the limit is 262144"),
     ],
 )
@@ -151,9 +168,12 @@ def test_other_errors_have_openais_shape(server):
 
 
 def test_an_error_in_a_stream_is_raised_by_the_client(server):
-    fields = {"prompt": "a", "stream": True, "extra_body": {"min_tokens": 99} | schema_of({"const": 1})}
-    with pytest.raises(openai.APIError, match="leave no token"):
-        list(server.client().completions.create(model="tiny", **fields))
+    endless = record(a={"$ref": "#/$defs/a"}) | {"$defs": {"a": {"$ref": "#/$defs/a"}}}
+    chunks = server.client().completions.create(
+        model="tiny", prompt="a", stream=True, extra_body=schema_of(endless)
+    )
+    with pytest.raises(openai.APIError, match="response_format cannot be enforced"):
+        list(chunks)
 
 
 def test_large_bodies_and_headers_are_refused_before_their_end(server):

@@ -9,7 +9,7 @@ from tokenizers import AddedToken
 
 from ortops.export import export_pretrained
 from tests.support.decoders import build, byte_tokenizer
-from tests.support.schemas import SCHEMAS
+from tests.support.schemas import SCHEMAS, record
 from tests.support.servers import Server
 
 TURNS = """{% if tools %}tools: {{ tools | map(attribute="function.name") | join }}{% endif %}
@@ -22,7 +22,7 @@ TURNS = """{% if tools %}tools: {{ tools | map(attribute="function.name") | join
 FAMILIES = {
     "qwen": ("<tool_call> </think>", ["<tool_call>", "</tool_call>", "<think>", "</think>"], []),
     "qwen in letters": ("<tool_call> </think>", [], []),
-    "llama": ('ipython "parameters"', [], []),
+    "llama": ('ipython "parameters"', [], ["<|python_tag|>"]),
     "mistral": ("[TOOL_CALLS]", [], ["[TOOL_CALLS]"]),
     "mistral tagged": ("[TOOL_CALLS] [ARGS]", [], ["[TOOL_CALLS]", "[ARGS]"]),
 }
@@ -60,6 +60,12 @@ def check_tools(client, options, first_token):
     for choice in choices(tool_choice="none", max_tokens=9) + choices(max_tokens=9, logit_bias={"70": 100}):
         assert choice.message.content and not choice.message.tool_calls
 
+    loose = record(a={"type": "string", "pattern": "^(?!x)", "const": "x STOP y"})
+    cut = choices(
+        tools=[{"function": {"name": "f", "parameters": loose}}], tool_choice="required", stop="STOP"
+    )
+    assert {choice.finish_reason for choice in cut} == {"stop"}
+
     answer = required[0].message
     results = [{"role": "tool", "tool_call_id": call.id, "content": "1"} for call in answer.tool_calls]
     assert choices(messages=[*CHAT, answer, *results], max_tokens=1)
@@ -88,7 +94,6 @@ def test_a_familys_calls_come_back_whole_and_valid(tmp_path, family):
     model = build("llama", vocab_size=len(tokenizer), max_position_embeddings=8192, eos_token_id=2)
     model.lm_head.weight /= 4  # so that every choice has its chance
     export_pretrained(model, tmp_path / "m", tokenizer=tokenizer, check=False, verbose=False)
-    ids = dict(zip("<{", map(str, tokenizer.convert_tokens_to_ids(list("<{"))), strict=True))
     first_token = str(tokenizer.convert_tokens_to_ids((added + special)[0])) if added + special else None
     options = {"model": "m", "messages": CHAT, "n": 6, "temperature": 1, "seed": 0}
     with Server(tmp_path / "m") as server:
@@ -97,6 +102,6 @@ def test_a_familys_calls_come_back_whole_and_valid(tmp_path, family):
             check_reasoning(client, options, tokenizer)
         if "think" in marks:  # the random model would reason at length
             options["logit_bias"] = {str(tokenizer.convert_tokens_to_ids("<think>" if added else "h")): -100}
-        check_tools(client, options, ids["{"] if family == "llama" else first_token)
+        check_tools(client, options, first_token)
         with pytest.raises(openai.BadRequestError, match="asks for a tool that is not in tools"):
             client.chat.completions.create(**options, tool_choice="required")

@@ -52,6 +52,11 @@ class Server:
     def log(self):
         return os.pread(self._log.fileno(), 1 << 24, 0).decode()
 
+    @property
+    def is_quiet(self):
+        """But for the address, and ONNX Runtime's own warnings."""
+        return len([line for line in self.log.splitlines() if "[W:onnxruntime" not in line]) == 1
+
     def __enter__(self):
         return self
 
