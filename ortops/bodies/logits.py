@@ -167,9 +167,7 @@ def _allowed(op: Body) -> str:
 
 def adjust_logits(op: Body) -> list[str]:
     if op.opset < _SCATTER_ADD_OPSET:
-        raise ValueError(
-            f"AdjustLogits: the model has opset {op.opset}, and its body needs {_SCATTER_ADD_OPSET} or later"
-        )
+        raise op.refusal(f"the model has opset {op.opset}, and its body needs {_SCATTER_ADD_OPSET} or later")
     logits, sequences = op.fp32("logits"), _Sequences(op)
     if op.has("rule_tokens"):
         logits = _with_biases(op, sequences, logits)

@@ -15,7 +15,13 @@ from ortops import _C
 from ortops.runtime.arrays import NUMPY_DTYPES, Buffer, transfers
 from ortops.runtime.cuda_graph import claim_stream, run_options
 from ortops.runtime.environment import CUDA
-from ortops.runtime.session import InferenceSession, Provider, choose_providers, quiet_options
+from ortops.runtime.session import (
+    InferenceSession,
+    Provider,
+    choose_providers,
+    quiet_options,
+    set_weights_folder,
+)
 
 
 class Device:
@@ -39,9 +45,7 @@ class Device:
         # Outside the arena, which rounds up to powers of two.
         options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
         if folder:
-            options.add_session_config_entry(
-                "session.model_external_initializers_file_folder_path", str(folder)
-            )
+            set_weights_folder(options, folder)
         return InferenceSession(model, list(self._providers.items()), sess_options=options, kernels=kernels)
 
     def empty(self, shape: Sequence[int], onnx_type: int) -> Buffer:

@@ -63,10 +63,10 @@ class Engine:
                 self._thread = threading.Thread(target=self._serve, name="ortops-engine", daemon=True)
                 self._thread.start()
 
-    def cancel(self, requests: Sequence[Request]) -> None:
+    def cancel(self, requests: list[Request]) -> None:
         def end() -> None:
-            for request in requests:
-                self.core.scheduler.end(request)
+            while requests:  # they refer to the list's owner, and only a full collection would free them
+                self.core.scheduler.end(requests.pop())
 
         self._inbox.put(end)
 

@@ -40,6 +40,16 @@ def read_manifest(folder: Path) -> dict[str, Any] | None:
     return manifest
 
 
+def required_manifest(folder: Path) -> dict[str, Any]:
+    if not folder.is_dir():
+        raise FileNotFoundError(f"{folder} is not a folder: write one with `ortops export MODEL {folder}`")
+    if (manifest := read_manifest(folder)) is None:
+        raise FileNotFoundError(
+            f"{folder} has no {MANIFEST_FILE}, so it is damaged, or `ortops export` did not write it"
+        )
+    return manifest
+
+
 def whole_export(folder: Path) -> Path:
     """`folder`, or where its earlier export stands if a kill cut the next one short."""
     earlier = folder / EARLIER_FOLDER

@@ -33,13 +33,7 @@ def read_settings(folder: Path) -> Settings:
         raise NotADirectoryError(
             f"{folder} is a file, expected the folder of an export, such as {folder.parent}"
         )
-    if not folder.is_dir():
-        raise FileNotFoundError(f"{folder} is not a folder: write one with `ortops export MODEL {folder}`")
-    manifest, path = formats.read_manifest(folder), folder / formats.MANIFEST_FILE
-    if manifest is None:
-        raise FileNotFoundError(
-            f"{folder} has no {formats.MANIFEST_FILE}, so it is damaged, or `ortops export` did not write it"
-        )
+    manifest, path = formats.required_manifest(folder), folder / formats.MANIFEST_FILE
     kind = manifest.get("architecture")
     if "generation" in manifest:
         raise ValueError(f"{folder} holds a {kind} with a KV cache: use ortops.Generator")

@@ -177,14 +177,7 @@ def check_files(folder: Path, files: Any, data_bytes: Any) -> None:
 
 def read_settings(folder: Path) -> Settings:
     """Also checks that no file of the export is missing, and that its weights are whole."""
-    if not folder.is_dir():
-        raise FileNotFoundError(f"{folder} is not a folder: write one with `ortops export MODEL {folder}`")
-    manifest = formats.read_manifest(folder)
-    if manifest is None:
-        raise FileNotFoundError(
-            f"{folder} has no {formats.MANIFEST_FILE}, so it is damaged, or `ortops export` did not write it"
-        )
-    path = folder / formats.MANIFEST_FILE
+    manifest, path = formats.required_manifest(folder), folder / formats.MANIFEST_FILE
     if "generation" not in manifest:
         raise ValueError(
             f"{folder} holds a {manifest.get('architecture')} without a KV cache, which cannot generate; "

@@ -12,7 +12,7 @@ from ortops.optimizer.exact_source import open_source
 from ortops.optimizer.examples import Examples, Feed
 from ortops.optimizer.padding import Padding
 from ortops.report import Report
-from ortops.runtime.session import InferenceSession, quiet_options
+from ortops.runtime.session import InferenceSession, quiet_options, set_weights_folder
 from ortops.verify import parity
 from ortops.verify.parity import Checker, Kind, Outputs, ParityError
 
@@ -58,9 +58,7 @@ def _has_blind_query(written: Path, provider: str, feed: Feed) -> bool:
     known = {output.name for output in model.graph.output}
     model.graph.output.extend(onnx.helper.make_empty_tensor_value_info(x) for x in names if x not in known)
     options = quiet_options()
-    options.add_session_config_entry(
-        "session.model_external_initializers_file_folder_path", str(written.absolute().parent)
-    )
+    set_weights_folder(options, written.absolute().parent)
     session = InferenceSession(model.SerializeToString(), [provider], sess_options=options)
     return bool(names) and any((y == 0).all(-1).any() for y in session.run(names, feed))
 

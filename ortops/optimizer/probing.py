@@ -15,7 +15,7 @@ from ortops.formats.inspection import walk_nodes
 from ortops.optimizer.examples import Examples, Feed
 from ortops.optimizer.nodes import is_used
 from ortops.runtime import arrays
-from ortops.runtime.session import InferenceSession, Provider, quiet_options
+from ortops.runtime.session import InferenceSession, Provider, quiet_options, set_weights_folder
 
 Shape = tuple[int, ...]
 
@@ -69,9 +69,7 @@ def _relative_to_one_folder(proto: onnx.ModelProto) -> str:
 def session_as_written(proto: onnx.ModelProto, providers: list[Provider]) -> InferenceSession:
     """Of a model from `files.load`."""
     options = as_written()
-    options.add_session_config_entry(
-        "session.model_external_initializers_file_folder_path", _relative_to_one_folder(proto)
-    )
+    set_weights_folder(options, _relative_to_one_folder(proto))
     return InferenceSession(proto.SerializeToString(), providers, sess_options=options)
 
 

@@ -62,6 +62,11 @@ def quiet_options() -> ort.SessionOptions:
     return options
 
 
+def set_weights_folder(options: ort.SessionOptions, folder: Path | str) -> None:
+    """For a model that is given as bytes."""
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
+
+
 def _name_of(model: Path | bytes) -> str:
     return "the model" if isinstance(model, bytes) else str(model)
 

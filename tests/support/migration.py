@@ -7,7 +7,7 @@ import ortops
 from ortops.formats.generation import BLOCKS_PREFIX, CROSS, NEW_PREFIX, TABLE_PREFIX
 from ortops.formats.migration import current_graph
 from ortops.runtime import arrays
-from ortops.runtime.session import quiet_options
+from ortops.runtime.session import quiet_options, set_weights_folder
 
 BLOCK, WIDTH = 16, 2
 SOURCE_LENGTHS = np.array([20, 3, 17], np.int32)
@@ -18,7 +18,7 @@ PARENTS = [-1, 0, 0, 1]
 
 def open_current(path, provider, kernels=True):
     options = quiet_options()
-    options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(path.parent))
+    set_weights_folder(options, path.parent)
     return ortops.InferenceSession(current_graph(path), [provider], sess_options=options, kernels=kernels)
 
 
