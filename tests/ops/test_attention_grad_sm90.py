@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from ortops.export import functional
+from ortops.export import functional, reference
 from tests.support import gradient_cases
 from tests.support.attention_cases import each_size, variants
 from tests.support.cases import attention_inputs
@@ -19,6 +19,21 @@ pytestmark = [pytest.mark.gpu, both_gpu_paths]
 
 def on_gpu(tensors):
     return {name: x.cuda() for name, x in tensors.items()}
+
+
+@pytest.mark.parametrize("size", [8, 32, 64, 72, 128, 136])
+def test_fp32_takes_tensor_cores_on_hopper_and_keeps_its_precision(gpu_path, size):
+    inputs = on_gpu(attention_inputs(2, 300, 333, 4, size, torch.float32, kv_heads=2))
+    upstream, found = [torch.randn_like(inputs["q"])], {}
+    names = kernels_of(
+        lambda: found.update(gradient_cases.gradients_of(functional.attention, inputs, upstream, causal=True))
+    )
+    is_split = gpu_path == "native" and has_sm90_kernels() and size <= 128
+    assert any("SplitTiling" in name for name in names) == is_split
+    wide = {name: x.double() for name, x in inputs.items()}
+    exact = gradient_cases.gradients_of(reference.attention, wide, [upstream[0].double()], causal=True)
+    for name, expected in exact.items():
+        assert (found[name] - expected).norm() < 1e-6 * expected.norm()  # TF32 alone would give 5e-4
 
 
 def all_variants(batch, heads, queries, keys, dtype):

@@ -76,6 +76,15 @@ def test_long_caches_and_large_batches(backend, batch, slots):
     check(node(backend, num_heads=4), cache_inputs(runs, 1, slots, torch.float16, size=64))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [64, 128])
+@pytest.mark.parametrize("slots", [1000, 4200])
+def test_batches_whose_splits_share_multiprocessors(size, slots):
+    for batch in (24, 32, 48, 64, 96):
+        runs = [(999 - 10 * row, 0, 1) for row in range(batch)]
+        check(node("cuda", num_heads=4), cache_inputs(runs, 1, slots, torch.float16, size=size))
+
+
 @each_backend
 @each_float
 @pytest.mark.parametrize(("tokens", "width"), [(9, 9), (5, 40), (70, 256)])

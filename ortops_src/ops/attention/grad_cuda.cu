@@ -65,6 +65,8 @@ void attention_grad_cuda(const AttentionGradParams& given, Context& context) {
   if constexpr (ORTOPS_WITH_SM90) {
     if (uses_sm90_kernels() && p.dtype != DType::kFloat32 && p.heads && p.queries && p.keys)
       return attention_grad_sm90(p, context);
+    if (uses_sm90_kernels() && p.dtype == DType::kFloat32 && p.head_size <= kMostSplitHeadSize)
+      return attention_grad_fp32_sm90(p, context);
   }
   dispatch_float(p.dtype, [&]<typename T>() {
     if constexpr (std::is_same_v<T, float>) {

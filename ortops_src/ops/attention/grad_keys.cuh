@@ -76,7 +76,7 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocks)
       if (Tile::kStages == 2) fetch(next, 1 - stage);
       typename WarpMma<Tile>::Scores weights = {}, gradients = {};
       WarpMma<Tile>::add_scores(my_k, q_tile(stage), weights);
-      WarpMma<Tile>::add_scores(my_v, dy_tile(stage), gradients);
+      GradientMma<Tile>::add_scores(my_v, dy_tile(stage), gradients);
 
       const ColumnFacts fact{facts[stage], kQueries};
       const auto place_of = [&](int i) {
@@ -113,8 +113,8 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocks)
       if (!walk.all_count(query))
         unrolled<kSlices>([&](int i) { place_of(i).apply_masks(weights[i], gradients[i]); });
 
-      WarpMma<Tile>::add_values(weights, dy_tile(stage) + first_col, dv);
-      WarpMma<Tile>::add_values(gradients, q_tile(stage) + first_col, dk);
+      GradientMma<Tile>::add_values(weights, dy_tile(stage) + first_col, dv);
+      GradientMma<Tile>::add_values(gradients, q_tile(stage) + first_col, dk);
       if (Tile::kStages == 1) __syncthreads(), fetch(next, 0);
       query = next;
     }

@@ -65,7 +65,7 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocks)
       unrolled<kSlices>([&](int i) { apply_masks(p, sequence, keys, query_of(i), key, seen, scores[i]); });
 
     Scores gradients = {};
-    WarpMma<Tile>::add_scores(dy_tile + warp_row * Tile::kPitch, v_tile(stage), gradients);
+    GradientMma<Tile>::add_scores(dy_tile + warp_row * Tile::kPitch, v_tile(stage), gradients);
     unrolled<kSlices>([&](int i) {
       if (!kPlain && p.seed) apply_dropout(p, tile, query_of(i), key, gradients[i]);
       gradients[i].for_all([&](float& gradient, int half, int eight, int odd) {
@@ -78,7 +78,7 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocks)
           gradient *= slopes[i].at(half, eight, odd);
         });
     });
-    WarpMma<Tile>::add_values(gradients, k_tile(stage), dq);
+    GradientMma<Tile>::add_values(gradients, k_tile(stage), dq);
     if (Tile::kStages == 1) __syncthreads(), fetch(next, 0);
     key = next;
   }

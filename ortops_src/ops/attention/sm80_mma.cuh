@@ -123,6 +123,10 @@ struct WarpMma<Tile, float> {
   }
 };
 
+// For the backward pass's GEMMs but that of the scores, which must be rounded as the forward pass's were.
+template <typename Tile>
+struct GradientMma : WarpMma<Tile> {};
+
 // A result leaves through the warp's rows of a tile, so that it is stored 16 bytes at a time.
 template <typename Tile, int kDim, typename T>
 __device__ __forceinline__ void store_result(T* to, int64_t token_stride, int head_size, T* rows, int count,

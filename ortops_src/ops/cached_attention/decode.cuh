@@ -10,18 +10,21 @@ namespace ortops::cuda {
 
 // A cluster stays in one part of the GPU, and those of more than two blocks fall short of its bandwidth.
 // So long caches in a small batch take a kernel that merges their splits. `cluster` is 1 without clusters,
-// and the grid must then have no more than `resident` blocks.
+// and the grid must then have no more than `resident` blocks. A block alone waits for its loads, so clusters
+// of up to four may put `blocks_each` on a multiprocessor.
 inline void choose_splits(DecodeWork& work, int64_t unsplit_blocks, int64_t slots, int64_t rounds,
-                          int cluster, int64_t resident) {
+                          int cluster, int64_t resident, int blocks_each) {
   const int multiprocessors = device_attribute(cudaDevAttrMultiProcessorCount);
   const auto splits_for = [&](int64_t blocks, int64_t most) -> unsigned {
     const int64_t room = std::clamp<int64_t>(blocks / unsplit_blocks, 1, most);
     return std::min(std::bit_floor<uint64_t>(room), std::bit_ceil<uint64_t>(rounds));
   };
   const unsigned when_long = splits_for(std::min<int64_t>(2 * multiprocessors, resident), kMostSplits);
-  const unsigned when_short = splits_for(multiprocessors, cluster > 1 ? cluster : kMostSplits);
-  work.short_shift = std::countr_zero(when_short), work.long_shift = std::countr_zero(when_long);
   const bool is_short = slots <= kShortSlots;
+  const unsigned crowded = is_short ? splits_for(blocks_each * multiprocessors, std::min(cluster, 4)) : 1;
+  const unsigned when_short =
+      std::max(splits_for(multiprocessors, cluster > 1 ? cluster : kMostSplits), crowded);
+  work.short_shift = std::countr_zero(when_short), work.long_shift = std::countr_zero(when_long);
   const unsigned count = work.splits.count = is_short ? when_short : when_long;
   work.merge = count == 1               ? Merge::kNone
                : cluster == 1           ? Merge::kInGrid
@@ -75,8 +78,12 @@ void launch_decode(const CachedAttentionParams& p, int most_tokens, Context& con
   prefer_shared_memory_to_l1(kernel);
   const int64_t at_once =
       cluster > 1 ? INT_MAX : resident_blocks(kernel, Tile::kThreads, Tile::shared_bytes(most_stages, 0));
+  constexpr int kBlocksEach = sizeof(typename Tile::Stored) != 2 ? 1
+                              : Tile::kDim <= 64                 ? 3
+                              : Tile::kDim <= 128                ? 2
+                                                                 : 1;
   choose_splits(work, unsplit_blocks, p.row_starts ? std::min<int64_t>(slots, kShortSlots) : slots, rounds,
-                cluster, at_once);
+                cluster, at_once, kBlocksEach);
   Splits& splits = work.splits;
   if (p.row_starts) {
     work.long_shift = work.short_shift;
