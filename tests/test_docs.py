@@ -33,6 +33,11 @@ def test_the_chart_is_current():
     assert ratios and speed_chart.fingerprint(ratios) in speed_chart.CHART.read_text(), "run `make docs`"
 
 
+def test_the_latency_chart_is_current():
+    fingerprint = speed_chart.fingerprint(speed_chart.current_latencies())
+    assert fingerprint in speed_chart.LATENCY_CHART.read_text(), "run `make docs`"
+
+
 def test_the_chart_takes_the_fastest_peer_and_keeps_losses():
     page = """## GEMMs
 

@@ -1,14 +1,16 @@
-"""Draws docs/speed.svg from the tables in docs/performance/. A test checks that it is current."""
+"""Draws the docs' charts from the tables in docs/performance/. A test checks that they are current."""
 
 import hashlib
 import sys
 from collections import defaultdict
 from pathlib import Path
+from typing import Any
 
 PAGES = Path(__file__).parents[1] / "docs" / "performance"
-CHART = PAGES.with_name("speed.svg")
+CHART, LATENCY_CHART = PAGES.with_name("speed.svg"), PAGES.with_name("latency.svg")
 
 Ratios = dict[str, list[float]]  # the best peer's time over ours, for each row of a section
+Latencies = dict[str, list[list[float]]]  # for each model: the rate, the requests, and the four times
 
 
 def ratios_in(page: str) -> Ratios:
@@ -32,12 +34,18 @@ def current_ratios() -> Ratios:
     return ratios_in("\n".join(page.read_text() for page in sorted(PAGES.glob("*.md"))))
 
 
-def fingerprint(ratios: Ratios) -> str:
-    return hashlib.sha256(repr(ratios).encode()).hexdigest()[:16]
+def fingerprint(data: object) -> str:
+    return hashlib.sha256(repr(data).encode()).hexdigest()[:16]
+
+
+def save(figure: Any, path: Path, data: object) -> None:
+    import matplotlib
+
+    with matplotlib.rc_context({"svg.hashsalt": "ortops", "svg.fonttype": "none"}):  # a small, stable file
+        figure.savefig(path, metadata={"Date": None, "Description": fingerprint(data)})
 
 
 def draw(ratios: Ratios, path: Path) -> None:
-    import matplotlib
     from matplotlib.figure import Figure
 
     figure = Figure((8, 1 + 0.3 * len(ratios)), layout="constrained")
@@ -53,10 +61,43 @@ def draw(ratios: Ratios, path: Path) -> None:
     axes.invert_yaxis()
     axes.grid(color="0.9")
     axes.spines[["top", "right"]].set_visible(False)
-    with matplotlib.rc_context({"svg.hashsalt": "ortops", "svg.fonttype": "none"}):  # a small, stable file
-        figure.savefig(path, metadata={"Date": None, "Description": fingerprint(ratios)})
+    save(figure, path, ratios)
+
+
+def current_latencies() -> Latencies:
+    (table,) = (x for x in (PAGES / "serving.md").read_text().split("\n\n") if "| Requests/s |" in x)
+    rows: Latencies = defaultdict(list)
+    for line in table.splitlines()[2:]:
+        model, *cells = (cell.strip() for cell in line.split("|")[1:-1])
+        rows[model].append(list(map(float, cells)))
+    return dict(rows)
+
+
+def draw_latencies(rows: Latencies, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure((8, 2.6 * len(rows)), layout="constrained")
+    for pair, (model, values) in zip(figure.subplots(len(rows), 2, squeeze=False), rows.items(), strict=True):
+        rates, _, *times = zip(*values, strict=True)
+        for axes, title, (median, tail) in zip(
+            pair, ("first token", "between tokens"), (times[:2], times[2:]), strict=True
+        ):
+            axes.plot(rates, tail, "s--", color="#d55e00", label="99th percentile")
+            axes.plot(rates, median, "o-", color="#0072b2", label="median")
+            axes.set(
+                title=f"{model}: {title}",
+                xlabel="Requests/s",
+                ylabel="ms",
+                xticks=rates,
+                ylim=(0, 1.1 * max(tail)),
+            )
+            axes.grid(color="0.9")
+            axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=2)
+    save(figure, path, rows)
 
 
 if __name__ == "__main__":
     draw(current_ratios(), CHART)
-    print(f"wrote {CHART}", file=sys.stderr)
+    draw_latencies(current_latencies(), LATENCY_CHART)
+    print(f"wrote {CHART} and {LATENCY_CHART}", file=sys.stderr)
