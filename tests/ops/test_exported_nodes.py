@@ -317,7 +317,7 @@ def engine_calls(n):
     extras = rotary_inputs(10 * n, 16) | {name: torch.randn(16).half() for name in ("q_norm", "k_norm")}
     extras |= {"alibi_slopes": torch.rand(4), "distance_bias": torch.randn(4, n), "sinks": torch.randn(4)}
     options = {"scale": 0.3, "window": 2, "softcap": 2.0, "eps": 0.1, "max_queries": 2, "balance": 0}
-    adjusted = adjust_inputs([n] * n, 2, 10 * n, F16, rules=4 * n)
+    adjusted = adjust_inputs([n] * n, 2, 40 * n, F16, rules=4 * n)
     scored = {"logits": torch.randn(n, 10 * n), "tokens": torch.arange(n).int()}
     return {
         "paged_attention": call("paged_attention", paged(BF16), num_heads=4),

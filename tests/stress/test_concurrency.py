@@ -178,7 +178,8 @@ def test_between_two_stock_matmuls_a_thousand_times(op, device):
     """Two inputs take turns, so that a read before its time finds the other's numbers."""
     if op == "AllReduce":
         register_lone_group(device)
-    node = node_for(op, device).with_inputs(row_count=None)
+    # A MatMul would turn a mask's -inf into NaN.
+    node = node_for(op, device).with_inputs(row_count=None, token_masks=None, mask_rows=None)
     session, nodes = open_session(between_matmuls(node).SerializeToString(), device), variants(node, 2)
     expected = [run_in(session, node) for node in nodes]
     for node, first in zip(nodes, expected, strict=True):
