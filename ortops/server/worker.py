@@ -1,7 +1,7 @@
 """The process that holds the model: python -m ortops.server.worker SOCKET
 
-A step's planning takes most of a core at 1B, and so do its hundreds of writes to clients. In one process,
-they would take turns at the GIL while the GPU waits.
+In one process, a step's planning and its hundreds of writes to clients would take turns at the GIL, while
+the GPU waits.
 """
 
 import gc
