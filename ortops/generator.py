@@ -29,7 +29,7 @@ from ortops.engine.scoring import Scorer
 from ortops.engine.sharded import ShardedEngine
 from ortops.engine.single_ops import SingleOps
 from ortops.engine.speculative.drafter import Drafter
-from ortops.engine.statistics import Load, Statistics
+from ortops.engine.statistics import Statistics
 from ortops.formats.generation import ENCODER_FILE, damaged, decoder_file, read_settings
 from ortops.frontend.completion import Piece
 from ortops.frontend.options import Options
@@ -198,14 +198,14 @@ class Generator:
 
     def call(self, prompts: Any, max_new_tokens: Any = None, temperature: Any = 0.0, **options: Any) -> Call:
         """`stream`, for a server: its `start` takes a function for the pieces, which always have text."""
-        return self._call("call", prompts, max_new_tokens, temperature, options)[1]
+        return self._call("call", prompts, max_new_tokens, temperature, options, with_text=True)[1]
 
     def run_steps(self) -> bool:
         """A sharded folder's started calls advance only here, on all ranks. It says if more is to run."""
         return self._engine.run_steps()
 
     @property
-    def load(self) -> Load:
+    def load(self) -> tuple[int, int, float]:
         return self._engine.load
 
     def logits(
@@ -238,13 +238,19 @@ class Generator:
         self.close()
 
     def _call(
-        self, method: str, prompts: Any, max_new_tokens: Any, temperature: Any, given: dict[str, Any]
+        self,
+        method: str,
+        prompts: Any,
+        max_new_tokens: Any,
+        temperature: Any,
+        given: dict[str, Any],
+        with_text: bool = False,
     ) -> tuple[Batch, Call]:
         """Checks everything at once. The work starts when the call's first piece is asked for."""
         self._require_own_process()
         options = Options.of(method, max_new_tokens=max_new_tokens, temperature=temperature, **given)
         batch = self._reader.read(prompts, options)
-        batch = batch._replace(wants_text=batch.wants_text or method == "call")
+        batch = batch._replace(wants_text=batch.wants_text or with_text)
         call = Call(self._engine, batch, functools.partial(self._running, batch.spool))
         self._requests.fill(call, batch, options)
         return batch, call

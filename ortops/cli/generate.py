@@ -10,12 +10,7 @@ from ortops.cli.generation import call_options, open_generator, read_summary, tr
 from ortops.distributed.mesh import Mesh
 from ortops.engine.statistics import Statistics
 from ortops.frontend.completion import Piece
-from ortops.frontend.transcript import TimedPiece
-
-
-def _clock(seconds: float) -> str:
-    minutes, milliseconds = divmod(round(seconds * 1000), 60_000)
-    return f"{minutes // 60:02}:{minutes % 60:02}:{milliseconds / 1000:06.3f}"
+from ortops.frontend.transcript import TimedPiece, clock
 
 
 def _shown(piece: Piece | TimedPiece, is_last_prompt: bool) -> str:
@@ -23,7 +18,7 @@ def _shown(piece: Piece | TimedPiece, is_last_prompt: bool) -> str:
     if not isinstance(piece, TimedPiece):
         return piece.text + "\n" * bool(piece.end)
     lines = (
-        f"[{_clock(start)} --> {_clock(end)}] {' '.join(text.split())}\n"
+        f"[{clock(start)} --> {clock(end)}] {' '.join(text.split())}\n"
         for start, end, text, _ in piece.segments
     )
     return "".join(lines) + "\n" * (bool(piece.end) and not is_last_prompt)

@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 
 from ortops.engine.core import Core, Setup
 from ortops.engine.request import Request
-from ortops.engine.statistics import Load
 
 _STOPPED = "the Generator has stopped, as Python is exiting"
 
@@ -78,11 +77,12 @@ class Engine:
         return False
 
     @property
-    def load(self) -> Load:
+    def load(self) -> tuple[int, int, float]:
+        """The requests that run and that wait, and the share of the fullest group's blocks that they hold."""
         scheduler = self.core.scheduler
         pools = filter(None, [*scheduler.tables.pools, scheduler.tables.source_pool])
         use = max(pool.held / pool.capacity for pool in pools)
-        return Load(len(scheduler.running), len(scheduler.waiting), use)
+        return len(scheduler.running), len(scheduler.waiting), use
 
     def release(self) -> None:
         """Frees the KV cache and the CUDA graphs: before it returns, or once the open requests have ended."""

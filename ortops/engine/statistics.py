@@ -1,8 +1,7 @@
-"""A call's speed, and the engine's load."""
+"""A call's speed."""
 
 from collections import Counter
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from ortops.engine.model import Model
 from ortops.formats.generation import CROSS, Settings
@@ -33,12 +32,6 @@ class Statistics:
     @property
     def bytes_per_second(self) -> float:
         return self.decode_bytes / self.decode_seconds if self.decode_seconds else 0
-
-
-class Load(NamedTuple):
-    running: int  # requests
-    waiting: int
-    cache_use: float  # the share of the KV cache's limit that running requests hold, in its fullest group
 
 
 class Traffic:

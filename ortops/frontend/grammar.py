@@ -104,7 +104,8 @@ class GrammarCompiler:
         if not (ends := tuple(sorted(token for token in eos_token_ids if token < self._vocabulary))):
             raise ValueError(f"{name} needs an EOS token to end the answer with, and the call has none")
         # Where one text must follow, llguidance asks for the tokenizer's tokens, in which a tag is not text.
-        if any(tag in source.replace("\\", "") for tag in self._text.added_tokens if tag.strip()):
+        unescaped = source.replace("\\", "")
+        if any(tag in unescaped for tag in self._text.added_tokens if tag.strip()):
             source = '%llguidance {"no_forcing": true}\n' + source
         library, tokenizer = _llguidance(), self._tokenizer(ends)
         inner = library.LLMatcher(

@@ -18,6 +18,12 @@ class Segment(NamedTuple):
     tokens: list[int]  # with its timestamps
 
 
+def clock(seconds: float, separator: str = ".") -> str:
+    """HH:MM:SS.mmm"""
+    whole, milliseconds = divmod(round(seconds * 1000), 1000)
+    return f"{whole // 3600:02}:{whole // 60 % 60:02}:{whole % 60:02}{separator}{milliseconds:03}"
+
+
 class TimedPiece(NamedTuple):
     """A `Piece` of a call with `return_timestamps`. The last two are those of a `ScoredPiece`, or None."""
 

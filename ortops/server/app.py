@@ -1,7 +1,9 @@
 """The ASGI app: its routes, and its errors."""
 
+import functools
 import os
 import time
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,15 @@ from ortops.server.guard import Guard
 from ortops.server.metrics import Metrics
 from ortops.server.model import Model
 from ortops.server.service import Service
+
+_POST_ROUTES: dict[str, Callable[[Service, Request], Awaitable[Response]]] = {
+    "/v1/chat/completions": chat.chat,
+    "/v1/completions": completions.complete,
+    "/v1/embeddings": embeddings.embed,
+    "/v1/rerank": embeddings.rerank,
+    "/v1/audio/transcriptions": functools.partial(audio.transcribe, task="transcribe"),
+    "/v1/audio/translations": functools.partial(audio.transcribe, task="translate"),
+}
 
 
 def create_app(
@@ -70,29 +81,8 @@ def _add_routes(app: FastAPI, service: Service) -> None:
     card = {"id": service.name, "object": "model", "created": int(time.time()), "owned_by": "ortops"}
     card["max_model_len"] = service.model.facts.max_length
 
-    @app.post("/v1/chat/completions")
-    async def chat_completions(request: Request) -> Response:
-        return await chat.chat(service, request)
-
-    @app.post("/v1/completions")
-    async def text_completions(request: Request) -> Response:
-        return await completions.complete(service, request)
-
-    @app.post("/v1/embeddings")
-    async def embed(request: Request) -> Response:
-        return await embeddings.embed(service, request)
-
-    @app.post("/v1/rerank")
-    async def rerank(request: Request) -> Response:
-        return await embeddings.rerank(service, request)
-
-    @app.post("/v1/audio/transcriptions")
-    async def transcribe(request: Request) -> Response:
-        return await audio.transcribe(service, request, "transcribe")
-
-    @app.post("/v1/audio/translations")
-    async def translate(request: Request) -> Response:
-        return await audio.transcribe(service, request, "translate")
+    for path, route in _POST_ROUTES.items():
+        app.add_route(path, functools.partial(route, service), ["POST"])
 
     @app.get("/v1/models")
     async def models() -> Response:

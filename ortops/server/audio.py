@@ -10,6 +10,7 @@ from starlette.datastructures import UploadFile
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 
+from ortops.frontend.transcript import clock
 from ortops.server import limits, wire
 from ortops.server.errors import bad_field, json_response
 from ortops.server.fields import Fields
@@ -43,15 +44,10 @@ async def _read_form(request: Request) -> tuple[_Recording, bytes]:
         return _Recording.of(given, strict=False), await file.read()
 
 
-def _clock(seconds: float, separator: str) -> str:
-    whole, milliseconds = divmod(round(seconds * 1000), 1000)
-    return f"{whole // 3600:02}:{whole // 60 % 60:02}:{whole % 60:02}{separator}{milliseconds:03}"
-
-
 def _subtitles(segments: list[dict[str, Any]], is_vtt: bool) -> str:
     cues = []
     for number, segment in enumerate(segments, 1):
-        times = " --> ".join(_clock(segment[name], "." if is_vtt else ",") for name in ("start", "end"))
+        times = " --> ".join(clock(segment[name], "." if is_vtt else ",") for name in ("start", "end"))
         text = " ".join(segment["text"].split())
         cues.append(
             f"{times}\n{html.escape(text, False)}\n\n" if is_vtt else f"{number}\n{times}\n{text}\n\n"

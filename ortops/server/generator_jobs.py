@@ -23,9 +23,8 @@ class GeneratorJobs(Jobs):
         self.mesh = Mesh.connected if generator.settings.tp > 1 else None
         if not generator.has_tokenizer:
             raise ValueError("the folder has no tokenizer.json, and the API needs text: export it with one")
-        with contextlib.suppress(
-            ValueError
-        ):  # llguidance reads the vocabulary, and holds the GIL for a second
+        # Before any request, as llguidance holds the GIL for a second while it reads the vocabulary.
+        with contextlib.suppress(ValueError):
             generator.call([], json_schema={})
 
     def facts(self) -> wire.Facts:
@@ -51,8 +50,7 @@ class GeneratorJobs(Jobs):
         self._generator.generate([prompt], 1)
 
     def _load(self) -> tuple[int, int, float]:
-        running, waiting, cache_use = self._generator.load
-        return running, waiting, cache_use
+        return self._generator.load
 
     def _check(self, job: wire.Generate) -> tuple[Any, bool]:
         """The call, and whether its answers start with reasoning."""

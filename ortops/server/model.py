@@ -50,9 +50,8 @@ class Ticket:
         return event
 
     def _error(self, status: int, message: str) -> ApiError:
-        if re.match(
-            r"(prompt|text) \d+ (is too long|can never fit)", message
-        ):  # clients look for OpenAI's words
+        if re.match(r"(prompt|text) \d+ (is too long|can never fit)", message):
+            # Clients look for OpenAI's words.
             message = f"This model's maximum context length is exceeded: {message}"
             return ApiError(status, message, code="context_length_exceeded")
         for name, field in self._names.items():

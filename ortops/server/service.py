@@ -109,7 +109,6 @@ class EventStream(Response):
         events: Callable[[Generation], AsyncGenerator[bytes, None]],
     ) -> None:
         self._service, self._job, self._events = service, job, events
-        self.background = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]

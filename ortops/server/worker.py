@@ -31,8 +31,8 @@ def _leave_signals_to_the_server() -> None:
 
 
 def _open(folder: Path, options: dict[str, Any], link: Link | None) -> Jobs:
-    manifest = formats.read_manifest(formats.whole_export(folder)) if folder.is_dir() else None
-    is_encoder = manifest is not None and "generation" not in manifest
+    folder = formats.whole_export(folder)
+    is_encoder = "generation" not in formats.required_manifest(folder)
     for name in options:
         if name not in _ENCODER_OPTIONS if is_encoder else name == "batch_tokens":
             raise ValueError(f"{name} does not apply to {'an encoder' if is_encoder else 'a decoder'}")
