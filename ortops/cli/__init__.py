@@ -40,18 +40,10 @@ def _add_serve_flags(serve: argparse.ArgumentParser) -> None:
     serve.add_argument("--no-api-key", action="store_true", help="serve other hosts without a key")
     serve.add_argument("--model-name", metavar="NAME", help="in requests (default: the folder's name)")
     serve.add_argument(
-        "--max-queue",
-        type=int,
-        default=1024,
-        metavar="N",
-        help="the most sequences that wait (default: 1024)",
+        "--max-queue", type=int, metavar="N", help="the most sequences that wait (default: 1024)"
     )
     serve.add_argument(
-        "--client-timeout",
-        type=float,
-        default=30.0,
-        metavar="SECONDS",
-        help="for one that stalls (default: 30)",
+        "--client-timeout", type=float, metavar="SECONDS", help="for one that stalls (default: 30)"
     )
     serve.add_argument(
         "--chunk-tokens", type=int, metavar="N", help="the most tokens in a step (default: 2048)"

@@ -10,12 +10,17 @@ from ortops.server.app import create_app
 from ortops.server.guard import is_loopback
 from ortops.server.listener import bind, listen
 
-_VALUES = ("max_length", "chunk_tokens", "max_batch", "cache_bytes", "kv_cache", "batch_tokens")
+_MODEL_VALUES = ("max_length", "chunk_tokens", "max_batch", "cache_bytes", "kv_cache", "batch_tokens")
+_SERVER_VALUES = ("model_name", "max_queue", "client_timeout")
 _SWITCHES = {"no_cuda_graph": "cuda_graph", "no_draft": "draft", "no_prefix_reuse": "reuse_prefixes"}
 
 
+def _given(arguments: Namespace, names: tuple[str, ...]) -> dict[str, Any]:
+    return {name: value for name in names if (value := getattr(arguments, name)) is not None}
+
+
 def _model_options(arguments: Namespace) -> dict[str, Any]:
-    options = {name: value for name in _VALUES if (value := getattr(arguments, name)) is not None}
+    options = _given(arguments, _MODEL_VALUES)
     options |= {name: False for flag, name in _SWITCHES.items() if getattr(arguments, flag)}
     return options | {"providers": providers_for(arguments.device)}
 
@@ -35,12 +40,10 @@ def main(arguments: Namespace) -> None:
             )
         app = create_app(
             arguments.folder,
-            model_name=arguments.model_name,
             api_key=api_key,
             no_api_key=arguments.no_api_key,
-            max_queue=arguments.max_queue,
-            client_timeout=arguments.client_timeout,
             truncate=arguments.truncate,
+            **_given(arguments, _SERVER_VALUES),
             **options,
         )
-        listen(app, bound, arguments.client_timeout)
+        listen(app, bound)

@@ -63,7 +63,7 @@ def create_app(
         lifespan=lambda _: model.connected(),
         telemetry={"auto_configure": False, "logs": False},
     )
-    app.state.model, app.state.name = model, service.name
+    app.state.model, app.state.name, app.state.client_timeout = model, service.name, client_timeout
     app.add_middleware(Guard, api_key, not no_api_key, client_timeout, service.metrics.count_response)
     for kind in (ApiError, HTTPException, Exception):
         app.add_exception_handler(kind, _error_response)

@@ -7,7 +7,7 @@ from typing import Any
 from ortops.encoder import Encoder
 from ortops.frontend.limits import MOST_TOKENS, require_text_fits
 from ortops.server import limits, wire
-from ortops.server.jobs import QUIT, Jobs, Link, Step
+from ortops.server.jobs import QUIT, Command, Jobs, Link
 
 _MOST_JOBS = 256  # in one call
 
@@ -49,45 +49,47 @@ class EncoderJobs(Jobs):
             )
         return sum(min(count, most) for count in counts)
 
-    def _run_steps(self) -> None:
-        waiting: deque[Step] = deque()
-        while Step(QUIT) not in (steps := self._take_steps(0 if waiting else None)):
-            waiting = deque(step for step in (*waiting, *steps) if step.ticket in self._open)
+    def _run_commands(self) -> None:
+        waiting: deque[Command] = deque()
+        while Command(QUIT) not in (commands := self._take_commands(0 if waiting else None)):
+            waiting = deque(command for command in (*waiting, *commands) if command.ticket in self._open)
             if waiting:
                 self._encode(_take_alike(waiting))
 
-    def _encode(self, steps: list[Step]) -> None:
-        first, self._running = steps[0].job, len(steps)
-        texts = [text for step in steps for text in step.job.texts]
+    def _encode(self, commands: list[Command]) -> None:
+        first, self._running = commands[0].job, len(commands)
+        texts = [text for command in commands for text in command.job.texts]
         try:
             values = getattr(self._encoder, first.method)(
                 texts, prompt_name=first.prompt_name, progress=False
             )
         except Exception as error:
-            if len(steps) == 1:
-                return self._fail(steps[0].ticket, error)
-            for step in steps:  # so that only the one at fault fails
-                self._encode([step])
+            if len(commands) == 1:
+                return self._fail(commands[0].ticket, error)
+            for command in commands:  # so that only the one at fault fails
+                self._encode([command])
             return
         finally:
             self._running = 0
-        ends = itertools.accumulate(len(step.job.texts) for step in steps)
-        for step, end in zip(steps, ends, strict=True):
-            self._answer(step.ticket, wire.Encoded(values[end - len(step.job.texts) : end], step.checked))
+        ends = itertools.accumulate(len(command.job.texts) for command in commands)
+        for command, end in zip(commands, ends, strict=True):
+            self._answer(
+                command.ticket, wire.Encoded(values[end - len(command.job.texts) : end], command.checked)
+            )
 
 
-def _take_alike(waiting: deque[Step]) -> list[Step]:
+def _take_alike(waiting: deque[Command]) -> list[Command]:
     """The oldest, and those that fit in a call with it."""
 
-    def kind(step: Step) -> Any:
-        return step.job.method, step.job.prompt_name
+    def kind(command: Command) -> Any:
+        return command.job.method, command.job.prompt_name
 
     taken, texts = [waiting[0]], len(waiting.popleft().job.texts)
-    for step in [waiting.popleft() for _ in range(len(waiting))]:
-        fits = len(taken) < _MOST_JOBS and texts + len(step.job.texts) <= limits.MOST_TEXTS
-        if fits and kind(step) == kind(taken[0]):
-            taken.append(step)
-            texts += len(step.job.texts)
+    for command in [waiting.popleft() for _ in range(len(waiting))]:
+        fits = len(taken) < _MOST_JOBS and texts + len(command.job.texts) <= limits.MOST_TEXTS
+        if fits and kind(command) == kind(taken[0]):
+            taken.append(command)
+            texts += len(command.job.texts)
         else:
-            waiting.append(step)
+            waiting.append(command)
     return taken

@@ -10,7 +10,7 @@ import numpy as np
 from ortops.distributed.mesh import Mesh
 from ortops.generator import Generator
 from ortops.server import wire
-from ortops.server.jobs import QUIT, Jobs, Link, Step
+from ortops.server.jobs import QUIT, Command, Jobs, Link
 
 _HEARTBEAT_SECONDS = 1.0  # ranks give up on one that is silent for long
 _TAIL_TOKENS = 8  # of a prompt, in which a template may open the reasoning
@@ -65,43 +65,43 @@ class GeneratorJobs(Jobs):
             call = self._generator.call(job.prompts, **{**job.options, **job.options_in_thought})
         return call, is_in_thought
 
-    def _run_steps(self) -> None:
+    def _run_commands(self) -> None:
         is_busy = False
         with self.mesh or contextlib.nullcontext():
-            while Step(QUIT) not in (steps := self._next_steps(is_busy)):
-                for step in steps:
-                    self._start(step) if step.job else self._close(step.ticket)
-                is_busy = (is_busy or bool(steps)) and self._generator.run_steps()
+            while Command(QUIT) not in (commands := self._next_commands(is_busy)):
+                for command in commands:
+                    self._start(command) if command.job else self._close(command.ticket)
+                is_busy = (is_busy or bool(commands)) and self._generator.run_steps()
             self._close(*self._calls)
             self._generator.close()
 
-    def _next_steps(self, is_busy: bool) -> list[Step]:
+    def _next_commands(self, is_busy: bool) -> list[Command]:
         if not self.mesh:
-            return self._take_steps(None)
-        steps = self._take_steps(0 if is_busy else _HEARTBEAT_SECONDS) if self._link else []
-        shared = self.mesh.from_first([Step(step.ticket, step.job) for step in steps])
-        return steps if self._link else shared
+            return self._take_commands(None)
+        commands = self._take_commands(0 if is_busy else _HEARTBEAT_SECONDS) if self._link else []
+        shared = self.mesh.from_first([Command(command.ticket, command.job) for command in commands])
+        return commands if self._link else shared
 
-    def _start(self, step: Step) -> None:
-        call, is_in_thought = step.checked or self._check(step.job)
-        self._calls[step.ticket] = call
+    def _start(self, command: Command) -> None:
+        call, is_in_thought = command.checked or self._check(command.job)
+        self._calls[command.ticket] = call
         if self._link:
-            self._link.post(step.ticket, wire.Started(call.statistics.prompt_tokens, is_in_thought))
-        call.start(functools.partial(self._receive, step.ticket))
+            self._link.post(command.ticket, wire.Started(call.statistics.prompt_tokens, is_in_thought))
+        call.start(functools.partial(self._receive, command.ticket))
 
     def _receive(self, ticket: int, pieces: list[Any] | BaseException) -> None:
         """In the engine's thread."""
         if not self._link or (call := self._calls.get(ticket)) is None:
             return
         if isinstance(pieces, BaseException):
-            return self._steps.put(Step(ticket, error=pieces))
+            return self._commands.put(Command(ticket, error=pieces))
         self._link.post(ticket, (time.monotonic(), [*map(tuple, pieces)]))
         if not call.unfinished:
             finished = wire.Finished(
                 call.statistics.cached_tokens, self._language(call), sum(call.audio_seconds)
             )
             self._answer(ticket, finished)
-            self._steps.put(Step(ticket))
+            self._commands.put(Command(ticket))
 
     def _language(self, call: Any) -> str | None:
         """By its name, as OpenAI gives it."""

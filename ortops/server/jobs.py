@@ -50,7 +50,7 @@ class Link:
         os._exit(1)
 
 
-class Step(NamedTuple):
+class Command(NamedTuple):
     """For the thread that runs the jobs. Without a job, it ends the ticket."""
 
     ticket: int
@@ -73,7 +73,7 @@ class Jobs(ABC):
     def __init__(self, link: Link | None) -> None:
         """The ranks after the first have no link."""
         self._link = link
-        self._steps: queue.SimpleQueue[Step] = queue.SimpleQueue()
+        self._commands: queue.SimpleQueue[Command] = queue.SimpleQueue()
         self._open: set[int] = set()  # tickets that are neither answered nor cancelled
 
     @abstractmethod
@@ -91,13 +91,13 @@ class Jobs(ABC):
     def _check(self, job: Any) -> Any: ...
 
     @abstractmethod
-    def _run_steps(self) -> None: ...
+    def _run_commands(self) -> None: ...
 
     def run(self) -> None:
         """Until the HTTP process closes its end."""
         if self._link:
             threading.Thread(target=self._read_orders, args=(self._link,), daemon=True).start()
-        self._run_steps()
+        self._run_commands()
 
     def _read_orders(self, link: Link) -> None:
         checkers = ThreadPoolExecutor(_READING_THREADS)
@@ -108,31 +108,33 @@ class Jobs(ABC):
                     link.post(ticket, self._load())
                 elif order == wire.CANCEL:
                     self._open.discard(ticket)
-                    self._steps.put(Step(ticket))
+                    self._commands.put(Command(ticket))
                 else:
                     self._open.add(ticket)
                     checkers.submit(self._admit, ticket, order)
         self._open.clear()
-        self._steps.put(Step(QUIT))
+        self._commands.put(Command(QUIT))
 
     def _admit(self, ticket: int, job: Any) -> None:
         try:
             if ticket in self._open:
-                self._steps.put(Step(ticket, job, self._check(job)))
+                self._commands.put(Command(ticket, job, self._check(job)))
         except BaseException as error:  # a panic in a Rust library is no Exception
-            self._steps.put(Step(ticket, error=error))
+            self._commands.put(Command(ticket, error=error))
 
-    def _take_steps(self, seconds: float | None) -> list[Step]:
+    def _take_commands(self, seconds: float | None) -> list[Command]:
         """All that there are. It waits so long for the first."""
         try:
-            steps = [self._steps.get(timeout=seconds)]
+            commands = [self._commands.get(timeout=seconds)]
         except queue.Empty:
             return []
-        steps += [self._steps.get() for _ in range(self._steps.qsize())]
-        for step in steps:
-            if step.error:
-                self._fail(step.ticket, step.error)
-        return [Step(step.ticket) if step.ticket not in self._open else step for step in steps]
+        commands += [self._commands.get() for _ in range(self._commands.qsize())]
+        for command in commands:
+            if command.error:
+                self._fail(command.ticket, command.error)
+        return [
+            Command(command.ticket) if command.ticket not in self._open else command for command in commands
+        ]
 
     def _answer(self, ticket: int, event: object) -> None:
         """With a ticket's last event."""

@@ -37,7 +37,7 @@ def bind(host: str, port: int) -> socket.socket:
     return bound
 
 
-def listen(app: FastAPI, bound: socket.socket, client_timeout: float) -> None:
+def listen(app: FastAPI, bound: socket.socket) -> None:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     config = uvicorn.Config(
@@ -50,7 +50,7 @@ def listen(app: FastAPI, bound: socket.socket, client_timeout: float) -> None:
         server_header=False,
         proxy_headers=False,
         backlog=_BACKLOG,
-        timeout_keep_alive=client_timeout,  # type: ignore[arg-type]
+        timeout_keep_alive=app.state.client_timeout,
     )
     server, model = uvicorn.Server(config), app.state.model
 

@@ -66,18 +66,12 @@ int64_t cost_of(const TileWork& p, bool has_wgmma) {
   return std::max(of_tiles, of_memory) + (p.splits > 1 ? of_shares : 0);
 }
 
-// A dense layer with few tiles gets more, by splitting k or by lower tiles.
-TileWork cheapest_division(const TileWork& whole, bool has_wgmma) {
-  TileWork best = whole, work = whole;
-  int64_t least = INT64_MAX;
-  const int64_t least_down = ceil_div(whole.rows, whole.most_tokens);
-  const bool may_be_lower = whole.most_tokens == kWideTokens && !whole.row_count;
-  for (int64_t down = least_down; down <= least_down + may_be_lower * 2; ++down) {
-    if (!whole.row_count) work.tokens = ceil_div(whole.rows, down);
-    if (down > least_down && work.tokens <= kNarrowTokens) break;
-    for (work.splits = 1; work.splits <= std::min(whole.lines, kMostSplits); ++work.splits) {
-      if (const int64_t cost = cost_of(work, has_wgmma); cost < least) least = cost, best = work;
-    }
+// A dense layer with few tiles gets more, by splitting k.
+TileWork cheapest_division(TileWork work, bool has_wgmma) {
+  if (!work.row_count) work.tokens = ceil_div(work.rows, ceil_div(work.rows, work.most_tokens));
+  TileWork best = work;
+  for (work.splits = 2; work.splits <= std::min(work.lines, kMostSplits); ++work.splits) {
+    if (cost_of(work, has_wgmma) < cost_of(best, has_wgmma)) best = work;
   }
   return best;
 }
