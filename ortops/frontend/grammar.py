@@ -12,6 +12,7 @@ from ortops.frontend.text import Text
 
 _PARALLEL_ROWS = 4
 _QUOTED_SOURCE = re.compile(r"^at \d+\(\d+\): |\n +\d+ \| .*|\n<non-verbose/>", re.DOTALL)
+_SPECIAL_TOKEN_FORCED = re.compile(r"""\[\d+\]" doesn't satisfy the grammar; forced bytes""")
 
 
 def _llguidance() -> Any:
@@ -68,10 +69,11 @@ class Matcher:
     def require_no_error(self) -> None:
         if self._ends_early or self._matcher.is_error():
             cause = _QUOTED_SOURCE.sub("", self._matcher.get_error())
-            is_stuck = not cause or cause.startswith("NoExtension")
-            raise ValueError(
-                f"{self._name} cannot be enforced: {'no token can follow' if is_stuck else cause:.300}"
-            )
+            if not cause or cause.startswith("NoExtension"):
+                cause = "no token can follow"
+            elif _SPECIAL_TOKEN_FORCED.search(cause):
+                cause = "a pattern forces the text of a special token: write that text in it plainly"
+            raise ValueError(f"{self._name} cannot be enforced: {cause:.300}")
 
 
 class GrammarCompiler:

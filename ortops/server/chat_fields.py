@@ -121,8 +121,11 @@ class Chat(Sampled):
             _require_known(self.tools[index], _TOOL_KEYS, f"tools.{index}")
             if not _TOOL_NAME.fullmatch(function["name"]):
                 raise bad_field(f"tools.{index}", "needs a name of 1 to 128 letters, digits and _.:/-")
-            if not isinstance(function.get("parameters"), dict | None):
-                raise bad_field(f"tools.{index}", "needs a JSON schema as its parameters")
+            schema = function.get("parameters")
+            if not isinstance(schema, dict | None) or (schema or {}).get("type", "object") != "object":
+                raise bad_field(
+                    f"tools.{index}", 'needs a JSON schema of the type "object" as its parameters'
+                )
         choice = self.tool_choice
         if choice == "none" or (choice == "auto" and not functions):
             return None

@@ -110,6 +110,8 @@ def test_a_literal_that_spells_a_special_token_is_text(exported, tag):
 def test_the_eos_token_never_ends_a_part_of_an_answer(exported):
     with pytest.raises(ValueError, match="grammar cannot be enforced"):
         opened(exported[1]).generate("a", grammar=r"start: /a\x3c\/s>b/")
+    with pytest.raises(ValueError, match="forces the text of a special token"):
+        opened(exported[1]).generate("a", json_schema={"type": "string", "pattern": "^<[s]>$"})
 
 
 def test_wide_bounds_are_narrowed_and_dates_are_real(exported):

@@ -105,3 +105,6 @@ def test_a_familys_calls_come_back_whole_and_valid(tmp_path, family):
         check_tools(client, options, first_token)
         with pytest.raises(openai.BadRequestError, match="asks for a tool that is not in tools"):
             client.chat.completions.create(**options, tool_choice="required")
+        of_text = {"type": "function", "function": {"name": "f", "parameters": {"type": "string"}}}
+        with pytest.raises(openai.BadRequestError, match="of the type"):
+            client.chat.completions.create(**options, tools=[of_text], tool_choice="required")
