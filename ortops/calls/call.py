@@ -200,11 +200,11 @@ class Answer:
         if tokens[0] < 0 and request.sampling.grammar:
             request.sampling.grammar.require_no_error()
         completion.add(*tokens)
-        pieces: list[Any] = list(completion.pieces())
         if logprobs:
-            pieces = [
-                ScoredPiece._make(piece + scores) for piece, scores in zip(pieces, logprobs, strict=False)
-            ]
+            scored = zip(completion.pieces(), logprobs, strict=False)
+            pieces: list[Any] = [ScoredPiece(*piece, *scores, completion.offset) for piece, scores in scored]
+        else:
+            pieces = list(completion.pieces())
         self._meter.count_step(request, is_first, length, weight_bytes)
         if is_first:
             statistics.cached_tokens += request.cached_tokens or 0

@@ -25,6 +25,7 @@ def file_blocks(file: BinaryIO, name: str) -> Iterator[Any]:
 
     # FFmpeg gets an open file and no protocol, so neither a name nor a playlist makes it open anything else.
     options = {"protocol_whitelist": "none"}
+    samples = 0
     try:
         with av.open(file, "r", options=options, metadata_errors="ignore") as container:
             if not container.streams.audio:
@@ -35,8 +36,14 @@ def file_blocks(file: BinaryIO, name: str) -> Iterator[Any]:
                 resampler = av.AudioResampler("flt", rate=SAMPLE_RATE)
                 for frame in itertools.chain(frames, [None]):
                     for part in resampler.resample(frame):
+                        samples += part.samples
                         yield part.to_ndarray().reshape(part.samples, -1).mean(1, np.float64)
     except av.FFmpegError as error:
+        if samples:
+            raise ValueError(
+                f"{name} cannot be read past {samples / SAMPLE_RATE:.1f} s ({error.strerror}): it is damaged "
+                "there, or is several files in one. Convert it with ffmpeg, which skips what it cannot read"
+            ) from error
         raise ValueError(
             f"{name} is not a whole WAV file, nor other audio that FFmpeg reads ({error.strerror})"
         ) from error

@@ -30,6 +30,7 @@ class ScoredPiece(NamedTuple):
     end: End | None
     logprob: float
     top_logprobs: dict[int, float]  # of the likeliest tokens, best first
+    offset: int  # the answer's characters before this token's
 
 
 class NonFiniteLogits(FloatingPointError):
@@ -78,7 +79,8 @@ class Completion:
         self._limit = limits[self._limit_name]
         self.ids: list[int] = []
         self.end: End | None = None
-        self._held, self._given = "", 0
+        self.offset = 0  # the characters before those of the latest piece's token
+        self._held, self._given, self._characters = "", 0, 0
 
     def add(self, *tokens: int) -> None:
         """Up to an end, or to a -1."""
@@ -98,7 +100,7 @@ class Completion:
     @property
     def held_characters(self) -> int:
         """Those that wait, as they may be the start of a stop string."""
-        return len(_MARKS.sub("", self._held))
+        return len(_MARKS.sub("", self._held)) if self._held else 0
 
     def pieces(self, ends_text: bool = False) -> Iterator[Piece]:
         """With `ends_text`, later tokens are decoded apart from these."""
@@ -108,6 +110,7 @@ class Completion:
             end = self.end if self._given == len(self.ids) else None
             text = ""
             if self._detokenizer:
+                self.offset = self._characters + self.held_characters + self._detokenizer.held_characters
                 text = self._detokenizer.add(token)
                 if end or token in self._marks:
                     text += self._detokenizer.flush() + self._marks.get(token, "")
@@ -116,6 +119,7 @@ class Completion:
                     self._detokenizer = self._detokenizer.fresh()
             if self._stops:
                 text, end = self._before_stops(self._held + text, end)
+            self._characters += len(text)
             yield Piece(self.prompt, token, text, end)
 
     def _before_stops(self, text: str, end: End | None) -> tuple[str, End | None]:

@@ -23,6 +23,10 @@ class _SpaceCleaner:
     def __init__(self) -> None:
         self._held = [""] * len(_SPACED)
 
+    @property
+    def held_characters(self) -> int:
+        return sum(map(len, self._held))
+
     def add(self, text: str, is_last: bool) -> str:
         if not any(self._held) and not _MAY_BE_SPACED.search(text):
             return text
@@ -68,6 +72,11 @@ class Detokenizer:
         elif (text := self._advance(token)) and _BROKEN not in text and self._window == [token]:
             known[token] = text, self._latest
         return self._cleaner.add(text, False) if self._cleaner else text
+
+    @property
+    def held_characters(self) -> int:
+        """Those that wait, as they may still lose a space."""
+        return self._cleaner.held_characters if self._cleaner else 0
 
     def flush(self) -> str:
         """The text that was held back."""

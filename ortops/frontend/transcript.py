@@ -68,7 +68,7 @@ class Transcript:
 
     def _in_full(self, piece: Piece, closed: Span | None, scores: Scores | None) -> Any:
         if not self._is_timed:
-            return ScoredPiece(*piece, *scores) if scores else piece
+            return ScoredPiece(*piece, *scores, self.completion.offset) if scores else piece
         self._text += piece.text
         if closed:
             self._waiting.append((closed, self._taken + len(self._text) + self.completion.held_characters))

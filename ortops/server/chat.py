@@ -47,7 +47,7 @@ class _Choice:
             for delta in deltas
         ]
         if scores:
-            chunks[-1]["logprobs"] = {"content": [] if end == "eos" else [self._scored(token, *scores)]}
+            chunks[-1]["logprobs"] = {"content": [] if end == "eos" else [self._scored(token, *scores[:2])]}
         if end:
             chunks[-1]["finish_reason"] = (
                 "tool_calls" if self._calls and end == "eos" else FINISH_REASONS[end]

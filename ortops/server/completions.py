@@ -39,7 +39,7 @@ class _Completion(Sampled):
 class _Choice:
     def __init__(self, index: int, prompt: Any, spellings: Sequence[bytes]) -> None:
         self._index, self._spellings = index, spellings
-        self._offset = len(prompt) if isinstance(prompt, str) else 0
+        self._prompt_characters = len(prompt) if isinstance(prompt, str) else 0
 
     def chunks(self, piece: tuple[Any, ...]) -> list[Chunk]:
         _, token, text, end, *scores = piece
@@ -50,12 +50,14 @@ class _Choice:
             {"index": self._index, "text": text, "logprobs": logprobs, "finish_reason": FINISH_REASONS[end]}
         ]
 
-    def _logprobs(self, token: int, end: str | None, logprob: float, top: dict[int, float]) -> Chunk:
+    def _logprobs(
+        self, token: int, end: str | None, logprob: float, top: dict[int, float], offset: int
+    ) -> Chunk:
         named: dict[str, float] = {}
         for each, value in (top | {token: logprob}).items():
             named.setdefault(token_text(self._spellings[each]), max(value, LEAST_LOGPROB))
-        row = token_text(self._spellings[token]), max(logprob, LEAST_LOGPROB), named, self._offset
-        self._offset += sum(byte & 0xC0 != 0x80 for byte in self._spellings[token])  # its characters
+        offset += self._prompt_characters
+        row = token_text(self._spellings[token]), max(logprob, LEAST_LOGPROB), named, offset
         return {name: [] if end == "eos" else [value] for name, value in zip(_COLUMNS, row, strict=True)}
 
     def joined(self, chunks: list[Chunk]) -> Chunk:

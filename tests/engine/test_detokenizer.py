@@ -53,6 +53,18 @@ def test_pieces_add_up_to_transformers_text(frontends, kind):
     check_decoding(frontend, [] if kind == "sentencepiece" else list(range(len(frontend.tokenizer) + 2)))
 
 
+@pytest.mark.parametrize("stops", [(), ["we saw it"]])
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_offset_counts_the_text_before_its_token(frontends, kind, stops):
+    text, tokenizer = frontends[kind].text, frontends[kind].tokenizer
+    ids = tokenizer("we saw the € a", add_special_tokens=False).input_ids
+    ids.insert(1, DONE)
+    row = Completion(0, 1, {"length": len(ids)}, (), stops, text.decode, cleans_spaces=text.cleans_spaces)
+    row.add(*ids)
+    before = [text.decode(ids[:count]).rstrip("\N{REPLACEMENT CHARACTER}") for count in range(len(ids))]
+    assert [row.offset for _ in row.pieces()] == [*map(len, before)]
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_known_tokens_change_no_piece_and_are_not_decoded_again(frontends, kind):
     frontend, draw = frontends[kind], random.Random(0)

@@ -119,6 +119,17 @@ def test_a_file_may_change_its_rate_and_its_channels(tmp_path):
     assert 4 <= sum(map(len, file_blocks(io.BytesIO((tmp_path / "a.aac").read_bytes()), "it"))) / 16000 < 4.2
 
 
+def test_a_file_that_breaks_off_midway_is_refused_with_the_place():
+    av = pytest.importorskip("av")
+    with av.open(part := io.BytesIO(), "w", "mp3") as file:
+        stream = file.add_stream("mp3", 16000, layout="mono")
+        frame = av.AudioFrame.from_ndarray(tones(16000, 2)[:, :1].T.astype("f4"), "flt", "mono")
+        frame.rate = 16000
+        file.mux([*stream.encode(frame), *stream.encode(None)])
+    with pytest.raises(ValueError, match=r"it cannot be read past 2\.\d s .* several files in one"):
+        list(file_blocks(io.BytesIO(part.getvalue() * 2), "it"))
+
+
 def test_wrong_files(folder, tmp_path, monkeypatch):
     pytest.importorskip("av")
     generator = Generator(folder, [CPU])
