@@ -13,7 +13,7 @@ _ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separato
 _SHORT_ESCAPES = {"json_allowed_escapes": 'nrbtf\\"'}
 _NO_SHORT_ESCAPE = re.compile(r"[\x00-\x07\x0b\x0e-\x1f\x7f]")
 _BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
-_ANNOTATIONS = ("default", "examples")
+_ANNOTATIONS = {"default", "examples"}
 # llguidance's dates have a year 0, and a 29th of February in every year.
 _LEAP_YEAR = "(?:[0-9]{2}(?:0[48]|[2468][048]|[13579][26])|(?:[02468][048]|[13579][26])00)"
 _REAL_YEAR = "^0{0,3}[1-9]"
@@ -34,7 +34,7 @@ def _obstacle(schema: dict[str, Any], keyword: str) -> str | None:
         return f"{keyword} has a number beyond 2^53: make it a string"
     for scalar in _scalars(value) if keyword in ("const", "enum", "multipleOf") else ():
         if is_number(scalar) and not is_exact(scalar):
-            fault = "beyond 2^53" if abs(scalar) > EXACT else "with over 15 digits or 22 decimal places"
+            fault = "beyond 2^53" if abs(scalar) > EXACT else "that would be rounded"
             return f"{keyword} has a number {fault}, {scalar!r:.30}: make it a string"
         if isinstance(scalar, str) and (control := _NO_SHORT_ESCAPE.search(scalar)):
             return f"{keyword} has the control character {control[0]!r}, which an answer cannot have"
@@ -44,22 +44,23 @@ def _obstacle(schema: dict[str, Any], keyword: str) -> str | None:
     return None
 
 
-def _enforceable(given: Any, is_strict: bool) -> Any:
+def _enforceable(given: Any, is_strict: bool, unread: set[str]) -> Any:
     if not isinstance(given, dict):
-        return [_enforceable(entry, is_strict) for entry in given] if isinstance(given, list) else given
-    # A dict may be a schema that is named so, and that a $ref points to.
-    schema = {key: value for key, value in given.items() if key not in _ANNOTATIONS or type(value) is dict}
+        return (
+            [_enforceable(entry, is_strict, unread) for entry in given] if isinstance(given, list) else given
+        )
+    schema = {keyword: value for keyword, value in given.items() if keyword not in unread}
     for keyword, value in list(schema.items()):
         if (obstacle := _obstacle(schema, keyword)) and is_strict:
             raise ValueError(obstacle)
         if obstacle or (keyword == "pattern" and not is_strict):
             del schema[keyword]
         elif keyword in _BY_NAME and isinstance(value, dict):
-            schema[keyword] = {name: _enforceable(entry, is_strict) for name, entry in value.items()}
+            schema[keyword] = {name: _enforceable(entry, is_strict, unread) for name, entry in value.items()}
         elif keyword not in ("const", "enum"):
-            schema[keyword] = _enforceable(value, is_strict)
+            schema[keyword] = _enforceable(value, is_strict, unread)
     if isinstance(others := schema.get("allOf", []), list):
-        added = [*take_choices(schema)]
+        added: list[Any] = [{"anyOf": choices}] if (choices := take_choices(schema)) else []
         if schema.get("format") in ("date", "date-time"):
             added += [{"pattern": _REAL_YEAR}, {"pattern": _REAL_DATE}]
         if added:
@@ -74,11 +75,13 @@ def json_rule(name: str, schema: Any, is_strict: bool = True) -> str:
             f"{name} is {schema!r:.60}, expected a dict, such as a pydantic class's model_json_schema()"
         )
     try:
-        plain = json.loads(json.dumps(dict(schema), allow_nan=False))
+        plain = json.loads(text := json.dumps(dict(schema), allow_nan=False))
     except (TypeError, ValueError, RecursionError) as error:
         raise ValueError(f"{name} is not JSON: {error}") from error
+    # Outside $defs, a schema that is named like an annotation shows only by a $ref to it.
+    pointed_to = {part for ref in re.findall(r'"\$ref": "([^"]*)"', text) for part in ref.split("/")}
     try:
-        enforceable = _enforceable(plain, is_strict)
+        enforceable = _enforceable(plain, is_strict, _ANNOTATIONS - pointed_to)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{name} cannot be enforced: {error}") from error
     options = _ONE_LINE | _SHORT_ESCAPES | {"lenient": not is_strict, "coerce_one_of": not is_strict}

@@ -70,6 +70,9 @@ def test_a_range_takes_the_valid_numbers_and_no_others(seed):
         ({"enum": [0.0, 1.0, 1.5], "exclusiveMinimum": 0, "maximum": 1.25}, ["1", "1.0"]),
         (NUMBER | {"exclusiveMinimum": 0, "maximum": 1.75, "multipleOf": 1.5}, ["1.5"]),
         ({"oneOf": [NUMBER | {"exclusiveMinimum": 1, "maximum": 1.5}, {"type": "null"}]}, ["1.5", "null"]),
+        (NUMBER | {"minimum": 0, "exclusiveMinimum": True, "maximum": 1, "exclusiveMaximum": True}, ["0.9"]),
+        (NUMBER | {"minimum": 1.5, "exclusiveMinimum": False}, ["1.5", "2"]),
+        ({"const": 2, "default": {"minimum": 1e30}}, ["2"]),
         ({"$ref": "#/parts/default", "parts": {"default": {"const": 2}}}, ["2"]),
     ],
 )
@@ -77,17 +80,35 @@ def test_bounds_and_constants_hold_beside_other_keywords(schema, expected):
     assert taken(schema, ["0", "0.0", "0.9", "1", "1.0", "1.5", "2", "null", '"a"']) == expected
 
 
+@pytest.mark.parametrize(
+    ("schema", "text", "invalid"),
+    [
+        ({"exclusiveMinimum": 0, "exclusiveMaximum": 20, "multipleOf": 0.01}, "19.99", "19.999"),
+        ({"minimum": -1, "maximum": 1, "multipleOf": 0.25}, "-0.50", "-0.60"),
+        ({"maximum": 0.35, "multipleOf": 0.1}, "0.3", "0.35"),
+        ({"enum": [0.1, 0.25, 0.3], "multipleOf": 0.1}, "0.3", "0.25"),
+        ({"const": 0.3, "multipleOf": 0.1}, "0.3", "0.2"),
+        ({"minimum": -10, "maximum": -10}, "-10.0", "-10.1"),
+        ({"minimum": -10, "maximum": 9, "enum": [-10.0, 0.0, 10.0]}, "-10", "10"),
+        ({"$ref": "#/$defs/a", "maximum": -10, "$defs": {"a": {"minimum": -10}}}, "-10", "-9"),
+        ({"minimum": math.pi, "maximum": math.pi}, repr(math.pi), "3.14"),
+    ],
+)
+def test_a_number_at_the_edge_of_its_schema(schema, text, invalid):
+    assert taken(NUMBER | schema, [text, invalid]) == [text]
+
+
 def test_a_constant_is_exact_or_refused():
     draw = random.Random(0)
-    short = [round(draw.random(), 15) for _ in range(40)] + [5e-22, 2**53 - 1]
+    short = [round(draw.random(), 15) for _ in range(40)] + [5e-22, 1e15, 2**53 - 1]
     for number in short + [draw.random() * 10 ** draw.randint(-9, 9) for _ in range(100)]:
-        text = f"{Decimal(repr(number)):f}"
+        text = f"{Decimal(repr(number)).normalize():f}"
         try:
             assert taken({"const": number}, [text]) == [text]
         except ValueError as error:
             assert number not in short and "make it a string" in str(error)
     for number in (0.9999999999999999, 6.626e-34):
-        with pytest.raises(ValueError, match="over 15 digits or 22 decimal places"):
+        with pytest.raises(ValueError, match="that would be rounded"):
             json_rule("it", {"enum": [[number]]})
         assert taken(NUMBER | {"const": number}, ["2"], is_strict=False) == ["2"]
 
