@@ -67,7 +67,7 @@ def _constants(values: list[Any]) -> list[dict[str, Any]]:
 
     others = [value for value in values if not has_point(value)]
     wholes = sorted({int(value) for value in values if has_point(value)})
-    return [{"enum": others}] * bool(others or not wholes) + [*map(_with_a_point, wholes)]
+    return [{"enum": others}] * bool(others) + [*map(_with_a_point, wholes)]
 
 
 class _Limits:
@@ -87,9 +87,8 @@ class _Limits:
     def allow(self, number: float) -> bool:
         step = self.keywords.get("multipleOf")
         is_multiple = not step or Fraction(repr(number)) % Fraction(repr(step)) == 0
-        return is_multiple and self.keywords.get("minimum", number) <= number <= self.keywords.get(
-            "maximum", number
-        )
+        low, high = self.keywords.get("minimum", number), self.keywords.get("maximum", number)
+        return is_multiple and low <= number <= high
 
 
 def take_choices(schema: dict[str, Any]) -> list[dict[str, Any]]:
@@ -99,10 +98,11 @@ def take_choices(schema: dict[str, Any]) -> list[dict[str, Any]]:
         schema["enum"] = [schema.pop("const")]
     if isinstance(schema.get("enum"), list):
         choices = _constants([x for x in schema.pop("enum") if not is_number(x) or limits.allow(x)])
+        choices = choices or [{"enum": []}]
     else:
-        shorter = sorted({float(number) for end in limits.ends.values() for number in _cut_short(end)})
-        inside = [x for x in shorter if is_exact(x) and limits.allow(x) and schema.get("type") != "integer"]
-        choices = [limits.keywords, *(_constants(inside) if inside else ())]
+        ends = () if schema.get("type") == "integer" else limits.ends.values()
+        shorter = sorted({float(number) for end in ends for number in _cut_short(end)})
+        choices = [limits.keywords, *_constants([x for x in shorter if is_exact(x) and limits.allow(x)])]
         # A multiple of 0.25 has two places, and a range that reaches 0 lacks -0.50.
         if limits.ends and 0 < (step := limits.keywords.get("multipleOf", 0)) < 1 and limits.allow(-step):
             choices.append(limits.keywords | {"maximum": -step})

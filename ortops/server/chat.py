@@ -13,7 +13,7 @@ from ortops.server import wire
 from ortops.server.answer_parser import AnswerParser, Calls, Delta
 from ortops.server.chat_fields import Chat
 from ortops.server.chat_formats import CALL_ID, thought_format
-from ortops.server.chat_grammar import answer_grammar
+from ortops.server.chat_grammar import AnswerGrammar
 from ortops.server.choices import FINISH_REASONS, LEAST_LOGPROB, Chunk, Kind, respond, token_text
 from ortops.server.errors import ApiError
 from ortops.server.service import Service
@@ -117,9 +117,10 @@ async def chat(service: Service, request: Request) -> Response:
     if schema is not None or (tools and tools.need_grammar):
         is_quiet = options["chat_template_kwargs"].get("enable_thinking") is False
         allowed = None if thought and is_quiet and not thought.answer_start else thought
-        options["grammar"] = answer_grammar(schema, tools, allowed, False, facts.added_tokens)
+        grammar = AnswerGrammar(schema, tools, facts.added_tokens)
+        options["grammar"] = grammar.after(allowed, is_in_thought=False)
         if thought:
-            in_thought["grammar"] = answer_grammar(schema, tools, thought, True, facts.added_tokens)
+            in_thought["grammar"] = grammar.after(thought, is_in_thought=True)
     prompts = [fields.conversation(template)] * fields.n
     enforced = " or ".join(["response_format"] * (schema is not None) + ["tools"] * bool(tools))
     job = wire.Generate(

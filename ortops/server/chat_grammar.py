@@ -1,5 +1,6 @@
 """The Lark grammar of a chat's answer: any reasoning, and then JSON, text or tool calls."""
 
+import copy
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -96,19 +97,21 @@ def _answers(rules: _Rules, schema: Mapping[str, Any] | None, tools: Tools | Non
     return [text, f"{until_tag} {calls}"]
 
 
-def answer_grammar(
-    schema: Mapping[str, Any] | None,
-    tools: Tools | None,
-    thought: ThoughtFormat | None,
-    is_in_thought: bool,
-    added_tokens: Mapping[str, int],
-) -> str:
-    rules = _Rules(added_tokens)
-    answer, before = rules.add(" | ".join(_answers(rules, schema, tools))), ""
-    if thought:
-        before = f"{rules.text_until(thought.end)[1]} SPACE?"
-        if not is_in_thought:
-            reasoning = f"{rules.spelled(thought.start)} {before}"
-            direct = rules.spelled(thought.answer_start)
-            before = f"({reasoning} | {direct})" if direct else f"({reasoning})?"
-    return "\n".join([f"start: {before} {answer}", *rules.lines])
+class AnswerGrammar:
+    def __init__(
+        self, schema: Mapping[str, Any] | None, tools: Tools | None, added_tokens: Mapping[str, int]
+    ) -> None:
+        self._rules = _Rules(added_tokens)
+        self._answer = self._rules.add(" | ".join(_answers(self._rules, schema, tools)))
+
+    def after(self, thought: ThoughtFormat | None, is_in_thought: bool) -> str:
+        """The answer, after any reasoning."""
+        rules, before = copy.copy(self._rules), ""
+        rules.lines = list(rules.lines)
+        if thought:
+            before = f"{rules.text_until(thought.end)[1]} SPACE?"
+            if not is_in_thought:
+                reasoning = f"{rules.spelled(thought.start)} {before}"
+                direct = rules.spelled(thought.answer_start)
+                before = f"({reasoning} | {direct})" if direct else f"({reasoning})?"
+        return "\n".join([f"start: {before} {self._answer}", *rules.lines])

@@ -59,14 +59,12 @@ class Encode(NamedTuple):
     truncates: bool
 
 
-# The worker sends lists of (ticket, event). A Generate gets Started, Pieces and Finished, an Encode gets
-# Encoded, and LOAD gets a tuple. A Failure may come in place of any.
+# The worker sends lists of (ticket, event). A Generate gets Started, then (the monotonic time, pieces) for
+# each step, and Finished. The pieces are plain tuples, for speed. An Encode gets Encoded, and LOAD gets a
+# tuple. A Failure may come in place of any.
 class Started(NamedTuple):
     prompt_tokens: int  # of all prompts, of which n copies count n times
     is_in_thought: bool
-
-
-Pieces = tuple[float, list[tuple[Any, ...]]]  # the monotonic time, and pieces as plain tuples, for speed
 
 
 class Finished(NamedTuple):
